@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: demo test lint bench gpu
+
+demo: $(INSTALLED)
+	$(BIN)/mpcache demo
+
+test: $(INSTALLED)
+	$(BIN)/pytest
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# DATA is a folder of train/, val/ and test/ class folders; see docs/performance.md.
+bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks $(if $(DATA),--data "$(DATA)") $(ARGS)
+
+gpu: $(INSTALLED)
+	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'no CUDA GPU'"
+	$(BIN)/pytest -m cuda
+	$(BIN)/python -m benchmarks --device cuda $(if $(DATA),--data "$(DATA)") $(ARGS)
+
+$(INSTALLED): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -e ".[dev]"
+	touch $@

@@ -1,0 +1,1 @@
+"""One file for each command: parse, call one job, print. Nothing here imports torch."""

@@ -1,0 +1,49 @@
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+import mpcache
+from mpcache.cli import options
+from mpcache.cli.output import next_step, show
+from mpcache.specs import Json
+
+
+@click.command("export-onnx")
+@click.argument("run")
+@options.output("The model.  [default: RUN's name, .onnx]")
+@click.option("--fp16", is_flag=True, help="Half-precision weights, for GPUs.")
+@click.option("--head-only", is_flag=True, help="Take features instead of images.")
+@click.option("--opset", type=int, default=18, show_default=True, help="The ONNX operator set.")
+@options.device("Where the check runs: auto, cpu, cuda or cuda:N.")
+@options.force
+@options.as_json
+def command(as_json: bool, **arguments: Any) -> None:
+    """Write a run as one checked ONNX model.
+
+    The file takes uint8 images and gives logits and probabilities. It is kept only if ONNX Runtime
+    reproduces PyTorch on real images.
+
+    \b
+    Examples:
+      mpcache export-onnx run -o model.onnx
+      mpcache export-onnx run -o half.onnx --fp16 --device cuda
+    """
+    show(mpcache.export_onnx(**arguments), as_json, describe)
+
+
+def describe(result: Json) -> Iterator[str]:
+    latencies = ", ".join(f"{ms:.1f} ms at batch {size}" for size, ms in result["latency_ms"].items())
+    yield f"Checked against PyTorch on {result['provider']}:"
+    yield (
+        f"  largest difference  {result['max_difference']:.1e} in probabilities, "
+        f"{result['max_logit_difference']:.1e} in logits"
+    )
+    yield f"  agreement           {result['agreement']:.0%} of labels"
+    yield f"  latency             {latencies}"
+    data = f" and {result['external_data']}; keep them together" if result["external_data"] else ""
+    yield f"Wrote {result['model']}{data}."
+    if result["head_only"]:
+        yield next_step("eval", result["model"], "CACHE")
+    else:
+        yield next_step("predict", result["model"], "IMAGE")

@@ -1,0 +1,55 @@
+from collections.abc import Iterator
+
+import click
+
+import mpcache
+from mpcache.cli import options
+from mpcache.cli.output import metrics_table, next_step, show
+from mpcache.errors import some_of
+from mpcache.specs import Json
+
+
+@click.command("info")
+@click.argument("path")
+@options.as_json
+def command(path: str, as_json: bool) -> None:
+    """Describe a cache, a run or an ONNX file.
+
+    \b
+    Examples:
+      mpcache info photos.zarr
+      mpcache info model.onnx --json
+    """
+    show(mpcache.info(path), as_json, describe)
+
+
+def describe(result: Json) -> Iterator[str]:
+    backbone, rule = result["backbone"], result["backbone"]["preprocessing"]
+    facts = {
+        result["kind"]: f"{result['path']}, {result['bytes'] / 1e6:,.1f} MB",
+        "backbone": f"{backbone['name']} ({backbone['origin']} weights {backbone['weights_hash'][:12]})",
+        "input": "resize {resize} ({resize_mode}, {interpolation}), crop {crop}".format(**rule),
+        "classes": f"{len(result['classes']):,}: {some_of(result['classes'])}",
+    }
+    facts |= _cache_facts(result) if result["kind"] == "cache" else {"head": result["head"]}
+    yield from (f"{name:<10}{value}" for name, value in facts.items())
+    yield from metrics_table(result.get("metrics", {}))
+    yield from (f"Warning: {warning}" for warning in result.get("warnings", []))
+    if result["kind"] == "cache" and not result["complete"]:
+        yield "It is incomplete. Run the same `mpcache extract` command again to finish it."
+    elif result.get("unused_rows"):
+        yield next_step("compact", result["path"])
+
+
+def _cache_facts(result: Json) -> Json:
+    shape, splits = result["shape"], ", ".join(f"{n:,} {split}" for split, n in result["splits"].items())
+    tokens = (
+        "none"
+        if result["summary_only"]
+        else f"{shape['tokens']} by {shape['token_width']}, {result['dtype']}"
+    )
+    return {
+        "images": f"{result['images']:,} ({splits}) in {result['root']}; {len(result['skipped']):,} skipped",
+        "tokens": f"{tokens}; computed in {result['precision']}",
+        "rows": f"{result['rows']:,}, {result['unused_rows']:,} unused; {result['views']} augmented views",
+    }

@@ -1,0 +1,66 @@
+"""The `mpcache` command, and the one place where errors become messages."""
+
+import errno
+import logging
+from typing import Any
+
+import click
+
+from mpcache.cli import compact, demo, doctor, evaluate, export_onnx, extract, info, predict, probe, verify
+from mpcache.cli.output import StderrHandler, is_first_rank, printable
+from mpcache.errors import MpcacheError
+from mpcache.progress import log
+from mpcache.version import __version__
+
+INTERRUPTED = 130
+REMEDIES = {
+    errno.ENOSPC: "Free some space and run the same command again; finished work is kept.",
+    errno.EDQUOT: "Free some space and run the same command again; finished work is kept.",
+    errno.EFBIG: "Use a file system that allows larger files, and run the same command again.",
+    errno.EACCES: "Check the permissions, or choose another output with -o.",
+    errno.EROFS: "Choose another output with -o.",
+}
+
+
+class Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        handler, level = StderrHandler(), log.level
+        log.addHandler(handler)
+        log.setLevel(logging.INFO if is_first_rank() else logging.ERROR)
+        try:
+            return super().invoke(ctx)
+        except MpcacheError as error:
+            raise click.ClickException(printable(error)) from None
+        except BrokenPipeError:
+            raise  # click ends quietly
+        except OSError as error:
+            where = f"{error.filename}: " if error.filename else ""
+            message = f"{where}{error.strerror or error}. {REMEDIES.get(error.errno or 0, '')}"
+            raise click.ClickException(printable(message.strip())) from None
+        except KeyboardInterrupt:
+            click.echo("\nInterrupted. Run the same command again; cached features are kept.", err=True)
+            ctx.exit(INTERRUPTED)
+        finally:
+            log.removeHandler(handler)
+            log.setLevel(level)
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(__version__, prog_name="mpcache")
+def main() -> None:
+    """From labelled images to a deployed classifier.
+
+    \b
+    Examples:
+      mpcache demo
+      mpcache extract photos/ -o photos.zarr
+      mpcache probe photos.zarr -o run
+      mpcache export-onnx run -o model.onnx
+    """
+
+
+for module in (extract, probe, export_onnx, predict, evaluate, info, verify, compact, doctor, demo):
+    main.add_command(module.command)

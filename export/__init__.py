@@ -1,0 +1,1 @@
+"""ONNX: building the graph, checking it, and running it."""

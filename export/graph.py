@@ -1,0 +1,107 @@
+"""A backbone and a head as one ONNX graph."""
+
+import copy
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from onnxscript import ir
+from torch import Tensor, nn
+
+from mpcache.backbones.backbone import Backbone
+from mpcache.errors import MpcacheError
+from mpcache.export.metadata import OUTPUTS, Metadata
+from mpcache.features import Features
+from mpcache.heads.head import Head
+
+MAX_INLINE_BYTES = 2_000_000_000  # protobuf's limit is 2 GiB, and the graph needs room too
+EXPORTER_LOGGERS = ("torch.onnx", "torch.export", "onnxscript", "onnx_ir")
+
+
+class Deployed(nn.Module):
+    """Images in, or features if there is no backbone; float32 logits and probabilities out."""
+
+    def __init__(self, backbone: Backbone | None, head: Head) -> None:
+        super().__init__()
+        self.backbone, self.head = backbone, head
+        self.eval()
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        summary, tokens = self.backbone(*inputs) if self.backbone else inputs
+        logits = self.head(Features(summary.float(), tokens.float()))
+        return logits, logits.softmax(dim=1)
+
+    def in_half_precision(self) -> "Deployed":
+        """The head's norms and moments stay in float32, where their sums of squares are safe."""
+        model = copy.deepcopy(self)
+        if model.backbone:
+            model.backbone.half()
+        for parent in list(model.head.modules()):
+            for name, child in parent.named_children():
+                if isinstance(child, nn.Linear):
+                    setattr(parent, name, _HalfLinear(child))
+        return model.eval()
+
+
+class _HalfLinear(nn.Module):
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        self.linear = linear.half()
+
+    def forward(self, values: Tensor) -> Tensor:
+        return self.linear(values.half()).float()
+
+
+def write_graph(
+    model: Deployed, example: dict[str, Tensor], metadata: Metadata, path: Path, opset: int
+) -> None:
+    """The example needs a batch of several: tracing at batch 1 can fix the batch size."""
+    try:
+        with _quiet_exporter():
+            program = torch.onnx.export(
+                model,
+                tuple(example.values()),
+                input_names=list(example),
+                output_names=list(OUTPUTS),
+                opset_version=opset,
+                dynamic_shapes=(tuple({0: "batch"} for _ in example),),
+                dynamo=True,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0][:300]
+        raise MpcacheError(
+            f"PyTorch cannot export {metadata.backbone.name} to ONNX at opset {opset}: {cause}. "
+            "Try another --opset, or --head-only."
+        ) from None
+    assert program is not None
+    graph = program.model.graph
+    if graph.opset_imports[""] != opset:
+        raise MpcacheError(f"PyTorch cannot convert the graph to opset {opset}. Use the default.")
+    for node in graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with the paths of the exporting machine
+    graph.metadata_props.clear()
+    program.model.metadata_props.update(metadata.encode())
+    size = sum(value.const_value.nbytes for value in graph.initializers.values() if value.const_value)
+    ir.save(program.model, path, external_data=data_file_of(path).name if size > MAX_INLINE_BYTES else None)
+
+
+def data_file_of(path: Path) -> Path:
+    return path.with_name(f"{path.name}.data")
+
+
+@contextmanager
+def _quiet_exporter() -> Iterator[None]:
+    """Its notes are about PyTorch's internals; the self-check is what tells whether the file is right."""
+    levels = {name: logging.getLogger(name).level for name in EXPORTER_LOGGERS}
+    try:
+        for name in levels:
+            logging.getLogger(name).setLevel(logging.ERROR)
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        for name, level in levels.items():
+            logging.getLogger(name).setLevel(level)

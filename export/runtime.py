@@ -1,0 +1,97 @@
+"""Running ONNX files. The only importer of onnxruntime, and free of torch."""
+
+import ctypes
+import io
+import os
+import re
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+
+from mpcache.errors import MpcacheError
+from mpcache.export.metadata import IMAGES, OUTPUTS, Metadata
+from mpcache.progress import log
+
+CPU, CUDA, TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
+FATAL_ONLY = 4
+
+VERSION: str = onnxruntime.__version__
+
+
+class OnnxModel:
+    def __init__(self, path: Path, device: str = "auto") -> None:
+        if not path.is_file():
+            raise MpcacheError(f"{path} does not exist. Make it with `mpcache export-onnx`.")
+        require_device(device)
+        wants_cuda = device.startswith("cuda") or (device == "auto" and has_nvidia_driver())
+        # TF32 would move probabilities by about as much as the self-check allows.
+        options = {"device_id": int(device.partition(":")[2] or 0), "use_tf32": 0}
+        try:
+            self._session = _start(
+                os.fspath(path), CUDA if wants_cuda else CPU, options if wants_cuda else {}
+            )
+            self.metadata = Metadata.decode(self._session.get_modelmeta().custom_metadata_map)
+        except KeyError as error:
+            raise MpcacheError(f"{path} was not exported by mpcache: its metadata lacks {error}.") from None
+        except Exception as error:  # onnxruntime's exceptions share no base class
+            raise MpcacheError(f"ONNX Runtime cannot load {path}. Export it again. ({error})") from None
+        # A provider that fails to start is replaced by the CPU without an error; only this call tells.
+        self.provider: str = self._session.get_providers()[0]
+        if wants_cuda and self.provider != CUDA:
+            problem = "ONNX Runtime's CUDA provider does not start. Run `mpcache doctor` to see why"
+            if device != "auto":
+                raise MpcacheError(f"The device {device} was asked for, but {problem}, or use --device cpu.")
+            log.warning("%s. Using the CPU.", problem)
+        self.inputs: dict[str, list[int | str]] = {i.name: i.shape for i in self._session.get_inputs()}
+
+    @property
+    def takes_images(self) -> bool:
+        return IMAGES in self.inputs
+
+    def run(self, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
+        """Logits and probabilities."""
+        return self._session.run(OUTPUTS, {name: inputs[name] for name in self.inputs})
+
+
+def require_device(device: str) -> None:
+    """What can be told before a model is loaded."""
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
+        raise MpcacheError(f"An ONNX file runs on the devices auto, cpu, cuda or cuda:N, not on {device!r}.")
+    if device.startswith("cuda") and not has_nvidia_driver():
+        raise MpcacheError(
+            f"The device {device} was asked for, but there is no CUDA GPU with a working driver. "
+            "Run `mpcache doctor`, or use --device cpu."
+        )
+
+
+def has_nvidia_driver() -> bool:
+    try:
+        return ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1").cuInit(0) == 0
+    except OSError:
+        return False
+
+
+def listed_providers() -> list[str]:
+    """Those that were compiled in, whether or not they can start."""
+    return [name for name in (TENSORRT, CUDA, CPU) if name in onnxruntime.get_available_providers()]
+
+
+def provider_starts(provider: str, model: bytes) -> bool:
+    return _start(model, provider, {}).get_providers()[0] == provider
+
+
+def _start(model: str | bytes, provider: str, provider_options: dict[str, int]) -> Any:
+    onnxruntime.set_default_logger_severity(FATAL_ONLY)
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = FATAL_ONLY
+    providers: list[Any] = [CPU]
+    with redirect_stdout(io.StringIO()):  # it prints its fallbacks, and stdout is for results
+        if provider != CPU and provider in listed_providers():
+            onnxruntime.preload_dlls()  # finds the CUDA libraries that pip installed, without torch
+            providers.insert(0, (provider, provider_options))
+        session = onnxruntime.InferenceSession(model, options, providers=providers)
+    session.disable_fallback()
+    return session

@@ -1,0 +1,4 @@
+from mpcache.cli.main import main
+
+if __name__ == "__main__":
+    main(prog_name="mpcache")

@@ -1,0 +1,1 @@
+"""Frozen timm models that turn uint8 images into Features."""

@@ -1,0 +1,110 @@
+"""Reading weight files, hashing them, and loading them strictly."""
+
+import argparse
+import hashlib
+import sys
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from mpcache.errors import MpcacheError, some_of
+
+State = dict[str, Tensor]
+
+WRAPPER_KEYS = ("state_dict", "model", "model_state_dict", "model_state")
+MOCO_PREFIX = "base_encoder."
+MAE_DECODER_PREFIXES = ("decoder_", "mask_token")
+
+
+def read_checkpoint(path: Path) -> State:
+    """The tensors of a safetensors or PyTorch file. No code from the file runs."""
+    if not path.is_file():
+        raise MpcacheError(f"The weights {path} do not exist. Give a file, or `none` for random weights.")
+    try:
+        if path.suffix.lower() == ".safetensors":
+            return safetensors.torch.load_file(path)
+        with torch.serialization.safe_globals([argparse.Namespace]):  # training scripts store their flags
+            content = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:
+        raise MpcacheError(
+            f"{path} is not a plain file of tensors ({type(error).__name__}). It is damaged, or holds Python "
+            "objects or TorchScript, which mpcache never runs. Save the state dict as .safetensors."
+        ) from None
+    while isinstance(content, dict) and (
+        inner := [k for k in WRAPPER_KEYS if isinstance(content.get(k), dict)]
+    ):
+        content = content[inner[0]]
+    entries = content.items() if isinstance(content, dict) else ()
+    state = {
+        str(key).removeprefix("module.").removeprefix("_orig_mod."): value
+        for key, value in entries
+        if isinstance(value, Tensor)
+    }
+    if not state:
+        raise MpcacheError(f"{path} holds no state dict.")
+    return state
+
+
+def hash_state(state: State) -> str:
+    digest = hashlib.sha256()
+    for key in sorted(state):
+        tensor = state[key].detach().contiguous()
+        digest.update(f"{key} {tensor.dtype} {tuple(tensor.shape)}".encode())
+        digest.update(tensor.flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def is_moco(state: State) -> bool:
+    return any(key.startswith(MOCO_PREFIX) for key in state)
+
+
+def to_timm_layout(state: State, model: nn.Module) -> State:
+    """Keep a MoCo v3 or MAE encoder, then let timm rename (CLIP, DINOv2...) and resize as it would."""
+    if is_moco(state):
+        state = {key.removeprefix(MOCO_PREFIX): v for key, v in state.items() if key.startswith(MOCO_PREFIX)}
+    if any(key.startswith("decoder_") for key in state):
+        state = {key: value for key, value in state.items() if not key.startswith(MAE_DECODER_PREFIXES)}
+    if not any(_misfits(state, model).values()):
+        return state
+    convert = getattr(sys.modules[type(model).__module__], "checkpoint_filter_fn", None)
+    try:
+        return convert(dict(state), model) if convert else state
+    except (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError):
+        return state  # another model's checkpoint: `load_strictly` will name the keys
+
+
+def without_classifier(state: State, model: Any) -> State:
+    """Features never pass through the model's own classifier, so its weights do not matter."""
+    names = model.pretrained_cfg.get("classifier") or ()
+    prefixes = tuple(f"{name}." for name in ([names] if isinstance(names, str) else names))
+    return {key: value for key, value in state.items() if not key.startswith(prefixes)}
+
+
+def load_strictly(model: nn.Module, state: State, origin: object, name: str) -> None:
+    if problems := [f"{kind}: {some_of(keys)}" for kind, keys in _misfits(state, model).items() if keys]:
+        raise MpcacheError(
+            f"The weights in {origin} do not fit {name}. {'. '.join(problems)}. "
+            "Check --backbone and --backbone-args."
+        )
+    model.load_state_dict(without_classifier(state, model), strict=False)
+
+
+def serialise(model: nn.Module) -> bytes:
+    state = without_classifier(model.state_dict(), model)
+    return safetensors.torch.save({key: value.cpu().contiguous().clone() for key, value in state.items()})
+
+
+def _misfits(state: State, model: nn.Module) -> dict[str, list[str]]:
+    given, needed = without_classifier(state, model), without_classifier(model.state_dict(), model)
+    return {
+        "Missing": [key for key in needed if key not in given and not key.endswith("num_batches_tracked")],
+        "Unexpected": [key for key in given if key not in needed],
+        "Wrong shape": [
+            f"{key} {list(given[key].shape)} for {list(value.shape)}"
+            for key, value in needed.items()
+            if key in given and given[key].shape != value.shape
+        ],
+    }

@@ -1,0 +1,81 @@
+"""Building timm models, and reading their preprocessing."""
+
+import difflib
+import math
+from functools import partial
+from typing import Any
+
+import timm
+import timm.layers
+import torch
+from torch import nn
+
+from mpcache.backbones.checkpoints import State, hash_state, without_classifier
+from mpcache.errors import MpcacheError
+from mpcache.specs import Json, Preprocessing
+
+# These make timm load other files, or build something that is not a classifier of RGB images.
+RESERVED_ARGUMENTS = ("pretrained", "checkpoint_path", "features_only", "in_chans", "cache_dir")
+RESIZE_MODES: Json = {"center": "shortest", "squash": "squash", "border": "longest"}
+POSITION_TABLES = ("pos_embed", "rel_pos", "relative_position", "attention_biases")
+
+
+def pretrained_config(name: str) -> Json:
+    if not timm.is_model(name):
+        close = difflib.get_close_matches(name, timm.list_models(), n=3)
+        hint = f" Did you mean {' or '.join(close)}?" if close else ""
+        raise MpcacheError(
+            f"Unknown backbone {name!r}. Give a timm name, a Hugging Face name such as "
+            f"facebook/dinov2-small, or a folder.{hint}"
+        )
+    try:
+        config = timm.models.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
+    except RuntimeError:
+        tagged = timm.list_pretrained(f"{name.partition('.')[0]}.*")
+        raise MpcacheError(f"timm has no weights called {name}. It has: {', '.join(tagged)}.") from None
+    return config.to_dict()
+
+
+def preprocessing(config: Json, side: int) -> Preprocessing:
+    return Preprocessing(
+        resize_mode=RESIZE_MODES[config.get("crop_mode") or "center"],
+        resize=math.floor(side / (config.get("crop_pct") or timm.data.DEFAULT_CROP_PCT)),
+        crop=side,
+        interpolation=config.get("interpolation") or "bicubic",
+        crop_offset="round",
+        mean=tuple(float(value) for value in config.get("mean") or timm.data.IMAGENET_DEFAULT_MEAN),
+        std=tuple(float(value) for value in config.get("std") or timm.data.IMAGENET_DEFAULT_STD),
+    )
+
+
+def create(architecture: str, arguments: Json, *, pretrained: bool = False) -> nn.Module:
+    """Random weights are the same every time. Two arguments stand for classes, which JSON cannot hold."""
+    if reserved := [name for name in arguments if name.startswith(RESERVED_ARGUMENTS)]:
+        raise MpcacheError(
+            f"The backbone argument {reserved[0]} is not supported. For weights, use --weights."
+        )
+    keywords = dict(arguments)
+    if "norm_eps" in keywords:
+        keywords["norm_layer"] = partial(nn.LayerNorm, eps=keywords.pop("norm_eps"))
+    if keywords.get("mlp_layer") == "SwiGLUPacked":
+        keywords["mlp_layer"] = timm.layers.SwiGLUPacked
+    if pretrained:  # with another number of classes, timm would let any missing key stay random
+        keywords.pop("num_classes", None)
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            return timm.create_model(architecture, pretrained=pretrained, **keywords)
+    except OSError as error:
+        raise MpcacheError(
+            f"The weights of {architecture} cannot be fetched from the Hugging Face Hub "
+            f"({type(error).__name__}). Check the connection, or give them with --weights FILE."
+        ) from None
+    except (ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        reason = " ".join(str(error).split())[:600]
+        raise MpcacheError(f"timm cannot build {architecture} with {arguments}: {reason}") from None
+
+
+def hash_pretrained(model: Any) -> str:
+    """timm resizes position tables as it loads, with last bits that vary by CPU, so they are left out."""
+    state: State = without_classifier(model.state_dict(), model)
+    return hash_state({k: value for k, value in state.items() if not any(t in k for t in POSITION_TABLES)})

@@ -1,0 +1,1 @@
+"""Stored features, with their images and backbone. docs/cache-format.md is the specification. No torch."""

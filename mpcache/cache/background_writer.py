@@ -1,0 +1,57 @@
+"""Commits blocks on a thread of its own, while the backbone computes the next ones."""
+
+import threading
+from collections.abc import Callable
+from queue import Queue
+from typing import Self
+
+import numpy as np
+
+from mpcache.cache.row_files import RowFiles
+
+MAX_WAITING_BYTES = 256 * 2**20
+MAX_WAITING_BLOCKS = 8
+
+# Calling it waits for the features, which may still be on their way from a GPU.
+Arriving = Callable[[], dict[str, np.ndarray]]
+
+
+class BackgroundWriter:
+    def __init__(self, row_files: RowFiles, block_rows: int) -> None:
+        self._row_files = row_files
+        fitting = MAX_WAITING_BYTES // (block_rows * row_files.catalog.layout.row_bytes)
+        self._waiting: Queue[tuple[np.ndarray, Arriving] | None] = Queue(
+            min(MAX_WAITING_BLOCKS, max(2, fitting))
+        )
+        self._error: BaseException | None = None
+        self._thread = threading.Thread(target=self._work, daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        """Blocks that were computed are stored, even on Ctrl-C."""
+        self._waiting.put(None)
+        self._thread.join()
+        if self._error and kind is None:
+            raise self._error
+
+    def submit(self, rows: np.ndarray, features: Arriving) -> None:
+        if self._error:
+            raise self._error
+        self._waiting.put((rows, features))
+
+    def _work(self) -> None:
+        finished = False
+        while not finished:
+            # All that is waiting shares one fsync, so a slow disk gets larger commits.
+            group = [self._waiting.get()]
+            group += [self._waiting.get() for _ in range(self._waiting.qsize())]
+            finished = group[-1] is None
+            blocks = [block for block in group if block is not None]
+            try:
+                if blocks and not self._error:
+                    self._row_files.commit([(rows, arriving()) for rows, arriving in blocks])
+            except BaseException as error:
+                self._error = error

@@ -1,0 +1,171 @@
+"""Everything in a cache but its features: the layout, the image table, and what each row holds."""
+
+import json
+import os
+import sys
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+from urllib.parse import quote, unquote_to_bytes
+
+import numpy as np
+import xxhash
+
+from mpcache.cache.layout import Layout
+from mpcache.data.dataset import Dataset, Item, Skipped
+from mpcache.data.splits import Carving
+from mpcache.errors import MpcacheError
+from mpcache.specs import Json, differences, require_readable_version, to_json
+from mpcache.version import __version__
+
+FORMAT_VERSION = 1
+ESCAPED = "percent-encoded:"
+CONTENT_BYTES = 16
+
+RowKey = tuple[bytes, int]  # an image's content hash, and a view of it
+Columns = dict[str, np.ndarray | list[str]]
+
+
+class DamagedCatalogError(MpcacheError):
+    def __init__(self, path: Path, cause: object) -> None:
+        super().__init__(
+            f"The image table of {path} cannot be read ({cause}), which touches every image. If this is a "
+            "cache, it is truncated or damaged: restore it from a copy, or extract again with --force."
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Views:
+    count: int = 0  # augmented views of each training image, beside the plain one
+    seed: int = 0
+    flip: bool = True
+
+    def of(self, item: Item) -> range:
+        return range(1 + (self.count if item.split == "train" else 0))
+
+    def differences_from(self, wanted: "Views") -> list[str]:
+        """The count is left out: more views can be added to a cache."""
+        return [
+            f"view {phrase}" for phrase in differences(to_json(self), to_json(wanted) | {"count": self.count})
+        ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Catalog:
+    layout: Layout
+    dataset: Dataset
+    carving: Carving
+    views: Views
+    row_keys: list[RowKey]
+    samples: np.ndarray  # uint8 [up to 8, height, width, 3], for the export's self-check
+    weights_checksum: str | None  # of the embedded backbone
+
+    @cached_property
+    def row_of(self) -> dict[RowKey, int]:
+        return {key: row for row, key in enumerate(self.row_keys)}
+
+    def rows(self, items: list[Item], view: int = 0) -> np.ndarray:
+        return np.array([self.row_of[item.content, view] for item in items], np.int64)
+
+    def used_rows(self) -> np.ndarray:
+        """A mask of the rows that some image needs."""
+        used = np.zeros(len(self.row_keys), bool)
+        used[[self.row_of[item.content, v] for item in self.dataset.items for v in self.views.of(item)]] = (
+            True
+        )
+        return used
+
+    def items_in(self, rows: np.ndarray) -> list[Item]:
+        """The images that need any of these rows."""
+        keys = {self.row_keys[row] for row in rows}
+        return [
+            item for item in self.dataset.items if any((item.content, v) in keys for v in self.views.of(item))
+        ]
+
+    def encode(self) -> tuple[Json, Columns]:
+        items, skipped = self.dataset.items, self.dataset.skipped
+        header = {
+            "format_version": FORMAT_VERSION,
+            "task": "classification",
+            "layout": to_json(self.layout),
+            "root": _escape(str(self.dataset.root)),
+            "carving": to_json(self.carving),
+            "views": to_json(self.views),
+            "weights_checksum": self.weights_checksum,
+        }
+        columns: Columns = {
+            "images/path": [_escape(item.path) for item in items],
+            "images/label": [_escape(item.label) for item in items],
+            "images/split": [item.split for item in items],
+            "images/group": [_escape(item.group) for item in items],
+            "images/row": self.rows(items),
+            "images/carved": np.array([item.carved for item in items], np.uint8),
+            "images/stamp": np.array([item.stamp for item in items], np.uint64),
+            "images/samples": self.samples,
+            "rows/content": np.frombuffer(b"".join(key[0] for key in self.row_keys), np.uint8).reshape(
+                -1, CONTENT_BYTES
+            ),
+            "rows/view": np.array([view for _, view in self.row_keys], np.uint16),
+            "skipped/path": [_escape(skip.path) for skip in skipped],
+            "skipped/reason": [_escape(skip.reason) for skip in skipped],
+        }
+        return header | {"checksum": _checksum(header, columns), "mpcache_version": __version__}, columns
+
+    @classmethod
+    def decode(cls, path: Path, header: Json, columns: Columns) -> Self:
+        if header.get("checksum") != _checksum(header, columns):
+            raise DamagedCatalogError(path, "its checksum differs")
+
+        def text(name: str) -> list[str]:
+            return [_unescape(value) for value in columns[name]]
+
+        def numbers(name: str) -> list[int]:
+            return np.asarray(columns[name]).tolist()
+
+        contents = (content.tobytes() for content in np.asarray(columns["rows/content"]))
+        row_keys = list(zip(contents, numbers("rows/view"), strict=True))
+        items = map(
+            Item,
+            text("images/path"),
+            map(sys.intern, text("images/label")),
+            map(sys.intern, text("images/split")),
+            text("images/group"),
+            map(bool, numbers("images/carved")),
+            (row_keys[row][0] for row in numbers("images/row")),
+            numbers("images/stamp"),
+        )
+        skipped = map(Skipped, text("skipped/path"), text("skipped/reason"))
+        return cls(
+            layout=Layout.from_json(header["layout"]),
+            dataset=Dataset(Path(_unescape(header["root"])), list(items), list(skipped)),
+            carving=Carving(**header["carving"]),
+            views=Views(**header["views"]),
+            row_keys=row_keys,
+            samples=np.asarray(columns["images/samples"]),
+            weights_checksum=header["weights_checksum"],
+        )
+
+
+def require_known_format(path: Path, header: Json) -> None:
+    require_readable_version(path, header["format_version"], FORMAT_VERSION)
+
+
+def _checksum(header: Json, columns: Columns) -> str:
+    covered = {name: value for name, value in header.items() if name not in ("checksum", "mpcache_version")}
+    digest = xxhash.xxh3_64(json.dumps(covered, sort_keys=True).encode())
+    for name, values in sorted(columns.items()):
+        digest.update(name.encode())
+        digest.update("\0".join(values).encode() if isinstance(values, list) else values.tobytes())
+    return digest.hexdigest()
+
+
+def _escape(text: str) -> str:
+    """Both formats store UTF-8, but a file name can be any bytes."""
+    if text.isprintable() and not text.startswith(ESCAPED):
+        return text
+    return ESCAPED + quote(os.fsencode(text))
+
+
+def _unescape(text: str) -> str:
+    return os.fsdecode(unquote_to_bytes(text.removeprefix(ESCAPED))) if text.startswith(ESCAPED) else text

@@ -1,0 +1,71 @@
+"""Reading a whole cache to find what differs from what was written."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from mpcache import files
+from mpcache.cache import checksums
+from mpcache.cache.layout import CHECKSUMS, FEATURE_ARRAYS
+from mpcache.cache.row_files import RowFiles
+from mpcache.progress import progress
+
+
+@dataclass(frozen=True, kw_only=True)
+class Damage:
+    unwritten: np.ndarray  # rows that an image needs and that have no record
+    lost: np.ndarray  # rows in a truncated or missing file
+    altered: np.ndarray  # rows that fail a checksum
+    short_files: list[Path]
+    dirty_padding: list[str]  # arrays with stray bytes after their last row
+
+    @property
+    def rows(self) -> np.ndarray:
+        return np.unique(np.concatenate([self.unwritten, self.lost, self.altered]))
+
+    def describe(self) -> list[str]:
+        kinds = {
+            "have no record of being written": self.unwritten,
+            "lie in a missing or truncated file": self.lost,
+            "fail their checksum": self.altered,
+        }
+        return [
+            *(f"{path} is truncated" for path in self.short_files),
+            *(f"rows that {kind}: {len(rows):,}" for kind, rows in kinds.items() if len(rows)),
+            *(f"the unused space after the last row of {name} is altered" for name in self.dirty_padding),
+        ]
+
+
+def find_damage(row_files: RowFiles) -> Damage:
+    catalog, records = row_files.catalog, row_files.read_records()
+    sealed, present = checksums.sealed(records), row_files.present()
+    altered = np.zeros(row_files.count, bool)
+    with progress("Verifying", row_files.count, "rows") as advance:
+        for start, stop in row_files.spans():
+            features = {name: row_files.read(name, start, stop) for name in catalog.layout.features}
+            found = checksums.records(catalog.row_keys[start:stop], features)
+            altered[start:stop] = (found != records[start:stop])[:, : len(FEATURE_ARRAYS)].any(axis=1)
+            advance(stop - start)
+    return Damage(
+        unwritten=np.flatnonzero(catalog.used_rows() & ~sealed),
+        lost=np.flatnonzero(sealed & ~present),
+        altered=np.flatnonzero(sealed & present & altered),
+        short_files=list(row_files.short_files()),
+        dirty_padding=[name for name in row_files.arrays if _padding(row_files, name).view(np.uint8).any()],
+    )
+
+
+def discard(row_files: RowFiles, damage: Damage) -> None:
+    """Leave the cache sound but incomplete: the damaged rows count as not yet written."""
+    row_files.prepare_for_writing()
+    row_files.forget(damage.altered)
+    for name in damage.dirty_padding:
+        files.sync(row_files.write(name, row_files.count, np.zeros_like(_padding(row_files, name))))
+
+
+def _padding(row_files: RowFiles, name: str) -> np.ndarray:
+    spare = -row_files.count % row_files.chunk_rows
+    if spare == 0 or row_files.chunks[name] is None or row_files.chunks[CHECKSUMS] is None:
+        return np.zeros(0)
+    return row_files.read(name, row_files.count, row_files.count + spare)

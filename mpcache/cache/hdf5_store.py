@@ -1,0 +1,191 @@
+"""One HDF5 file whose chunks are allocated early, so that rows are written while the library has it closed.
+
+HDF5 never opens the real file for writing: a killed writer could leave it unreadable. It edits a draft,
+which is committed through an undo journal.
+"""
+
+import json
+import math
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from mpcache import files
+from mpcache.cache.catalog import Catalog, Columns
+from mpcache.cache.layout import RowArray
+from mpcache.cache.store import HEADER, TABLES, WEIGHTS, Chunk, Store
+from mpcache.cache.undo_journal import PAGE, DraftFile, journal_of, roll_back
+from mpcache.errors import MpcacheError
+from mpcache.specs import Json
+
+SIGNATURE = b"\x89HDF\r\n\x1a\n"
+END_ADDRESS = slice(28, 36)  # in superblock versions 2 and 3
+LIBRARY_VERSION = ("v110", "v110")  # the first with checksummed chunk indexes
+INDEX_BYTES_PER_CHUNK = 64
+
+
+class Hdf5Store(Store):
+    safe_across_machines = False  # network file systems do not merge writes to one file from several clients
+
+    def read_header(self) -> Json | None:
+        if not self.path.is_file():
+            return None
+        with self._reading() as file:
+            return json.loads(file.attrs[HEADER]) if HEADER in file.attrs else None
+
+    def read_columns(self) -> Columns:
+        with self._reading() as file:
+            return {
+                f"{table}/{name}": [v.decode() for v in column[...]]
+                if column.dtype.kind in "SO"
+                else column[...]
+                for table in TABLES
+                for name, column in file[table].items()
+            }
+
+    def read_array(self, name: str, rows: slice) -> np.ndarray:
+        with self._reading() as file:
+            return file[name][rows]
+
+    def locate(self, name: str, array: RowArray, rows: int, chunk_rows: int) -> list[Chunk] | None:
+        with self._reading() as file:
+            stored = file[name]
+            is_plain = (
+                stored.id.get_create_plist().get_nfilters() == 0
+                and stored.shape == (rows, *array.shape)
+                and stored.chunks == (chunk_rows, *array.shape)
+                and stored.dtype == array.dtype
+            )
+            if not is_plain:
+                return None
+            extents = _chunk_extents(stored)
+        if len(extents) != math.ceil(rows / chunk_rows):
+            return None
+        return [Chunk(self.path, offset) for offset, _ in extents]
+
+    def write_catalog(self, catalog: Catalog, weights: bytes | None) -> None:
+        if self.path.exists():
+            _edit(self.path, "r+", catalog, weights)
+            return
+        with files.scratch_beside(self.path) as scratch:
+            scratch.touch()
+            _edit(scratch, "w", catalog, weights)
+            self.replace_with(scratch)
+
+    def full_sizes(self, catalog: Catalog) -> dict[Path, int]:
+        return {self.path: _recorded_size(self.path)}
+
+    def replace_with(self, other: Path) -> None:
+        files.publish(other, self.path)
+
+    def is_mid_update(self) -> bool:
+        return journal_of(self.path).exists()
+
+    def recover(self) -> None:
+        roll_back(self.path)
+
+    def delete(self) -> None:
+        if self.path.is_dir():
+            raise MpcacheError(f"{self.path} is a folder. Choose another output with -o.")
+        self.path.resolve().unlink(missing_ok=True)
+        self.recover()
+
+    @contextmanager
+    def _reading(self) -> Iterator[h5py.File]:
+        """HDF5 refuses a truncated file outright; padded with zeros, it can still tell what is lost."""
+        size = _recorded_size(self.path)
+        if size <= self.path.stat().st_size:
+            with h5py.File(self.path, "r", locking=False) as file:
+                yield file
+        else:
+            with DraftFile(self.path, size) as padded, h5py.File(padded, "r") as file:
+                yield file
+
+
+def _recorded_size(path: Path) -> int:
+    with path.open("rb") as file:
+        superblock = file.read(END_ADDRESS.stop)
+    is_known = superblock.startswith(SIGNATURE) and superblock[8:10] in (b"\x02\x08", b"\x03\x08")
+    return int.from_bytes(superblock[END_ADDRESS], "little") if is_known else path.stat().st_size
+
+
+def _chunk_extents(dataset: h5py.Dataset) -> list[tuple[int, int]]:
+    """The offset and size of each allocated chunk, in the order of their rows."""
+    chunks: list[Any] = []
+    dataset.id.chunk_iter(chunks.append)
+    return [(chunk.byte_offset, chunk.size) for chunk in sorted(chunks, key=lambda chunk: chunk.chunk_offset)]
+
+
+def _edit(path: Path, mode: str, catalog: Catalog, weights: bytes | None) -> None:
+    chunks = math.ceil(len(catalog.row_keys) / catalog.layout.chunk_rows)
+
+    old_size = path.stat().st_size
+
+    def fill(draft: DraftFile) -> None:
+        new_chunks = []
+        with h5py.File(
+            draft,
+            mode,
+            libver=LIBRARY_VERSION,
+            alignment_threshold=PAGE,
+            alignment_interval=PAGE,
+            # Chunk indexes then lie together ahead of the rows, and survive the loss of the file's end.
+            meta_block_size=4 * PAGE + INDEX_BYTES_PER_CHUNK * chunks,
+        ) as file:
+            _write_tables(file, catalog, weights)
+            for name, array in catalog.layout.arrays.items():
+                if name not in file:
+                    _create_rows(file, name, array, catalog.layout.chunk_rows)
+            for name in catalog.layout.arrays:
+                known = len(_chunk_extents(file[name]))
+                file[name].resize(len(catalog.row_keys), axis=0)
+                new_chunks += _chunk_extents(file[name])[known:]
+        for offset, size in new_chunks:
+            if offset < old_size:  # space that an old table has left is not blank
+                draft.seek(offset)
+                draft.write(bytes(min(size, old_size - offset)))
+
+    with DraftFile(path, old_size) as draft:
+        _shielded_from_ctrl_c(lambda: fill(draft))
+        draft.commit()
+
+
+def _shielded_from_ctrl_c(work: Callable[[], None]) -> None:
+    """An exception in one of HDF5's calls to the draft can crash it; only main threads get signals."""
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(work).result()
+
+
+def _write_tables(file: h5py.File, catalog: Catalog, weights: bytes | None) -> None:
+    header, columns = catalog.encode()
+    # Text has fixed length, because HDF5 never reuses the space of variable-length strings.
+    file.attrs[HEADER] = np.bytes_(json.dumps(header))
+    for name in [*TABLES, *([WEIGHTS] if weights is not None else [])]:
+        if name in file:
+            del file[name]
+    for name, values in columns.items():
+        if isinstance(values, list):
+            encoded = [value.encode() for value in values]
+            values = np.array(encoded, h5py.string_dtype("utf-8", max([1, *map(len, encoded)])))
+        file.create_dataset(name, data=values, compression="gzip" if values.nbytes > PAGE else None)
+    if weights is not None:
+        file.create_dataset(WEIGHTS, data=np.frombuffer(weights, np.uint8))
+
+
+def _create_rows(file: h5py.File, name: str, array: RowArray, chunk_rows: int) -> None:
+    allocated_early = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    allocated_early.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+    file.create_dataset(
+        name,
+        shape=(0, *array.shape),
+        maxshape=(None, *array.shape),
+        chunks=(chunk_rows, *array.shape),
+        dtype=array.dtype,
+        dcpl=allocated_early,
+        fill_time="never",
+    )

@@ -1,0 +1,135 @@
+"""Rows as byte ranges of files: which are there, and reading and writing them without the library."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from mpcache import files
+from mpcache.cache import checksums
+from mpcache.cache.catalog import Catalog, DamagedCatalogError
+from mpcache.cache.layout import CHECKSUMS
+from mpcache.cache.store import Store
+from mpcache.errors import MpcacheError
+
+
+class RowFiles:
+    def __init__(self, store: Store, catalog: Catalog) -> None:
+        self.store = store
+        self.catalog = catalog
+        self.arrays = catalog.layout.arrays
+        self.chunk_rows = catalog.layout.chunk_rows
+        self.count = len(catalog.row_keys)
+        try:
+            self.chunks = {
+                name: store.locate(name, array, self.count, self.chunk_rows)
+                for name, array in self.arrays.items()
+            }
+        except (KeyError, OSError, RuntimeError, TypeError, ValueError) as error:
+            raise DamagedCatalogError(store.path, error) from None
+
+    def spans(self) -> Iterator[tuple[int, int]]:
+        """The first row and the end of each chunk."""
+        for start in range(0, self.count, self.chunk_rows):
+            yield start, min(start + self.chunk_rows, self.count)
+
+    def place(self, name: str, row: int) -> tuple[Path, int]:
+        chunks = self.chunks[name]
+        assert chunks is not None
+        file, offset = chunks[row // self.chunk_rows]
+        return file, offset + row % self.chunk_rows * self.arrays[name].row_bytes
+
+    def read(self, name: str, start: int, stop: int, out: np.ndarray | None = None) -> np.ndarray:
+        """Consecutive rows of one chunk, unchecked. What is missing reads as zeros."""
+        if out is None:
+            out = np.empty((stop - start, *self.arrays[name].shape), self.arrays[name].dtype)
+        if self.chunks[name] is None:
+            try:
+                out[...] = self.store.read_array(name, slice(start, stop))
+            except (OSError, RuntimeError, ValueError):  # a compressed chunk that does not decompress
+                out[...] = 0
+            return out
+        path, offset = self.place(name, start)
+        raw = out.reshape(-1).view(np.uint8)
+        try:
+            with path.open("rb") as file:
+                file.seek(offset)
+                filled = file.readinto(raw.data)
+        except FileNotFoundError:
+            filled = 0
+        raw[filled:] = 0
+        return out
+
+    def read_records(self) -> np.ndarray:
+        return np.concatenate([self.read(CHECKSUMS, start, stop) for start, stop in self.spans()])
+
+    def present(self) -> np.ndarray:
+        """A mask of the rows whose bytes lie inside files that exist."""
+        present = np.ones(self.count, bool)
+        for name, array in self.arrays.items():
+            for start, stop in self.spans() if self.chunks[name] else ():
+                path, offset = self.place(name, start)
+                size = path.stat().st_size if path.exists() else 0
+                present[start + max(0, size - offset) // array.row_bytes : stop] = False
+        return present
+
+    def written(self) -> np.ndarray:
+        return checksums.sealed(self.read_records()) & self.present()
+
+    def short_files(self) -> dict[Path, int]:
+        """Truncated files, with the size that they should have."""
+        sizes = self.store.full_sizes(self.catalog)
+        return {path: size for path, size in sizes.items() if path.exists() and path.stat().st_size < size}
+
+    def prepare_for_writing(self) -> None:
+        """Forget rows that were cut off, before restoring the files' sizes puts zeros in their place."""
+        if None in self.chunks.values():
+            raise MpcacheError(
+                f"Another tool has compressed or rechunked {self.store.path}, so it can be read but not "
+                "updated. Run `mpcache compact` on it first."
+            )
+        self.forget(np.flatnonzero(checksums.sealed(self.read_records()) & ~self.present()))
+        for path, size in self.short_files().items():
+            os.truncate(path, size)
+
+    def commit(self, blocks: list[tuple[np.ndarray, dict[str, np.ndarray]]]) -> None:
+        """Store blocks of (ascending rows, features). Their records follow only once they are on disk."""
+        touched = set()
+        for rows, features in blocks:
+            breaks = np.flatnonzero((np.diff(rows) != 1) | (rows[1:] % self.chunk_rows == 0)) + 1
+            for start, stop in zip([0, *breaks], [*breaks, len(rows)], strict=True):
+                for name, values in features.items():
+                    touched.add(self.write(name, int(rows[start]), values[start:stop]))
+        keys = self.catalog.row_keys
+        records = [checksums.records([keys[row] for row in rows], features) for rows, features in blocks]
+        for path in touched:
+            files.sync(path)
+        self._record(np.concatenate([rows for rows, _ in blocks]), np.concatenate(records))
+
+    def forget(self, rows: np.ndarray) -> None:
+        self._record(rows, np.zeros((len(rows), 4), "<u4"))
+
+    def write(self, name: str, row: int, values: np.ndarray) -> Path:
+        path, offset = self.place(name, row)
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch()
+            os.truncate(path, self.chunk_rows * self.arrays[name].row_bytes)  # Zarr's chunks are all whole
+            files.sync(path.parent)
+        with path.open("r+b") as file:
+            file.seek(offset)
+            file.write(values.data)
+        return path
+
+    def _record(self, rows: np.ndarray, records: np.ndarray) -> None:
+        """One write inside one page for each chunk, so that a kill cannot leave half a batch recorded."""
+        chunk_of = rows // self.chunk_rows
+        touched = set()
+        for chunk in np.unique(chunk_of).tolist():
+            start = chunk * self.chunk_rows
+            page = self.read(CHECKSUMS, start, min(start + self.chunk_rows, self.count))
+            page[rows[chunk_of == chunk] - start] = records[chunk_of == chunk]
+            touched.add(self.write(CHECKSUMS, start, page))
+        for path in touched:
+            files.sync(path)

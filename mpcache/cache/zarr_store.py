@@ -1,0 +1,138 @@
+"""A Zarr v3 group with one uncompressed file for each chunk.
+
+An update touches many files. So it is written in full to a staging folder, which one rename turns into
+the committed folder, and its entries are then moved into place; moving can be repeated after a crash.
+"""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import zarr
+
+from mpcache import files
+from mpcache.cache.catalog import Catalog, Columns
+from mpcache.cache.layout import RowArray
+from mpcache.cache.store import HEADER, TABLES, WEIGHTS, Chunk, Store
+from mpcache.errors import MpcacheError
+from mpcache.specs import Json
+
+METADATA = "zarr.json"
+STAGED, COMMITTED = ".staged", ".committed"
+
+
+class ZarrStore(Store):
+    safe_across_machines = True  # ranks share no file
+
+    def read_header(self) -> Json | None:
+        if not (self.path / METADATA).is_file():
+            return None
+        return json.loads((self.path / METADATA).read_bytes()).get("attributes", {}).get(HEADER)
+
+    def read_columns(self) -> Columns:
+        columns: Columns = {}
+        for table in TABLES:
+            for name, array in zarr.open_group(self.path / table, mode="r").arrays():
+                values = np.asarray(array[...])
+                columns[f"{table}/{name}"] = values.tolist() if values.dtype.kind in "OT" else values
+        return columns
+
+    def read_array(self, name: str, rows: slice) -> np.ndarray:
+        return np.asarray(zarr.open_array(self.path / name, mode="r")[rows])
+
+    def locate(self, name: str, array: RowArray, rows: int, chunk_rows: int) -> list[Chunk] | None:
+        stored: Any = zarr.open_array(self.path / name, mode="r").metadata
+        codecs = [codec.to_dict() for codec in stored.codecs]
+        is_plain = (
+            [codec["name"] for codec in codecs] == ["bytes"]
+            and codecs[0].get("configuration", {}).get("endian", "little") == "little"
+            and stored.shape == (rows, *array.shape)
+            and stored.chunks == (chunk_rows, *array.shape)
+            and stored.data_type.to_native_dtype() == array.dtype
+        )
+        if not is_plain:
+            return None
+        indices = ((chunk, *[0] * len(array.shape)) for chunk in range(math.ceil(rows / chunk_rows)))
+        return [Chunk(self.path / name / stored.encode_chunk_key(index), 0) for index in indices]
+
+    def write_catalog(self, catalog: Catalog, weights: bytes | None) -> None:
+        if self.read_header() is None:
+            with files.scratch_beside(self.path) as scratch:
+                _write_group(scratch, catalog, weights)
+                files.publish(scratch, self.path)
+            return
+        try:
+            _write_group(self.path / STAGED, catalog, weights)
+            self.replace_with(self.path / STAGED)
+        finally:
+            files.remove(self.path / STAGED)
+
+    def full_sizes(self, catalog: Catalog) -> dict[Path, int]:
+        layout = catalog.layout
+        return {
+            chunk.file: layout.chunk_rows * array.row_bytes
+            for name, array in layout.arrays.items()
+            for chunk in self.locate(name, array, len(catalog.row_keys), layout.chunk_rows) or []
+        }
+
+    def replace_with(self, other: Path) -> None:
+        files.sync_tree(other)
+        other.rename(self.path / COMMITTED)
+        files.sync(self.path)
+        self.recover()
+
+    def is_mid_update(self) -> bool:
+        return (self.path / COMMITTED).exists()
+
+    def recover(self) -> None:
+        if self.path.is_dir():
+            files.remove(self.path / STAGED)
+        if not self.is_mid_update():
+            return
+        for entry in sorted((self.path / COMMITTED).iterdir()):
+            target = self.path / entry.name
+            if entry.is_file():
+                entry.replace(target)
+            elif (inside := [path.name for path in entry.iterdir()]) == [METADATA]:
+                (entry / METADATA).replace(target / METADATA)  # an array that grows and keeps its chunks
+                files.sync(target)
+            elif inside:
+                files.remove(target)
+                entry.rename(target)
+        files.sync(self.path)
+        files.remove(self.path / COMMITTED)
+        files.sync(self.path)
+
+    def delete(self) -> None:
+        if self.path.is_dir() and any(self.path.iterdir()) and not (self.path / METADATA).exists():
+            raise MpcacheError(f"{self.path} is a folder of other files. Choose another output with -o.")
+        if self.path.exists():
+            with files.scratch_beside(self.path) as scratch:
+                self.path.resolve().rename(scratch)
+
+
+def _write_group(path: Path, catalog: Catalog, weights: bytes | None) -> None:
+    header, columns = catalog.encode()
+    group = zarr.create_group(path, attributes={HEADER: header}, zarr_format=3)
+    flat_keys: Any = {"name": "default", "configuration": {"separator": "."}}
+    for name, values in columns.items():
+        is_text = isinstance(values, list)
+        data = np.asarray(values, np.dtypes.StringDType() if is_text else None)
+        group.create_array(
+            name, data=data, chunks=tuple(max(1, n) for n in data.shape), chunk_key_encoding=flat_keys
+        )
+    if weights is not None:
+        data = np.frombuffer(weights, np.uint8)
+        group.create_array(WEIGHTS, data=data, chunks=(min(len(data), 2**27),), compressors=None)
+    for name, array in catalog.layout.arrays.items():
+        group.create_array(
+            name,
+            shape=(len(catalog.row_keys), *array.shape),
+            chunks=(catalog.layout.chunk_rows, *array.shape),
+            dtype=array.dtype,
+            compressors=None,
+            fill_value=0,
+            chunk_key_encoding=flat_keys,
+        )

@@ -1,0 +1,41 @@
+"""Faults of a dataset that make its accuracy figures misleading."""
+
+from collections.abc import Callable, Hashable
+
+from mpcache.data.dataset import Dataset, Item, sorted_labels
+from mpcache.data.splits import group_key
+from mpcache.errors import some_of
+
+
+def audit(dataset: Dataset) -> list[str]:
+    items, warnings = dataset.items, []
+    if leaks := _disagreeing(items, lambda item: item.content, lambda item: item.split):
+        pairs = [f"{a.path} ({a.split}) = {b.path} ({b.split})" for a, b in leaks]
+        warnings.append(f"Identical images are in different splits, which leaks: {some_of(pairs, 3)}.")
+    if conflicts := _disagreeing(items, lambda item: item.content, lambda item: item.label):
+        pairs = [f"{a.path} ({a.label}) = {b.path} ({b.label})" for a, b in conflicts]
+        warnings.append(f"Identical images have different labels: {some_of(pairs, 3)}.")
+    if shared := _disagreeing([item for item in items if item.group], group_key, lambda item: item.split):
+        groups = [f"{a.group} ({a.split} and {b.split})" for a, b in shared]
+        warnings.append(f"Groups are in more than one split, which leaks: {some_of(groups)}.")
+    trained = {item.label for item in items if item.split == "train"}
+    if trained and (unseen := sorted_labels(item.label for item in items if item.label not in trained)):
+        warnings.append(f"Classes with no training image cannot be learned: {some_of(unseen)}.")
+    if len(classes := dataset.classes) == 1:
+        warnings.append(
+            f"There is only one class, {classes[0]}. If the labels are in a table, give that as the source."
+        )
+    return warnings
+
+
+def _disagreeing(
+    items: list[Item], key: Callable[[Item], Hashable], value: Callable[[Item], str]
+) -> list[tuple[Item, Item]]:
+    """For each key whose images differ in `value`, two that do."""
+    first: dict[Hashable, Item] = {}
+    pairs = {}
+    for item in items:
+        earlier = first.setdefault(key(item), item)
+        if value(earlier) != value(item):
+            pairs[key(item)] = (earlier, item)
+    return list(pairs.values())

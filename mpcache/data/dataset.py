@@ -1,0 +1,61 @@
+"""The table that every input layout becomes."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+SPLITS = ("train", "val", "test")
+SPLIT_NAMES = {
+    "train": "train",
+    "training": "train",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+    "dev": "val",
+    "test": "test",
+    "testing": "test",
+}
+MAX_CLASSES = 100_000
+MAX_IMAGES = 20_000_000
+
+
+class Item(NamedTuple):
+    path: str  # from the dataset's root, with forward slashes; or absolute
+    label: str
+    split: str  # empty where the source names none
+    group: str = ""
+    carved: bool = False  # mpcache chose the split
+    content: bytes = b""  # a 16-byte hash of the file
+    stamp: int = 0  # a hash of the file's size, times and inode: while it holds, so does `content`
+
+
+class Skipped(NamedTuple):
+    path: str
+    reason: str
+
+
+@dataclass
+class Dataset:
+    root: Path
+    items: list[Item]
+    skipped: list[Skipped] = field(default_factory=list)
+
+    @property
+    def classes(self) -> list[str]:
+        """The labels of all splits together, so that a class missing from one keeps its index."""
+        return sorted_labels(item.label for item in self.items)
+
+    @property
+    def split_sizes(self) -> dict[str, int]:
+        sizes = Counter(item.split for item in self.items)
+        return {split: sizes[split] for split in SPLITS if sizes[split]}
+
+
+def sorted_labels(labels: Iterable[str]) -> list[str]:
+    """Sorted as text, or by value where all are whole numbers, so that label `10` has index 10."""
+    names = sorted(set(labels))
+    if all(name.isdecimal() and len(name) < 19 for name in names):
+        names.sort(key=int)
+    return names

@@ -1,0 +1,159 @@
+"""An image file's bytes to upright 8-bit RGB."""
+
+import io
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+
+from mpcache.data.formats import MAX_PIXELS, PILLOW_FORMATS, TIFF_SIGNATURES, UnreadableImageError
+from mpcache.data.intensity import UsedRange, to_eight_bits
+from mpcache.errors import MpcacheError
+from mpcache.specs import PixelRule
+
+PNG_DEPTH_OFFSET = 24
+MAX_VALUES = 4 * MAX_PIXELS  # over all bands of a TIFF
+
+
+class Decoded(NamedTuple):
+    image: Image.Image
+    used_range: UsedRange | None = None  # of a deep image that was mapped without a window
+
+
+def check_header(data: bytes, rule: PixelRule) -> None:
+    """Raise what `decode` would, as far as the header tells, without decoding pixels."""
+    with _decoder_faults():
+        if data.startswith(TIFF_SIGNATURES):
+            with _open_tiff(data) as tiff:
+                _tiff_layout(tiff, rule)
+        else:
+            _open_with_pillow(data)
+
+
+def decode(data: bytes, rule: PixelRule) -> Decoded:
+    with _decoder_faults():
+        if data.startswith(TIFF_SIGNATURES):
+            with _open_tiff(data) as tiff:
+                if layout := _tiff_layout(tiff, rule):
+                    return _decode_tiff(tiff, layout, rule)
+        image = _open_with_pillow(data)
+        if image.format == "PNG" and data[PNG_DEPTH_OFFSET] == 16:
+            import imagecodecs  # Pillow keeps only the high byte of a 16-bit colour PNG
+
+            values = np.atleast_3d(imagecodecs.png_decode(data))
+            return _from_values(values, values.shape[2] in (2, 4), _orientation(image), rule)
+        if image.mode.startswith(("I", "F")):
+            values = np.asarray(image)
+            if image.format == "PPM" and image.mode == "I":  # 16 bits, which Pillow widens
+                values = values.astype(np.uint16)
+            return _from_values(np.atleast_3d(values), False, _orientation(image), rule)
+        ImageOps.exif_transpose(image, in_place=True)
+        image = _on_white(image)
+        return _from_values(np.asarray(image), False, 1, rule) if rule.bands else Decoded(image)
+
+
+@contextmanager
+def _decoder_faults() -> Iterator[None]:
+    """Decoders raise all kinds of exceptions on damaged files."""
+    try:
+        yield
+    except (MpcacheError, MemoryError):
+        raise
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise _too_large() from None
+    except Image.UnidentifiedImageError:
+        raise UnreadableImageError("not an image in a supported format") from None
+    except Exception as error:
+        raise UnreadableImageError(f"cannot be decoded: {error}") from None
+
+
+# We refuse these images ourselves, with the file's name.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+
+def _too_large() -> UnreadableImageError:
+    return UnreadableImageError(f"too large: the limit is {MAX_PIXELS:,} pixels")
+
+
+def _open_with_pillow(data: bytes) -> Image.Image:
+    image = Image.open(io.BytesIO(data), formats=PILLOW_FORMATS)
+    if image.width * image.height > MAX_PIXELS:
+        raise _too_large()
+    return image
+
+
+def _orientation(image: Image.Image) -> int:
+    return image.getexif().get(ExifTags.Base.Orientation, 1)
+
+
+def _on_white(image: Image.Image) -> Image.Image:
+    """Dropping the alpha channel would turn a black drawing on a clear background all black."""
+    if not image.has_transparency_data:
+        return image if image.mode == "RGB" else image.convert("RGB")
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+
+
+def _from_values(values: np.ndarray, has_alpha: bool, orientation: int, rule: PixelRule) -> Decoded:
+    """`values` is [height, width, bands], with alpha, if any, last."""
+    if rule.bands:
+        _require_bands(values.shape[2], rule)
+        colour, has_alpha = values[:, :, [band - 1 for band in rule.bands]], False
+    else:
+        colour = values[:, :, :-1] if has_alpha else values
+    pixels, used_range = to_eight_bits(colour, rule.window)
+    image = Image.fromarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels).convert("RGB")
+    if has_alpha:
+        image.putalpha(Image.fromarray(to_eight_bits(values[:, :, -1], None)[0]))
+    image.getexif()[ExifTags.Base.Orientation] = orientation
+    ImageOps.exif_transpose(image, in_place=True)
+    return Decoded(_on_white(image), used_range)
+
+
+def _require_bands(count: int, rule: PixelRule) -> None:
+    if rule.bands is None:
+        raise MpcacheError(
+            f"it has {count} bands or pages. Choose one or three when extracting, such as --bands 1,2,3."
+        )
+    if max(rule.bands) > count:
+        raise MpcacheError(f"--bands asks for band {max(rule.bands)}, but it has only {count}.")
+
+
+class _TiffLayout(NamedTuple):
+    image_axes: tuple[int, int]  # of height and width
+    has_alpha: bool
+
+
+def _open_tiff(data: bytes) -> Any:
+    import tifffile
+
+    return tifffile.TiffFile(io.BytesIO(data))
+
+
+def _tiff_layout(tiff: Any, rule: PixelRule) -> _TiffLayout | None:
+    """None for the kinds of picture that Pillow reads better: palette, CMYK, YCbCr and bilevel."""
+    series, page = tiff.series[0], tiff.pages.first
+    shape, axes = series.shape, (series.axes.index("Y"), series.axes.index("X"))
+    if series.axes == "QYX" and shape[2] < min(shape[:2]):
+        axes = (0, 1)  # tifffile stores a [height, width, bands] array as one page for each row
+    pixels = shape[axes[0]] * shape[axes[1]]
+    if pixels > MAX_PIXELS or series.size > MAX_VALUES:
+        raise _too_large()
+    bands = series.size // pixels
+    if page.photometric.name not in ("MINISBLACK", "RGB") or page.bitspersample < 8:
+        if page.bitspersample > 8:
+            raise UnreadableImageError(f"deep {page.photometric.name} TIFF images are not supported")
+        return None
+    has_alpha = bands in (2, 4) and [int(kind) for kind in page.extrasamples][-1:] in ([1], [2])
+    is_picture = bands - has_alpha == (3 if page.photometric.name == "RGB" else 1)
+    if rule.bands or not is_picture:
+        _require_bands(bands, rule)
+    return _TiffLayout(axes, has_alpha)
+
+
+def _decode_tiff(tiff: Any, layout: _TiffLayout, rule: PixelRule) -> Decoded:
+    values = np.moveaxis(tiff.series[0].asarray(), layout.image_axes, (0, 1))
+    orientation = int(tiff.pages.first.tags.valueof("Orientation", 1))
+    return _from_values(values.reshape(*values.shape[:2], -1), layout.has_alpha, orientation, rule)

@@ -1,0 +1,81 @@
+"""Class folders, with or without split folders above them."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from mpcache.data.dataset import MAX_IMAGES, SPLIT_NAMES, Dataset, Item, Skipped
+from mpcache.data.formats import has_image_suffix, is_image
+from mpcache.errors import MpcacheError, some_of
+from mpcache.progress import log
+
+SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "__pycache__"}
+
+
+def find_images(folder: Path, prefix: str = "", ancestors: tuple[Path, ...] = ()) -> Iterator[str]:
+    """The images below a folder, as sorted relative paths. Follows links, but not in circles."""
+    real = folder.resolve()
+    if real in ancestors:
+        return
+    with os.scandir(folder) as listing:
+        entries = sorted(listing, key=lambda entry: entry.name)
+    for entry in entries:
+        if entry.name.startswith(".") or entry.name in SYSTEM_FOLDERS:
+            continue
+        if entry.is_dir():
+            if not entry.name.lower().endswith(".zarr"):  # a cache kept among its images
+                yield from find_images(folder / entry.name, f"{prefix}{entry.name}/", (*ancestors, real))
+        elif is_image(folder, entry.name) if entry.is_file() else has_image_suffix(entry.name):
+            yield prefix + entry.name
+
+
+def read_folders(root: Path) -> Dataset:
+    paths = []
+    for path in find_images(root):
+        paths.append(path)
+        if len(paths) > MAX_IMAGES:
+            raise MpcacheError(f"{root} holds more than {MAX_IMAGES:,} images, the limit. Use a subset.")
+    splits = _split_folders(root, paths)
+    dataset = Dataset(root, [])
+    for path in paths:
+        folders = path.split("/")[:-1]
+        split = ""
+        if splits and folders:
+            if folders[0] not in splits:
+                dataset.skipped.append(Skipped(path, "not in a train, val or test folder"))
+                continue
+            split = splits[folders.pop(0)]
+        if folders:
+            dataset.items.append(Item(path, folders[0], split))
+        else:
+            dataset.skipped.append(Skipped(path, "not in a class folder"))
+    if not dataset.items:
+        raise MpcacheError(
+            f"{root} has no class folders with images. Put each class's images in a folder of its own, "
+            "such as cat/1.jpg or train/cat/1.jpg, or give a label table in place of the folder."
+        )
+    return dataset
+
+
+def _split_folders(root: Path, paths: list[str]) -> dict[str, str]:
+    """Top folder → split; empty if the top folders are classes. `train` may be a vehicle."""
+    tops = {path.partition("/")[0] for path in paths if "/" in path}
+    nested = {path.partition("/")[0] for path in paths if path.count("/") > 1}
+    splits = {top: SPLIT_NAMES[top.lower()] for top in sorted(tops) if top.lower() in SPLIT_NAMES}
+    others = sorted(tops - splits.keys())
+    kinds = set(splits.values())
+    if not nested & splits.keys():
+        if "train" in kinds and len(kinds) > 1:
+            raise MpcacheError(
+                f"{root} has the split folders {some_of(splits)}, but no class folders inside them. "
+                "Add class folders, or give a label table in place of the folder."
+            )
+        if splits:
+            log.warning("%s: %s holds no class folders, so it is read as a class.", root, some_of(splits))
+        return {}
+    if others and len(kinds) == 1:
+        raise MpcacheError(
+            f"{root}: is {some_of(splits)} a split or a class? It holds folders, but {some_of(others)} "
+            "lies beside it. Name the split folders train, val and test, or give a label table."
+        )
+    return splits

@@ -1,0 +1,37 @@
+"""Labels that are spelled in more than one way."""
+
+import unicodedata
+from collections import Counter, defaultdict
+
+from mpcache.data.dataset import MAX_CLASSES, Dataset
+from mpcache.errors import MpcacheError, require_choice, some_of
+from mpcache.progress import log
+
+LABEL_CASES = ("error", "merge", "keep")
+
+
+def unify_labels(dataset: Dataset, source: object, label_case: str) -> None:
+    """Merge spellings that look the same. Case is the user's call: `a` and `A` may be two classes."""
+    require_choice("label case", label_case, LABEL_CASES)
+    counts = Counter(item.label for item in dataset.items)
+    if len(counts) > MAX_CLASSES:
+        raise MpcacheError(f"{source} has {len(counts):,} classes; the limit is {MAX_CLASSES:,}.")
+    tidy = {label: " ".join(unicodedata.normalize("NFC", label).split()) or label for label in counts}
+    if lookalikes := [label for label, forms in Counter(tidy.values()).items() if forms > 1]:
+        log.warning("Labels that differ only in Unicode form or spaces are merged: %s.", some_of(lookalikes))
+
+    cases: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for label, count in counts.items():
+        cases[tidy[label].casefold()][tidy[label]] += count
+    clashes = [" / ".join(sorted(forms)) for forms in cases.values() if len(forms) > 1]
+    if clashes and label_case == "error":
+        raise MpcacheError(
+            f"{source} has labels that differ only in letter case: {some_of(clashes)}. Correct them, or "
+            "give --label-case merge (one class) or --label-case keep (separate classes)."
+        )
+    if label_case == "merge":
+        for label, name in tidy.items():
+            forms = cases[name.casefold()]
+            tidy[label] = max(sorted(forms), key=forms.__getitem__)
+    if any(label != name for label, name in tidy.items()):
+        dataset.items = [item._replace(label=tidy[item.label]) for item in dataset.items]

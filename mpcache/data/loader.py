@@ -1,0 +1,116 @@
+"""Batches of pixels, decoded ahead of their use by worker processes."""
+
+import os
+import signal
+import threading
+import time
+from collections import deque
+from collections.abc import Generator, Iterable, Sequence
+from concurrent.futures import BrokenExecutor, Future
+from itertools import chain, islice
+from pathlib import Path
+from typing import NamedTuple
+
+import loky
+import numpy as np
+import xxhash
+
+from mpcache.data.decoding import decode
+from mpcache.data.formats import UnreadableImageError
+from mpcache.data.geometry import augment, fit
+from mpcache.data.intensity import UsedRange, widest
+from mpcache.data.survey import checked_status, content_hash, reading
+from mpcache.errors import MpcacheError
+from mpcache.specs import Preprocessing
+
+BATCHES_WORTH_WORKERS = 3
+MAX_WORKERS = 32
+
+
+class Request(NamedTuple):
+    path: str
+    content: bytes = b""  # if given, the file must still have this hash
+    view: int = 0  # 0 is the plain image; others are augmented
+
+
+class Batch(NamedTuple):
+    pixels: np.ndarray  # uint8 [readable images, height, width, 3]
+    failures: dict[int, str]  # position among the requests → reason
+    used_range: UsedRange | None
+
+
+class Loader(NamedTuple):
+    root: Path
+    preprocessing: Preprocessing
+    view_seed: int = 0
+    flip: bool = True
+
+    def load(self, requests: Sequence[Request]) -> Batch:
+        side = self.preprocessing.crop
+        pixels = np.empty((len(requests), side, side, 3), np.uint8)
+        failures: dict[int, str] = {}
+        ranges = []
+        for position, request in enumerate(requests):
+            try:
+                pixels[position - len(failures)], used_range = self._load_one(request)
+                ranges.append(used_range)
+            except UnreadableImageError as error:
+                failures[position] = str(error)
+        return Batch(pixels[: len(requests) - len(failures)], failures, widest(ranges))
+
+    def load_ahead(self, batches: Iterable[Sequence[Request]], workers: int) -> Generator[Batch, None, None]:
+        """The batches in order. Close the iterator to stop the workers early."""
+        batches = iter(batches)
+        first = list(islice(batches, BATCHES_WORTH_WORKERS))
+        if workers == 0 or len(first) < BATCHES_WORTH_WORKERS:
+            yield from map(self.load, chain(first, batches))
+            return
+        # loky's workers are fresh interpreters that do not import the user's script: they hold no torch,
+        # no CUDA state and no lock of ours, and scripts need no __main__ guard.
+        pool = loky.ProcessPoolExecutor(workers, initializer=_follow_parent, initargs=(os.getpid(),))
+        waiting: deque[Future[Batch]] = deque()
+        try:
+            for requests in chain(first, batches):
+                waiting.append(pool.submit(self.load, requests))
+                if len(waiting) > 2 * workers:
+                    yield waiting.popleft().result()
+            while waiting:
+                yield waiting.popleft().result()
+        except BrokenExecutor:
+            raise MpcacheError(
+                "A process that decodes images died, most likely for lack of memory. Try fewer --workers."
+            ) from None
+        finally:
+            pool.shutdown(wait=True, kill_workers=bool(waiting))
+
+    def _load_one(self, request: Request) -> tuple[np.ndarray, UsedRange | None]:
+        path = self.root / request.path
+        with reading(path):
+            checked_status(path)
+            data = path.read_bytes()
+            if request.content and content_hash(data) != request.content:
+                raise UnreadableImageError("changed since it was listed")
+            image, used_range = decode(data, self.preprocessing)
+        if request.view == 0:
+            return fit(image, self.preprocessing), used_range
+        seed = xxhash.xxh3_64_intdigest(request.content + request.view.to_bytes(4), self.view_seed)
+        return augment(image, self.preprocessing, seed, self.flip), used_range
+
+
+def default_workers(accelerated: bool) -> int:
+    """A GPU needs nearly every core to feed it; on a CPU the backbone needs them itself."""
+    cores = max(1, loky.cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    return min(MAX_WORKERS, max(1, cores - 1 if accelerated else cores // 4))
+
+
+def _follow_parent(parent: int) -> None:
+    """Leave Ctrl-C to the parent, and do not outlive it if it is killed."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    if os.name != "nt":  # there, a launcher may stand between parent and worker
+        threading.Thread(target=watch, daemon=True).start()

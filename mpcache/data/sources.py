@@ -1,0 +1,43 @@
+"""One entry to every input layout."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+from mpcache.data.dataset import Dataset
+from mpcache.data.folders import read_folders
+from mpcache.data.labels import unify_labels
+from mpcache.data.table_rows import USUAL_NAMES, Columns
+from mpcache.data.tables import read_table
+from mpcache.errors import MpcacheError
+from mpcache.files import StrPath
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    path: Path
+    root: Path | None = None
+    columns: Columns = field(default_factory=Columns)
+    label_case: str = "error"
+
+    @classmethod
+    def of(cls, path: StrPath, root: StrPath | None, columns: Iterable[str | None], label_case: str) -> Self:
+        """From a job's arguments. `columns` names those for path, label, split and group."""
+        named = Columns(**dict(zip(USUAL_NAMES, columns, strict=True)))
+        return cls(path=Path(path), root=Path(root) if root else None, columns=named, label_case=label_case)
+
+    def read(self) -> Dataset:
+        if not self.path.exists():
+            raise MpcacheError(f"{self.path} does not exist. Give a folder of images or a label table.")
+        if self.path.is_dir():
+            if self.root is not None or self.columns != Columns():
+                raise MpcacheError(f"{self.path} is a folder; --root and --*-column are for label tables.")
+            dataset = read_folders(self.path.resolve())
+        else:
+            root = self.root or self.path.parent
+            if not root.is_dir():
+                raise MpcacheError(f"--root {root} is not a folder.")
+            dataset = read_table(self.path, root.resolve(), self.columns)
+        unify_labels(dataset, self.path, self.label_case)
+        return dataset

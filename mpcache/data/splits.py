@@ -1,0 +1,107 @@
+"""Carving a validation split out of the training images.
+
+Images that share a group or their bytes move together, as one unit. Units keep the side that they had
+before; new ones are taken in a seeded order and go to validation while that brings their classes closer
+to the wanted share. Every class keeps a training image.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import xxhash
+
+from mpcache.data.dataset import Item
+from mpcache.errors import MpcacheError
+from mpcache.progress import log
+
+
+@dataclass(frozen=True, kw_only=True)
+class Carving:
+    fraction: float = 0.2
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.fraction < 1:
+            raise MpcacheError(f"--val-fraction must be at least 0 and below 1, not {self.fraction}.")
+
+
+def group_key(item: Item) -> str:
+    """Groups are compared without case: a needless merge is harmless, a missed one is a leak."""
+    return item.group.casefold()
+
+
+def assign_splits(items: list[Item], carving: Carving, earlier: Iterable[Item] = ()) -> list[Item]:
+    """Every image with a split. Those without one train; validation is carved if there is none."""
+    items = [item if item.split else item._replace(split="train") for item in items]
+    if carving.fraction == 0 or any(item.split == "val" for item in items):
+        return items
+    pool = [item for item in items if item.split == "train"]
+    held_out = _choose_validation(pool, carving, [item for item in earlier if item.carved])
+    return [
+        item._replace(split="val" if item.content in held_out else "train", carved=True)
+        if item.split == "train"
+        else item
+        for item in items
+    ]
+
+
+def _units(pool: list[Item]) -> list[list[Item]]:
+    parent: dict[str | bytes, str | bytes] = {}
+
+    def find(key: str | bytes) -> str | bytes:
+        while key in parent:
+            parent[key] = parent.get(parent[key], parent[key])
+            key = parent[key]
+        return key
+
+    for item in pool:
+        if item.group and (image := find(item.content)) != (group := find(group_key(item))):
+            parent[image] = group
+    units = defaultdict(list)
+    for item in pool:
+        units[find(item.content)].append(item)
+    return list(units.values())
+
+
+def _choose_validation(pool: list[Item], carving: Carving, earlier: list[Item]) -> set[bytes]:
+    by_content = {item.content: item.split for item in earlier}
+    by_path = {item.path: item.split for item in earlier}  # an edited image keeps its side too
+    units = _units(pool)
+    units.sort(key=lambda unit: xxhash.xxh3_64_intdigest(min(item.content for item in unit), carving.seed))
+    sizes = Counter(item.label for item in pool)
+    wanted = {label: max(1.0, size * carving.fraction) for label, size in sizes.items()}
+    taken: Counter[str] = Counter()
+    chosen: set[bytes] = set()
+
+    def take_if_training_remains(unit: list[Item]) -> bool:
+        labels = Counter(item.label for item in unit)
+        if any(taken[label] + count >= sizes[label] for label, count in labels.items()):
+            return False
+        taken.update(labels)
+        chosen.update(item.content for item in unit)
+        return True
+
+    def gain(unit: list[Item]) -> float:
+        labels = Counter(item.label for item in unit)
+        return sum(abs(wanted[c] - taken[c]) - abs(wanted[c] - taken[c] - n) for c, n in labels.items())
+
+    new, moved = [], 0
+    for unit in units:
+        sides = [by_content.get(item.content) or by_path.get(item.path) for item in unit]
+        if not any(sides):
+            new.append(unit)
+        elif "val" in sides and ("train" in sides or not take_if_training_remains(unit)):
+            moved += sides.count("val")
+    if moved:
+        log.warning(
+            "%d validation images moved to training: their group or a copy of them trains, or their "
+            "class has no other training image.",
+            moved,
+        )
+    for unit in new:
+        if gain(unit) > 0:
+            take_if_training_remains(unit)
+    if not chosen:  # a few large groups: one that overshoots is better than no validation
+        any(take_if_training_remains(unit) for unit in sorted(new, key=len))
+    return chosen

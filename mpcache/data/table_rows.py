@@ -1,0 +1,206 @@
+"""The text of a label file as numbered records: CSV, TSV, JSON Lines or `path label` lines."""
+
+import csv
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+
+from mpcache.data.formats import has_image_suffix
+from mpcache.errors import MpcacheError, some_of
+
+MAX_TABLE_BYTES = 4_000_000_000
+MAX_LINE_LENGTH = 1_000_000
+HEADER_SEARCH_LINES = 100
+SEPARATORS = ",;\t|"
+USUAL_NAMES = {
+    "path": "path filepath imagepath imgpath relativepath file filename imagefile imagefilename "
+    "imagename image img fname imageid",
+    "label": "label labels class classname labelname category target",
+    "split": "split set subset partition",
+    "group": "group groupid patient patientid subject subjectid site siteid video videoid",
+}
+
+Record = dict[str, str]  # role → cell
+
+
+@dataclass(frozen=True, kw_only=True)
+class Columns:
+    """The user's names for columns. None looks for a usual name; "none" does without the column."""
+
+    path: str | None = None
+    label: str | None = None
+    split: str | None = None
+    group: str | None = None
+
+    def matching(self, role: str, header: Iterable[str]) -> list[str]:
+        given = getattr(self, role)
+        if given == "none":
+            return []
+        wanted = [_plain(given)] if given else USUAL_NAMES[role].split()
+        return [name for name in header if _plain(name) in wanted]
+
+    def locate(self, table: Path, header: list[str]) -> dict[str, str]:
+        """Role → column name."""
+        found = {}
+        for role in USUAL_NAMES:
+            names, given = self.matching(role, header), getattr(self, role)
+            # A column that is called just `label` outranks `category`, and any name outranks an id.
+            names = [name for name in names if _plain(name) == role] or names
+            names = [name for name in names if _plain(name) != "imageid"] or names
+            if len(names) > 1:
+                raise MpcacheError(
+                    f"{table}: any of {some_of(names)} could be the {role} column. "
+                    f"Choose one with --{role}-column, or rename the others."
+                )
+            if names:
+                found[role] = names[0]
+            elif role in ("path", "label") or given not in (None, "none"):
+                raise MpcacheError(
+                    f"{table} has no {role} column{f' named {given!r}' if given else ''}. Its columns are "
+                    f"{some_of(header, 12)}. Name the right one with --{role}-column."
+                )
+        return found
+
+
+def read_records(table: Path, columns: Columns) -> Iterator[tuple[int, Record]]:
+    """Each row that is not empty, with its line number. Cells stay text."""
+    if table.stat().st_size > MAX_TABLE_BYTES:
+        raise MpcacheError(f"{table} is larger than 4 GB, the limit for a label table. Drop unused columns.")
+    try:
+        with table.open(encoding="utf-8-sig") as file:
+            lines = _bounded_lines(table, file.readline)
+            head = list(islice(lines, HEADER_SEARCH_LINES))
+            yield from _choose_reader(table, head, chain(head, lines), columns)
+    except UnicodeDecodeError:
+        raise MpcacheError(
+            f"{table} is not UTF-8 text. Save it as UTF-8 (in a spreadsheet: CSV UTF-8)."
+        ) from None
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_\-]", "", name).casefold()
+
+
+def _bounded_lines(table: Path, readline: Callable[[int], str]) -> Iterator[str]:
+    while line := readline(MAX_LINE_LENGTH + 1):
+        if len(line) > MAX_LINE_LENGTH:
+            raise MpcacheError(f"{table} has a line of over {MAX_LINE_LENGTH:,} characters, the limit.")
+        yield line
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    try:
+        return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
+    except csv.Error:
+        return []
+
+
+def _choose_reader(
+    table: Path, head: list[str], lines: Iterator[str], columns: Columns
+) -> Iterator[tuple[int, Record]]:
+    filled = [line.strip() for line in head if line.strip()]
+    if table.suffix.lower() in (".jsonl", ".ndjson") or (filled and filled[0].startswith("{")):
+        return _json_records(table, lines, columns)
+
+    # The header is the line that names most roles, which passes over titles and finds the separator.
+    def roles_named(candidate: tuple[int, str]) -> int:
+        cells = _cells(head[candidate[0]], candidate[1])
+        if len(cells) < 2 or any(has_image_suffix(cell) for cell in cells):
+            return 0
+        return sum(bool(columns.matching(role, cells)) for role in USUAL_NAMES)
+
+    first_data = next((n for n, line in enumerate(head) if _names_image(line)), len(head))
+    candidates = [(n, separator) for n in range(first_data) for separator in SEPARATORS + " "]
+    best = max(candidates, key=roles_named, default=None)
+    if best and roles_named(best) and best[1] != " ":
+        return _separated_records(table, islice(lines, best[0], None), best[0], best[1], columns)
+    if first_data < len(head) and columns == Columns():
+        above = [line for line in head[:first_data] if line.strip()]
+        if not above or table.suffix.lower() not in (".csv", ".tsv"):
+            return _list_records(table, islice(lines, first_data, None), first_data)
+    raise MpcacheError(
+        f"{table}: found no header that names a path and a label column"
+        f"{f' (it starts with {filled[0][:80]!r})' if filled else ' (it is empty)'}. "
+        "Add the header path,label or name the columns with --path-column and --label-column."
+    )
+
+
+def _names_image(line: str) -> bool:
+    return any(has_image_suffix(word) for word in re.split(r"[\s,;|\"]+", line))
+
+
+def _separated_records(
+    table: Path, lines: Iterator[str], offset: int, separator: str, columns: Columns
+) -> Iterator[tuple[int, Record]]:
+    # Unlike skipinitialspace, `strict` would refuse a space after a closing quote; open quotes are caught
+    # by the line breaks that they put into a cell.
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    try:
+        header = [cell.strip() for cell in next(reader)]
+        positions = {role: header.index(name) for role, name in columns.locate(table, header).items()}
+        width = max(position for position, name in enumerate(header) if name) + 1
+        previous = reader.line_num
+        for row in reader:
+            number, previous = offset + previous + 1, reader.line_num
+            cells = [cell.strip() for cell in row]
+            if not any(cells) or cells == header:
+                continue
+            if any(cells[width:]):
+                raise MpcacheError(
+                    f"{table}, line {number}: more cells than the header has. "
+                    f"Put quotes around any value that contains {separator!r}."
+                )
+            if any(_names_image(cell.partition("\n")[2]) for cell in cells if "\n" in cell):
+                raise MpcacheError(f"{table}, line {number}: a quote is opened and not closed.")
+            cells += [""] * (width - len(cells))
+            yield number, {role: cells[position] for role, position in positions.items()}
+    except csv.Error as error:
+        raise MpcacheError(f"{table}, line {offset + reader.line_num}: {error}. Is a quote open?") from None
+
+
+def _json_records(table: Path, lines: Iterator[str], columns: Columns) -> Iterator[tuple[int, Record]]:
+    layouts: dict[tuple[str, ...], dict[str, str]] = {}
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        try:
+            entry = json.loads(line, parse_int=str, parse_float=str, parse_constant=str)
+        except (json.JSONDecodeError, RecursionError):
+            entry = None
+        if not isinstance(entry, dict):
+            raise MpcacheError(f"{table}, line {number}: JSON Lines needs one whole object on each line.")
+        keys = tuple(entry)
+        if keys not in layouts:
+            layouts[keys] = columns.locate(Path(f"{table}, line {number}"), list(keys))
+        record = {}
+        for role, key in layouts[keys].items():
+            value = json.dumps(entry[key]) if isinstance(entry[key], bool) else entry[key]
+            if isinstance(value, list | dict):
+                raise MpcacheError(f"{table}, line {number}: {key} must be one value, not a list or object.")
+            record[role] = (value or "").strip()
+        yield number, record
+
+
+def _list_records(table: Path, lines: Iterator[str], offset: int) -> Iterator[tuple[int, Record]]:
+    """Path and label may both hold spaces, so the path ends at its image suffix."""
+    for number, line in enumerate(lines, offset + 1):
+        text = line.strip()
+        if not text.strip(SEPARATORS) or (text.startswith("#") and not _names_image(text)):
+            continue
+        gap = next((g for g in re.finditer(r'"?[\s,;|]+', text) if has_image_suffix(text[: g.start()])), None)
+        if gap is None:
+            cells = [text, ""] if has_image_suffix(text) else text.rsplit(maxsplit=1)
+        elif separator := next((mark for mark in SEPARATORS if mark in gap.group()), None):
+            cells = _cells(text, separator)
+        else:
+            cells = [text[: gap.start()].strip('"'), text[gap.end() :].strip('"')]
+        several_numbers = len(cells) == 2 and re.fullmatch(r"[\d.]+(\s+[\d.]+)+", cells[1])
+        if len(cells) < 2 or any(cells[2:]) or several_numbers:
+            raise MpcacheError(
+                f"{table}, line {number}: expected a path and a label, found {text[:80]!r}. "
+                "A table with more columns needs a header, such as path,label,split."
+            )
+        yield number, {"path": cells[0], "label": cells[1]}

@@ -1,0 +1,58 @@
+"""Which device computes, and in which precision."""
+
+import re
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+
+from mpcache.errors import MpcacheError, require_choice
+
+PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def resolve_device(name: str, local_rank: int | None = None) -> torch.device:
+    """The device to use. Under a launcher, `local_rank` gives each process its own GPU."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    if not re.fullmatch(r"cpu|mps|cuda(:\d+)?", name):
+        raise MpcacheError(f"Unknown device {name!r}. Choose from: auto, cpu, cuda, cuda:N, mps.")
+    if name == "mps" and not torch.backends.mps.is_available():
+        raise MpcacheError("The device mps was asked for, but PyTorch finds none. Use --device cpu.")
+    if not name.startswith("cuda"):
+        return torch.device(name)
+    index = int(name.partition(":")[2] or local_rank or 0)
+    if index >= torch.cuda.device_count():
+        raise MpcacheError(
+            f"The device cuda:{index} was asked for, but PyTorch finds {torch.cuda.device_count()} CUDA "
+            "devices. Run `mpcache doctor` to see why, or use --device cpu."
+        )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def fastest_precision(device: torch.device) -> str:
+    """A 16-bit type only where the hardware has instructions for it: emulation is far slower than fp32."""
+    if device.type == "cuda":
+        major, _ = torch.cuda.get_device_capability(device)
+        return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
+    if device.type == "mps":
+        return "fp16"
+    has_instructions = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return "bf16" if has_instructions and torch.backends.mkldnn.is_available() else "fp32"
+
+
+def resolve_precision(name: str, device: torch.device) -> str:
+    require_choice("precision", name, ["auto", *PRECISIONS])
+    return fastest_precision(device) if name == "auto" else name
+
+
+def computing_in(precision: str, device: torch.device) -> AbstractContextManager[object]:
+    """Matrix products run in `precision`; norms, softmax and residual sums stay in float32."""
+    if precision != "fp32":
+        return torch.autocast(
+            device.type, dtype=PRECISIONS[precision], cache_enabled=False
+        )  # as CUDA graphs need
+    if device.type == "cuda":  # cuDNN would otherwise convolve in TF32, with 10 bits of mantissa
+        cudnn = torch.backends.cudnn
+        return cudnn.flags(enabled=cudnn.enabled, deterministic=cudnn.deterministic, allow_tf32=False)
+    return nullcontext()

@@ -1,0 +1,32 @@
+"""The one exception that users see, and the wording of lists inside its messages."""
+
+from collections.abc import Collection, Iterable
+from itertools import islice
+
+
+class MpcacheError(Exception):
+    """A problem that the user can fix. The message names the file, the cause and the remedy."""
+
+
+def some_of(names: Collection[object], limit: int = 5) -> str:
+    """The first few names and a count of the rest, so that a message stays short."""
+    shown = ", ".join(str(name) for name in islice(names, limit))
+    return shown if len(names) <= limit else f"{shown} and {len(names) - limit:,} more"
+
+
+def require_choice(what: str, value: object, choices: Iterable[str]) -> None:
+    allowed = list(choices)
+    if value not in allowed:
+        raise MpcacheError(f"Unknown {what} {value!r}. Choose from: {', '.join(allowed)}.")
+
+
+def require_at_least(minimum: int, **options: float | None) -> None:
+    """Refuse any option below the minimum. None means that the option was not given."""
+    for name, value in options.items():
+        if value is not None and not value >= minimum:
+            raise MpcacheError(f"--{name.replace('_', '-')} must be at least {minimum}, not {value}.")
+
+
+def require_seed(seed: int | None) -> None:
+    if seed is not None and not 0 <= seed < 2**63:
+        raise MpcacheError(f"--seed must be at least 0 and below 2**63, not {seed}.")

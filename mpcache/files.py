@@ -1,0 +1,127 @@
+"""Writing files and folders so that a crash leaves the old state or the new one."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from mpcache.errors import MpcacheError
+
+StrPath = str | os.PathLike[str]
+
+
+def named_after(source: Path, ending: str) -> Path:
+    """A default output: in the current folder, with the name of the input."""
+    source = Path(os.path.abspath(source))
+    keeps_suffix = source.is_dir() and source.suffix.lower() != ".zarr"  # such as data.v2
+    return Path((source.name if keeps_suffix else source.stem) + ending)
+
+
+def beside(path: Path, purpose: str) -> Path:
+    """A hidden neighbour of `path`, on the same file system, so that renames between them are atomic."""
+    path = path.resolve()
+    return path.with_name(f".{path.name}.{purpose}")
+
+
+def sync(path: Path) -> None:
+    """Force a file's contents, or a folder's list of names, onto the disk."""
+    if os.name == "nt" and path.is_dir():
+        return  # Windows cannot open a folder, and journals its names anyway.
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def sync_tree(path: Path) -> None:
+    for entry in [*path.rglob("*"), path]:
+        sync(entry)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def publish(finished: Path, path: Path) -> None:
+    """Put a finished file or folder in the place of `path`."""
+    path = path.resolve()
+    sync_tree(finished)
+    replaced = beside(path, "replaced")
+    if path.is_dir():  # a rename cannot replace a folder
+        remove(replaced)
+        path.rename(replaced)
+    finished.replace(path)
+    sync(path.parent)
+    remove(replaced)
+
+
+@contextmanager
+def scratch_beside(path: Path) -> Iterator[Path]:
+    """A path with the name of `path`, in a folder beside it that is removed afterwards."""
+    folder = beside(path, "partial")
+    remove(folder)  # left by a killed process
+    folder.mkdir(parents=True)
+    try:
+        yield folder / path.name
+    finally:
+        remove(folder)
+
+
+@contextmanager
+def sole_writer(path: Path) -> Iterator[None]:
+    """Refuse a second writer. The system releases the lock when its process dies."""
+    lock_path = beside(path, "lock")
+    lock_path.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(lock_path)
+    with lock_path.open("ab") as seen:
+        try:
+            lock.acquire(blocking=False)
+            # The last writer removes the file as it ends; a lock on a removed file would exclude nobody.
+            is_ours = os.path.samestat(os.fstat(seen.fileno()), lock_path.stat())
+        except (Timeout, FileNotFoundError):
+            is_ours = False
+    if not is_ours:
+        lock.release()
+        raise MpcacheError(
+            f"Another mpcache process is writing {path}. Wait for it, or choose another output with -o."
+        )
+    try:
+        yield
+    finally:
+        if os.name != "nt":  # there, an open file cannot be removed, and filelock removes it itself
+            lock_path.unlink(missing_ok=True)
+        lock.release()
+
+
+def refuse_to_overwrite(path: Path, force: bool) -> None:
+    is_empty_folder = path.is_dir() and not any(path.iterdir())
+    if path.exists() and not is_empty_folder and not force:
+        raise MpcacheError(f"{path} exists. Choose another output with -o, or replace it with --force.")
+
+
+def require_free_space(path: Path, needed: int, remedy: str) -> None:
+    free = shutil.disk_usage(path.resolve().parent).free
+    if needed > free:
+        raise MpcacheError(
+            f"Not enough free space for {path}: it needs {size_text(needed)} and the disk has "
+            f"{size_text(free)}. {remedy}"
+        )
+
+
+def size_on_disk(path: Path) -> int:
+    """Without the holes of sparse files, where the system tells."""
+    statuses = (entry.stat() for entry in [path, *path.rglob("*")] if entry.is_file())
+    return sum(min(s.st_size, 512 * getattr(s, "st_blocks", s.st_size)) for s in statuses)
+
+
+def size_text(size: int) -> str:
+    from rich.filesize import decimal
+
+    return decimal(size)

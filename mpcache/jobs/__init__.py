@@ -1,0 +1,1 @@
+"""One module for each job. `mpcache` exports their functions."""

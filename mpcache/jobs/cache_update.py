@@ -1,0 +1,182 @@
+"""Bringing a cache's catalog in line with a dataset, before its rows are computed and after.
+
+Only the first rank does this, holding the cache's lock.
+"""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from mpcache import files
+from mpcache.backbones import checkpoints
+from mpcache.backbones.backbone import Backbone
+from mpcache.cache import planning
+from mpcache.cache.catalog import Catalog, Views
+from mpcache.cache.layout import Layout
+from mpcache.cache.row_files import RowFiles
+from mpcache.cache.store import Store, weights_checksum
+from mpcache.data.dataset import Dataset
+from mpcache.data.splits import Carving
+from mpcache.data.survey import refuse_skipped, survey
+from mpcache.errors import MpcacheError
+from mpcache.progress import log
+
+TABLE_BYTES_PER_IMAGE = 200
+SMALLER = "Free some, or make the cache smaller with --dtype int8, --pool 2 or --summary-only."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wishes:
+    """None keeps what an existing cache has recorded."""
+
+    layout: Layout
+    keep_precision: bool
+    val_fraction: float | None
+    seed: int | None
+    views: int | None
+    flip: bool | None
+    strict: bool
+    force: bool
+
+
+class Work(NamedTuple):
+    catalog: Catalog
+    pending: np.ndarray  # rows
+
+
+def begin_update(store: Store, dataset: Dataset, backbone: Backbone, wishes: Wishes) -> Work:
+    """Nothing is changed until every check has passed."""
+    store.recover()
+    earlier = _reusable_catalog(store, wishes)
+    blank = _settings(store, wishes, earlier)
+    dataset = survey(dataset, backbone.spec.preprocessing, earlier.dataset if earlier else None)
+    refuse_skipped(dataset.root, dataset.skipped, strict=wishes.strict, any_left=bool(dataset.items))
+    if earlier and _is_unrelated(earlier, dataset):
+        if not wishes.force:
+            raise MpcacheError(
+                f"{store.path} holds other images, from {earlier.dataset.root}. "
+                "Choose another output with -o, or replace it with --force."
+            )
+        earlier, blank = None, _settings(store, wishes, None)
+
+    weights = None
+    if blank.layout.backbone.needs_embedding and not (earlier and store.intact_weights(earlier)):
+        weights = checkpoints.serialise(backbone.model)
+        blank = replace(blank, weights_checksum=weights_checksum(weights))
+    catalog = planning.plan(blank, dataset, earlier)
+
+    missing = catalog.used_rows()
+    if earlier:
+        row_files = RowFiles(store, earlier)
+        row_files.prepare_for_writing()
+        missing[: row_files.count] &= ~row_files.written()
+    needed = int(missing.sum()) * catalog.layout.row_bytes + len(weights or b"")
+    freed = files.size_on_disk(store.path) if earlier is None else 0
+    files.require_free_space(store.path, needed + TABLE_BYTES_PER_IMAGE * len(dataset.items) - freed, SMALLER)
+    _announce(store, catalog, missing)
+
+    if earlier is None:
+        store.delete()
+    if earlier is None or weights or earlier.encode()[0] != catalog.encode()[0]:
+        store.write_catalog(catalog, weights)
+    return Work(catalog, np.flatnonzero(missing))
+
+
+def finish_update(store: Store, catalog: Catalog, unreadable: dict[bytes, str]) -> Catalog:
+    if not unreadable:
+        return catalog
+    catalog = planning.without_images(catalog, unreadable)
+    dataset = catalog.dataset
+    refuse_skipped(dataset.root, dataset.skipped, strict=False, any_left=bool(dataset.items))
+    store.write_catalog(catalog, None)
+    return catalog
+
+
+def _reusable_catalog(store: Store, wishes: Wishes) -> Catalog | None:
+    """--force starts afresh, unless the same command left the cache unfinished: then it resumes."""
+    if not store.path.exists() or (store.path.is_dir() and not any(store.path.iterdir())):
+        return None
+    try:
+        earlier = store.read_catalog()
+        _settings(store, wishes, earlier)
+        if wishes.force:
+            row_files = RowFiles(store, earlier)
+            is_plain = None not in row_files.chunks.values()
+            return earlier if is_plain and (earlier.used_rows() & ~row_files.written()).any() else None
+    except MpcacheError:
+        if wishes.force:
+            return None
+        raise
+    return earlier
+
+
+def _settings(store: Store, wishes: Wishes, earlier: Catalog | None) -> Catalog:
+    """A catalog with no images yet. Refuses settings that would mix two kinds of features in one cache."""
+    carving, views = (earlier.carving, earlier.views) if earlier else (Carving(), Views())
+    carving = Carving(
+        fraction=carving.fraction if wishes.val_fraction is None else float(wishes.val_fraction),
+        seed=carving.seed if wishes.seed is None else wishes.seed,
+    )
+    views = Views(
+        count=views.count if wishes.views is None else wishes.views,
+        seed=carving.seed,
+        flip=views.flip if wishes.flip is None else wishes.flip,
+    )
+    layout = wishes.layout
+    if earlier:
+        if wishes.keep_precision:
+            layout = replace(layout, precision=earlier.layout.precision)
+        differing = earlier.layout.differences_from(layout)
+        if any(view for _, view in earlier.row_keys):
+            differing += earlier.views.differences_from(views)
+        if differing:
+            raise MpcacheError(
+                f"{store.path} was made with other settings (backbone {earlier.layout.backbone.name}): "
+                f"its {'; '.join(differing[:8])}. Use the same settings, choose another output with -o, or "
+                "replace it with --force."
+            )
+        layout = earlier.layout
+    return Catalog(
+        layout=layout,
+        dataset=Dataset(Path(), []),
+        carving=carving,
+        views=views,
+        row_keys=[],
+        samples=np.zeros(0),
+        weights_checksum=earlier.weights_checksum if earlier else None,
+    )
+
+
+def _is_unrelated(earlier: Catalog, dataset: Dataset) -> bool:
+    if earlier.dataset.root == dataset.root:
+        return False
+    return not any((item.content, 0) in earlier.row_of for item in dataset.items)
+
+
+def _announce(store: Store, catalog: Catalog, missing: np.ndarray) -> None:
+    dataset, layout = catalog.dataset, catalog.layout
+    sizes = ", ".join(f"{size:,} {split}" for split, size in dataset.split_sizes.items())
+    log.info(
+        "Found %s images in %s classes: %s.", f"{len(dataset.items):,}", f"{len(dataset.classes):,}", sizes
+    )
+    if carved := sum(item.carved and item.split == "val" for item in dataset.items):
+        log.warning(
+            "No validation split: %s training images are carved off as one (stratified, seed %d).",
+            f"{carved:,}",
+            catalog.carving.seed,
+        )
+    kept = (
+        "summaries only"
+        if layout.summary_only
+        else (f"{layout.shape.tokens} tokens of width {layout.shape.token_width} each, as {layout.dtype}")
+    )
+    log.info(
+        "%s will take %s: %s. Rows to compute in %s: %s.",
+        store.path,
+        files.size_text(len(catalog.row_keys) * layout.row_bytes),
+        kept,
+        layout.precision,
+        f"{missing.sum():,}",
+    )

@@ -1,0 +1,57 @@
+"""A run or an ONNX file behind one interface. Only a run imports torch."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from mpcache.data.dataset import Skipped
+from mpcache.data.loader import Loader, Request, default_workers
+from mpcache.progress import progress
+from mpcache.specs import BackboneSpec
+
+
+class Classifier(Protocol):
+    classes: list[str]
+    backbone: BackboneSpec
+    accelerated: bool
+    takes_features: bool
+    reads_tokens: bool
+
+    def from_pixels(self, pixels: np.ndarray) -> np.ndarray:
+        """uint8 [batch, height, width, 3] → logits."""
+        ...
+
+    def from_features(self, summary: np.ndarray, tokens: np.ndarray | None) -> np.ndarray: ...
+
+
+def open_classifier(path: Path, device: str, precision: str) -> Classifier:
+    if path.suffix.lower() == ".onnx" or path.is_file():
+        from mpcache.jobs.onnx_classifier import OnnxClassifier
+
+        return OnnxClassifier(path, device, precision)
+    from mpcache.jobs.run_classifier import RunClassifier
+
+    return RunClassifier(path, device, precision)
+
+
+def classify_files(
+    classifier: Classifier, root: Path, requests: Sequence[Request], skipped: list[Skipped]
+) -> Iterator[tuple[list[int], np.ndarray]]:
+    """Positions among the requests, with their logits. Unreadable files are added to `skipped`."""
+    batch_size = 64 if classifier.accelerated else 8
+    starts = range(0, len(requests), batch_size)
+    loader = Loader(root, classifier.backbone.preprocessing)
+    batches = (requests[start : start + batch_size] for start in starts)
+    with (
+        closing(loader.load_ahead(batches, default_workers(classifier.accelerated))) as loaded,
+        progress("Classifying", len(requests)) as advance,
+    ):
+        for start, batch in zip(starts, loaded, strict=True):
+            count = len(batch.pixels) + len(batch.failures)
+            skipped += [Skipped(requests[start + offset].path, why) for offset, why in batch.failures.items()]
+            if readable := [start + offset for offset in range(count) if offset not in batch.failures]:
+                yield readable, classifier.from_pixels(batch.pixels)
+            advance(count)

@@ -1,0 +1,82 @@
+"""Run → ONNX file."""
+
+import time
+from pathlib import Path
+
+import torch
+
+from mpcache import files
+from mpcache.backbones.loading import restore_backbone
+from mpcache.errors import MpcacheError, require_at_least
+from mpcache.export.graph import Deployed, data_file_of, write_graph
+from mpcache.export.metadata import FEATURES, IMAGES, Metadata
+from mpcache.export.runtime import require_device
+from mpcache.export.verification import BATCH_SIZES, check_export
+from mpcache.files import StrPath
+from mpcache.progress import log
+from mpcache.specs import Json
+from mpcache.training.restoring import restore_head
+from mpcache.training.runs import Run
+
+LOWEST_OPSET = 18
+
+
+def export_onnx(
+    run: StrPath,
+    output: StrPath | None = None,
+    *,
+    fp16: bool = False,
+    head_only: bool = False,
+    opset: int = LOWEST_OPSET,
+    device: str = "auto",
+    force: bool = False,
+) -> Json:
+    """Write a run as one ONNX model, and keep it only if ONNX Runtime reproduces PyTorch."""
+    started = time.perf_counter()
+    require_at_least(LOWEST_OPSET, opset=opset)
+    require_device(device)
+    path = Path(output) if output else files.named_after(Path(run), ".onnx")
+    if path.suffix.lower() != ".onnx" or path.is_dir():
+        raise MpcacheError(f"{path} cannot be the model: give -o the name of a file that ends in .onnx.")
+    stored = Run.load(Path(run))
+    with files.sole_writer(path):
+        for existing in (path, data_file_of(path)):
+            files.refuse_to_overwrite(existing, force)
+        backbone = restore_backbone(stored.backbone, stored.embedded_backbone)
+        model = Deployed(None if head_only else backbone, restore_head(stored))
+        images = torch.tensor(stored.samples)[torch.arange(max(BATCH_SIZES)) % len(stored.samples)]
+        inputs = {IMAGES: images}
+        if head_only:
+            inputs = {
+                name: values.contiguous() for name, values in zip(FEATURES, backbone(images), strict=True)
+            }
+        metadata = Metadata(
+            classes=stored.classes,
+            backbone=stored.backbone,
+            head=stored.head,
+            reads_tokens=model.head.reads_tokens,
+        )
+        with files.scratch_beside(path) as scratch:
+            log.info("Exporting the graph.")
+            write_graph(model.in_half_precision() if fp16 else model, inputs, metadata, scratch, opset)
+            log.info("Checking it in ONNX Runtime.")
+            check = check_export(scratch, model, inputs, fp16=fp16, device=device)
+            has_data_file = _publish(scratch, path)
+    return {
+        "model": str(path),
+        "external_data": str(data_file_of(path)) if has_data_file else None,
+        "head_only": head_only,
+        **check,
+        "seconds": time.perf_counter() - started,
+    }
+
+
+def _publish(scratch: Path, path: Path) -> bool:
+    has_data_file = data_file_of(scratch).exists()
+    if has_data_file:
+        path.unlink(missing_ok=True)  # the old graph must never meet the new weights
+        files.publish(data_file_of(scratch), data_file_of(path))
+    files.publish(scratch, path)
+    if not has_data_file:
+        data_file_of(path).unlink(missing_ok=True)
+    return has_data_file

@@ -1,0 +1,144 @@
+"""Images → cache."""
+
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from mpcache import files
+from mpcache.backbones.loading import BackboneChoice, load_backbone
+from mpcache.cache.formats import store_at
+from mpcache.cache.layout import STORAGE_TYPES, Layout
+from mpcache.cache.row_files import RowFiles
+from mpcache.data.audit import audit
+from mpcache.data.intensity import warn_if_narrow, widest
+from mpcache.data.sources import Source
+from mpcache.data.survey import report_skipped
+from mpcache.devices import resolve_device, resolve_precision
+from mpcache.errors import MpcacheError, require_at_least, require_choice, require_seed
+from mpcache.files import StrPath
+from mpcache.jobs.cache_update import Wishes, Work, begin_update, finish_update
+from mpcache.jobs.filling import Filled, Machinery, fill_rows
+from mpcache.progress import log
+from mpcache.ranks import launched_ranks
+from mpcache.specs import DEFAULT_BACKBONE, Json, PixelRule
+
+MAX_VIEWS = 1000
+
+
+def extract(
+    source: StrPath,
+    output: StrPath | None = None,
+    *,
+    backbone: StrPath = DEFAULT_BACKBONE,
+    weights: StrPath | None = None,
+    img_size: int | None = None,
+    backbone_args: Json | None = None,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+    bands: Sequence[int] | None = None,
+    window: Sequence[float] | None = None,
+    root: StrPath | None = None,
+    path_column: str | None = None,
+    label_column: str | None = None,
+    split_column: str | None = None,
+    group_column: str | None = None,
+    label_case: str = "error",
+    val_fraction: float | None = None,
+    seed: int | None = None,
+    dtype: str = "float16",
+    pool: int = 1,
+    summary_only: bool = False,
+    views: int | None = None,
+    flip: bool | None = None,
+    device: str = "auto",
+    precision: str = "auto",
+    batch_size: int | None = None,
+    workers: int | None = None,
+    strict: bool = False,
+    force: bool = False,
+) -> Json:
+    """Run a frozen backbone over class folders or a label table, and cache its features.
+
+    On an existing cache this resumes or updates it, computing only the images that it lacks.
+    """
+    started = time.perf_counter()
+    require_choice("storage type", dtype, STORAGE_TYPES)
+    require_at_least(0, views=views)
+    require_seed(seed)
+    if views and views > MAX_VIEWS:
+        raise MpcacheError(f"--views is limited to {MAX_VIEWS}.")
+    images = Source.of(source, root, (path_column, label_column, split_column, group_column), label_case)
+    store = store_at(Path(output) if output else files.named_after(images.path, ".zarr"))
+    choice = BackboneChoice(
+        name=str(backbone),
+        weights=None if weights is None else str(weights),
+        img_size=img_size,
+        arguments=backbone_args or {},
+        mean=None if mean is None else tuple(map(float, mean)),
+        std=None if std is None else tuple(map(float, std)),
+        pixel_rule=PixelRule(
+            bands=None if bands is None else tuple(bands),
+            window=None if window is None else tuple(map(float, window)),
+        ),
+        pool=pool,
+    )
+    with launched_ranks() as ranks, ExitStack() as lock:
+        if ranks.machines() > 1 and not store.safe_across_machines:
+            raise MpcacheError(
+                f"HDF5 cannot be written safely from several machines. Use Zarr: -o {store.path.stem}.zarr"
+            )
+        processor = resolve_device(device, ranks.local_rank)
+        machinery = Machinery(device=processor, batch_size=batch_size, workers=workers, ranks=ranks)
+        precision_here = resolve_precision(precision, processor)
+        dataset = images.read() if ranks.is_first else None
+        ranks.on_first(lambda: lock.enter_context(files.sole_writer(store.path)))
+        model = load_backbone(choice)
+        layout = Layout(
+            backbone=model.spec,
+            shape=model.measure(),
+            precision=precision_here,
+            dtype=dtype,
+            summary_only=summary_only,
+        )
+        if len(set(ranks.gather(model.spec.weights_hash))) > 1:
+            raise MpcacheError(f"The ranks loaded different weights for {choice.name}. Give each the same.")
+        wishes = Wishes(
+            layout=layout,
+            keep_precision=precision == "auto",
+            val_fraction=val_fraction,
+            seed=seed,
+            views=views,
+            flip=flip,
+            strict=strict,
+            force=force,
+        )
+
+        def begin() -> Work:
+            assert dataset is not None
+            return begin_update(store, dataset, model, wishes)
+
+        work = ranks.on_first(begin)
+        own = fill_rows(RowFiles(store, work.catalog), work.pending, model, machinery, strict=strict)
+        shares: list[Filled] = ranks.gather(own)
+        unreadable = {content: reason for share in shares for content, reason in share.unreadable.items()}
+        catalog = ranks.on_first(lambda: finish_update(store, work.catalog, unreadable))
+
+    stored, warnings = catalog.dataset, audit(catalog.dataset)
+    if ranks.is_first:
+        report_skipped(stored.skipped)
+        warn_if_narrow(widest(share.used_range for share in shares))
+        for warning in warnings:
+            log.warning("%s", warning)
+    extracted = len(catalog.items_in(work.pending))
+    return {
+        "cache": str(store.path),
+        "images": len(stored.items),
+        "extracted": extracted,
+        "reused": len(stored.items) - extracted,
+        "skipped": [skip._asdict() for skip in stored.skipped],
+        "classes": stored.classes,
+        "splits": stored.split_sizes,
+        "warnings": warnings,
+        "seconds": time.perf_counter() - started,
+    }

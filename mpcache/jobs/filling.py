@@ -1,0 +1,92 @@
+"""Computing the rows that a cache lacks: decoding, the backbone and the disk all work at once.
+
+Features depend slightly on the size of their batch. So a batch is a fixed range of rows, whatever was
+done before, and a resumed extraction repeats an undisturbed one bit for bit. Ranks take whole chunks,
+so no two of them write one Zarr file.
+"""
+
+from contextlib import closing
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from mpcache.backbones.backbone import Backbone
+from mpcache.cache.background_writer import BackgroundWriter
+from mpcache.cache.row_files import RowFiles
+from mpcache.data.dataset import Skipped
+from mpcache.data.intensity import UsedRange, widest
+from mpcache.data.loader import Loader, Request, default_workers
+from mpcache.data.survey import refuse_skipped
+from mpcache.errors import MpcacheError, require_at_least
+from mpcache.jobs.encoder import Encoder
+from mpcache.progress import progress
+from mpcache.ranks import Ranks
+
+BATCH_SIZES = {"cpu": 16, "mps": 32, "cuda": 128}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Machinery:
+    device: torch.device
+    batch_size: int | None = None
+    workers: int | None = None
+    ranks: Ranks = field(default_factory=Ranks)
+
+    def __post_init__(self) -> None:
+        require_at_least(1, batch_size=self.batch_size)
+        require_at_least(0, workers=self.workers)
+
+
+@dataclass
+class Filled:
+    unreadable: dict[bytes, str] = field(default_factory=dict)  # content hash → reason
+    used_range: UsedRange | None = None
+
+
+def fill_rows(
+    row_files: RowFiles, pending: np.ndarray, backbone: Backbone, machinery: Machinery, *, strict: bool
+) -> Filled:
+    """Compute and store this rank's share of the pending rows."""
+    catalog, device = row_files.catalog, machinery.device
+    batch_size = machinery.batch_size or BATCH_SIZES[device.type]
+    batches = _own_batches(pending, row_files.chunk_rows, batch_size, machinery.ranks)
+    path_of = {item.content: item.path for item in catalog.dataset.items}
+
+    def requests(rows: np.ndarray) -> list[Request]:
+        keys = (catalog.row_keys[row] for row in rows)
+        return [Request(path_of[content], content, view) for content, view in keys]
+
+    loader = Loader(catalog.dataset.root, backbone.spec.preprocessing, catalog.views.seed, catalog.views.flip)
+    workers = default_workers(device.type != "cpu") if machinery.workers is None else machinery.workers
+    encoder, filled = Encoder(backbone, catalog.layout, device), Filled()
+    with (
+        closing(loader.load_ahead(map(requests, batches), workers)) as loaded,
+        BackgroundWriter(row_files, batch_size) as writer,
+        progress("Extracting", sum(map(len, batches))) as advance,
+    ):
+        for rows, batch in zip(batches, loaded, strict=True):
+            asked = requests(rows)
+            skipped = [Skipped(asked[position].path, reason) for position, reason in batch.failures.items()]
+            refuse_skipped(catalog.dataset.root, skipped, strict=strict, any_left=True)
+            filled.unreadable |= {asked[position].content: why for position, why in batch.failures.items()}
+            filled.used_range = widest([filled.used_range, batch.used_range])
+            if readable := [position for position in range(len(rows)) if position not in batch.failures]:
+                try:
+                    writer.submit(
+                        rows[readable], encoder.start(batch.pixels, [asked[p].path for p in readable])
+                    )
+                except torch.OutOfMemoryError:
+                    raise MpcacheError(
+                        f"{device} has too little memory for {batch_size} images at a time. "
+                        "Run the command again with a smaller --batch-size."
+                    ) from None
+            advance(len(rows))
+    return filled
+
+
+def _own_batches(pending: np.ndarray, chunk_rows: int, batch_size: int, ranks: Ranks) -> list[np.ndarray]:
+    chunks = pending // chunk_rows
+    own = pending[np.isin(chunks, np.unique(chunks)[ranks.rank :: ranks.count])]
+    batch_starts = own - own % chunk_rows % batch_size
+    return np.split(own, np.flatnonzero(np.diff(batch_starts)) + 1) if len(own) else []

@@ -1,0 +1,75 @@
+"""What a cache, a run or an ONNX file holds."""
+
+from pathlib import Path
+
+from mpcache import files
+from mpcache.cache.formats import is_cache_path, store_at
+from mpcache.cache.row_files import RowFiles
+from mpcache.data.audit import audit
+from mpcache.errors import MpcacheError
+from mpcache.files import StrPath
+from mpcache.specs import Json, to_json
+from mpcache.training.runs import RECORD, Run
+
+
+def info(path: StrPath) -> Json:
+    """Describe a cache, a run or an ONNX file. `kind` says which it is."""
+    path = Path(path)
+    if not path.exists():
+        raise MpcacheError(f"{path} does not exist.")
+    if (path / RECORD).exists():
+        facts = _run_facts(path)
+    elif is_cache_path(path):
+        facts = _cache_facts(path)
+    elif path.suffix.lower() == ".onnx":
+        facts = _onnx_facts(path)
+    else:
+        raise MpcacheError(
+            f"{path} is not a cache (.zarr, .h5), a run (a folder with {RECORD}) or an .onnx file."
+        )
+    return {"path": str(path), **facts, "bytes": files.size_on_disk(path)}
+
+
+def _cache_facts(path: Path) -> Json:
+    store = store_at(path)
+    catalog = store.read_catalog()
+    dataset, used = catalog.dataset, catalog.used_rows()
+    return {
+        "kind": "cache",
+        "complete": not (used & ~RowFiles(store, catalog).written()).any(),
+        "images": len(dataset.items),
+        "splits": dataset.split_sizes,
+        "classes": dataset.classes,
+        "root": str(dataset.root),
+        **to_json(catalog.layout),
+        "views": catalog.views.count,
+        "rows": len(used),
+        "unused_rows": int((~used).sum()),
+        "skipped": [skip._asdict() for skip in dataset.skipped],
+        "warnings": audit(dataset),
+    }
+
+
+def _run_facts(path: Path) -> Json:
+    run = Run.load(path)
+    return {
+        "kind": "run",
+        "head": run.head,
+        "classes": run.classes,
+        "backbone": to_json(run.backbone),
+        **run.training,
+    }
+
+
+def _onnx_facts(path: Path) -> Json:
+    from mpcache.export.runtime import OnnxModel
+
+    model = OnnxModel(path, "cpu")
+    metadata = model.metadata
+    return {
+        "kind": "onnx",
+        "head": metadata.head,
+        "classes": metadata.classes,
+        "backbone": to_json(metadata.backbone),
+        "inputs": model.inputs,
+    }

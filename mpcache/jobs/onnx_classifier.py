@@ -1,0 +1,32 @@
+from pathlib import Path
+
+import numpy as np
+
+from mpcache.errors import MpcacheError
+from mpcache.export.metadata import IMAGES
+from mpcache.export.runtime import CPU, OnnxModel
+
+
+class OnnxClassifier:
+    def __init__(self, path: Path, device: str, precision: str) -> None:
+        if precision != "fp32":
+            raise MpcacheError(f"--precision is for runs; that of {path} was fixed when it was exported.")
+        self._path, self._model = path, OnnxModel(path, device)
+        self.classes = self._model.metadata.classes
+        self.backbone = self._model.metadata.backbone
+        self.accelerated = self._model.provider != CPU
+        self.takes_features = not self._model.takes_images
+        self.reads_tokens = self._model.metadata.reads_tokens
+
+    def from_pixels(self, pixels: np.ndarray) -> np.ndarray:
+        if self.takes_features:
+            raise MpcacheError(
+                f"{self._path} was exported with --head-only and takes features, not images. "
+                "Use its run, or export that without --head-only."
+            )
+        return self._model.run({IMAGES: pixels})[0]
+
+    def from_features(self, summary: np.ndarray, tokens: np.ndarray | None) -> np.ndarray:
+        if tokens is None:  # the input exists for every head, though this one ignores it
+            tokens = np.zeros([len(summary), *map(int, self._model.inputs["tokens"][1:])], np.float32)
+        return self._model.run({"summary": summary, "tokens": tokens})[0]

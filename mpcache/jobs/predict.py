@@ -1,0 +1,62 @@
+"""Images → labels."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from mpcache.data.dataset import Skipped
+from mpcache.data.folders import find_images
+from mpcache.data.loader import Request
+from mpcache.data.survey import refuse_skipped, report_skipped
+from mpcache.errors import MpcacheError, require_at_least
+from mpcache.files import StrPath
+from mpcache.jobs.classifiers import classify_files, open_classifier
+from mpcache.specs import Json
+from mpcache.training.metrics import require_finite
+
+
+def predict(
+    model: StrPath,
+    images: StrPath | Iterable[StrPath],
+    *,
+    top_k: int | None = None,
+    device: str = "auto",
+    precision: str = "fp32",
+    strict: bool = False,
+) -> Json:
+    """Classify image files, and all images below folders, with a run or an ONNX file.
+
+    Probabilities are sorted, largest first; `top_k` keeps only that many.
+    """
+    require_at_least(1, top_k=top_k)
+    paths = _image_paths([images] if isinstance(images, str | os.PathLike) else images)
+    classifier = open_classifier(Path(model), device, precision)
+    predictions: list[Json] = []
+    skipped: list[Skipped] = []
+    for positions, logits in classify_files(classifier, Path(), [Request(path) for path in paths], skipped):
+        require_finite(logits)
+        odds = np.exp(logits.astype(np.float64) - logits.max(axis=1, keepdims=True))
+        for position, shares in zip(positions, odds / odds.sum(axis=1, keepdims=True), strict=True):
+            ranked = {
+                classifier.classes[i]: float(shares[i]) for i in np.argsort(-shares, stable=True)[:top_k]
+            }
+            predictions.append(
+                {"path": paths[position], "label": next(iter(ranked)), "probabilities": ranked}
+            )
+    refuse_skipped(Path(), skipped, strict=strict, any_left=bool(predictions))
+    report_skipped(skipped)
+    return {"predictions": predictions, "skipped": [skip._asdict() for skip in skipped]}
+
+
+def _image_paths(given: Iterable[StrPath]) -> list[str]:
+    paths = []
+    for path in map(Path, given):
+        if not path.exists():
+            raise MpcacheError(f"{path} does not exist.")
+        found = [str(path / inside) for inside in find_images(path)] if path.is_dir() else [str(path)]
+        if not found:
+            raise MpcacheError(f"{path} holds no images.")
+        paths += found
+    return paths

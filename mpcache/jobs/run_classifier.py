@@ -1,0 +1,45 @@
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from mpcache.devices import computing_in, resolve_device, resolve_precision
+from mpcache.features import Features
+from mpcache.training.restoring import restore_head
+from mpcache.training.runs import Run
+
+
+class RunClassifier:
+    takes_features = True
+
+    def __init__(self, path: Path, device: str, precision: str) -> None:
+        self._run = Run.load(path)
+        self._device = resolve_device(device)
+        self._precision = resolve_precision(precision, self._device)
+        self._head = restore_head(self._run).to(self._device)
+        self.classes = self._run.classes
+        self.backbone = self._run.backbone
+        self.accelerated = self._device.type != "cpu"
+        self.reads_tokens = self._head.reads_tokens
+
+    @cached_property
+    def _model(self) -> torch.nn.Module:
+        from mpcache.backbones.loading import restore_backbone  # a cache is evaluated without timm
+
+        return restore_backbone(self.backbone, self._run.embedded_backbone).to(self._device)
+
+    def from_pixels(self, pixels: np.ndarray) -> np.ndarray:
+        with torch.no_grad(), computing_in(self._precision, self._device):
+            features = self._model(torch.from_numpy(pixels).to(self._device))
+        return self._logits(*features)
+
+    def from_features(self, summary: np.ndarray, tokens: np.ndarray | None) -> np.ndarray:
+        return self._logits(
+            torch.from_numpy(summary), torch.empty(0) if tokens is None else torch.from_numpy(tokens)
+        )
+
+    def _logits(self, summary: torch.Tensor, tokens: torch.Tensor) -> np.ndarray:
+        features = Features(*(values.to(self._device, torch.float32) for values in (summary, tokens)))
+        with torch.no_grad(), computing_in("fp32", self._device):
+            return self._head(features).cpu().numpy()

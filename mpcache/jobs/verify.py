@@ -1,0 +1,68 @@
+"""Checking a cache against its checksums, and recomputing what fails."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from mpcache import files
+from mpcache.cache.damage import Damage, discard, find_damage
+from mpcache.cache.formats import store_at
+from mpcache.cache.row_files import RowFiles
+from mpcache.errors import MpcacheError, some_of
+from mpcache.files import StrPath
+from mpcache.specs import Json
+
+
+def verify(
+    cache: StrPath, *, repair: bool = False, root: StrPath | None = None, device: str = "auto"
+) -> Json:
+    """Read a whole cache and name the images whose features are missing or altered.
+
+    With `repair`, recompute just those, from the images under `root` if they have moved.
+    """
+    store = store_at(Path(cache))
+    with files.sole_writer(store.path) if repair and store.path.exists() else nullcontext():
+        if repair:
+            store.recover()
+        catalog = store.read_catalog()
+        if root is not None:
+            catalog = replace(catalog, dataset=replace(catalog.dataset, root=Path(root).resolve()))
+        row_files = RowFiles(store, catalog)
+        damage = find_damage(row_files)
+        problems = damage.describe()
+        if catalog.weights_checksum and store.intact_weights(catalog) is None:
+            problems.append("the backbone's weights are altered")
+        if repair and problems:
+            _repair(row_files, damage, device)
+    damaged = [item.path for item in catalog.items_in(damage.rows)]
+    return {
+        "cache": str(store.path),
+        "ok": repair or not problems,
+        "images": len(catalog.dataset.items),
+        "problems": problems,
+        "damaged": damaged,
+        "repaired": len(damaged) if repair else 0,
+    }
+
+
+def _repair(row_files: RowFiles, damage: Damage, device: str) -> None:
+    # Verifying alone needs no torch.
+    from mpcache.backbones.loading import restore_backbone
+    from mpcache.devices import resolve_device
+    from mpcache.jobs.filling import Machinery, fill_rows
+
+    catalog = row_files.catalog
+    machinery = Machinery(device=resolve_device(device))
+    backbone = restore_backbone(catalog.layout.backbone, row_files.store.embedded_weights(catalog))
+    discard(row_files, damage)
+    pending = np.flatnonzero(catalog.used_rows() & ~row_files.written())
+    if unreadable := fill_rows(row_files, pending, backbone, machinery, strict=False).unreadable:
+        failed = [
+            f"{i.path} ({unreadable[i.content]})" for i in catalog.dataset.items if i.content in unreadable
+        ]
+        raise MpcacheError(
+            f"Cannot recompute {some_of(failed)} from {catalog.dataset.root}. If the images have moved, give "
+            "their folder with --root; if they have changed, run `mpcache extract` again."
+        )

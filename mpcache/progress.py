@@ -1,0 +1,49 @@
+"""Messages and progress. Both follow the `mpcache` logger: silent until it is set to INFO."""
+
+import logging
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+log = logging.getLogger("mpcache")
+
+SECONDS_BETWEEN_LINES = 10
+
+
+@contextmanager
+def progress(title: str, total: int, unit: str = "images") -> Iterator[Callable[[int], None]]:
+    """Yield a function that counts finished work. A terminal gets a bar; a log gets a line now and then."""
+    started = reported = time.monotonic()
+    done = 0
+
+    def status() -> str:
+        rate = done / max(time.monotonic() - started, 1e-9)
+        left = timedelta(seconds=round((total - done) / rate)) if done else "?"
+        return f"{done:,}/{total:,} {unit}, {rate:,.1f}/s, {left} left"
+
+    if sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
+        from rich.console import Console
+        from rich.progress import BarColumn, Progress
+
+        columns = (title, BarColumn(), "{task.description}")
+        with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+            task = bar.add_task("", total=total)
+
+            def advance_bar(count: int) -> None:
+                nonlocal done
+                done += count
+                bar.update(task, completed=done, description=status())
+
+            yield advance_bar
+        return
+
+    def advance_log(count: int) -> None:
+        nonlocal done, reported
+        done += count
+        if time.monotonic() - reported >= SECONDS_BETWEEN_LINES:
+            reported = time.monotonic()
+            log.info("%s: %s", title, status())
+
+    yield advance_log

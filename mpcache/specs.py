@@ -1,0 +1,106 @@
+"""Descriptions that travel with caches, runs and ONNX files as JSON."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, Literal, Self
+
+from mpcache.errors import MpcacheError
+
+DEFAULT_BACKBONE = "facebook/dinov2-small"
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PixelRule:
+    """How an image of any depth and any number of bands becomes 8-bit RGB."""
+
+    bands: tuple[int, ...] | None = None  # counted from 1
+    window: tuple[float, ...] | None = None  # the values that become 0 and 255, for deep images
+
+    def __post_init__(self) -> None:
+        if self.bands is not None and (len(self.bands) not in (1, 3) or min(self.bands) < 1):
+            raise MpcacheError("--bands takes one or three band numbers, counted from 1, such as 4,3,2.")
+        if self.window is not None and not (
+            len(self.window) == 2 and 0 < self.window[1] - self.window[0] < float("inf")
+        ):
+            raise MpcacheError("--window takes a low and a higher value, such as 0,4095.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preprocessing(PixelRule):
+    """From an image file to the backbone's input: resize, crop the centre, normalise."""
+
+    resize_mode: Literal["shortest", "longest", "squash"]  # which side becomes `resize`; squash: both
+    resize: int
+    crop: int
+    interpolation: str
+    # Transformers floors the offset of a centre crop and timm rounds it: a shift of one pixel.
+    crop_offset: Literal["floor", "round"]
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    @classmethod
+    def from_json(cls, fields: Json) -> Self:
+        values: Json = {name: tuple(v) if isinstance(v, list) else v for name, v in fields.items()}
+        return cls(**values)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackboneSpec:
+    """Enough to build the same backbone again, and to notice when it is not the same."""
+
+    name: str  # as the user gave it
+    origin: Literal["timm", "transformers", "file", "random"]  # where the weights came from
+    revision: str | None  # the Hub commit of a Transformers-format checkpoint
+    architecture: str  # a timm name
+    arguments: Json  # for its constructor
+    weights_hash: str
+    preprocessing: Preprocessing
+    pool: int = 1
+
+    @property
+    def needs_embedding(self) -> bool:
+        """Whether the weights must travel with the cache and the run, since no hub has them."""
+        return self.origin in ("file", "random")
+
+    @classmethod
+    def from_json(cls, fields: Json) -> Self:
+        return cls(**{**fields, "preprocessing": Preprocessing.from_json(fields["preprocessing"])})
+
+
+@dataclass(frozen=True, kw_only=True)
+class FeatureShape:
+    summary_width: int
+    tokens: int
+    token_width: int
+
+
+def differences(recorded: Json, wanted: Json) -> list[str]:
+    """One phrase for each setting that differs, looking inside nested settings."""
+    found = []
+    for name in {**recorded, **wanted}:
+        old, new = recorded.get(name), wanted.get(name)
+        if isinstance(old, dict) and isinstance(new, dict):
+            found += [f"{name} {phrase}" for phrase in differences(old, new)]
+        elif old != new:
+            found.append(f"{name} is {old}, not {new}")
+    return found
+
+
+def to_json(spec: Any) -> Json:
+    """A dataclass as JSON would give it back: tuples become lists."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: plain(inner) for name, inner in value.items()}
+        return [plain(inner) for inner in value] if isinstance(value, tuple | list) else value
+
+    return plain(asdict(spec))
+
+
+def require_readable_version(what: object, found: int, newest: int) -> None:
+    if found > newest:
+        raise MpcacheError(
+            f"{what} has format version {found}, from a newer mpcache; this one reads up to {newest}. "
+            "Upgrade mpcache."
+        )

@@ -1,0 +1,1 @@
+"""Fitting heads: feature sources, the loop, metrics and runs."""

@@ -1,0 +1,100 @@
+"""A run: a folder with all that is needed to predict and export, and nothing that can execute. No torch."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import safetensors.numpy
+
+from mpcache import files
+from mpcache.errors import MpcacheError
+from mpcache.specs import BackboneSpec, FeatureShape, Json, require_readable_version, to_json
+
+FORMAT_VERSION = 1
+RECORD = "run.json"
+WEIGHTS, BACKBONE, SAMPLES = "weights.safetensors", "backbone.safetensors", "samples.safetensors"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    backbone: BackboneSpec
+    shape: FeatureShape
+    classes: list[str]
+    head: str
+    head_options: Json
+    training: Json  # settings, choices, history, metrics and versions: for people to read
+    weights: dict[str, np.ndarray]
+    samples: np.ndarray
+    embedded_backbone: bytes | None
+
+    def save(self, path: Path) -> None:
+        contents = {
+            WEIGHTS: safetensors.numpy.save(self.weights),
+            SAMPLES: safetensors.numpy.save({"images": self.samples}),
+        }
+        if self.embedded_backbone is not None:
+            contents[BACKBONE] = self.embedded_backbone
+        record = {
+            "format_version": FORMAT_VERSION,
+            "task": "classification",
+            "head": {"name": self.head, "options": self.head_options},
+            "backbone": to_json(self.backbone),
+            "shape": to_json(self.shape),
+            "classes": self.classes,
+            **self.training,
+            "sha256": {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()},
+        }
+        contents[RECORD] = json.dumps(record, indent=2).encode() + b"\n"
+        with files.scratch_beside(path) as scratch:
+            scratch.mkdir()
+            for name, content in contents.items():
+                (scratch / name).write_bytes(content)
+            files.publish(scratch, path)
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        if not (path / RECORD).is_file():
+            what = f"is not a run: it has no {RECORD}" if path.exists() else "does not exist"
+            raise MpcacheError(f"{path} {what}. Make a run with `mpcache probe`.")
+        try:
+            record = json.loads((path / RECORD).read_bytes())
+            require_readable_version(path, record.pop("format_version"), FORMAT_VERSION)
+            head, hashes = record.pop("head"), record.pop("sha256")
+            backbone = BackboneSpec.from_json(record.pop("backbone"))
+
+            def checked(name: str) -> bytes:
+                content = (path / name).read_bytes()
+                if hashlib.sha256(content).hexdigest() != hashes[name]:
+                    raise ValueError(f"{name} is not as it was written")
+                return content
+
+            run = cls(
+                backbone=backbone,
+                shape=FeatureShape(**record.pop("shape")),
+                classes=list(record.pop("classes")),
+                head=head["name"],
+                head_options=head["options"],
+                training=record,
+                weights=safetensors.numpy.load(checked(WEIGHTS)),
+                samples=safetensors.numpy.load(checked(SAMPLES))["images"],
+                embedded_backbone=checked(BACKBONE) if backbone.needs_embedding else None,
+            )
+        except (AttributeError, FileNotFoundError, KeyError, TypeError, ValueError) as error:
+            raise MpcacheError(
+                f"The run {path} is damaged ({type(error).__name__}: {error}). "
+                "Restore it from a copy, or run `mpcache probe` again."
+            ) from None
+        return run
+
+
+def require_room_for_run(path: Path, force: bool) -> None:
+    """--force replaces a run, and never a folder of something else."""
+    files.refuse_to_overwrite(path, force)
+    if path.exists() and not (path.is_dir() and ((path / RECORD).exists() or not any(path.iterdir()))):
+        raise MpcacheError(f"{path} is not a run, so --force does not replace it. Choose another output.")
+    ours = (RECORD, WEIGHTS, BACKBONE, SAMPLES)
+    if path.is_dir() and (others := [entry.name for entry in path.iterdir() if entry.name not in ours]):
+        raise MpcacheError(f"{path} also holds {others[0]}, which --force would delete. Move it away first.")

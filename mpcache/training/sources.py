@@ -1,0 +1,129 @@
+"""Batches of features for the training loop."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mpcache.cache.reader import Cache
+from mpcache.data.dataset import Item
+from mpcache.features import Features
+from mpcache.heads.head import Labelled
+from mpcache.ranks import Ranks
+from mpcache.training.metrics import class_indices
+from mpcache.training.token_stores import READ_BYTES, Stored, token_store, upload
+
+MIN_BLOCKS_IN_WINDOW = 128  # or a dataset that is sorted by class would show few classes at a time
+EVALUATION_TOKENS = {"cpu": 2048, "mps": 16384, "cuda": 65536}  # on a CPU, a batch should fit its caches
+
+
+class Batch(NamedTuple):
+    features: Features
+    labels: Tensor
+
+
+class FeatureSource(Protocol):
+    device: torch.device
+
+    def __len__(self) -> int: ...
+
+    def shuffled(self, batch_size: int, kept_tokens: int, random: np.random.Generator) -> Iterator[Batch]:
+        """One epoch of this rank's part of each batch. All batches are full: the last repeats images."""
+        ...
+
+
+class CachedSplit:
+    """Some of a cache's images. Summaries are small, and always held on the device."""
+
+    def __init__(
+        self,
+        cache: Cache,
+        items: list[Item],
+        classes: list[str],
+        device: torch.device,
+        ranks: Ranks,
+        *,
+        with_tokens: bool,
+        views: int = 0,
+        max_bytes: int | None = None,
+    ) -> None:
+        self.cache, self.device, self.ranks = cache, device, ranks
+        self.labels = class_indices([item.label for item in items], classes)
+        self._rows = np.stack([cache.catalog.rows(items, view) for view in range(views + 1)])
+        summaries = cache.read_into("summary", self._rows.ravel(), cache.empty("summary", self._rows.size))
+        self._summaries = torch.from_numpy(summaries).to(device)
+        self._labels = torch.from_numpy(self.labels).to(device)
+        self._store = token_store(cache, self._rows, device, max_bytes) if with_tokens else None
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @property
+    def is_streamed(self) -> bool:
+        return self._store is not None and self._store.window_rows is not None
+
+    def summaries(self) -> Labelled:
+        """Of every view."""
+        return Labelled(self._summaries, self._labels.repeat(len(self._rows)))
+
+    def shuffled(self, batch_size: int, kept_tokens: int, random: np.random.Generator) -> Iterator[Batch]:
+        count, tokens = len(self), self.cache.layout.shape.tokens
+        window, block = self._window_size(batch_size), 1
+        if self.is_streamed:  # neighbours are read together, and shuffled again within the window
+            block = max(1, min(READ_BYTES // self.cache.layout.row_bytes, window // MIN_BLOCKS_IN_WINDOW))
+        blocks = random.permutation(-(-count // block))
+        images = (blocks[:, None] * block + np.arange(block)).ravel()
+        views = random.integers(len(self._rows), size=len(blocks)).repeat(block)
+        order = np.resize((views * count + images)[images < count], -(-count // batch_size) * batch_size)
+        windows = [random.permutation(order[i : i + window]) for i in range(0, len(order), window)]
+
+        generator = torch.Generator(self.device).manual_seed(int(random.integers(2**63)))
+        edges = torch.arange(kept_tokens + 1, device=self.device) * tokens // kept_tokens
+        starts, widths = edges[:-1], edges.diff()
+        own = slice(self.ranks.rank, None, self.ranks.count)
+
+        def picks() -> Tensor:
+            """One token from each equal stretch of the image: less noisy than a free draw, and cheaper."""
+            draws = torch.randint(2**30, (batch_size, kept_tokens), generator=generator, device=self.device)
+            return starts + draws[own] % widths
+
+        own_windows = [window[own] for window in windows]
+        return self._batches(
+            own_windows, batch_size // self.ranks.count, picks if kept_tokens < tokens else None
+        )
+
+    def in_order(self) -> Iterator[Batch]:
+        """This rank's consecutive share of the plain images, with all their tokens."""
+        tokens = self.cache.layout.shape.tokens if self._store else 1
+        batch_size = max(1, min(1024, EVALUATION_TOKENS[self.device.type] // tokens))
+        own = np.array_split(np.arange(len(self)), self.ranks.count)[self.ranks.rank]
+        window = self._window_size(batch_size)
+        return self._batches([own[i : i + window] for i in range(0, len(own), window)], batch_size, None)
+
+    def _window_size(self, batch_size: int) -> int:
+        limit = self._store.window_rows if self._store else None
+        return len(self) + batch_size if limit is None else max(1, limit // batch_size) * batch_size
+
+    def _batches(
+        self, windows: list[np.ndarray], batch_size: int, picks: Callable[[], Tensor] | None
+    ) -> Iterator[Batch]:
+        """Windows hold positions in the table of views by images."""
+        rows = (self._rows.ravel()[window] for window in windows)
+        gathers = self._store.open(rows) if self._store else [None] * len(windows)
+        for window, gather in zip(windows, gathers, strict=True):
+            positions = upload(np.ascontiguousarray(window), self.device)
+            labels = self._labels[positions % len(self)]
+            for start in range(0, len(window), batch_size):
+                batch = slice(start, start + batch_size)
+                summary = self._summaries.index_select(0, positions[batch])
+                tokens = (
+                    _values(gather(batch, picks() if picks else None)) if gather else summary[:, :0, None]
+                )
+                yield Batch(Features(summary, tokens), labels[batch])
+
+
+def _values(stored: Stored) -> Tensor:
+    tokens = stored["tokens"].float()
+    return tokens.mul_(stored["scales"].unsqueeze(2)) if "scales" in stored else tokens

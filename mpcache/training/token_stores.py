@@ -1,0 +1,160 @@
+"""Where cached tokens are kept during training: mapped in memory, held on a GPU, or streamed from disk.
+
+A store is asked for a sequence of windows, each a list of rows. For each it gives a function that
+gathers a slice of that list, as stored, on the device.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mpcache.cache.reader import Cache
+from mpcache.training.memory import free_host_memory, token_budget
+
+MAX_WINDOW_BYTES = 256 * 2**20
+READ_BYTES = 2**20  # reads of this size run at nearly a disk's sequential rate
+READERS = 4
+
+Stored = dict[str, Tensor]  # "tokens", and "scales" for int8
+Gather = Callable[[slice, Tensor | None], Stored]  # the second argument picks tokens: [batch, kept]
+
+
+class TokenStore(Protocol):
+    @property
+    def window_rows(self) -> int | None:
+        """How many rows a window may have; None if it may have all."""
+
+    def open(self, windows: Iterable[np.ndarray]) -> Iterator[Gather]: ...
+
+
+def token_store(cache: Cache, rows: np.ndarray, device: torch.device, max_bytes: int | None) -> TokenStore:
+    """The fastest store that fits. `rows` are all that it will be asked for."""
+    rows = np.unique(rows)
+    budget = token_budget(device) if max_bytes is None else min(token_budget(device), max_bytes)
+    if len(rows) * cache.layout.row_bytes > budget:
+        return Streamed(cache, device, budget)
+    return Mapped(cache, device) if device.type != "cuda" else Resident(cache, rows, device)
+
+
+class Mapped:
+    """Copies only the tokens that a step uses, straight from the page cache."""
+
+    window_rows: int | None = None
+
+    def __init__(self, cache: Cache, device: torch.device) -> None:
+        self.cache, self.device = cache, device
+
+    def open(self, windows: Iterable[np.ndarray]) -> Iterator[Gather]:
+        for rows in windows:
+
+            def gather(batch: slice, picks: Tensor | None, rows: np.ndarray = rows) -> Stored:
+                chosen = None if picks is None else picks.cpu().numpy()
+                return {
+                    name: torch.from_numpy(self.cache.gather(name, rows[batch], chosen)).to(self.device)
+                    for name in _token_arrays(self.cache)
+                }
+
+            yield gather
+
+
+class Resident:
+    """Everything is uploaded once, and gathered on the device."""
+
+    window_rows: int | None = None
+
+    def __init__(self, cache: Cache, rows: np.ndarray, device: torch.device) -> None:
+        self.rows, self.device = rows, device
+        self.stored = {name: _allocate(cache, name, len(rows), device) for name in _token_arrays(cache)}
+        source = Streamed(cache, device, token_budget(device) - len(rows) * cache.layout.row_bytes)
+        starts = range(0, len(rows), source.window_rows)
+        windows = (rows[start : start + source.window_rows] for start in starts)
+        for start, gather in zip(starts, source.open(windows), strict=True):
+            for name, values in gather(slice(None), None).items():
+                self.stored[name][start : start + len(values)] = values
+
+    def open(self, windows: Iterable[np.ndarray]) -> Iterator[Gather]:
+        for rows in windows:
+            yield _gather_from(self.stored, upload(np.searchsorted(self.rows, rows), self.device))
+
+
+class Streamed:
+    """Threads read the next window while this one trains; on CUDA it then crosses on a second stream."""
+
+    def __init__(self, cache: Cache, device: torch.device, budget: int) -> None:
+        self.cache, self.device = cache, device
+        # Three windows can be alive: one being read, one in use, and one not yet released.
+        window_bytes = min(MAX_WINDOW_BYTES, budget // 3, free_host_memory() // 4)
+        self.window_rows = max(1, window_bytes // cache.layout.row_bytes)
+        self._copies = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def open(self, windows: Iterable[np.ndarray]) -> Iterator[Gather]:
+        with ThreadPoolExecutor(READERS) as readers, ThreadPoolExecutor(1) as ahead:
+            coming: Future[tuple[Stored, Tensor]] | None = None
+            for rows in windows:
+                current, coming = coming, ahead.submit(self._load, rows, readers)
+                if current:
+                    yield self._hand_over(*current.result())
+            if coming:
+                yield self._hand_over(*coming.result())
+
+    def _load(self, rows: np.ndarray, readers: ThreadPoolExecutor) -> tuple[Stored, Tensor]:
+        distinct, positions = np.unique(rows, return_inverse=True)
+        is_cuda, share = self._copies is not None, -(-len(distinct) // READERS)
+        host = torch.device("cpu")
+        stored = {
+            n: _allocate(self.cache, n, len(distinct), host, is_cuda) for n in _token_arrays(self.cache)
+        }
+        reads = [
+            readers.submit(self.cache.read_into, name, distinct[i : i + share], values.numpy()[i : i + share])
+            for name, values in stored.items()
+            for i in range(0, len(distinct), share)
+        ]
+        for read in reads:
+            read.result()
+        if self._copies is None:
+            return {n: values.to(self.device) for n, values in stored.items()}, upload(positions, self.device)
+        with torch.cuda.stream(self._copies):
+            on_device = {name: values.to(self.device, non_blocking=True) for name, values in stored.items()}
+            where = upload(positions, self.device)
+        self._copies.synchronize()  # this thread waits; the training thread does not
+        return on_device, where
+
+    def _hand_over(self, stored: Stored, positions: Tensor) -> Gather:
+        if self._copies is not None:
+            for values in (*stored.values(), positions):
+                values.record_stream(torch.cuda.current_stream(self.device))
+        return _gather_from(stored, positions)
+
+
+def upload(values: np.ndarray, device: torch.device) -> Tensor:
+    """From pinned memory, a copy does not wait for the work that is queued on the GPU."""
+    tensor = torch.from_numpy(values)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def _token_arrays(cache: Cache) -> list[str]:
+    return [name for name in cache.layout.features if name != "summary"]
+
+
+def _allocate(cache: Cache, name: str, rows: int, device: torch.device, pinned: bool = False) -> Tensor:
+    array = cache.layout.features[name]
+    return torch.empty(
+        rows, *array.shape, dtype=getattr(torch, array.dtype.name), device=device, pin_memory=pinned
+    )
+
+
+def _gather_from(stored: Stored, positions: Tensor) -> Gather:
+    def gather(batch: slice, picks: Tensor | None) -> Stored:
+        if picks is None:
+            return {name: values.index_select(0, positions[batch]) for name, values in stored.items()}
+        flat = torch.add(picks, positions[batch].unsqueeze(1), alpha=stored["tokens"].shape[1]).flatten()
+        return {
+            name: values.flatten(0, 1).index_select(0, flat).unflatten(0, picks.shape)
+            for name, values in stored.items()
+        }
+
+    return gather

@@ -1,0 +1,77 @@
+"""The CUDA paths against the CPU's. `make gpu` runs these."""
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import tiny
+import torch
+
+import mpcache
+from mpcache.training import loop, step
+
+pytestmark = pytest.mark.cuda
+
+
+def projection(run):
+    return safetensors.numpy.load_file(f"{run}/weights.safetensors")["projection.weight"]
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("fp16", 1e-2), ("bf16", 3e-2)])
+def test_extraction(precision, tolerance, images, cache, cache_path):
+    options = {"device": "cuda", "precision": precision, "workers": 2, "batch_size": 4}
+    mpcache.extract(images, cache_path, **tiny.OPTIONS | options)
+    assert tiny.relative_error(tiny.stock(cache_path, "tokens"), tiny.stock(cache, "tokens")) < tolerance
+
+
+@pytest.mark.parametrize("max_memory", [None, 5e-5])
+def test_probing_learns_and_repeats(max_memory, cache):
+    options = {"device": "cuda", "epochs": 8, "batch_size": 8, "train_tokens": 8, "max_memory": max_memory}
+    for name in ("a", "b"):
+        assert mpcache.probe(cache, name, lr=[1e-3, 3e-3], **options)["metrics"]["test"]["top1"] == 1
+    assert np.array_equal(projection("a"), projection("b"))
+
+
+def test_the_graph_trains_like_plain_steps_and_like_the_cpu(cache, monkeypatch):
+    options = {"epochs": 4, "batch_size": 8, "precision": "fp32", "mix": False}
+    mpcache.probe(cache, "cpu", device="cpu", **options)
+    mpcache.probe(cache, "graph", device="cuda", **options)
+    monkeypatch.setattr(loop, "GraphedStep", step.Step)
+    mpcache.probe(cache, "plain", device="cuda", **options)
+    assert tiny.relative_error(projection("graph"), projection("plain")) < 1e-4
+    assert tiny.relative_error(projection("graph"), projection("cpu")) < 2e-2
+
+
+def test_nothing_waits_for_the_host_inside_an_epoch(cache, monkeypatch):
+    from mpcache.training.sources import CachedSplit
+
+    shuffled, epochs = CachedSplit.shuffled, []
+
+    def watched(*arguments):
+        torch.cuda.set_sync_debug_mode("error" if epochs else "default")  # the first epoch captures the graph
+        epochs.append(True)
+        try:
+            yield from shuffled(*arguments)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(CachedSplit, "shuffled", watched)
+    mpcache.probe(cache, device="cuda", epochs=3, batch_size=4, train_tokens=8)
+    assert len(epochs) == 3
+
+
+@pytest.mark.parametrize("fp16", [False, True])
+def test_the_export_runs_on_the_cuda_provider(fp16, run, images):
+    assert mpcache.export_onnx(run, "m.onnx", fp16=fp16, device="cuda")["provider"] == "CUDAExecutionProvider"
+    wanted = tiny.probabilities(mpcache.predict(run, images, device="cpu"))
+    for classifier in ("m.onnx", run):
+        found = tiny.probabilities(mpcache.predict(classifier, images, device="cuda"))
+        np.testing.assert_allclose(found, wanted, atol=2e-2 if fp16 else 1e-3)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_all_gpus(tmp_path):
+    root = tiny.class_folders(tmp_path / "data", 200)
+    tiny.python("-m", "mpcache", "extract", root, "-o", "c.zarr", *tiny.FLAGS, "--device", "cuda:all")
+    tiny.python("-m", "mpcache", "probe", "c.zarr", "-o", "run", "--epochs", 2, "--device", "cuda:all")
+    assert mpcache.info("run")["settings"]["ranks"] == torch.cuda.device_count()
+    assert mpcache.info("run")["metrics"]["val"]["top1"] == 1

@@ -1,0 +1,52 @@
+"""Set MPCACHE_FAULT_TRIALS=70 for the long version."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+import tiny
+
+import mpcache
+
+TRIALS = int(os.environ.get("MPCACHE_FAULT_TRIALS", 7))
+CLEAN_ENDS = {"ctrl-c": (0, 130), "disk-full": (0, 1)}
+
+
+@pytest.mark.parametrize("scenario", ["fresh", "update", "compact"])
+@pytest.mark.parametrize("suffix", [".zarr", ".h5"])
+def test_a_stopped_command_resumes_to_the_same_bytes(suffix, scenario):
+    output = tiny.python(tiny.REPOSITORY / "tests/fault_injection.py", suffix, scenario, TRIALS)
+    trials = [json.loads(line) for line in output.splitlines()]
+    print(f"{sum(t['status'] < 0 for t in trials)} killed, {sum(t['status'] > 0 for t in trials)} stopped")
+    assert sum(trial["status"] != 0 for trial in trials) > TRIALS / 2
+    for trial in trials:
+        assert (trial["resumed"], trial["identical"]) == (0, True), trial
+        assert trial["status"] in CLEAN_ENDS.get(trial["fault"], (0, -signal.SIGKILL, -signal.SIGALRM)), trial
+        assert trial["wreck"]["opens"] == trial["wreck"]["sound"], trial
+        if trial["wreck"]["missing"] and scenario != "compact":
+            assert trial["redone"] <= trial["wreck"]["missing"], trial
+
+
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
+def test_a_real_command_keeps_its_work_and_leaves_no_workers(stop, tmp_path):
+    root = tiny.class_folders(tmp_path / "data", 150)
+    flags = [*tiny.FLAGS, "--workers", "2", "--batch-size", "1", "--force"]
+    command = [sys.executable, "-m", "mpcache", "extract", root, "-o", "c.zarr", *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
+        records = tmp_path / "c.zarr/checksums/c.0.0"
+        while not (records.exists() and any(records.read_bytes())):
+            assert process.poll() is None
+            time.sleep(0.005)
+        workers = psutil.Process(process.pid).children()
+        (os.killpg if stop == signal.SIGINT else os.kill)(process.pid, stop)
+        errors = process.stderr.read()  # ends only once every worker has closed it too
+    assert len(workers) >= 2
+    assert "Traceback" not in errors
+    with pytest.raises(mpcache.MpcacheError, match=r"incomplete.*same `mpcache extract` command"):
+        mpcache.probe("c.zarr")
+    assert 0 < mpcache.extract(root, "c.zarr", force=True, **tiny.OPTIONS)["reused"] < 450

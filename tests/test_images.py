@@ -1,0 +1,138 @@
+"""Each kind of file must give the features of the plain RGB picture that it shows."""
+
+import struct
+import zlib
+
+import imagecodecs
+import numpy as np
+import pytest
+import tifffile
+import tiny
+from PIL import Image
+
+import mpcache
+from mpcache import MpcacheError
+
+RGB = np.asarray(tiny.picture(0, size=(50, 30)))
+GREY = RGB[:, :, 0]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "data/a").mkdir(parents=True)
+    return tmp_path / "data/a"
+
+
+@pytest.fixture
+def assert_shows(folder, tmp_path):
+    def check(wanted, **options):
+        tiny.save(Image.fromarray(wanted).convert("RGB"), tmp_path / "plain/a/plain.png")
+        mpcache.extract(tmp_path / "plain", "plain.h5", **tiny.OPTIONS)
+        assert mpcache.extract(folder.parent, "c.h5", strict=True, **tiny.OPTIONS, **options)["images"]
+        for path, tokens in tiny.features(tmp_path / "c.h5").items():
+            assert tiny.relative_error(tokens, tiny.stock(tmp_path / "plain.h5", "tokens")[0]) < 1e-4, path
+
+    return check
+
+
+def test_colour_formats_and_rotation(folder, assert_shows):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    lying = Image.fromarray(np.rot90(RGB))
+    lying.save(folder / "rotated.png", exif=exif)
+    lying.save(folder / "rotated.WEBP", exif=exif, lossless=True)
+    lying.save(folder / "rotated.tif", exif=exif)
+    lying.convert("CMYK").save(folder / "rotated-cmyk.tif", exif=exif)
+    Image.fromarray(RGB).save(folder / "lzw.tiff", compression="tiff_lzw")
+    Image.fromarray(RGB).convert("RGBA").save(folder / "opaque.tif")
+    tifffile.imwrite(
+        folder / "planar.tif", RGB.transpose(2, 0, 1), photometric="rgb", planarconfig="separate"
+    )
+    tifffile.imwrite(folder / "deep.tif", RGB.astype(np.uint16) * 257, photometric="rgb")
+    tifffile.imwrite(folder / "float.tif", RGB.astype(np.float32) / 255, photometric="rgb")
+    (folder / "deep.png").write_bytes(imagecodecs.png_encode(RGB.astype(np.uint16) * 257))
+    assert_shows(RGB)
+
+
+def test_a_rotated_jpeg(folder, assert_shows):
+    exif = Image.Exif()
+    exif[0x0112] = 8
+    Image.fromarray(RGB).save(folder / "phone.JPG", exif=exif)
+    assert_shows(np.rot90(np.asarray(Image.open(folder / "phone.JPG"))))
+
+
+def test_grey_formats(folder, assert_shows):
+    Image.fromarray(GREY).save(folder / "grey.png")
+    Image.fromarray(GREY).convert("P").save(folder / "palette.gif")
+    Image.fromarray(GREY).convert("P").save(folder / "palette.tif")
+    for name in ("deep.png", "deep.tif", "deep.pgm"):
+        Image.fromarray(GREY.astype(np.uint16) * 257).save(folder / name)
+    tifffile.imwrite(folder / "signed.tif", (GREY.astype(int) * 257 - 32768).astype(np.int16))
+    assert_shows(GREY)
+
+
+def test_what_is_transparent_becomes_white(folder, assert_shows):
+    opaque = GREY > 200
+    drawing = np.dstack([np.zeros_like(RGB), opaque * np.uint8(255)])
+    Image.fromarray(drawing).save(folder / "rgba.png")
+    Image.fromarray(drawing).save(folder / "rgba.tif")
+    Image.fromarray(drawing).convert("LA").save(folder / "la.png")
+    (folder / "deep.png").write_bytes(imagecodecs.png_encode(drawing.astype(np.uint16) * 257))
+    assert_shows(np.where(opaque, 0, 255).astype(np.uint8))
+
+
+def test_a_window_uses_the_low_bits_and_leaves_eight_bit_images_alone(folder, assert_shows):
+    twelve_bit = RGB.astype(np.uint16) * 4 + 100
+    (folder / "deep.png").write_bytes(imagecodecs.png_encode(twelve_bit))
+    tifffile.imwrite(folder / "float.tif", twelve_bit.astype(np.float32), photometric="rgb")
+    Image.fromarray(RGB).save(folder / "plain.png")
+    assert_shows(RGB, window=(100, 1120))
+
+
+def test_data_in_a_small_part_of_its_range_gets_a_warning(folder, caplog):
+    tifffile.imwrite(folder / "dim.tif", np.array([[7, 4000]], np.uint16))
+    mpcache.extract(folder.parent, **tiny.OPTIONS)
+    assert "--window 7,4000" in caplog.text
+
+
+def test_floats_outside_the_unit_range_need_a_window(folder):
+    tifffile.imwrite(folder / "kelvin.tif", GREY.astype(np.float32))
+    with pytest.raises(MpcacheError, match=r"kelvin\.tif.*--window"):
+        mpcache.extract(folder.parent, **tiny.OPTIONS)
+
+
+def test_bands(folder, assert_shows):
+    cube = np.dstack([GREY // 2, RGB[:, :, ::-1], GREY // 3]).astype(np.uint16) * 257
+    tifffile.imwrite(folder / "pixels.tif", cube, photometric="minisblack", planarconfig="contig")
+    tifffile.imwrite(folder / "pages.tif", cube.transpose(2, 0, 1))
+    tifffile.imwrite(folder / "array.tif", cube)
+    with pytest.raises(MpcacheError, match=r"array\.tif.*5 bands.*--bands"):
+        mpcache.extract(folder.parent, "c.h5", **tiny.OPTIONS)
+    with pytest.raises(MpcacheError, match="band 6, but it has only 5"):
+        mpcache.extract(folder.parent, "c.h5", bands=(6,), **tiny.OPTIONS)
+    assert_shows(RGB, bands=(4, 3, 2))
+
+
+def test_predict_treats_an_image_as_extract_did(flat_images):
+    for path in list(flat_images.rglob("*.png")):
+        cube = np.dstack([np.asarray(Image.open(path))] * 2).astype(np.uint16) * 4
+        tifffile.imwrite(path.with_suffix(".tif"), cube, photometric="minisblack", planarconfig="contig")
+        path.unlink()
+    mpcache.extract(flat_images, "c.h5", bands=(5, 6, 4), window=(0, 1020), **tiny.OPTIONS)
+    mpcache.probe("c.h5", "run", head="linear")
+    predictions = mpcache.predict("run", flat_images)["predictions"]
+    assert [row["label"] for row in predictions] == ["blue"] * 10 + ["green"] * 10 + ["red"] * 10
+
+
+@pytest.mark.parametrize("side", [16_000, 100_000])
+def test_too_many_pixels_are_refused_from_the_header(side, folder):
+    small = tiny.save(tiny.picture(0), folder / "small.png").read_bytes()
+    header = b"IHDR" + struct.pack(">II", side, side) + small[24:29]
+    (folder / "huge.png").write_bytes(
+        small[:12] + header + struct.pack(">I", zlib.crc32(header)) + small[33:]
+    )
+    Image.new("RGB", (1, 200_000)).save(folder / "strip.png")
+    result = mpcache.extract(folder.parent, **tiny.OPTIONS)
+    assert result["skipped"] == [
+        {"path": "a/huge.png", "reason": "too large: the limit is 250,000,000 pixels"}
+    ]

@@ -1,0 +1,144 @@
+import json
+import unicodedata
+from collections import defaultdict
+
+import pytest
+import tiny
+
+import mpcache
+from mpcache import MpcacheError
+
+ROWS = [
+    ("img/a 1.png", "007", "train"),
+    ("img/b.png", "NA", "train"),
+    ("img/c.png", "null", "val"),
+    ("img/d.png", "ice cream", "test"),
+]
+
+
+def lines(pattern, header=None):
+    return "\n".join([*([header] if header else []), *(pattern.format(*row) for row in ROWS)]) + "\n"
+
+
+CLEAN = lines("{},{},{}", "path,label,split")
+SAVED_AS = {
+    "clean.csv": CLEAN,
+    "semicolons.csv": CLEAN.replace(",", ";"),
+    "tabs.tsv": CLEAN.replace(",", "\t"),
+    "excel.CSV": "\ufeffsep=;\r\n" + CLEAN.replace(",", ";").replace("\n", "\r\n"),
+    "old-mac.csv": CLEAN.replace("\n", "\r"),
+    "title.csv": "Label, export of May,,\n,,\n" + CLEAN,
+    "empty-rows.csv": "\n" + CLEAN.replace("\n", "\n,,\n\n"),
+    "spaces.csv": lines(' {} , "{}" ,\u00a0{} ', " File Name , CLASS , Set "),
+    "backslashes.csv": CLEAN.replace("img/", ".\\img\\"),
+    "split-names.csv": CLEAN.replace("train", "Training").replace(",val", ",VALIDATION"),
+    "more-columns.csv": lines('9,{2},"two\nlines",x,{1},{0},', ",split,notes,category,label,image_path,"),
+    "joined.csv": CLEAN + CLEAN,
+    "lines.jsonl": "\n".join(json.dumps({"file": p, "label": y, "split": s}) + "\n" for p, y, s in ROWS),
+}
+WITHOUT_SPLITS = {
+    "list.txt": "# my images\n" + lines("{} {}"),
+    "tabbed.txt": lines("{}\t{}"),
+    "list-with-header.txt": lines("{}   {}", "path label"),
+    "headless.csv": lines('"{}","{}"'),
+}
+
+
+@pytest.fixture(autouse=True)
+def _pictures(tmp_path):
+    for seed, (path, _, _) in enumerate(ROWS):
+        tiny.save(tiny.picture(seed), tmp_path / "data" / path)
+
+
+@pytest.fixture
+def extract(tmp_path):
+    def run(text, name="labels.csv", **options):
+        (tmp_path / "data" / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+        return mpcache.extract(tmp_path / "data" / name, "c.h5", **tiny.OPTIONS, **options)
+
+    return run
+
+
+@pytest.mark.parametrize("name", [*SAVED_AS, *WITHOUT_SPLITS])
+def test_files_as_people_save_them(name, extract, tmp_path):
+    result = extract((SAVED_AS | WITHOUT_SPLITS)[name], name)
+    assert (result["images"], result["skipped"]) == (4, [])
+    assert tiny.column(tmp_path / "c.h5", "label") == {path: label for path, label, _ in ROWS}
+    if name in SAVED_AS:
+        assert tiny.column(tmp_path / "c.h5", "split") == {path: split for path, _, split in ROWS}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "empty"),
+        (CLEAN.replace("label", "animal"), "no label column.*animal.*--label-column"),
+        (CLEAN.replace("path,label,split", "a,b,c"), "no header"),
+        (CLEAN.replace("label,split", "class,target"), "class, target could be the label column"),
+        (CLEAN.replace("split", "label"), "could be the label column"),
+        (CLEAN.replace("val", "holdout"), "line 4: unknown split 'holdout'"),
+        (CLEAN.replace("val", ""), "line 4: the split is empty"),
+        (CLEAN.replace("ice cream", "ice, cream"), "line 5: more cells"),
+        (CLEAN.replace("NA", '"NA'), "line 3: a quote"),
+        (CLEAN.replace("img/b.png", ""), "line 3: the path is empty"),
+        (CLEAN.replace("img/", "elsewhere/"), "--root"),
+        (CLEAN.replace("null", "na"), "only in letter case: NA / na"),
+        (CLEAN.encode("utf-16"), "not UTF-8"),
+        (lines("{},{},{}"), "needs a header"),
+        ("img/b.png 3 17\n", "needs a header"),
+        ('{"path": "img/b.png", "label": ["a", "b"]}', "line 1: label must be one value"),
+        pytest.param("x" * 2_000_000, "the limit", id="endless-line"),
+        pytest.param(
+            "path,label\n" + "".join(f"a.png,{n}\n" for n in range(100_001)), "100,000 classes", id="ids"
+        ),
+    ],
+)
+def test_what_is_ambiguous_gets_a_message_with_the_cause(text, message, extract):
+    with pytest.raises(MpcacheError, match=message):
+        extract(text)
+
+
+def test_columns_and_root_by_flag(tmp_path, cli):
+    (tmp_path / "t.csv").write_text(lines("{0},{1},wrong,{2}", "where,animal,label,fold"))
+    flags = ["--path-column", "where", "--label-column", "Animal", "--split-column", "fold", "--root", "data"]
+    result = cli("extract", "t.csv", *flags, *tiny.FLAGS, "--json")
+    assert result["classes"] == ["007", "NA", "ice cream", "null"]
+    assert result["splits"] == {"train": 2, "val": 1, "test": 1}
+
+
+def test_rows_without_a_label_or_a_file_are_skipped(extract):
+    result = extract(CLEAN.replace("NA", "").replace("c.png", "z.png"))
+    assert [skip["path"] for skip in result["skipped"]] == ["img/b.png", "img/z.png"]
+
+
+def test_json_numbers_stay_as_written_and_sort_by_value(extract):
+    text = "".join(
+        f'{{"path": "{row[0]}", "label": {n}}}\n' for row, n in zip(ROWS, (10, 2, 1, 2), strict=True)
+    )
+    assert extract(text, "labels.jsonl")["classes"] == ["1", "2", "10"]
+
+
+def test_spellings_of_one_label(extract, tmp_path, caplog):
+    decomposed = unicodedata.normalize("NFD", "café")
+    (tmp_path / "data/img/b.png").rename(tmp_path / f"data/img/{decomposed}.png")
+    text = f"path,label\nimg/a 1.png,café\nimg/café.png,{decomposed}\nimg/c.png,Café\nimg/d.png,tea\n"
+    result = extract(text, label_case="merge")
+    assert (result["images"], result["classes"]) == (4, ["café", "tea"])
+    assert "Unicode form" in caplog.text
+    assert extract(text, label_case="keep")["classes"] == ["Café", "café", "tea"]
+
+
+def test_a_group_never_straddles_a_carved_split(extract, tmp_path):
+    files = sorted(tiny.class_folders(tmp_path / "data/more", 30, 100).rglob("*.png"))
+    rows = [f"{file},{file.parent.name},{'pP'[n % 2]}{n % 15}\n" for n, file in enumerate(files)]
+    for count in (70, 90):
+        result = extract("path,label,patient\n" + "".join(rows[:count]))
+        sides, groups = defaultdict(set), tiny.column(tmp_path / "c.h5", "group")
+        for path, split in tiny.column(tmp_path / "c.h5", "split").items():
+            sides[groups[path].lower()].add(split)
+        assert all(len(found) == 1 for found in sides.values())
+        assert 0.1 < result["splits"]["val"] / count < 0.3
+
+
+def test_a_group_across_given_splits_is_reported(extract):
+    assert "p1 (train and test)" in extract(lines("{},x{},{},p1", "path,label,split,patient"))["warnings"][0]

@@ -1,0 +1,73 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import tiny
+
+import mpcache
+from mpcache import MpcacheError
+
+
+def test_folders_are_searched_and_probabilities_ranked(model, images, cli):
+    predictions = cli("predict", model, images / "test", images / "val/red", "--json")["predictions"]
+    assert len(predictions) == 19
+    for row in predictions:
+        assert row["label"] == row["path"].split("/")[-2] == next(iter(row["probabilities"]))
+        assert sum(row["probabilities"].values()) == pytest.approx(1)
+    first = predictions[0]
+    two = cli("predict", model, first["path"], "--top-k", 2, "--json")["predictions"][0]["probabilities"]
+    assert list(two) == list(first["probabilities"])[:2]
+    assert cli("predict", model, first["path"]).stdout.startswith(f"{first['path']}  blue ")
+
+
+def test_an_unreadable_image_is_named_and_shifts_no_prediction(run, flat_images):
+    wanted = mpcache.predict(run, flat_images)
+    (flat_images / "blue/0003-bad.jpg").write_text("<html>")
+    result = mpcache.predict(run, flat_images)
+    assert [skip["path"] for skip in result["skipped"]] == [str(flat_images / "blue/0003-bad.jpg")]
+    assert [row["path"] for row in result["predictions"]] == [row["path"] for row in wanted["predictions"]]
+    np.testing.assert_allclose(tiny.probabilities(result), tiny.probabilities(wanted), atol=1e-5)
+    with pytest.raises(MpcacheError, match=r"0003-bad\.jpg"):
+        mpcache.predict(run, flat_images, strict=True)
+
+
+def test_runs_and_models_score_alike_on_images_and_caches(run, model, images, cache, cli):
+    wanted = mpcache.info(run)["metrics"]
+    for classifier in (run, model):
+        for source in (images, cache):
+            assert cli("eval", classifier, source, "--json")["metrics"] == wanted
+    assert mpcache.evaluate(model, images / "test")["metrics"] == {"test": wanted["test"]}
+    assert mpcache.evaluate(model, images, split="train")["splits"] == {"train": 36}
+
+
+def test_classes_are_matched_by_name(model, flat_images, caplog):
+    shutil.rmtree(flat_images / "blue")
+    assert mpcache.evaluate(model, flat_images)["metrics"]["test"]["top1"] == 1
+    (flat_images / "red").rename(flat_images / "RED")
+    with pytest.raises(MpcacheError, match="only in letter case: RED"):
+        mpcache.evaluate(model, flat_images)
+    assert mpcache.evaluate(model, flat_images, label_case="merge")["metrics"]["test"]["top1"] == 1
+    (flat_images / "RED").rename(flat_images / "crimson")
+    assert set(mpcache.evaluate(model, flat_images)["metrics"]["test"].values()) == {0.5}
+    assert "count as wrong: crimson" in caplog.text
+    shutil.rmtree(flat_images / "green")
+    with pytest.raises(MpcacheError, match="matched by name"):
+        mpcache.evaluate(model, flat_images)
+
+
+def test_a_cache_of_other_features_is_refused(run, images):
+    mpcache.extract(images, "c.h5", mean=(0, 0, 0), **tiny.OPTIONS)
+    with pytest.raises(MpcacheError, match=r"other features.*mean"):
+        mpcache.evaluate(run, "c.h5")
+
+
+def test_damaged_and_newer_runs_are_refused(run, images, tmp_path):
+    copy = shutil.copytree(run, tmp_path / "run")
+    data = (copy / "weights.safetensors").read_bytes()
+    (copy / "weights.safetensors").write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+    with pytest.raises(MpcacheError, match=r"damaged.*weights\.safetensors"):
+        mpcache.predict(copy, images)
+    (copy / "run.json").write_text(json.dumps({"format_version": 2}))
+    with pytest.raises(MpcacheError, match="format version 2, from a newer mpcache"):
+        mpcache.predict(copy, images)

@@ -30,6 +30,13 @@ def resolve_device(name: str, local_rank: int | None = None) -> torch.device:
     return torch.device("cuda", index)
 
 
+def backbone_batch_size(device: torch.device) -> int:
+    """A few CPU cores are fastest on batches that stay in their caches."""
+    if device.type == "cpu":
+        return 8 if torch.get_num_threads() <= 4 else 32
+    return 128 if device.type == "cuda" else 32
+
+
 def fastest_precision(device: torch.device) -> str:
     """A 16-bit type only where the hardware has instructions for it: emulation is far slower than fp32."""
     if device.type == "cuda":

@@ -5,18 +5,21 @@ It minimises the summed cross-entropy plus penalty/2 times the squared weights (
 improving.
 """
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mpcache.features import Features
+from mpcache.heads.criterion import losses_by_temperature
 from mpcache.heads.head import Labelled, SolvedHead
 from mpcache.heads.lbfgs import minimise
 from mpcache.specs import FeatureShape, Json
 
 # Times the features' mean variance, so that the search does not depend on their scale.
-PENALTIES = (1000, 100, 10, 1, 0.1, 0.01)
-PENALTY_WITHOUT_VALIDATION = 1
+PENALTIES = (1000, 100, 30, 10, 3, 1, 0.3, 0.1, 0.01)
+PATIENCE = 2
+PENALTY_WITHOUT_VALIDATION = 10
 LOGITS_AT_A_TIME = 2**24
 
 
@@ -34,21 +37,20 @@ class LinearProbe(SolvedHead):
     @torch.no_grad()
     def solve(self, train: Labelled, validation: Labelled | None) -> Json:
         problem = _Regression(train, self.classifier.out_features)
-        best = None
+        tried: list[tuple[float, float, Tensor, Tensor]] = []
         for relative in PENALTIES if validation else (PENALTY_WITHOUT_VALIDATION,):
             penalty = relative * problem.mean_variance
             weight, bias = problem.solve(penalty)
-            score = (0.0, 0.0)
+            loss = 0.0
             if validation:
-                logits = F.linear(validation.summary, weight, bias)
-                score = (
-                    (logits.argmax(1) == validation.labels).float().mean().item(),
-                    -F.cross_entropy(logits, validation.labels).item(),
-                )
-            if best is None or score > best[0]:
-                best = (score, penalty, weight, bias)
-        assert best is not None
-        _, penalty, weight, bias = best
+                batches = zip(*(values.split(problem.rows_at_a_time) for values in validation), strict=True)
+                loss = np.sum(
+                    [losses_by_temperature(F.linear(x, weight, bias), y) for x, y in batches], 0
+                ).min()
+            tried.append((loss, penalty, weight, bias))
+            if len(tried) - 1 - np.argmin([entry[0] for entry in tried]) >= PATIENCE:
+                break
+        _, penalty, weight, bias = min(tried, key=lambda entry: entry[0])
         self.classifier.load_state_dict({"weight": weight, "bias": bias})
         return {"penalty": penalty}
 

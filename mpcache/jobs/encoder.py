@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mpcache.allocator import keep_freed_memory
 from mpcache.backbones.backbone import Backbone
 from mpcache.cache.background_writer import Arriving
 from mpcache.cache.layout import Layout
@@ -18,6 +19,7 @@ PEAKS = "peaks"
 
 class Encoder:
     def __init__(self, backbone: Backbone, layout: Layout, device: torch.device) -> None:
+        keep_freed_memory()
         self.backbone = backbone.to(device)
         self.layout = layout
         self.device = device

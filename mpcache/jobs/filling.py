@@ -18,12 +18,11 @@ from mpcache.data.dataset import Skipped
 from mpcache.data.intensity import UsedRange, widest
 from mpcache.data.loader import Loader, Request, default_workers
 from mpcache.data.survey import refuse_skipped
+from mpcache.devices import backbone_batch_size
 from mpcache.errors import MpcacheError, require_at_least
 from mpcache.jobs.encoder import Encoder
 from mpcache.progress import progress
 from mpcache.ranks import Ranks
-
-BATCH_SIZES = {"cpu": 16, "mps": 32, "cuda": 128}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +48,7 @@ def fill_rows(
 ) -> Filled:
     """Compute and store this rank's share of the pending rows."""
     catalog, device = row_files.catalog, machinery.device
-    batch_size = machinery.batch_size or BATCH_SIZES[device.type]
+    batch_size = machinery.batch_size or backbone_batch_size(device)
     batches = _own_batches(pending, row_files.chunk_rows, batch_size, machinery.ranks)
     path_of = {item.content: item.path for item in catalog.dataset.items}
 

@@ -5,7 +5,12 @@ from dataclasses import dataclass
 
 from mpcache.errors import MpcacheError, require_at_least
 
-LEARNING_RATE = 2e-3
+LEARNING_RATE = 1.5e-3
+EPOCHS = 10
+FEWEST_STEPS = 150  # small datasets get more epochs,
+FEWEST_EPOCHS, ENOUGH_IMAGES_SEEN = 4, 2_000_000  # and very large ones fewer
+BATCH_SIZES = {0: 32, 4_000: 64, 16_000: 128, 64_000: 256}  # from this many training images on
+TOKEN_SHARE, FEWEST_TOKENS, MOST_TOKENS = 1 / 8, 32, 96
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,7 +22,7 @@ class Recipe:
     weight_decay: float = 0.05
     label_smoothing: float = 0.1
     warmup: float = 0.1  # the share of steps; a cosine follows
-    betas: tuple[float, float] = (0.9, 0.999)
+    betas: tuple[float, float] = (0.8, 0.95)  # short memories suit a few hundred steps
 
     def rate_factor(self, step: int, steps: int) -> float:
         warm = math.ceil(self.warmup * steps)
@@ -43,10 +48,14 @@ class Overrides:
             raise MpcacheError("--lr takes one or more positive numbers, such as 1e-3,3e-3.")
 
     def recipe_for(self, images: int, tokens: int, ranks: int) -> Recipe:
-        batch_size = min(self.batch_size or 32, images)
+        usual_batch = max(size for fewest, size in BATCH_SIZES.items() if images >= fewest)
+        batch_size = math.ceil(min(self.batch_size or usual_batch, images) / ranks) * ranks
+        epochs = min(EPOCHS, max(FEWEST_EPOCHS, ENOUGH_IMAGES_SEEN // images))
+        epochs = max(epochs, math.ceil(FEWEST_STEPS / math.ceil(images / batch_size)))
+        usual_tokens = min(MOST_TOKENS, max(FEWEST_TOKENS, round(tokens * TOKEN_SHARE)))
         return Recipe(
-            epochs=self.epochs or 12,
-            batch_size=math.ceil(batch_size / ranks) * ranks,
+            epochs=self.epochs or epochs,
+            batch_size=batch_size,
             learning_rates=self.learning_rates or (LEARNING_RATE,),
-            train_tokens=min(tokens, self.train_tokens or 32),
+            train_tokens=min(tokens, self.train_tokens or usual_tokens),
         )

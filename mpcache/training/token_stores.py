@@ -4,6 +4,7 @@ A store is asked for a sequence of windows, each a list of rows. For each it giv
 gathers a slice of that list, as stored, on the device.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Protocol
@@ -86,10 +87,10 @@ class Streamed:
 
     def __init__(self, cache: Cache, device: torch.device, budget: int) -> None:
         self.cache, self.device = cache, device
-        # Three windows can be alive: one being read, one in use, and one not yet released.
         window_bytes = min(MAX_WINDOW_BYTES, budget // 3, free_host_memory() // 4)
         self.window_rows = max(1, window_bytes // cache.layout.row_bytes)
         self._copies = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._buffers: deque[Stored] = deque([{}, {}])  # one is read into while the other is in use
 
     def open(self, windows: Iterable[np.ndarray]) -> Iterator[Gather]:
         with ThreadPoolExecutor(READERS) as readers, ThreadPoolExecutor(1) as ahead:
@@ -103,11 +104,7 @@ class Streamed:
 
     def _load(self, rows: np.ndarray, readers: ThreadPoolExecutor) -> tuple[Stored, Tensor]:
         distinct, positions = np.unique(rows, return_inverse=True)
-        is_cuda, share = self._copies is not None, -(-len(distinct) // READERS)
-        host = torch.device("cpu")
-        stored = {
-            n: _allocate(self.cache, n, len(distinct), host, is_cuda) for n in _token_arrays(self.cache)
-        }
+        stored, share = self._next_buffer(len(distinct)), -(-len(distinct) // READERS)
         reads = [
             readers.submit(self.cache.read_into, name, distinct[i : i + share], values.numpy()[i : i + share])
             for name, values in stored.items()
@@ -122,6 +119,17 @@ class Streamed:
             where = upload(positions, self.device)
         self._copies.synchronize()  # this thread waits; the training thread does not
         return on_device, where
+
+    def _next_buffer(self, rows: int) -> Stored:
+        """Buffers are reused, since touching fresh memory costs more than reading into it."""
+        self._buffers.rotate()
+        buffer = self._buffers[0]
+        for name in _token_arrays(self.cache):
+            if len(buffer.get(name, ())) < rows:
+                buffer[name] = _allocate(
+                    self.cache, name, rows, torch.device("cpu"), self._copies is not None
+                )
+        return {name: values[:rows] for name, values in buffer.items()}
 
     def _hand_over(self, stored: Stored, positions: Tensor) -> Gather:
         if self._copies is not None:

@@ -1,0 +1,1 @@
+"""Speed and accuracy measurements. docs/performance.md has the method and the current figures."""

@@ -1,0 +1,53 @@
+"""python -m benchmarks: each figure beside its baseline, as a Markdown table."""
+
+import tempfile
+from pathlib import Path
+
+import click
+import torch
+
+from benchmarks import extraction, reading, scaling, serving, training
+from benchmarks.harness import Bench
+from mpcache.allocator import keep_freed_memory
+from mpcache.data.digits import write_digits
+from mpcache.devices import fastest_precision, resolve_device
+
+BENCHMARKS = {
+    "probe": training.default_probe,
+    "epoch": training.cached_epoch,
+    "batches": reading.warm_batches,
+    "streaming": reading.larger_than_memory,
+    "extract": extraction.steady_extraction,
+    "onnx": serving.exported_model,
+    "profile": training.profile_step,
+    "scaling": scaling.growth,
+}
+
+
+@click.command()
+@click.argument("names", nargs=-1, type=click.Choice(list(BENCHMARKS)))
+@click.option(
+    "--data", type=click.Path(exists=True, path_type=Path), help="train/ and test/; default: digits."
+)
+@click.option("--work", type=Path, help="Keep the caches here for the next time (6 GB).")
+@click.option("--device", default="cpu")
+@click.option("--repeats", default=3)
+def main(names: tuple[str, ...], data: Path | None, work: Path | None, device: str, repeats: int) -> None:
+    keep_freed_memory()  # the baselines get mpcache's allocator setting too
+    with tempfile.TemporaryDirectory(dir=".") as scratch:  # the system's temporary folder may be in RAM
+        work = (work or Path(scratch)).resolve()
+        work.mkdir(parents=True, exist_ok=True)
+        if data is None:
+            write_digits(data := work / "digits")
+        bench = Bench(data.resolve(), work, resolve_device(device), repeats)
+        on_gpu = bench.device.type == "cuda"
+        hardware = torch.cuda.get_device_name() if on_gpu else f"CPU, {torch.get_num_threads()} threads"
+        print(f"{hardware}; {fastest_precision(bench.device)}; torch {torch.__version__}; data: {data.name}.")
+        print(f"Median (lowest to highest) of {repeats}.\n")
+        print("| What | Unit | mpcache | Baseline | Times faster |\n|---|---|---|---|---|")
+        for name in names or BENCHMARKS:
+            BENCHMARKS[name](bench)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,64 @@
+"""How extraction's time and memory grow with the number of images, with a backbone that costs little."""
+
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+from PIL import Image
+
+from benchmarks.harness import Bench, row
+
+SIZES = (10_000, 100_000)
+TINY = ["--backbone", "test_vit", "--weights", "none", "--img-size", "32", "--backbone-args", '{"depth": 1}']
+
+
+def growth(bench: Bench) -> None:
+    for size in SIZES:
+        source = _noise_images(bench.work / f"noise-{size}", size)
+        for suffix in (".zarr", ".h5"):
+            command = [
+                sys.executable,
+                "-m",
+                "mpcache",
+                "extract",
+                str(source),
+                "-o",
+                f"{source}{suffix}",
+                *TINY,
+            ]
+            command += ["--device", str(bench.device)]
+            seconds, megabytes = zip(
+                *(_watch([*command, "--force"]) for _ in range(bench.repeats)), strict=True
+            )
+            row(f"{size:,} images to {suffix}", "s", list(seconds))
+            row("Peak memory outside the page cache", "MB", list(megabytes))
+            row("Again, with nothing to do", "s", [_watch(command)[0] for _ in range(bench.repeats)])
+
+
+def _noise_images(root: Path, count: int) -> Path:
+    if not root.exists():
+        for number, pixels in enumerate(
+            np.random.default_rng(0).integers(0, 256, (count, 16, 16, 3), np.uint8)
+        ):
+            (folder := root / str(number % 100)).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels).save(folder / f"{number}.jpg")
+    return root
+
+
+def _watch(command: list[str]) -> tuple[float, float]:
+    """Wall seconds, and the peak anonymous memory of the process and its workers."""
+    started, peak = time.perf_counter(), 0
+    process = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    while process.poll() is None:
+        try:
+            usage = [member.memory_info() for member in (process, *process.children())]
+            peak = max(peak, sum(memory.rss - memory.shared for memory in usage))
+        except psutil.NoSuchProcess:
+            pass
+        time.sleep(0.1)
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
+    return time.perf_counter() - started, peak / 1e6

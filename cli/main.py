@@ -13,6 +13,7 @@ from mpcache.progress import log
 from mpcache.version import __version__
 
 INTERRUPTED = 130
+OUT_OF_MEMORY = "Out of memory. Use a smaller --batch-size or --max-memory, or a --device with more free."
 REMEDIES = {
     errno.ENOSPC: "Free some space and run the same command again; finished work is kept.",
     errno.EDQUOT: "Free some space and run the same command again; finished work is kept.",
@@ -40,6 +41,10 @@ class Commands(click.Group):
             where = f"{error.filename}: " if error.filename else ""
             message = f"{where}{error.strerror or error}. {REMEDIES.get(error.errno or 0, '')}"
             raise click.ClickException(printable(message.strip())) from None
+        except (MemoryError, RuntimeError) as error:
+            if not type(error).__name__.endswith("MemoryError"):  # torch's is known without importing it
+                raise
+            raise click.ClickException(OUT_OF_MEMORY) from None
         except KeyboardInterrupt:
             click.echo("\nInterrupted. Run the same command again; cached features are kept.", err=True)
             ctx.exit(INTERRUPTED)

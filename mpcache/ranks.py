@@ -35,10 +35,8 @@ class Ranks:
         if self.count == 1:
             return [value]
         values: list[Any] = [None] * self.count
-        try:
+        with _peers_alive():
             dist.all_gather_object(values, value)
-        except RuntimeError as error:
-            raise MpcacheError(f"Another rank stopped. Run the same command again. ({error})") from None
         return values
 
     def each(self, work: Callable[[], T]) -> list[T]:
@@ -68,7 +66,8 @@ class Ranks:
 
         def average(tensors: list[Tensor]) -> list[Tensor]:
             flat = torch.cat([tensor.flatten() for tensor in tensors]) / self.count
-            dist.all_reduce(flat, group=group)
+            with _peers_alive():
+                dist.all_reduce(flat, group=group)
             parts = flat.split([tensor.numel() for tensor in tensors])
             return [part.view_as(tensor) for part, tensor in zip(parts, tensors, strict=True)]
 
@@ -77,6 +76,14 @@ class Ranks:
     def machines(self) -> int:
         # Containers on several machines may share a host name, so the launcher's node number counts too.
         return len(set(self.gather((socket.gethostname(), os.environ.get("GROUP_RANK")))))
+
+
+@contextmanager
+def _peers_alive() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise MpcacheError(f"Another rank stopped. Run the same command again. ({error})") from None
 
 
 @contextmanager

@@ -131,6 +131,23 @@ def test_only_force_replaces_another_datasets_cache(images, cache_path, tmp_path
     assert mpcache.info(cache_path)["rows"] == 6
 
 
+def test_another_table_of_the_same_folder_is_another_dataset(flat_images):
+    for name, path in (("a.txt", "blue/0000.png"), ("b.txt", "blue/0001.png")):
+        (flat_images / name).write_text(f"{path} blue")
+    mpcache.extract(flat_images / "a.txt", "c.h5", **tiny.OPTIONS)
+    with pytest.raises(MpcacheError, match="holds other images"):
+        mpcache.extract(flat_images / "b.txt", "c.h5", **tiny.OPTIONS)
+
+
+def test_force_inherits_nothing_from_an_unfinished_cache(flat_images):
+    cut = tiny.save(tiny.picture(77), flat_images / "green/cut.jpg")
+    cut.write_bytes(cut.read_bytes()[:-200])
+    with pytest.raises(MpcacheError, match="truncated"):
+        mpcache.extract(flat_images, "c.h5", views=3, strict=True, **tiny.OPTIONS)
+    mpcache.extract(flat_images, "c.h5", force=True, **tiny.OPTIONS)
+    assert mpcache.info("c.h5")["views"] == 0
+
+
 @pytest.mark.parametrize("force", [False, True])
 def test_a_folder_of_other_files_is_never_replaced(force, images, cache_path):
     cache_path.mkdir()

@@ -72,6 +72,13 @@ def test_a_class_may_be_called_train(flat_images):
         mpcache.extract(flat_images, **tiny.OPTIONS)
 
 
+def test_splits_under_other_names_do_not_become_classes(tmp_path):
+    for name in ("training_set", "test_set"):
+        tiny.class_folders(tmp_path / "data" / name, 1)
+    with pytest.raises(MpcacheError, match="name them train, val and test"):
+        mpcache.extract("data", **tiny.OPTIONS)
+
+
 def test_unreadable_images_are_skipped_and_never_replaced(flat_images, cache_path, tmp_path, cli):
     mpcache.extract(flat_images, "clean.h5", dtype="float32", **tiny.OPTIONS)
     whole = tiny.save(tiny.picture(77), flat_images / "green/0012-cut.jpg").read_bytes()

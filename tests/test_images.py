@@ -113,6 +113,14 @@ def test_bands(folder, assert_shows):
     assert_shows(RGB, bands=(4, 3, 2))
 
 
+@pytest.mark.parametrize(("kind", "scale"), [(np.uint8, 1), (np.uint16, 257)])
+def test_an_infrared_band_tagged_as_alpha_needs_bands(kind, scale, folder, assert_shows):
+    tifffile.imwrite(folder / "tile.tif", np.dstack([RGB, GREY]).astype(kind) * scale, photometric="rgb")
+    with pytest.raises(MpcacheError, match=r"tile\.tif.*4 bands.*--bands"):
+        mpcache.extract(folder.parent, "first.h5", **tiny.OPTIONS)
+    assert_shows(RGB, bands=(1, 2, 3))
+
+
 def test_predict_treats_an_image_as_extract_did(flat_images):
     for path in list(flat_images.rglob("*.png")):
         cube = np.dstack([np.asarray(Image.open(path))] * 2).astype(np.uint16) * 4

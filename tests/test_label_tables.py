@@ -33,6 +33,7 @@ SAVED_AS = {
     "backslashes.csv": CLEAN.replace("img/", ".\\img\\"),
     "split-names.csv": CLEAN.replace("train", "Training").replace(",val", ",VALIDATION"),
     "more-columns.csv": lines('9,{2},"two\nlines",x,{1},{0},', ",split,notes,category,label,image_path,"),
+    "spaced.txt": lines('"{}"  "{}" {}', "path label split"),
     "joined.csv": CLEAN + CLEAN,
     "lines.jsonl": "\n".join(json.dumps({"file": p, "label": y, "split": s}) + "\n" for p, y, s in ROWS),
 }
@@ -85,6 +86,8 @@ def test_files_as_people_save_them(name, extract, tmp_path):
         (CLEAN.replace("null", "na"), "only in letter case: NA / na"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
         (lines("{},{},{}"), "needs a header"),
+        (lines("{} {} {}"), "needs a header"),
+        (lines("{} {} {}", "path label split"), "line 2: more cells"),
         ("img/b.png 3 17\n", "needs a header"),
         ('{"path": "img/b.png", "label": ["a", "b"]}', "line 1: label must be one value"),
         pytest.param("x" * 2_000_000, "the limit", id="endless-line"),

@@ -156,4 +156,11 @@ def _tiff_layout(tiff: Any, rule: PixelRule) -> _TiffLayout | None:
 def _decode_tiff(tiff: Any, layout: _TiffLayout, rule: PixelRule) -> Decoded:
     values = np.moveaxis(tiff.series[0].asarray(), layout.image_axes, (0, 1))
     orientation = int(tiff.pages.first.tags.valueof("Orientation", 1))
-    return _from_values(values.reshape(*values.shape[:2], -1), layout.has_alpha, orientation, rule)
+    values = values.reshape(*values.shape[:2], -1)
+    if layout.has_alpha and not rule.bands:
+        # Many writers tag any fourth band as alpha, infrared too. Real alpha is mostly clear or opaque.
+        last = values[:, :, -1]
+        opaque = last == (1 if last.dtype.kind == "f" else np.iinfo(last.dtype).max)
+        if not opaque.any() or (opaque | (last == 0)).mean() < 0.5:
+            _require_bands(values.shape[2], rule)
+    return _from_values(values, layout.has_alpha, orientation, rule)

@@ -1,6 +1,7 @@
 """Class folders, with or without split folders above them."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -64,6 +65,8 @@ def _split_folders(root: Path, paths: list[str]) -> dict[str, str]:
     splits = {top: SPLIT_NAMES[top.lower()] for top in sorted(tops) if top.lower() in SPLIT_NAMES}
     others = sorted(tops - splits.keys())
     kinds = set(splits.values())
+    if not splits:
+        _refuse_unrecognised_splits(root, paths)
     if not nested & splits.keys():
         if "train" in kinds and len(kinds) > 1:
             raise MpcacheError(
@@ -79,3 +82,20 @@ def _split_folders(root: Path, paths: list[str]) -> dict[str, str]:
             "lies beside it. Name the split folders train, val and test, or give a label table."
         )
     return splits
+
+
+def _refuse_unrecognised_splits(root: Path, paths: list[str]) -> None:
+    """Such as training_set/ and test_set/, which would otherwise become the two classes."""
+    inside = defaultdict(set)
+    for path in paths:
+        top, *below = path.split("/")
+        if below:
+            inside[top].add(below[0] if len(below) > 1 else "")
+    if len(inside) < 2 or len(shared := set.intersection(*inside.values()) - {""}) < 2:
+        return
+    finding = f"{root}: the folders {some_of(inside)} all hold the folders {some_of(sorted(shared))}"
+    if any("train" in top.lower() for top in inside):
+        raise MpcacheError(
+            f"{finding}. If they are splits, name them train, val and test; or give a label table."
+        )
+    log.warning("%s. The outer ones are read as the classes.", finding)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 
+from mpcache.data.dataset import SPLIT_NAMES
 from mpcache.data.formats import has_image_suffix
 from mpcache.errors import MpcacheError, some_of
 
@@ -115,7 +116,8 @@ def _choose_reader(
     first_data = next((n for n, line in enumerate(head) if _names_image(line)), len(head))
     candidates = [(n, separator) for n in range(first_data) for separator in SEPARATORS + " "]
     best = max(candidates, key=roles_named, default=None)
-    if best and roles_named(best) and best[1] != " ":
+    # Under the header `path label`, spaces may also lie inside paths and labels: that is a list.
+    if best and roles_named(best) and (best[1] != " " or _has_more_columns(head[best[0]], columns)):
         return _separated_records(table, islice(lines, best[0], None), best[0], best[1], columns)
     if first_data < len(head) and columns == Columns():
         above = [line for line in head[:first_data] if line.strip()]
@@ -126,6 +128,12 @@ def _choose_reader(
         f"{f' (it starts with {filled[0][:80]!r})' if filled else ' (it is empty)'}. "
         "Add the header path,label or name the columns with --path-column and --label-column."
     )
+
+
+def _has_more_columns(line: str, columns: Columns) -> bool:
+    words = line.split()
+    named = [role for role in USUAL_NAMES if columns.matching(role, words)]
+    return named[:2] == ["path", "label"] and (len(words) > 2 or not columns.matching("path", words[:1]))
 
 
 def _names_image(line: str) -> bool:
@@ -197,10 +205,14 @@ def _list_records(table: Path, lines: Iterator[str], offset: int) -> Iterator[tu
             cells = _cells(text, separator)
         else:
             cells = [text[: gap.start()].strip('"'), text[gap.end() :].strip('"')]
-        several_numbers = len(cells) == 2 and re.fullmatch(r"[\d.]+(\s+[\d.]+)+", cells[1])
-        if len(cells) < 2 or any(cells[2:]) or several_numbers:
+        if len(cells) < 2 or any(cells[2:]) or _looks_like_two_cells(cells[1]):
             raise MpcacheError(
                 f"{table}, line {number}: expected a path and a label, found {text[:80]!r}. "
-                "A table with more columns needs a header, such as path,label,split."
+                "A table with more columns, or a label like this, needs a header such as path,label,split."
             )
         yield number, {"path": cells[0], "label": cells[1]}
+
+
+def _looks_like_two_cells(label: str) -> bool:
+    words = label.lower().split()
+    return len(words) > 1 and (words[-1] in SPLIT_NAMES or all(re.fullmatch(r"[\d.]+", w) for w in words))

@@ -51,8 +51,9 @@ class MomentProbe(Head):
 
     def forward(self, features: Features) -> Tensor:
         projected = self.projection(features.tokens).float().unflatten(2, (self.options["groups"], -1))
-        # On a CPU, only the projection is large enough to repay conversions to bfloat16.
-        with torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else nullcontext():
+        # Only the projection is large enough to repay 16 bits, and the fused norm needs the precision.
+        device = projected.device.type
+        with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext():
             groups = self.norm(projected.transpose(1, 2))  # [batch, groups, tokens, group width]
             groups = groups - groups.mean(CENTRED_AXES[self.options["centring"]], keepdim=True)
             moments = self.conv2(F.gelu(self.conv1(_unit_cross_moments(groups, self.training))))

@@ -76,6 +76,8 @@ def begin_update(store: Store, dataset: Dataset, backbone: Backbone, wishes: Wis
     freed = files.size_on_disk(store.path) if earlier is None else 0
     files.require_free_space(store.path, needed + TABLE_BYTES_PER_IMAGE * len(dataset.items) - freed, SMALLER)
     _announce(store, catalog, missing)
+    if earlier and (gone := {i.content for i in earlier.dataset.items} - {i.content for i in dataset.items}):
+        log.info("Images deleted or edited: %s. Their rows stay until `mpcache compact`.", f"{len(gone):,}")
 
     if earlier is None:
         store.delete()
@@ -98,18 +100,18 @@ def _reusable_catalog(store: Store, wishes: Wishes) -> Catalog | None:
     """--force starts afresh, unless the same command left the cache unfinished: then it resumes."""
     if not store.path.exists() or (store.path.is_dir() and not any(store.path.iterdir())):
         return None
+    if not wishes.force:
+        return store.read_catalog()
+    fresh = _settings(store, wishes, None)
     try:
         earlier = store.read_catalog()
-        _settings(store, wishes, earlier)
-        if wishes.force:
-            row_files = RowFiles(store, earlier)
-            is_plain = None not in row_files.chunks.values()
-            return earlier if is_plain and (earlier.used_rows() & ~row_files.written()).any() else None
+        row_files = RowFiles(store, earlier)
     except MpcacheError:
-        if wishes.force:
-            return None
-        raise
-    return earlier
+        return None
+    is_same = (earlier.carving, earlier.views) == (fresh.carving, fresh.views)
+    if not is_same or earlier.layout.differences_from(fresh.layout) or None in row_files.chunks.values():
+        return None
+    return earlier if (earlier.used_rows() & ~row_files.written()).any() else None
 
 
 def _settings(store: Store, wishes: Wishes, earlier: Catalog | None) -> Catalog:
@@ -150,9 +152,9 @@ def _settings(store: Store, wishes: Wishes, earlier: Catalog | None) -> Catalog:
 
 
 def _is_unrelated(earlier: Catalog, dataset: Dataset) -> bool:
-    if earlier.dataset.root == dataset.root:
-        return False
-    return not any((item.content, 0) in earlier.row_of for item in dataset.items)
+    same_root = earlier.dataset.root == dataset.root
+    paths = {item.path for item in earlier.dataset.items} if same_root else set()
+    return not any(item.path in paths or (item.content, 0) in earlier.row_of for item in dataset.items)
 
 
 def _announce(store: Store, catalog: Catalog, missing: np.ndarray) -> None:

@@ -73,6 +73,8 @@ def evaluate(
 
 
 def _chosen_items(dataset: Dataset, split: str | None, source: StrPath) -> list[Item]:
+    if not dataset.items[0].split:
+        log.info("%s has no splits, so all its images count as test, even any that were trained on.", source)
     items = [item if item.split else item._replace(split="test") for item in dataset.items]
     if split is None:
         return [item for item in items if item.split != "train"] or items

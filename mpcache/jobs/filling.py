@@ -19,7 +19,7 @@ from mpcache.data.intensity import UsedRange, widest
 from mpcache.data.loader import Loader, Request, default_workers
 from mpcache.data.survey import refuse_skipped
 from mpcache.devices import backbone_batch_size
-from mpcache.errors import MpcacheError, require_at_least
+from mpcache.errors import require_at_least
 from mpcache.jobs.encoder import Encoder
 from mpcache.progress import progress
 from mpcache.ranks import Ranks
@@ -71,15 +71,7 @@ def fill_rows(
             filled.unreadable |= {asked[position].content: why for position, why in batch.failures.items()}
             filled.used_range = widest([filled.used_range, batch.used_range])
             if readable := [position for position in range(len(rows)) if position not in batch.failures]:
-                try:
-                    writer.submit(
-                        rows[readable], encoder.start(batch.pixels, [asked[p].path for p in readable])
-                    )
-                except torch.OutOfMemoryError:
-                    raise MpcacheError(
-                        f"{device} has too little memory for {batch_size} images at a time. "
-                        "Run the command again with a smaller --batch-size."
-                    ) from None
+                writer.submit(rows[readable], encoder.start(batch.pixels, [asked[p].path for p in readable]))
             advance(len(rows))
     return filled
 

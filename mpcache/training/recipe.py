@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from mpcache.errors import MpcacheError, require_at_least
 
 LEARNING_RATE = 1.5e-3
-EPOCHS = 10
+EPOCHS = 8
 FEWEST_STEPS = 150  # small datasets get more epochs,
 FEWEST_EPOCHS, ENOUGH_IMAGES_SEEN = 4, 2_000_000  # and very large ones fewer
 BATCH_SIZES = {0: 32, 4_000: 64, 16_000: 128, 64_000: 256}  # from this many training images on
-TOKEN_SHARE, FEWEST_TOKENS, MOST_TOKENS = 1 / 8, 32, 96
+TOKEN_SHARE, FEWEST_TOKENS, MOST_TOKENS = 1 / 12, 24, 96
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -55,7 +55,7 @@ class CachedSplit:
         summaries = cache.read_into("summary", self._rows.ravel(), cache.empty("summary", self._rows.size))
         self._summaries = torch.from_numpy(summaries).to(device)
         self._labels = torch.from_numpy(self.labels).to(device)
-        self._store = token_store(cache, self._rows, device, max_bytes) if with_tokens else None
+        self._store = token_store(cache, self._rows, device, ranks, max_bytes) if with_tokens else None
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from mpcache.cache.reader import Cache
+from mpcache.ranks import Ranks
 from mpcache.training.memory import free_host_memory, token_budget
 
 MAX_WINDOW_BYTES = 256 * 2**20
@@ -32,13 +33,19 @@ class TokenStore(Protocol):
     def open(self, windows: Iterable[np.ndarray]) -> Iterator[Gather]: ...
 
 
-def token_store(cache: Cache, rows: np.ndarray, device: torch.device, max_bytes: int | None) -> TokenStore:
+def token_store(
+    cache: Cache, rows: np.ndarray, device: torch.device, ranks: Ranks, max_bytes: int | None
+) -> TokenStore:
     """The fastest store that fits. `rows` are all that it will be asked for."""
     rows = np.unique(rows)
     budget = token_budget(device) if max_bytes is None else min(token_budget(device), max_bytes)
+    # Store and window size decide the shuffle, so ranks must agree on them, and runs should.
+    budget = min(ranks.gather(budget))
+    room = min(MAX_WINDOW_BYTES, budget // 3, *ranks.gather(free_host_memory() // 4))
+    window_bytes = 2 ** max(0, room.bit_length() - 1)
     if len(rows) * cache.layout.row_bytes > budget:
-        return Streamed(cache, device, budget)
-    return Mapped(cache, device) if device.type != "cuda" else Resident(cache, rows, device)
+        return Streamed(cache, device, window_bytes)
+    return Resident(cache, rows, device, window_bytes) if device.type == "cuda" else Mapped(cache, device)
 
 
 class Mapped:
@@ -67,10 +74,10 @@ class Resident:
 
     window_rows: int | None = None
 
-    def __init__(self, cache: Cache, rows: np.ndarray, device: torch.device) -> None:
+    def __init__(self, cache: Cache, rows: np.ndarray, device: torch.device, window_bytes: int) -> None:
         self.rows, self.device = rows, device
         self.stored = {name: _allocate(cache, name, len(rows), device) for name in _token_arrays(cache)}
-        source = Streamed(cache, device, token_budget(device) - len(rows) * cache.layout.row_bytes)
+        source = Streamed(cache, device, window_bytes)
         starts = range(0, len(rows), source.window_rows)
         windows = (rows[start : start + source.window_rows] for start in starts)
         for start, gather in zip(starts, source.open(windows), strict=True):
@@ -85,9 +92,8 @@ class Resident:
 class Streamed:
     """Threads read the next window while this one trains; on CUDA it then crosses on a second stream."""
 
-    def __init__(self, cache: Cache, device: torch.device, budget: int) -> None:
+    def __init__(self, cache: Cache, device: torch.device, window_bytes: int) -> None:
         self.cache, self.device = cache, device
-        window_bytes = min(MAX_WINDOW_BYTES, budget // 3, free_host_memory() // 4)
         self.window_rows = max(1, window_bytes // cache.layout.row_bytes)
         self._copies = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._buffers: deque[Stored] = deque([{}, {}])  # one is read into while the other is in use
@@ -103,6 +109,8 @@ class Streamed:
                 yield self._hand_over(*coming.result())
 
     def _load(self, rows: np.ndarray, readers: ThreadPoolExecutor) -> tuple[Stored, Tensor]:
+        if self._copies is not None:
+            torch.cuda.set_device(self._copies.device)  # a new thread starts on the first GPU
         distinct, positions = np.unique(rows, return_inverse=True)
         stored, share = self._next_buffer(len(distinct)), -(-len(distinct) // READERS)
         reads = [

@@ -31,8 +31,15 @@ def _json_object(ctx: click.Context, param: click.Parameter, text: str | None) -
 @click.option("--weights", metavar="FILE|none", help="Load these weights; `none` for random ones.")
 @click.option("--img-size", type=int, help="Side of the input in pixels.  [default: the backbone's]")
 @click.option("--backbone-args", metavar="JSON", callback=_json_object, help="For timm's constructor.")
-@click.option("--mean", type=options.Numbers(float), metavar="R,G,B", help="Replace the backbone's mean.")
-@click.option("--std", type=options.Numbers(float), metavar="R,G,B", help="Replace the backbone's std.")
+@click.option(
+    "--mean",
+    type=options.Numbers(float),
+    metavar="R,G,B",
+    help="For pixels from 0 to 1.  [default: the backbone's]",
+)
+@click.option(
+    "--std", type=options.Numbers(float), metavar="R,G,B", help="Goes with --mean.  [default: the backbone's]"
+)
 @click.option("--bands", type=options.Numbers(int), metavar="R,G,B", help="One or three bands, from 1.")
 @click.option(
     "--window",

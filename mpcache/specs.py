@@ -93,7 +93,9 @@ def to_json(spec: Any) -> Json:
     def plain(value: Any) -> Any:
         if isinstance(value, dict):
             return {name: plain(inner) for name, inner in value.items()}
-        return [plain(inner) for inner in value] if isinstance(value, tuple | list) else value
+        if isinstance(value, tuple | list):
+            return [plain(inner) for inner in value]
+        return value.item() if hasattr(value, "item") else value  # a NumPy number from the caller
 
     return plain(asdict(spec))
 

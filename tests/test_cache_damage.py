@@ -66,6 +66,18 @@ def test_a_truncated_file(filled, cli):
     assert_found_and_repaired(filled, paths[286:], tokens, cli)
 
 
+@pytest.mark.parametrize("sizes", [[10], [100], [10, 450]])
+def test_an_hdf5_file_survives_the_loss_of_its_last_byte_or_chunk(sizes, tmp_path):
+    for size in sizes:
+        mpcache.extract(tiny.class_folders(tmp_path / "data", size, size * 10), "c.h5", **tiny.OPTIONS)
+    path = tmp_path / "c.h5"
+    tokens = tiny.stock(path, "tokens")
+    for lost in (1, 256 * ROW_BYTES):
+        os.truncate(path, path.stat().st_size - lost)
+        assert "is truncated" in mpcache.verify(path, repair=True, device="cpu")["problems"][0]
+        assert tiny.relative_error(tiny.stock(path, "tokens"), tokens) < 1e-4
+
+
 def test_a_missing_chunk(filled, cli):
     paths, tokens = list(tiny.column(filled, "row")), tiny.stock(filled, "tokens")
     if filled.suffix == ".zarr":

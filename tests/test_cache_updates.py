@@ -3,6 +3,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tiny
 from hypothesis import HealthCheck, given, settings
@@ -146,6 +147,13 @@ def test_force_inherits_nothing_from_an_unfinished_cache(flat_images):
         mpcache.extract(flat_images, "c.h5", views=3, strict=True, **tiny.OPTIONS)
     mpcache.extract(flat_images, "c.h5", force=True, **tiny.OPTIONS)
     assert mpcache.info("c.h5")["views"] == 0
+
+
+def test_force_spares_a_run_inside_the_cache(flat_images):
+    mpcache.extract(flat_images, "c.zarr", seed=np.int64(1), **tiny.OPTIONS)
+    mpcache.probe("c.zarr", "c.zarr/run", epochs=np.int64(1), lr=np.array([1e-3, 2e-3]))
+    with pytest.raises(MpcacheError, match="holds run"):
+        mpcache.extract(flat_images, "c.zarr", force=True, **tiny.OPTIONS)
 
 
 @pytest.mark.parametrize("force", [False, True])

@@ -64,6 +64,13 @@ def test_hidden_files_are_ignored_and_odd_names_are_not(flat_images, cache_path)
     assert mpcache.extract(flat_images, cache_path, **tiny.OPTIONS)["reused"] == 34
 
 
+def test_a_class_behind_a_broken_link_is_named(flat_images):
+    (flat_images / "violet").symlink_to("unmounted")
+    assert mpcache.extract(flat_images, **tiny.OPTIONS)["skipped"] == [
+        {"path": "violet", "reason": "a broken link"}
+    ]
+
+
 def test_a_class_may_be_called_train(flat_images):
     (flat_images / "red").rename(flat_images / "train")
     assert mpcache.extract(flat_images, **tiny.OPTIONS)["classes"] == ["blue", "green", "train"]

@@ -34,6 +34,7 @@ SAVED_AS = {
     "split-names.csv": CLEAN.replace("train", "Training").replace(",val", ",VALIDATION"),
     "more-columns.csv": lines('9,{2},"two\nlines",x,{1},{0},', ",split,notes,category,label,image_path,"),
     "spaced.txt": lines('"{}"  "{}" {}', "path label split"),
+    "ids.csv": CLEAN.replace(".png", "").replace("path", "image_id"),
     "joined.csv": CLEAN + CLEAN,
     "lines.jsonl": "\n".join(json.dumps({"file": p, "label": y, "split": s}) + "\n" for p, y, s in ROWS),
 }
@@ -141,6 +142,12 @@ def test_a_group_never_straddles_a_carved_split(extract, tmp_path):
             sides[groups[path].lower()].add(split)
         assert all(len(found) == 1 for found in sides.values())
         assert 0.1 < result["splits"]["val"] / count < 0.3
+
+
+def test_slips_of_spreadsheets_and_a_single_group_are_reported(extract, caplog):
+    text = "path,label,site\nimg/a 1.png,1,x\nimg/b.png,1,x\nimg/c.png,1.0,x\nimg/d.png,#N/A,x\n"
+    assert "1.0, #N/A" in extract(text)["warnings"][0]
+    assert "--group-column none" in caplog.text
 
 
 def test_a_group_across_given_splits_is_reported(extract):

@@ -3,6 +3,7 @@ import shutil
 
 import numpy as np
 import pytest
+import tifffile
 import tiny
 
 import mpcache
@@ -30,6 +31,15 @@ def test_an_unreadable_image_is_named_and_shifts_no_prediction(run, flat_images)
     np.testing.assert_allclose(tiny.probabilities(result), tiny.probabilities(wanted), atol=1e-5)
     with pytest.raises(MpcacheError, match=r"0003-bad\.jpg"):
         mpcache.predict(run, flat_images, strict=True)
+
+
+def test_deep_images_that_the_models_rule_does_not_suit(model, tmp_path, caplog):
+    tifffile.imwrite("dim.tif", np.array([[7, 4000]], np.uint16))
+    tifffile.imwrite("kelvin.tif", np.array([[7, 4000]], np.float32))
+    result = mpcache.predict(model, tmp_path)
+    assert (len(result["predictions"]), len(result["skipped"])) == (1, 1)
+    assert "little of their type's range" in caplog.text
+    assert "kelvin.tif: its float values run from 7 to 4000" in caplog.text
 
 
 def test_runs_and_models_score_alike_on_images_and_caches(run, model, images, cache, cli):

@@ -1,13 +1,12 @@
 """Everything in a cache but its features: the layout, the image table, and what each row holds."""
 
 import json
-import os
 import sys
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Self
-from urllib.parse import quote, unquote_to_bytes
+from urllib.parse import quote, unquote
 
 import numpy as np
 import xxhash
@@ -164,8 +163,8 @@ def _escape(text: str) -> str:
     """Both formats store UTF-8, but a file name can be any bytes."""
     if text.isprintable() and not text.startswith(ESCAPED):
         return text
-    return ESCAPED + quote(os.fsencode(text))
+    return ESCAPED + quote(text, errors="surrogateescape")
 
 
 def _unescape(text: str) -> str:
-    return os.fsdecode(unquote_to_bytes(text.removeprefix(ESCAPED))) if text.startswith(ESCAPED) else text
+    return unquote(text.removeprefix(ESCAPED), errors="surrogateescape") if text.startswith(ESCAPED) else text

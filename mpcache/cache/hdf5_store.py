@@ -17,7 +17,7 @@ import numpy as np
 
 from mpcache import files
 from mpcache.cache.catalog import Catalog, Columns
-from mpcache.cache.layout import RowArray
+from mpcache.cache.layout import CHECKSUMS, RowArray
 from mpcache.cache.store import HEADER, TABLES, WEIGHTS, Chunk, Store
 from mpcache.cache.undo_journal import PAGE, DraftFile, journal_of, roll_back
 from mpcache.errors import MpcacheError
@@ -26,7 +26,7 @@ from mpcache.specs import Json
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
 END_ADDRESS = slice(28, 36)  # in superblock versions 2 and 3
 LIBRARY_VERSION = ("v110", "v110")  # the first with checksummed chunk indexes
-INDEX_BYTES_PER_CHUNK = 64
+SPACER_BYTES, CHUNKS_PER_SPACER = 60_000, 500  # an attribute this small counts as metadata
 
 
 class Hdf5Store(Store):
@@ -127,24 +127,22 @@ def _edit(path: Path, mode: str, catalog: Catalog, weights: bytes | None) -> Non
     old_size = path.stat().st_size
 
     def fill(draft: DraftFile) -> None:
-        new_chunks = []
         with h5py.File(
             draft,
             mode,
             libver=LIBRARY_VERSION,
             alignment_threshold=PAGE,
             alignment_interval=PAGE,
-            # Chunk indexes then lie together ahead of the rows, and survive the loss of the file's end.
-            meta_block_size=4 * PAGE + INDEX_BYTES_PER_CHUNK * chunks,
         ) as file:
             _write_tables(file, catalog, weights)
             for name, array in catalog.layout.arrays.items():
                 if name not in file:
                     _create_rows(file, name, array, catalog.layout.chunk_rows)
-            for name in catalog.layout.arrays:
-                known = len(_chunk_extents(file[name]))
-                file[name].resize(len(catalog.row_keys), axis=0)
-                new_chunks += _chunk_extents(file[name])[known:]
+            known = {name: len(_chunk_extents(file[name])) for name in catalog.layout.arrays}
+            with _room_for_indexes(file, chunks - known[CHECKSUMS]):
+                for name in known:
+                    file[name].resize(len(catalog.row_keys), axis=0)
+            new_chunks = [extent for name in known for extent in _chunk_extents(file[name])[known[name] :]]
         for offset, size in new_chunks:
             if offset < old_size:  # space that an old table has left is not blank
                 draft.seek(offset)
@@ -153,6 +151,23 @@ def _edit(path: Path, mode: str, catalog: Catalog, weights: bytes | None) -> Non
     with DraftFile(path, old_size) as draft:
         _shielded_from_ctrl_c(lambda: fill(draft))
         draft.commit()
+
+
+@contextmanager
+def _room_for_indexes(file: h5py.File, new_chunks: int) -> Iterator[None]:
+    """HDF5 puts a chunk's index entry after the chunk, where the loss of the file's last byte would take it.
+
+    It prefers freed metadata space, though. So make some ahead of the new chunks, fenced off from the end.
+    """
+    if new_chunks == 0:
+        yield
+        return
+    for number in range(1 + new_chunks // CHUNKS_PER_SPACER):
+        file.create_group(f"spacers/{number}").attrs["space"] = np.zeros(SPACER_BYTES, np.uint8)
+    file.create_dataset("fence", data=np.zeros(SPACER_BYTES, np.uint8))
+    del file["spacers"]
+    yield
+    del file["fence"]
 
 
 def _shielded_from_ctrl_c(work: Callable[[], None]) -> None:

@@ -39,7 +39,7 @@ class Store(ABC):
         try:
             header = self.read_header()
             if header is None:
-                raise MpcacheError(f"{self.path} is not an mpcache cache. Make one with `mpcache extract`.")
+                raise MpcacheError(f"{self.path} exists, but is not an mpcache cache. Give another name.")
             require_known_format(self.path, header)
             return Catalog.decode(self.path, header, self.read_columns())
         except (MpcacheError, PermissionError, MemoryError):

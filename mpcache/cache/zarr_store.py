@@ -14,9 +14,9 @@ import zarr
 
 from mpcache import files
 from mpcache.cache.catalog import Catalog, Columns
-from mpcache.cache.layout import RowArray
+from mpcache.cache.layout import CHECKSUMS, FEATURE_ARRAYS, RowArray
 from mpcache.cache.store import HEADER, TABLES, WEIGHTS, Chunk, Store
-from mpcache.errors import MpcacheError
+from mpcache.errors import MpcacheError, some_of
 from mpcache.specs import Json
 
 METADATA = "zarr.json"
@@ -106,6 +106,13 @@ class ZarrStore(Store):
         files.sync(self.path)
 
     def delete(self) -> None:
+        ours = {METADATA, CHECKSUMS, *FEATURE_ARRAYS, *TABLES, WEIGHTS.partition("/")[0]}
+        entries = self.path.iterdir() if self.path.is_dir() else []
+        if others := [entry.name for entry in entries if entry.name not in ours and entry.name[0] != "."]:
+            raise MpcacheError(
+                f"{self.path} holds {some_of(others)}, which is no part of a cache and would be deleted. "
+                "Move that away, or choose another output with -o."
+            )
         if self.path.is_dir() and any(self.path.iterdir()) and not (self.path / METADATA).exists():
             raise MpcacheError(f"{self.path} is a folder of other files. Choose another output with -o.")
         if self.path.exists():

@@ -6,6 +6,8 @@ from mpcache.data.dataset import Dataset, Item, sorted_labels
 from mpcache.data.splits import group_key
 from mpcache.errors import some_of
 
+SPREADSHEET_ERRORS = {"#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!"}
+
 
 def audit(dataset: Dataset) -> list[str]:
     items, warnings = dataset.items, []
@@ -21,10 +23,16 @@ def audit(dataset: Dataset) -> list[str]:
     trained = {item.label for item in items if item.split == "train"}
     if trained and (unseen := sorted_labels(item.label for item in items if item.label not in trained)):
         warnings.append(f"Classes with no training image cannot be learned: {some_of(unseen)}.")
-    if len(classes := dataset.classes) == 1:
+    classes = dataset.classes
+    if len(classes) == 1:
         warnings.append(
-            f"There is only one class, {classes[0]}. If the labels are in a table, give that as the source."
+            f"There is only one class, {classes[0]}. If the classes lie inside that folder, give it as the "
+            "source; if the labels are in a table, give the table."
         )
+    known = set(classes)
+    twice = [name for name in classes if name.endswith(".0") and name[:-2] in known]
+    if odd := twice + sorted(known & SPREADSHEET_ERRORS):
+        warnings.append(f"These classes look like a spreadsheet's slips, not like labels: {some_of(odd)}.")
     return warnings
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from mpcache.data.dataset import MAX_IMAGES, SPLIT_NAMES, Dataset, Item, Skipped
-from mpcache.data.formats import has_image_suffix, is_image
+from mpcache.data.formats import is_image
 from mpcache.errors import MpcacheError, some_of
 from mpcache.progress import log
 
@@ -26,7 +26,8 @@ def find_images(folder: Path, prefix: str = "", ancestors: tuple[Path, ...] = ()
         if entry.is_dir():
             if not entry.name.lower().endswith(".zarr"):  # a cache kept among its images
                 yield from find_images(folder / entry.name, f"{prefix}{entry.name}/", (*ancestors, real))
-        elif is_image(folder, entry.name) if entry.is_file() else has_image_suffix(entry.name):
+        elif is_image(folder, entry.name) if entry.is_file() else entry.is_symlink():
+            # A broken link may have been a whole class, so it is passed on to be reported.
             yield prefix + entry.name
 
 
@@ -49,7 +50,8 @@ def read_folders(root: Path) -> Dataset:
         if folders:
             dataset.items.append(Item(path, folders[0], split))
         else:
-            dataset.skipped.append(Skipped(path, "not in a class folder"))
+            reason = "not in a class folder" if (root / path).exists() else "a broken link"
+            dataset.skipped.append(Skipped(path, reason))
     if not dataset.items:
         raise MpcacheError(
             f"{root} has no class folders with images. Put each class's images in a folder of its own, "

@@ -13,9 +13,12 @@ FLOAT_OVERSHOOT = 0.05  # resampling leaves values a little outside 0 to 1
 
 
 class UsedRange(NamedTuple):
-    low: float
+    """Of deep images that were mapped without a window."""
+
+    images: int
+    narrow_images: int
+    low: float  # of the narrow ones
     high: float
-    full_span: float
 
 
 def to_eight_bits(
@@ -30,10 +33,12 @@ def to_eight_bits(
         window = (0, 1) if is_float else (np.iinfo(values.dtype).min, np.iinfo(values.dtype).max)
         known = values[np.isfinite(values)] if is_float else values
         if known.size:
-            used = UsedRange(float(known.min()), float(known.max()), float(window[1] - window[0]))
-            if is_float and (used.low < -FLOAT_OVERSHOOT or used.high > 1 + FLOAT_OVERSHOOT):
+            least, most = float(known.min()), float(known.max())
+            is_narrow = most - least <= LITTLE_OF_THE_RANGE * (window[1] - window[0])
+            used = UsedRange(1, 1, least, most) if is_narrow else UsedRange(1, 0, np.inf, -np.inf)
+            if is_float and (least < -FLOAT_OVERSHOOT or most > 1 + FLOAT_OVERSHOOT):
                 raise MpcacheError(
-                    f"its float values run from {used.low:g} to {used.high:g}, outside 0 to 1. "
+                    f"its float values run from {least:g} to {most:g}, outside 0 to 1. "
                     "When extracting, give the values for black and white with --window LOW,HIGH."
                 )
     low, high = window
@@ -45,14 +50,14 @@ def widest(ranges: Iterable[UsedRange | None]) -> UsedRange | None:
     known = [used for used in ranges if used]
     if not known:
         return None
-    lows, highs, spans = zip(*known, strict=True)
-    return UsedRange(min(lows), max(highs), max(spans))
+    images, narrow_images, lows, highs = zip(*known, strict=True)
+    return UsedRange(sum(images), sum(narrow_images), min(lows), max(highs))
 
 
 def warn_if_narrow(used: UsedRange | None) -> None:
-    if used and used.high - used.low <= LITTLE_OF_THE_RANGE * used.full_span:
+    if used and used.narrow_images >= used.images / 2:
         log.warning(
-            "The 16-bit or float images use only the values %g to %g, so at 8 bits they have little "
-            "contrast. Extract them with a window, such as --window %g,%g.",
-            *(used.low, used.high) * 2,
+            "%d of %d 16-bit or float images use little of their type's range, so at 8 bits they have little "
+            "contrast. For such images, extract with a window, such as --window %g,%g.",
+            *(used.narrow_images, used.images, used.low, used.high),
         )

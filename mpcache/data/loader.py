@@ -44,6 +44,7 @@ class Loader(NamedTuple):
     preprocessing: Preprocessing
     view_seed: int = 0
     flip: bool = True
+    rule_is_fixed: bool = False  # by a trained model: an image that needs another rule is then just skipped
 
     def load(self, requests: Sequence[Request]) -> Batch:
         side = self.preprocessing.crop
@@ -54,8 +55,10 @@ class Loader(NamedTuple):
             try:
                 pixels[position - len(failures)], used_range = self._load_one(request)
                 ranges.append(used_range)
-            except UnreadableImageError as error:
-                failures[position] = str(error)
+            except MpcacheError as error:
+                if not (self.rule_is_fixed or isinstance(error, UnreadableImageError)):
+                    raise
+                failures[position] = str(error).removeprefix(f"{self.root / request.path}: ").rstrip(".")
         return Batch(pixels[: len(requests) - len(failures)], failures, widest(ranges))
 
     def load_ahead(self, batches: Iterable[Sequence[Request]], workers: int) -> Generator[Batch, None, None]:

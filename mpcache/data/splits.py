@@ -104,4 +104,9 @@ def _choose_validation(pool: list[Item], carving: Carving, earlier: list[Item]) 
             take_if_training_remains(unit)
     if not chosen:  # a few large groups: one that overshoots is better than no validation
         any(take_if_training_remains(unit) for unit in sorted(new, key=len))
+    if pool and not chosen:
+        log.warning(
+            "No validation split can be carved: each class lies in one image or one group. "
+            "If a table's group column is not meant as one, give --group-column none."
+        )
     return chosen

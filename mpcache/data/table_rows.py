@@ -11,6 +11,7 @@ from pathlib import Path
 from mpcache.data.dataset import SPLIT_NAMES
 from mpcache.data.formats import has_image_suffix
 from mpcache.errors import MpcacheError, some_of
+from mpcache.progress import log
 
 MAX_TABLE_BYTES = 4_000_000_000
 MAX_LINE_LENGTH = 1_000_000
@@ -149,6 +150,9 @@ def _separated_records(
     try:
         header = [cell.strip() for cell in next(reader)]
         positions = {role: header.index(name) for role, name in columns.locate(table, header).items()}
+        used = ", ".join(f"{header[position]} as {role}" for role, position in positions.items())
+        unused = [name for position, name in enumerate(header) if name and position not in positions.values()]
+        log.info("Columns: %s.%s", used, f" Not used: {some_of(unused)}." if unused else "")
         width = max(position for position, name in enumerate(header) if name) + 1
         previous = reader.line_num
         for row in reader:

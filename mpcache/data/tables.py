@@ -7,9 +7,12 @@ import unicodedata
 from pathlib import Path
 
 from mpcache.data.dataset import MAX_CLASSES, MAX_IMAGES, SPLIT_NAMES, Dataset, Item, Skipped
+from mpcache.data.formats import has_image_suffix
 from mpcache.data.table_rows import Columns, read_records
-from mpcache.errors import MpcacheError
+from mpcache.errors import MpcacheError, some_of
 from mpcache.progress import log
+
+USUAL_SUFFIXES = (".jpg", ".JPG", ".jpeg", ".JPEG", ".png", ".PNG", ".tif", ".tiff", ".webp", ".bmp")
 
 
 def read_table(table: Path, root: Path, columns: Columns) -> Dataset:
@@ -61,8 +64,13 @@ def _normal_path(path: str) -> str:
 
 
 def _with_name_on_disk(root: Path, item: Item) -> Item:
-    """macOS decomposes accents in file names, and most editors compose them."""
-    if item.path.isascii():
+    """macOS decomposes accents in file names and most editors compose them; tables of ids omit suffixes."""
+    has_suffix = has_image_suffix(item.path)
+    if (item.path.isascii() and has_suffix) or os.path.exists(root / item.path):
         return item
-    forms = [item.path, unicodedata.normalize("NFC", item.path), unicodedata.normalize("NFD", item.path)]
-    return item._replace(path=next((form for form in forms if os.path.exists(root / form)), item.path))
+    forms = {unicodedata.normalize(form, item.path) for form in ("NFC", "NFD")}
+    names = [form + suffix for form in forms for suffix in ([""] if has_suffix else USUAL_SUFFIXES)]
+    found = [name for name in sorted(names) if os.path.exists(root / name)]
+    if len({os.path.splitext(name)[1].lower() for name in found}) > 1:
+        raise MpcacheError(f"{item.path} could be any of {some_of(found)}. Add the suffix in the table.")
+    return item._replace(path=found[0]) if found else item

@@ -119,7 +119,7 @@ def _settings(store: Store, wishes: Wishes, earlier: Catalog | None) -> Catalog:
     carving, views = (earlier.carving, earlier.views) if earlier else (Carving(), Views())
     carving = Carving(
         fraction=carving.fraction if wishes.val_fraction is None else float(wishes.val_fraction),
-        seed=carving.seed if wishes.seed is None else wishes.seed,
+        seed=carving.seed if wishes.seed is None else int(wishes.seed),
     )
     views = Views(
         count=views.count if wishes.views is None else wishes.views,

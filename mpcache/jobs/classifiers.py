@@ -8,7 +8,10 @@ from typing import Protocol
 import numpy as np
 
 from mpcache.data.dataset import Skipped
+from mpcache.data.formats import has_image_suffix
+from mpcache.data.intensity import warn_if_narrow, widest
 from mpcache.data.loader import Loader, Request, default_workers
+from mpcache.errors import MpcacheError
 from mpcache.progress import progress
 from mpcache.specs import BackboneSpec
 
@@ -28,6 +31,8 @@ class Classifier(Protocol):
 
 
 def open_classifier(path: Path, device: str, precision: str) -> Classifier:
+    if has_image_suffix(path.name):
+        raise MpcacheError(f"{path} is an image. Give the run or the ONNX file first, and then the images.")
     if path.suffix.lower() == ".onnx" or path.is_file():
         from mpcache.jobs.onnx_classifier import OnnxClassifier
 
@@ -43,7 +48,8 @@ def classify_files(
     """Positions among the requests, with their logits. Unreadable files are added to `skipped`."""
     batch_size = 64 if classifier.accelerated else 8
     starts = range(0, len(requests), batch_size)
-    loader = Loader(root, classifier.backbone.preprocessing)
+    loader = Loader(root, classifier.backbone.preprocessing, rule_is_fixed=True)
+    used_range = None
     batches = (requests[start : start + batch_size] for start in starts)
     with (
         closing(loader.load_ahead(batches, default_workers(classifier.accelerated))) as loaded,
@@ -54,4 +60,6 @@ def classify_files(
             skipped += [Skipped(requests[start + offset].path, why) for offset, why in batch.failures.items()]
             if readable := [start + offset for offset in range(count) if offset not in batch.failures]:
                 yield readable, classifier.from_pixels(batch.pixels)
+            used_range = widest([used_range, batch.used_range])
             advance(count)
+    warn_if_narrow(used_range)

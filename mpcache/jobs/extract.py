@@ -1,5 +1,6 @@
 """Images → cache."""
 
+import operator
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -73,7 +74,7 @@ def extract(
     choice = BackboneChoice(
         name=str(backbone),
         weights=None if weights is None else str(weights),
-        img_size=img_size,
+        img_size=None if img_size is None else operator.index(img_size),
         arguments=backbone_args or {},
         mean=None if mean is None else tuple(map(float, mean)),
         std=None if std is None else tuple(map(float, std)),

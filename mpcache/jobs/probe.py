@@ -1,10 +1,12 @@
 """Cache → run."""
 
+import operator
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from mpcache import files
@@ -51,8 +53,8 @@ def probe(
     require_choice("head", head, HEADS)
     require_choice("precision", precision, ("auto", "fp32", "bf16"))
     require_at_least(0, max_memory=max_memory)
-    require_seed(seed)
-    rates = None if lr is None else tuple(lr) if isinstance(lr, Sequence) else (lr,)
+    require_seed(seed := operator.index(seed))
+    rates = None if lr is None else tuple(map(float, np.atleast_1d(lr)))
     overrides = Overrides(
         epochs=epochs, batch_size=batch_size, learning_rates=rates, train_tokens=train_tokens
     )

@@ -11,7 +11,7 @@ SEEDS = (0, 1, 2)
 
 
 def main(caches: list[str]) -> None:
-    print("| Cache | MB | Linear | MP, mean (seeds) | Linear share | MP, s |\n|---|---|---|---|---|---|")
+    print("| Cache | MB | Linear | MP, mean (seeds) | Linear share |\n|---|---|---|---|---|")
     for cache in caches:
         with tempfile.TemporaryDirectory() as scratch:
             linear = mpcache.probe(cache, Path(scratch, "linear"), head="linear")  # it has no randomness
@@ -23,7 +23,6 @@ def main(caches: list[str]) -> None:
             f"{100 * linear['metrics']['test']['top1']:.1f}",
             f"{statistics.mean(top1):.1f} ({', '.join(f'{value:.1f}' for value in top1)})",
             f"{statistics.mean(run['choices']['linear_share'] for run in runs):.1f}",
-            f"{statistics.median(run['seconds']['train'] for run in runs):.1f}",
         ]
         print(f"| {' | '.join(cells)} |", flush=True)
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from mpcache.training.sources import CachedSplit
 
 from benchmarks.harness import Bench
 from mpcache.cache.formats import store_at
@@ -12,7 +13,6 @@ from mpcache.cache.row_files import RowFiles
 from mpcache.data.dataset import Dataset, Item
 from mpcache.ranks import Ranks
 from mpcache.specs import FeatureShape
-from mpcache.training.sources import CachedSplit
 
 SHAPE = FeatureShape(summary_width=768, tokens=196, token_width=768)
 IMAGES, CLASSES = 6000, 100

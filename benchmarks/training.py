@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import timm
 import torch
+from mpcache.training.sources import CachedSplit
 
 import mpcache
 from benchmarks import synthetic
@@ -20,7 +21,6 @@ from mpcache.ranks import Ranks
 from mpcache.training.loop import train
 from mpcache.training.metrics import class_indices
 from mpcache.training.recipe import Overrides
-from mpcache.training.sources import CachedSplit
 
 PLAIN_BATCH, PLAIN_EPOCHS = 64, 20
 

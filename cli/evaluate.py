@@ -11,7 +11,7 @@ from mpcache.cli.output import metrics_table, show
 @click.argument("model")
 @click.argument("source", metavar="SOURCE|CACHE")
 @click.option("--split", type=click.Choice(["train", "val", "test"]), help="[default: val and test]")
-@options.label_table
+@options.label_table()
 @options.device()
 @options.precision("fp32")
 @options.strict

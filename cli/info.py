@@ -4,7 +4,7 @@ import click
 
 import mpcache
 from mpcache.cli import options
-from mpcache.cli.output import metrics_table, next_step, show
+from mpcache.cli.output import metrics_table, model_name, next_step, show
 from mpcache.errors import some_of
 from mpcache.specs import Json
 
@@ -29,9 +29,10 @@ def describe(result: Json) -> Iterator[str]:
         result["kind"]: f"{result['path']}, {result['bytes'] / 1e6:,.1f} MB",
         "backbone": f"{backbone['name']} ({backbone['origin']} weights {backbone['weights_hash'][:12]})",
         "input": "resize {resize} ({resize_mode}, {interpolation}), crop {crop}".format(**rule),
+        "task": result["task"],
         "classes": f"{len(result['classes']):,}: {some_of(result['classes'])}",
     }
-    facts |= _cache_facts(result) if result["kind"] == "cache" else {"head": result["head"]}
+    facts |= _cache_facts(result) if result["kind"] == "cache" else {"head": model_name(result)}
     yield from (f"{name:<10}{value}" for name, value in facts.items())
     yield from metrics_table(result.get("metrics", {}))
     yield from (f"Warning: {warning}" for warning in result.get("warnings", []))

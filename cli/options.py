@@ -1,9 +1,12 @@
 """Options that several commands share."""
 
+import json
 from collections.abc import Callable
 from typing import Any
 
 import click
+
+from mpcache.specs import DEFAULT_BACKBONE, TASKS, Json
 
 Decorator = Callable[[Any], Any]
 
@@ -36,7 +39,8 @@ def output(help: str) -> Decorator:
     return click.option("-o", "--output", metavar="PATH", help=help)
 
 
-def precision(default: str, choices: tuple[str, ...] = ("auto", "fp32", "bf16", "fp16")) -> Decorator:
+def precision(default: str) -> Decorator:
+    choices = ("auto", "fp32", "bf16", "fp16")
     help = "Of the computation; auto takes a 16-bit type where the hardware is fast at it."
     return click.option(
         "--precision", type=click.Choice(choices), default=default, show_default=True, help=help
@@ -55,16 +59,89 @@ def column(role: str) -> Decorator:
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
 force = click.option("--force", is_flag=True, help="Replace an existing output.")
 strict = click.option("--strict", is_flag=True, help="Stop at an unreadable image instead of skipping it.")
-label_table = together(
-    click.option("--root", metavar="FOLDER", help="Where a table's paths start.  [default: its folder]"),
-    click.option(
-        "--label-case",
-        type=click.Choice(["error", "merge", "keep"]),
-        default="error",
-        show_default=True,
-        help="What to do with labels that differ only in letter case.",
-    ),
-    column("path"),
-    column("label"),
-    column("split"),
+workers = click.option("--workers", type=int, help="Processes that decode images.  [default: by cores]")
+val_fraction = click.option(
+    "--val-fraction", type=float, help="Share carved off if there is no val split.  [default: 0.2]"
 )
+
+
+def switch(name: str, help: str) -> Decorator:
+    """A flag that is None unless it is given."""
+    return click.option(name, is_flag=True, default=None, help=help)
+
+
+def label_table(
+    root_help: str = "Where a table's paths start.  [default: its folder]", *, preset: bool = True
+) -> Decorator:
+    """Without `preset`, options default to None, so that the job can tell whether they were given."""
+    return together(
+        click.option("--root", metavar="FOLDER", help=root_help),
+        click.option(
+            "--label-case",
+            type=click.Choice(["error", "merge", "keep"]),
+            default="error" if preset else None,
+            help="What to do with labels that differ only in letter case.  [default: error]",
+        ),
+        column("path"),
+        click.option(
+            "--label-column",
+            metavar="NAME[,NAME...]",
+            help="A table's label column; or several, of 0 and 1 (multilabel) or numbers (regression).",
+        ),
+        click.option(
+            "--label-separator",
+            metavar="TEXT",
+            help="Between the labels in one cell.  [default: ; or | or ,]",
+        ),
+        column("split"),
+    )
+
+
+def task(*, preset: bool) -> Decorator:
+    return click.option(
+        "--task",
+        type=click.Choice(TASKS),
+        default=TASKS[0] if preset else None,
+        help="What a table's labels are.  [default: classification]",
+    )
+
+
+def backbone(*, preset: bool) -> Decorator:
+    own = "[default: the backbone's]"
+    return together(
+        click.option(
+            "--backbone",
+            metavar="NAME",
+            default=DEFAULT_BACKBONE if preset else None,
+            help="A timm name, or a Transformers ViT or DINOv2 on the Hub or in a folder.  "
+            f"[default: {DEFAULT_BACKBONE}]",
+        ),
+        click.option("--weights", metavar="FILE|none", help="Load these weights; `none` for random ones."),
+        click.option("--img-size", type=int, help=f"Side of the input in pixels.  {own}"),
+        click.option(
+            "--backbone-args", metavar="JSON", callback=_json_object, help="For timm's constructor."
+        ),
+        click.option("--mean", type=Numbers(float), metavar="R,G,B", help=f"For pixels from 0 to 1.  {own}"),
+        click.option("--std", type=Numbers(float), metavar="R,G,B", help=f"Goes with --mean.  {own}"),
+        click.option("--bands", type=Numbers(int), metavar="R,G,B", help="One or three bands, from 1."),
+        click.option(
+            "--window",
+            type=Numbers(float),
+            metavar="LOW,HIGH",
+            help="Black and white in 16-bit or float images.",
+        ),
+        click.option(
+            "--pool",
+            type=int,
+            default=1 if preset else None,
+            metavar="K",
+            help="Average K by K tokens into one.",
+        ),
+    )
+
+
+def _json_object(ctx: click.Context, param: click.Parameter, text: str | None) -> Json | None:
+    try:
+        return None if text is None else {**json.loads(text)}
+    except (TypeError, ValueError):
+        raise click.BadParameter("""it must be a JSON object, such as '{"depth": 6}'.""") from None

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable, Iterator
 
 import click
 
+from mpcache.figures import TITLES, figure_text
 from mpcache.specs import Json
 
-METRIC_TITLES = {"top1": "top-1", "top5": "top-5", "balanced_accuracy": "balanced"}
 DIRECTION_CONTROLS = set("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")
 
 
@@ -47,8 +47,13 @@ def next_step(*words: str) -> str:
     return f"Next: mpcache {shlex.join(words)}"
 
 
+def model_name(result: Json) -> str:
+    return f"{result['head']} with {result['tuning']}" if result["tuning"] else result["head"]
+
+
 def metrics_table(metrics: Json) -> Iterator[str]:
+    names = [name for name in TITLES if any(name in figures for figures in metrics.values())]
     if metrics:
-        yield "split" + "".join(f"{title:>10}" for title in METRIC_TITLES.values())
+        yield "split" + "".join(f"{TITLES[name]:>10}" for name in names)
     for split, figures in metrics.items():
-        yield f"{split:<5}" + "".join(f"{figures[name]:>10.1%}" for name in METRIC_TITLES)
+        yield f"{split:<5}" + "".join(f"{figure_text(name, figures.get(name)):>10}" for name in names)

@@ -12,7 +12,9 @@ from mpcache.specs import Json
 @click.command("predict")
 @click.argument("model")
 @click.argument("images", metavar="IMAGE|FOLDER...", nargs=-1, required=True)
-@click.option("--top-k", type=int, metavar="K", help="Classes to give.  [default: 1; with --json, all]")
+@click.option(
+    "--top-k", type=int, metavar="K", help="Classes to give.  [default: the predicted; with --json, all]"
+)
 @options.device()
 @options.precision("fp32")
 @options.strict
@@ -27,12 +29,15 @@ def command(as_json: bool, top_k: int | None, **arguments: Any) -> None:
       mpcache predict model.onnx photo.jpg --top-k 3
       mpcache predict run inbox/ --json > predictions.json
     """
-    if top_k is None and not as_json:
-        top_k = 1
-    show(mpcache.predict(top_k=top_k, **arguments), as_json, describe)
+    show(mpcache.predict(top_k=top_k, **arguments), as_json, lambda result: describe(result, top_k))
 
 
-def describe(result: Json) -> Iterator[str]:
+def describe(result: Json, top_k: int | None) -> Iterator[str]:
     for prediction in result["predictions"]:
-        shares = (f"{label} {share:.1%}" for label, share in prediction["probabilities"].items())
-        yield f"{prediction['path']}  {', '.join(shares)}"
+        if "values" in prediction:
+            parts = [f"{name} {value:.6g}" for name, value in prediction["values"].items()]
+        else:
+            shares = prediction["probabilities"]
+            names = list(shares)[:top_k] if top_k else prediction.get("labels", [prediction.get("label")])
+            parts = [f"{name} {shares[name]:.1%}" for name in names]
+        yield f"{prediction['path']}  {', '.join(parts) or '(no label)'}"

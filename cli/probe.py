@@ -4,42 +4,49 @@ from typing import Any
 import click
 
 import mpcache
-from mpcache.cli import options
+from mpcache.cli import options, training_options
 from mpcache.cli.launch import spread_over_gpus
-from mpcache.cli.output import metrics_table, next_step, show
+from mpcache.cli.output import metrics_table, model_name, next_step, show
+from mpcache.cli.sections import SectionedCommand, section
+from mpcache.figures import TITLES, figure_text
 from mpcache.specs import Json
 
 
-@click.command("probe")
-@click.argument("source", metavar="CACHE")
-@options.output("The run's folder.  [default: CACHE's name and the head's]")
-@click.option("--head", metavar="NAME", default="mp", show_default=True, help="mp or linear.")
-@click.option(
-    "--centring",
-    type=click.Choice(["tokens", "scalar"]),
-    help="How MP centres its moments; scalar is the paper's.  [default: tokens]",
-)
-@click.option("--mix/--no-mix", default=True, help="Mix a linear probe into MP as validation advises.")
-@click.option("--epochs", type=int, help="[default: by the number of images]")
-@click.option("--lr", type=options.Numbers(float), metavar="X[,Y...]", help="Of several, the best is kept.")
-@click.option("--batch-size", type=int, help="Over all ranks.  [default: by the number of images]")
-@click.option("--train-tokens", type=int, metavar="N", help="Tokens drawn from each image in a step.")
-@click.option("--seed", type=int, default=0, show_default=True, help="The same seed gives the same run.")
+@click.command("probe", cls=SectionedCommand)
+@click.argument("source", metavar="CACHE|SOURCE")
+@options.output("The run's folder.  [default: the input's name and the head's]")
 @options.device("auto, cpu, cuda, cuda:N, cuda:all or mps.")
-@options.precision("auto", ("auto", "fp32", "bf16"))
-@click.option("--max-memory", type=float, metavar="GB", help="Stream tokens that need more.  [default: free]")
+@options.precision("auto")
+@training_options.max_memory
+@options.workers
 @options.force
 @options.as_json
+@training_options.head
+@training_options.training
+@training_options.tuning
+@training_options.augmentation
+@section(
+    "Without a cache, as for extract",
+    options.backbone(preset=False),
+    options.task(preset=False),
+    options.label_table("Where a table's paths start, or where a cache's images are now.", preset=False),
+    options.column("group"),
+    options.val_fraction,
+    options.strict,
+)
 def command(as_json: bool, device: str, **arguments: Any) -> None:
-    """Train a head on a cache.
+    """Train a head, and perhaps tune the backbone.
 
-    Every choice is made on the validation split; the test split is only scored.
+    A head trains on a cache in seconds. With a tuning, or with images in place of a cache, training is
+    live; if it is stopped, the same command resumes it. Every choice is made on the validation split;
+    the test split is only scored.
 
     \b
     Examples:
       mpcache probe photos.zarr
-      mpcache probe photos.zarr -o linear-run --head linear
       mpcache probe photos.zarr -o run --lr 1e-3,3e-3,1e-2 --epochs 30
+      mpcache probe photos.zarr --head mp+
+      mpcache probe photos/ --backbone convnext_tiny --head linear --tune ssf
     """
     device = spread_over_gpus(device)
     show(mpcache.probe(device=device, **arguments), as_json, describe)
@@ -47,8 +54,26 @@ def command(as_json: bool, device: str, **arguments: Any) -> None:
 
 def describe(result: Json) -> Iterator[str]:
     yield from metrics_table(result["metrics"])
+    if cached := result["cached"]:
+        name, before = next(iter(cached["metrics"]["val"].items()))
+        yield (
+            f"Validation {TITLES[name]}: {figure_text(name, result['metrics']['val'][name])} tuned, "
+            f"{figure_text(name, before)} for {result['head']} on the cache, in {cached['seconds']:.1f} s."
+        )
+    if pruning := result["pruning"]:
+        yield (
+            f"Pruned {pruning['share']:.1%} of the visual prompts: {pruning['tokens']} tokens, and "
+            f"{pruning['segments']} segments of each other one. "
+            f"{pruning['parameters_left']:,} parameters are left."
+        )
+    if (calibration := result["calibration"]) and calibration["error"]:
+        split, error = list(calibration["error"].items())[-1]
+        yield (
+            f"Calibration error on {split}: {error['before']:.1%} before and {error['after']:.1%} after a "
+            f"temperature of {calibration['temperature']:.3g}."
+        )
     yield (
-        f"Wrote {result['run']}: the {result['head']} head, {result['trainable_parameters']:,} parameters, "
+        f"Wrote {result['run']}: {model_name(result)}, {result['trainable_parameters']:,} parameters, "
         f"trained in {result['seconds']['train']:.1f} s."
     )
     yield next_step("export-onnx", result["run"])

@@ -11,28 +11,30 @@ import torch
 from onnxscript import ir
 from torch import Tensor, nn
 
-from mpcache.backbones.backbone import Backbone
 from mpcache.errors import MpcacheError
-from mpcache.export.metadata import OUTPUTS, Metadata
+from mpcache.export.metadata import Metadata, output_names
 from mpcache.features import Features
-from mpcache.heads.head import Head
+from mpcache.heads.head import Served
+from mpcache.specs import MULTILABEL, REGRESSION
 
 MAX_INLINE_BYTES = 2_000_000_000  # protobuf's limit is 2 GiB, and the graph needs room too
 EXPORTER_LOGGERS = ("torch.onnx", "torch.export", "onnxscript", "onnx_ir")
 
 
 class Deployed(nn.Module):
-    """Images in, or features if there is no backbone; float32 logits and probabilities out."""
+    """Images in, or features if there is no backbone; float32 logits and probabilities out, or values."""
 
-    def __init__(self, backbone: Backbone | None, head: Head) -> None:
+    def __init__(self, backbone: nn.Module | None, head: Served, task: str) -> None:
         super().__init__()
-        self.backbone, self.head = backbone, head
+        self.backbone, self.head, self.task = backbone, head, task
         self.eval()
 
-    def forward(self, *inputs: Tensor) -> tuple[Tensor, Tensor]:
-        summary, tokens = self.backbone(*inputs) if self.backbone else inputs
-        logits = self.head(Features(summary.float(), tokens.float()))
-        return logits, logits.softmax(dim=1)
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        features = self.backbone(*inputs) if self.backbone else Features(*inputs)
+        outputs = self.head(features.in_float32())
+        if self.task == REGRESSION:
+            return (outputs,)
+        return outputs, outputs.sigmoid() if self.task == MULTILABEL else outputs.softmax(dim=1)
 
     def in_half_precision(self) -> "Deployed":
         """The head's norms and moments stay in float32, where their sums of squares are safe."""
@@ -65,7 +67,7 @@ def write_graph(
                 model,
                 tuple(example.values()),
                 input_names=list(example),
-                output_names=list(OUTPUTS),
+                output_names=output_names(metadata.task),
                 opset_version=opset,
                 dynamic_shapes=(tuple({0: "batch"} for _ in example),),
                 dynamo=True,

@@ -4,20 +4,25 @@ import json
 from dataclasses import dataclass
 from typing import Self
 
-from mpcache.specs import BackboneSpec, Preprocessing, to_json
+from mpcache.specs import REGRESSION, BackboneSpec, Preprocessing, to_json
 from mpcache.version import __version__
 
 IMAGES = "images"
 FEATURES = ("summary", "tokens")
-OUTPUTS = ("logits", "probabilities")
+
+
+def output_names(task: str) -> list[str]:
+    return ["values"] if task == REGRESSION else ["logits", "probabilities"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Metadata:
+    task: str
     classes: list[str]
     backbone: BackboneSpec
     head: str
     reads_tokens: bool
+    tuning: str | None
 
     @property
     def preprocessing(self) -> Preprocessing:
@@ -28,7 +33,8 @@ class Metadata:
         values = {
             "classes": self.classes,
             "preprocessing": backbone.pop("preprocessing"),
-            "task": "classification",
+            "task": self.task,
+            "tuning": self.tuning,
             "mpcache_version": __version__,
             "backbone": backbone,
             "head": {"name": self.head, "reads_tokens": self.reads_tokens},
@@ -37,8 +43,15 @@ class Metadata:
 
     @classmethod
     def decode(cls, properties: dict[str, str]) -> Self:
-        classes, preprocessing, backbone, head = (
-            json.loads(properties[name]) for name in ("classes", "preprocessing", "backbone", "head")
+        names = ("task", "classes", "preprocessing", "backbone", "head", "tuning")
+        task, classes, preprocessing, backbone, head, tuning = (
+            json.loads(properties[name]) for name in names
         )
-        spec = BackboneSpec.from_json(backbone | {"preprocessing": preprocessing})
-        return cls(classes=classes, backbone=spec, head=head["name"], reads_tokens=head["reads_tokens"])
+        return cls(
+            task=task,
+            classes=classes,
+            backbone=BackboneSpec.from_json(backbone | {"preprocessing": preprocessing}),
+            head=head["name"],
+            reads_tokens=head["reads_tokens"],
+            tuning=tuning,
+        )

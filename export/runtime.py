@@ -12,7 +12,7 @@ import numpy as np
 import onnxruntime
 
 from mpcache.errors import MpcacheError
-from mpcache.export.metadata import IMAGES, OUTPUTS, Metadata
+from mpcache.export.metadata import IMAGES, Metadata, output_names
 from mpcache.progress import log
 
 CPU, CUDA, TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
@@ -52,8 +52,10 @@ class OnnxModel:
         return IMAGES in self.inputs
 
     def run(self, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
-        """Logits and probabilities."""
-        return self._session.run(OUTPUTS, {name: inputs[name] for name in self.inputs})
+        """Logits and probabilities, or a regression's values."""
+        return self._session.run(
+            output_names(self.metadata.task), {name: inputs[name] for name in self.inputs}
+        )
 
 
 def require_device(device: str) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from mpcache.errors import MpcacheError
 from mpcache.export.graph import Deployed
 from mpcache.export.runtime import OnnxModel
-from mpcache.specs import Json
+from mpcache.specs import CLASSIFICATION, REGRESSION, Json
 
 BATCH_SIZES = (1, 3, 8)
 TOLERANCE, FP16_TOLERANCE = 1e-3, 2e-2
@@ -21,32 +21,34 @@ TIMED_RUNS = 3
 def check_export(path: Path, model: Deployed, inputs: dict[str, Tensor], *, fp16: bool, device: str) -> Json:
     """`inputs` holds as many examples as the largest batch."""
     with torch.inference_mode():
-        logits, probabilities = (output.numpy() for output in model(*inputs.values()))
+        wanted = [output.numpy() for output in model(*inputs.values())]
+    # A regression's values are compared in standard deviations of their targets.
+    what, unit = ("values", model.head.scale.numpy()) if model.task == REGRESSION else ("probabilities", 1)
     exported = OnnxModel(path, device)
-    logit_gaps, probability_gaps, agreements, latency = [], [], [], {}
+    logit_gaps, gaps, agreements, latency = [], [], [], {}
     for size in BATCH_SIZES:
         batch = {name: np.ascontiguousarray(values[-size:].numpy()) for name, values in inputs.items()}
         try:
-            found_logits, found_probabilities = exported.run(batch)
+            found = exported.run(batch)
         except Exception as error:  # onnxruntime's exceptions share no base class
             raise MpcacheError(
                 f"The self-check failed at batch {size}, so nothing was written: {error}"
             ) from None
-        logit_gaps.append(np.abs(found_logits - logits[-size:]).max())
-        probability_gaps.append(np.abs(found_probabilities - probabilities[-size:]).max())
-        agreements += (found_logits.argmax(1) == logits[-size:].argmax(1)).tolist()
+        logit_gaps.append(np.abs(found[0] - wanted[0][-size:]).max())
+        gaps.append(np.abs((found[-1] - wanted[-1][-size:]) / unit).max())
+        agreements += (found[0].argmax(1) == wanted[0][-size:].argmax(1)).tolist()
         latency[str(size)] = 1000 * statistics.median(_seconds(exported, batch) for _ in range(TIMED_RUNS))
-    gap, tolerance = float(np.max(probability_gaps)), FP16_TOLERANCE if fp16 else TOLERANCE
+    gap, tolerance = float(np.max(gaps)), FP16_TOLERANCE if fp16 else TOLERANCE
     if not gap <= tolerance:  # NaN fails too
         raise MpcacheError(
-            f"The self-check failed, so nothing was written: on {exported.provider}, probabilities differ "
+            f"The self-check failed, so nothing was written: on {exported.provider}, {what} differ "
             f"from PyTorch's by {gap:.2g}, and {tolerance:g} is allowed. "
             + ("Export without --fp16." if fp16 else "Try another --opset or --device, or --head-only.")
         )
     return {
         "max_difference": gap,
         "max_logit_difference": float(np.max(logit_gaps)),
-        "agreement": float(np.mean(agreements)),
+        "agreement": float(np.mean(agreements)) if model.task == CLASSIFICATION else None,
         "latency_ms": latency,
         "provider": exported.provider,
     }

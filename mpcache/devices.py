@@ -3,6 +3,7 @@
 import re
 from contextlib import AbstractContextManager, nullcontext
 
+import numpy as np
 import torch
 
 from mpcache.errors import MpcacheError, require_choice
@@ -51,6 +52,18 @@ def fastest_precision(device: torch.device) -> str:
 def resolve_precision(name: str, device: torch.device) -> str:
     require_choice("precision", name, ["auto", *PRECISIONS])
     return fastest_precision(device) if name == "auto" else name
+
+
+def training_precision(name: str, device: torch.device, *, is_live: bool) -> str:
+    """Float16 needs loss scaling, which a head alone does not repay and MPS's fused AdamW does not offer."""
+    precision = resolve_precision(name, device)
+    return "fp32" if precision == "fp16" and (not is_live or device.type == "mps") else precision
+
+
+def upload(values: np.ndarray, device: torch.device) -> torch.Tensor:
+    """From pinned memory, a copy does not wait for the work that is queued on the GPU."""
+    tensor = torch.from_numpy(values)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 def computing_in(precision: str, device: torch.device) -> AbstractContextManager[object]:

@@ -1,4 +1,4 @@
-"""The one exception that users see, and the wording of lists inside its messages."""
+"""The exception that users see, and the checks and wording that its messages share."""
 
 from collections.abc import Collection, Iterable
 from itertools import islice
@@ -6,6 +6,14 @@ from itertools import islice
 
 class MpcacheError(Exception):
     """A problem that the user can fix. The message names the file, the cause and the remedy."""
+
+
+class DivergedError(MpcacheError):
+    """Repeating the training would end the same way."""
+
+
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
 def some_of(names: Collection[object], limit: int = 5) -> str:
@@ -24,7 +32,25 @@ def require_at_least(minimum: int, **options: float | None) -> None:
     """Refuse any option below the minimum. None means that the option was not given."""
     for name, value in options.items():
         if value is not None and not value >= minimum:
-            raise MpcacheError(f"--{name.replace('_', '-')} must be at least {minimum}, not {value}.")
+            raise MpcacheError(f"{flag(name)} must be at least {minimum}, not {value}.")
+
+
+def require_between(lowest: int, highest: int, **options: int | None) -> None:
+    for name, value in options.items():
+        if value is not None and not lowest <= value <= highest:
+            raise MpcacheError(f"{flag(name)} must be from {lowest} to {highest:,}, not {value}.")
+
+
+def require_share(**options: float) -> None:
+    for name, value in options.items():
+        if not 0 <= value < 1:
+            raise MpcacheError(f"{flag(name)} must be at least 0 and below 1, not {value}.")
+
+
+def require_known_options(owner: str, given: Iterable[str], known: Collection[str]) -> None:
+    if unknown := [name for name in given if name not in known]:
+        takes = f"takes {', '.join(map(flag, known))}" if known else "has no options"
+        raise MpcacheError(f"{flag(unknown[0])} is not an option of {owner}, which {takes}.")
 
 
 def require_seed(seed: int | None) -> None:

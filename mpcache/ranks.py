@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from mpcache.errors import MpcacheError
 
@@ -35,7 +36,7 @@ class Ranks:
         if self.count == 1:
             return [value]
         values: list[Any] = [None] * self.count
-        with _peers_alive():
+        with self.together():
             dist.all_gather_object(values, value)
         return values
 
@@ -58,32 +59,43 @@ class Ranks:
         results: list[Any] = self.each(lambda: work() if self.is_first else None)
         return results[0]
 
-    def averager(self, device: torch.device) -> Callable[[list[Tensor]], list[Tensor]]:
-        """A function that averages tensors over the ranks, in one message."""
+    def share(self, count: int, whole: bool = False) -> np.ndarray:
+        """This rank's consecutive part of `count` positions. None is repeated to make the parts equal."""
+        return np.arange(count) if whole else np.array_split(np.arange(count), self.count)[self.rank]
+
+    def joined(self, parts: list[np.ndarray]) -> np.ndarray:
+        """The rows of every rank's share, in order, on every rank."""
+        return np.concatenate([part for share in self.gather(parts) for part in share])
+
+    @torch.no_grad()
+    def copy_from_first(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors if self.count > 1 else []:
+            on_host = tensor.cpu().contiguous()
+            with self.together():
+                dist.broadcast(on_host, 0)
+            tensor.copy_(on_host)
+
+    def data_parallel(self, model: nn.Module, device: torch.device) -> Any:
+        """The model, such that its backward pass averages the gradients over the ranks."""
         if self.count == 1:
-            return lambda tensors: tensors
-        group: Any = dist.new_group(backend="nccl") if device.type == "cuda" else None
+            return model
+        with self.together():
+            group = dist.new_group(backend="nccl") if device.type == "cuda" else None
+            return nn.parallel.DistributedDataParallel(model, process_group=group)
 
-        def average(tensors: list[Tensor]) -> list[Tensor]:
-            flat = torch.cat([tensor.flatten() for tensor in tensors]) / self.count
-            with _peers_alive():
-                dist.all_reduce(flat, group=group)
-            parts = flat.split([tensor.numel() for tensor in tensors])
-            return [part.view_as(tensor) for part, tensor in zip(parts, tensors, strict=True)]
-
-        return average
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Around work that waits for the other ranks."""
+        try:
+            yield
+        except RuntimeError as error:
+            if self.count == 1 or isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise MpcacheError(f"Another rank stopped. Run the same command again. ({error})") from None
 
     def machines(self) -> int:
         # Containers on several machines may share a host name, so the launcher's node number counts too.
         return len(set(self.gather((socket.gethostname(), os.environ.get("GROUP_RANK")))))
-
-
-@contextmanager
-def _peers_alive() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        raise MpcacheError(f"Another rank stopped. Run the same command again. ({error})") from None
 
 
 @contextmanager

@@ -1,11 +1,14 @@
 """Descriptions that travel with caches, runs and ONNX files as JSON."""
 
+import json
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, Self
 
 from mpcache.errors import MpcacheError
 
 DEFAULT_BACKBONE = "facebook/dinov2-small"
+
+CLASSIFICATION, MULTILABEL, REGRESSION = TASKS = ("classification", "multilabel", "regression")
 
 Json = dict[str, Any]
 
@@ -89,15 +92,7 @@ def differences(recorded: Json, wanted: Json) -> list[str]:
 
 def to_json(spec: Any) -> Json:
     """A dataclass as JSON would give it back: tuples become lists."""
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {name: plain(inner) for name, inner in value.items()}
-        if isinstance(value, tuple | list):
-            return [plain(inner) for inner in value]
-        return value.item() if hasattr(value, "item") else value  # a NumPy number from the caller
-
-    return plain(asdict(spec))
+    return json.loads(json.dumps(asdict(spec)))
 
 
 def require_readable_version(what: object, found: int, newest: int) -> None:

@@ -1,12 +1,13 @@
 """One interface to every architecture."""
 
 import math
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mpcache.backbones.training_mode import set_training
 from mpcache.errors import MpcacheError
 from mpcache.features import Features
 from mpcache.specs import BackboneSpec, FeatureShape
@@ -28,6 +29,10 @@ class Backbone(nn.Module):
             values = torch.tensor(getattr(spec.preprocessing, name), dtype=torch.float64) * 255
             self.register_buffer(name, values.float(), persistent=False)
         self.requires_grad_(False).eval()
+
+    def train(self, mode: bool = True) -> Self:
+        set_training(self, mode)
+        return self
 
     def forward(self, images: Tensor) -> Features:
         # Permuting leaves the pixels channels-last in memory, the layout in which convolutions are fastest.

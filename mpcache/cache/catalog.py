@@ -86,7 +86,8 @@ class Catalog:
         items, skipped = self.dataset.items, self.dataset.skipped
         header = {
             "format_version": FORMAT_VERSION,
-            "task": "classification",
+            "task": self.dataset.task,
+            **({"quantities": self.dataset.quantities} if self.dataset.quantities else {}),
             "layout": to_json(self.layout),
             "root": _escape(str(self.dataset.root)),
             "carving": to_json(self.carving),
@@ -135,9 +136,10 @@ class Catalog:
             numbers("images/stamp"),
         )
         skipped = map(Skipped, text("skipped/path"), text("skipped/reason"))
+        root = Path(_unescape(header["root"]))
         return cls(
             layout=Layout.from_json(header["layout"]),
-            dataset=Dataset(Path(_unescape(header["root"])), list(items), list(skipped)),
+            dataset=Dataset(root, list(items), list(skipped), header["task"], header.get("quantities", [])),
             carving=Carving(**header["carving"]),
             views=Views(**header["views"]),
             row_keys=row_keys,

@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from mpcache.data.targets import Targets, names_in
+from mpcache.specs import CLASSIFICATION, REGRESSION
+
 SPLITS = ("train", "val", "test")
 SPLIT_NAMES = {
     "train": "train",
@@ -23,7 +26,7 @@ MAX_IMAGES = 20_000_000
 
 class Item(NamedTuple):
     path: str  # from the dataset's root, with forward slashes; or absolute
-    label: str
+    label: str  # data/targets.py says how it holds several labels, or numbers
     split: str  # empty where the source names none
     group: str = ""
     carved: bool = False  # mpcache chose the split
@@ -41,11 +44,20 @@ class Dataset:
     root: Path
     items: list[Item]
     skipped: list[Skipped] = field(default_factory=list)
+    task: str = CLASSIFICATION
+    quantities: list[str] = field(default_factory=list)  # the names of a regression's targets
 
     @property
     def classes(self) -> list[str]:
         """The labels of all splits together, so that a class missing from one keeps its index."""
-        return sorted_labels(item.label for item in self.items)
+        if self.task == REGRESSION:
+            return self.quantities
+        labels = {item.label for item in self.items}
+        return sorted_labels(name for label in labels for name in names_in(self.task, label))
+
+    @property
+    def targets(self) -> Targets:
+        return Targets(self.task, self.classes)
 
     @property
     def split_sizes(self) -> dict[str, int]:

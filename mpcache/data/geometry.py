@@ -33,7 +33,7 @@ def fit(image: Image.Image, spec: Preprocessing) -> np.ndarray:
     return np.asarray(canvas)
 
 
-def augment(image: Image.Image, spec: Preprocessing, seed: int, flip: bool) -> np.ndarray:
+def augment(image: Image.Image, spec: Preprocessing, seed: int, flip: bool = True) -> np.ndarray:
     """A mild random crop, perhaps mirrored, that depends on the seed alone."""
     draw = random.Random(seed).random  # the one method whose sequence Python promises to keep
     area = VIEW_AREA[0] + draw() * (VIEW_AREA[1] - VIEW_AREA[0])
@@ -45,6 +45,12 @@ def augment(image: Image.Image, spec: Preprocessing, seed: int, flip: bool) -> n
     box = (left, top, min(left + width, image.width), min(top + height, image.height))
     view = image.resize((spec.crop, spec.crop), Image.Resampling[spec.interpolation.upper()], box)
     return np.asarray(view.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if flip and draw() < 0.5 else view)
+
+
+def mirror(image: Image.Image, spec: Preprocessing, seed: int, flip: bool = True) -> np.ndarray:
+    """The usual crop, perhaps mirrored."""
+    pixels = fit(image, spec)
+    return pixels[:, ::-1] if flip and random.Random(seed).random() < 0.5 else pixels
 
 
 def _resized_size(image: Image.Image, spec: Preprocessing) -> tuple[int, int]:

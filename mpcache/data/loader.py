@@ -5,26 +5,31 @@ import signal
 import threading
 import time
 from collections import deque
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Future
 from itertools import chain, islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import loky
 import numpy as np
 import xxhash
+from PIL import Image
 
+from mpcache.data.dataset import Dataset
 from mpcache.data.decoding import decode
 from mpcache.data.formats import UnreadableImageError
 from mpcache.data.geometry import augment, fit
 from mpcache.data.intensity import UsedRange, widest
-from mpcache.data.survey import checked_status, content_hash, reading
+from mpcache.data.survey import MisfitImageError, checked_status, content_hash, reading
 from mpcache.errors import MpcacheError
 from mpcache.specs import Preprocessing
 
 BATCHES_WORTH_WORKERS = 3
 MAX_WORKERS = 32
+SAMPLES = 8
+
+Augment = Callable[[Image.Image, Preprocessing, int], np.ndarray]  # the last argument is a seed
 
 
 class Request(NamedTuple):
@@ -43,7 +48,7 @@ class Loader(NamedTuple):
     root: Path
     preprocessing: Preprocessing
     view_seed: int = 0
-    flip: bool = True
+    augment: Augment = augment
     rule_is_fixed: bool = False  # by a trained model: an image that needs another rule is then just skipped
 
     def load(self, requests: Sequence[Request]) -> Batch:
@@ -55,36 +60,13 @@ class Loader(NamedTuple):
             try:
                 pixels[position - len(failures)], used_range = self._load_one(request)
                 ranges.append(used_range)
-            except MpcacheError as error:
-                if not (self.rule_is_fixed or isinstance(error, UnreadableImageError)):
+            except UnreadableImageError as error:
+                failures[position] = str(error).rstrip(".")
+            except MisfitImageError as error:
+                if not self.rule_is_fixed:
                     raise
-                failures[position] = str(error).removeprefix(f"{self.root / request.path}: ").rstrip(".")
+                failures[position] = error.reason.rstrip(".")
         return Batch(pixels[: len(requests) - len(failures)], failures, widest(ranges))
-
-    def load_ahead(self, batches: Iterable[Sequence[Request]], workers: int) -> Generator[Batch, None, None]:
-        """The batches in order. Close the iterator to stop the workers early."""
-        batches = iter(batches)
-        first = list(islice(batches, BATCHES_WORTH_WORKERS))
-        if workers == 0 or len(first) < BATCHES_WORTH_WORKERS:
-            yield from map(self.load, chain(first, batches))
-            return
-        # loky's workers are fresh interpreters that do not import the user's script: they hold no torch,
-        # no CUDA state and no lock of ours, and scripts need no __main__ guard.
-        pool = loky.ProcessPoolExecutor(workers, initializer=_follow_parent, initargs=(os.getpid(),))
-        waiting: deque[Future[Batch]] = deque()
-        try:
-            for requests in chain(first, batches):
-                waiting.append(pool.submit(self.load, requests))
-                if len(waiting) > 2 * workers:
-                    yield waiting.popleft().result()
-            while waiting:
-                yield waiting.popleft().result()
-        except BrokenExecutor:
-            raise MpcacheError(
-                "A process that decodes images died, most likely for lack of memory. Try fewer --workers."
-            ) from None
-        finally:
-            pool.shutdown(wait=True, kill_workers=bool(waiting))
 
     def _load_one(self, request: Request) -> tuple[np.ndarray, UsedRange | None]:
         path = self.root / request.path
@@ -97,7 +79,58 @@ class Loader(NamedTuple):
         if request.view == 0:
             return fit(image, self.preprocessing), used_range
         seed = xxhash.xxh3_64_intdigest(request.content + request.view.to_bytes(4), self.view_seed)
-        return augment(image, self.preprocessing, seed, self.flip), used_range
+        return self.augment(image, self.preprocessing, seed), used_range
+
+
+class Decoders:
+    """Worker processes, started when first worth it and kept until the `with` block ends."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self._pool: loky.ProcessPoolExecutor | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: object, *details: object) -> None:
+        if self._pool:
+            self._pool.shutdown(wait=True, kill_workers=error_type is not None)
+
+    def load_ahead(self, loader: Loader, batches: Iterable[Sequence[Request]]) -> Iterator[Batch]:
+        """The batches, in order."""
+        batches = iter(batches)
+        first = list(islice(batches, BATCHES_WORTH_WORKERS))
+        if self.count == 0 or (len(first) < BATCHES_WORTH_WORKERS and not self._pool):
+            yield from map(loader.load, chain(first, batches))
+            return
+        # loky's workers are fresh interpreters that do not import the user's script: they hold no torch,
+        # no CUDA state and no lock of ours, and scripts need no __main__ guard.
+        self._pool = self._pool or loky.ProcessPoolExecutor(
+            self.count, initializer=_follow_parent, initargs=(os.getpid(),)
+        )
+        waiting: deque[Future[Batch]] = deque()
+        try:
+            for requests in chain(first, batches):
+                waiting.append(self._pool.submit(loader.load, requests))
+                if len(waiting) > 2 * self.count:
+                    yield waiting.popleft().result()
+            while waiting:
+                yield waiting.popleft().result()
+        except BrokenExecutor:
+            raise MpcacheError(
+                "A process that decodes images died, most likely for lack of memory. Try fewer --workers."
+            ) from None
+
+
+def sample_images(dataset: Dataset, preprocessing: Preprocessing) -> np.ndarray:
+    """The images with the lowest hashes: a choice across classes that renaming does not change."""
+    ranked = sorted({item.content: item.path for item in dataset.items}.items())[: 4 * SAMPLES]
+    loader = Loader(dataset.root, preprocessing)
+    pixels = loader.load([]).pixels
+    for content, path in ranked:
+        if len(pixels) < SAMPLES:
+            pixels = np.concatenate([pixels, loader.load([Request(path, content)]).pixels])
+    return pixels
 
 
 def default_workers(accelerated: bool) -> int:

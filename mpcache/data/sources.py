@@ -1,17 +1,15 @@
 """One entry to every input layout."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
 
 from mpcache.data.dataset import Dataset
 from mpcache.data.folders import read_folders
 from mpcache.data.labels import unify_labels
-from mpcache.data.table_rows import USUAL_NAMES, Columns
+from mpcache.data.table_rows import Columns
 from mpcache.data.tables import read_table
 from mpcache.errors import MpcacheError
-from mpcache.files import StrPath
+from mpcache.specs import CLASSIFICATION
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,12 +18,8 @@ class Source:
     root: Path | None = None
     columns: Columns = field(default_factory=Columns)
     label_case: str = "error"
-
-    @classmethod
-    def of(cls, path: StrPath, root: StrPath | None, columns: Iterable[str | None], label_case: str) -> Self:
-        """From a job's arguments. `columns` names those for path, label, split and group."""
-        named = Columns(**dict(zip(USUAL_NAMES, columns, strict=True)))
-        return cls(path=Path(path), root=Path(root) if root else None, columns=named, label_case=label_case)
+    task: str = CLASSIFICATION
+    label_separator: str | None = None
 
     def read(self) -> Dataset:
         if not self.path.exists():

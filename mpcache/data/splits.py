@@ -7,13 +7,15 @@ to the wanted share. Every class keeps a training image.
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import xxhash
 
-from mpcache.data.dataset import Item
-from mpcache.errors import MpcacheError
+from mpcache.data.dataset import Dataset, Item
+from mpcache.data.targets import strata
+from mpcache.errors import MpcacheError, some_of
 from mpcache.progress import log
+from mpcache.specs import CLASSIFICATION
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,19 +33,37 @@ def group_key(item: Item) -> str:
     return item.group.casefold()
 
 
-def assign_splits(items: list[Item], carving: Carving, earlier: Iterable[Item] = ()) -> list[Item]:
+def assign_splits(dataset: Dataset, carving: Carving, earlier: Iterable[Item] = ()) -> Dataset:
     """Every image with a split. Those without one train; validation is carved if there is none."""
-    items = [item if item.split else item._replace(split="train") for item in items]
+    items = [item if item.split else item._replace(split="train") for item in dataset.items]
     if carving.fraction == 0 or any(item.split == "val" for item in items):
-        return items
+        return replace(dataset, items=items)
     pool = [item for item in items if item.split == "train"]
+    if dataset.task != CLASSIFICATION:
+        classes = strata(dataset.task, [item.label for item in pool])
+        pool = [item._replace(label=name) for item, name in zip(pool, classes, strict=True)]
     held_out = _choose_validation(pool, carving, [item for item in earlier if item.carved])
-    return [
+    items = [
         item._replace(split="val" if item.content in held_out else "train", carved=True)
         if item.split == "train"
         else item
         for item in items
     ]
+    return replace(dataset, items=items)
+
+
+def announce_splits(dataset: Dataset, carving: Carving) -> None:
+    sizes = ", ".join(f"{size:,} {split}" for split, size in dataset.split_sizes.items())
+    kinds = (
+        f"for {some_of(dataset.quantities)}" if dataset.quantities else f"in {len(dataset.classes):,} classes"
+    )
+    log.info("Found %s images %s: %s.", f"{len(dataset.items):,}", kinds, sizes)
+    if carved := sum(item.carved and item.split == "val" for item in dataset.items):
+        log.warning(
+            "No validation split: %s training images are carved off as one (stratified, seed %d).",
+            f"{carved:,}",
+            carving.seed,
+        )
 
 
 def _units(pool: list[Item]) -> list[list[Item]]:

@@ -5,6 +5,7 @@ import stat
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import xxhash
@@ -22,6 +23,17 @@ FILES_PER_TASK = 128
 SKIPS_NAMED = 20
 
 
+class MisfitImageError(MpcacheError):
+    """A sound image that needs other settings."""
+
+    def __init__(self, path: Path, reason: str) -> None:
+        super().__init__(path, reason)
+        self.path, self.reason = path, reason
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.reason}"
+
+
 def content_hash(data: bytes) -> bytes:
     return xxhash.xxh3_128_digest(data)
 
@@ -36,7 +48,7 @@ def reading(path: Path) -> Iterator[None]:
     except UnreadableImageError:
         raise
     except MpcacheError as error:
-        raise MpcacheError(f"{path}: {error}") from None
+        raise MisfitImageError(path, str(error)) from None
 
 
 def checked_status(path: Path) -> os.stat_result:
@@ -48,8 +60,13 @@ def checked_status(path: Path) -> os.stat_result:
     return status
 
 
-def survey(dataset: Dataset, rule: PixelRule, earlier: Dataset | None = None) -> Dataset:
-    """The dataset with content hashes. Files that are untouched since `earlier` are not read again."""
+def survey(
+    dataset: Dataset, rule: PixelRule, earlier: Dataset | None = None, *, decodes: bool = False
+) -> Dataset:
+    """The dataset with content hashes. Files that are untouched since `earlier` are not read again.
+
+    Only headers are checked, unless it `decodes`.
+    """
     known = {item.path: item for item in earlier.items} if earlier else {}
     suspect = {skip.path for skip in earlier.skipped} if earlier else set()
 
@@ -64,7 +81,7 @@ def survey(dataset: Dataset, rule: PixelRule, earlier: Dataset | None = None) ->
                 if item.path in known and known[item.path].stamp == stamp:
                     return item._replace(content=known[item.path].content, stamp=stamp)
                 data = path.read_bytes()
-                (decode if item.path in suspect else check_header)(data, rule)
+                (decode if decodes or item.path in suspect else check_header)(data, rule)
                 return item._replace(content=content_hash(data), stamp=stamp)
         except UnreadableImageError as error:
             return Skipped(item.path, str(error))
@@ -72,7 +89,7 @@ def survey(dataset: Dataset, rule: PixelRule, earlier: Dataset | None = None) ->
     def examine_from(start: int) -> list[Item | Skipped]:
         return [examine(item) for item in dataset.items[start : start + FILES_PER_TASK]]
 
-    surveyed = Dataset(dataset.root, [], list(dataset.skipped))
+    surveyed = replace(dataset, items=[], skipped=list(dataset.skipped))
     with ThreadPoolExecutor(READERS) as pool, progress("Checking files", len(dataset.items)) as advance:
         for outcomes in pool.map(examine_from, range(0, len(dataset.items), FILES_PER_TASK)):
             surveyed.items += [outcome for outcome in outcomes if isinstance(outcome, Item)]

@@ -1,15 +1,33 @@
 """What the rest of mpcache expects of a head."""
 
-from typing import ClassVar, NamedTuple
+from collections.abc import Iterator
+from typing import ClassVar, NamedTuple, Protocol
 
+import torch
 from torch import Tensor, nn
 
-from mpcache.specs import Json
+from mpcache.features import Batch, Features
+from mpcache.heads.objectives import Objective
+from mpcache.specs import CLASSIFICATION, Json
 
 
 class Labelled(NamedTuple):
     summary: Tensor  # [images, summary width]
-    labels: Tensor  # [images]
+    targets: Tensor
+
+
+class Examples(Protocol):
+    """A split, as a solved head sees it."""
+
+    def __len__(self) -> int: ...
+
+    def summaries(self, views: bool = False) -> Labelled:
+        """Of the plain images, and with `views` also of any augmented ones that a cache holds."""
+        ...
+
+    def in_order(self, whole: bool = False) -> Iterator[Batch]:
+        """The plain images with all their tokens: this rank's consecutive share, or the whole split."""
+        ...
 
 
 class Head(nn.Module):
@@ -19,12 +37,41 @@ class Head(nn.Module):
     """
 
     reads_tokens: ClassVar[bool] = True
+    is_trainable: ClassVar[bool] = True  # by gradient steps, and so together with a tuning
+    tasks: ClassVar[tuple[str, ...]] = (CLASSIFICATION,)
+    learning_rate: ClassVar[float] = 1.5e-3
     options: Json
 
 
 class SolvedHead(Head):
-    """A head that is fitted in one piece and not by the training loop."""
+    """On a frozen backbone, it is fitted in one piece and not by the training loop."""
 
-    def solve(self, train: Labelled, validation: Labelled | None) -> Json:
-        """Set the parameters, and return what was chosen on the validation images."""
+    is_trainable = False
+
+    def solve(self, train: Examples, validation: Examples | None, objective: Objective) -> Json:
+        """Set the parameters, and return what was chosen."""
         raise NotImplementedError
+
+
+class Served(nn.Module):
+    """A head with its temperature folded in or, for regression, the targets' unit."""
+
+    scale: Tensor
+    shift: Tensor
+
+    def __init__(self, head: Head, scale: list[float], shift: list[float]) -> None:
+        super().__init__()
+        self.head = head
+        self.register_buffer("scale", torch.tensor(scale))
+        self.register_buffer("shift", torch.tensor(shift))
+
+    def forward(self, features: Features) -> Tensor:
+        return self.head(features) * self.scale + self.shift
+
+
+def zero_classifier(inputs: int, classes: int) -> nn.Linear:
+    """A random classifier is noise that a short training never fully removes."""
+    classifier = nn.Linear(inputs, classes)
+    nn.init.zeros_(classifier.weight)
+    nn.init.zeros_(classifier.bias)
+    return classifier

@@ -2,51 +2,52 @@
 
 It minimises the summed cross-entropy plus penalty/2 times the squared weights (scikit-learn's C is
 1/penalty). Penalties are tried from strong to weak, each from the last solution, until validation stops
-improving.
+improving. For other targets, the loss is that of their task.
 """
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from mpcache.features import Features
-from mpcache.heads.criterion import losses_by_temperature
-from mpcache.heads.head import Labelled, SolvedHead
+from mpcache.heads.head import Examples, Labelled, SolvedHead, zero_classifier
 from mpcache.heads.lbfgs import minimise
-from mpcache.specs import FeatureShape, Json
+from mpcache.heads.objectives import Objective
+from mpcache.specs import TASKS, FeatureShape, Json
 
 # Times the features' mean variance, so that the search does not depend on their scale.
 PENALTIES = (1000, 100, 30, 10, 3, 1, 0.3, 0.1, 0.01)
 PATIENCE = 2
 PENALTY_WITHOUT_VALIDATION = 10
 LOGITS_AT_A_TIME = 2**24
+NEGLIGIBLE = 1e-17  # smaller errors would give subnormal products, which are very slow
 
 
 class LinearProbe(SolvedHead):
     reads_tokens = False
+    is_trainable = True
+    tasks = TASKS
 
     def __init__(self, shape: FeatureShape, classes: int) -> None:
         super().__init__()
         self.options = {}
-        self.classifier = nn.Linear(shape.summary_width, classes)
+        self.classifier = zero_classifier(shape.summary_width, classes)
 
     def forward(self, features: Features) -> Tensor:
         return self.classifier(features.summary)
 
     @torch.no_grad()
-    def solve(self, train: Labelled, validation: Labelled | None) -> Json:
-        problem = _Regression(train, self.classifier.out_features)
+    def solve(self, train: Examples, validation: Examples | None, objective: Objective) -> Json:
+        problem = _Regression(train.summaries(views=True), objective)
         tried: list[tuple[float, float, Tensor, Tensor]] = []
         for relative in PENALTIES if validation else (PENALTY_WITHOUT_VALIDATION,):
             penalty = relative * problem.mean_variance
             weight, bias = problem.solve(penalty)
             loss = 0.0
             if validation:
-                batches = zip(*(values.split(problem.rows_at_a_time) for values in validation), strict=True)
-                loss = np.sum(
-                    [losses_by_temperature(F.linear(x, weight, bias), y) for x, y in batches], 0
-                ).min()
+                summary, targets = validation.summaries()
+                loss = objective.tempered(F.linear(summary, weight, bias), targets).loss
             tried.append((loss, penalty, weight, bias))
             if len(tried) - 1 - np.argmin([entry[0] for entry in tried]) >= PATIENCE:
                 break
@@ -58,8 +59,8 @@ class LinearProbe(SolvedHead):
 class _Regression:
     """Works along the features' principal axes, where scaling each axis is a good preconditioner."""
 
-    def __init__(self, train: Labelled, classes: int) -> None:
-        self.labels = train.labels
+    def __init__(self, train: Labelled, objective: Objective) -> None:
+        self.targets, self.objective, classes = train.targets, objective, objective.outputs
         self.mean = train.summary.mean(0)
         images, width = train.summary.shape
         self.rows_at_a_time = max(1, LOGITS_AT_A_TIME // max(classes, width))
@@ -73,27 +74,25 @@ class _Regression:
         self.inputs = [F.pad((part - self.mean) @ self.axes, (0, 1), value=1.0) for part in parts]
         self.spreads = F.pad(spreads[-kept:].clamp_min(0).float(), (0, 1), value=images).to(self.mean.device)
         self.solution = self.mean.new_zeros(kept + 1, classes)
-        self.curvature = 1 / classes  # the mean of p(1 - p), which falls as the fit grows confident
 
     def solve(self, penalty: float) -> tuple[Tensor, Tensor]:
         penalties = F.pad(torch.full_like(self.spreads[1:], penalty), (0, 1)).unsqueeze(1)
-        labels = self.labels.unsqueeze(1).split(self.rows_at_a_time)
+        targets = self.targets.split(self.rows_at_a_time)
 
-        def objective(weights: Tensor) -> tuple[float, Tensor]:
+        def loss_and_gradient(weights: Tensor) -> tuple[float, Tensor]:
             gradient = penalties * weights
             loss = (gradient * weights).sum() / 2
-            for inputs, wanted in zip(self.inputs, labels, strict=True):
-                log_probabilities = (inputs @ weights).log_softmax(1)
-                of_label = log_probabilities.gather(1, wanted)
-                loss -= of_label.sum()
-                # The floor keeps subnormal numbers, which are very slow, out of the product.
-                errors = log_probabilities.clamp_min_(-40).exp_().scatter_(1, wanted, of_label.expm1())
-                gradient.addmm_(inputs.T, errors)
+            for inputs, wanted in zip(self.inputs, targets, strict=True):
+                outputs = (inputs @ weights).requires_grad_()
+                with torch.enable_grad():
+                    summed = self.objective.losses(outputs, wanted).sum()
+                [errors] = torch.autograd.grad(summed, outputs)
+                loss += summed
+                gradient.addmm_(inputs.T, F.hardshrink(errors, NEGLIGIBLE))
             return loss.item(), gradient
 
-        scaling = 1 / (self.curvature * self.spreads.unsqueeze(1) + penalties)
-        self.solution = minimise(objective, self.solution, scaling)
-        probabilities = (self.inputs[0] @ self.solution).softmax(1)
-        self.curvature = max(1e-8, (probabilities * (1 - probabilities)).mean().item())
+        curvature = max(1e-8, self.objective.curvature(self.inputs[0] @ self.solution))
+        scaling = 1 / (curvature * self.spreads.unsqueeze(1) + penalties)
+        self.solution = minimise(loss_and_gradient, self.solution, scaling)
         weight = (self.axes @ self.solution[:-1]).T
         return weight, self.solution[-1] - weight @ self.mean

@@ -13,15 +13,17 @@ from torch import Tensor, nn
 
 from mpcache.errors import MpcacheError, require_choice
 from mpcache.features import Features
-from mpcache.heads.head import Head
+from mpcache.heads.head import Head, zero_classifier
 from mpcache.heads.strided_conv import StridedConv
-from mpcache.specs import FeatureShape
+from mpcache.specs import TASKS, FeatureShape
 
 CENTRED_AXES = {"tokens": (2,), "scalar": (2, 3)}
 SMALLEST_NORM = 1e-12
 
 
 class MomentProbe(Head):
+    tasks = TASKS
+
     def __init__(
         self,
         shape: FeatureShape,
@@ -43,11 +45,8 @@ class MomentProbe(Head):
         self.norm = nn.LayerNorm(width // groups)
         self.conv1, self.conv2 = StridedConv(groups - 1), StridedConv(groups - 1)
         side = StridedConv.output_side(StridedConv.output_side(width // groups))
-        self.first_order = nn.Linear(shape.summary_width, classes)
-        self.second_order = nn.Linear((groups - 1) * side * side, classes)
-        # Random classifiers are noise that a short training never fully removes.
-        for parameter in (*self.first_order.parameters(), *self.second_order.parameters()):
-            nn.init.zeros_(parameter)
+        self.first_order = zero_classifier(shape.summary_width, classes)
+        self.second_order = zero_classifier((groups - 1) * side * side, classes)
 
     def forward(self, features: Features) -> Tensor:
         projected = self.projection(features.tokens).float().unflatten(2, (self.options["groups"], -1))

@@ -18,7 +18,7 @@ from mpcache.cache.layout import Layout
 from mpcache.cache.row_files import RowFiles
 from mpcache.cache.store import Store, weights_checksum
 from mpcache.data.dataset import Dataset
-from mpcache.data.splits import Carving
+from mpcache.data.splits import Carving, announce_splits
 from mpcache.data.survey import refuse_skipped, survey
 from mpcache.errors import MpcacheError
 from mpcache.progress import log
@@ -158,17 +158,8 @@ def _is_unrelated(earlier: Catalog, dataset: Dataset) -> bool:
 
 
 def _announce(store: Store, catalog: Catalog, missing: np.ndarray) -> None:
-    dataset, layout = catalog.dataset, catalog.layout
-    sizes = ", ".join(f"{size:,} {split}" for split, size in dataset.split_sizes.items())
-    log.info(
-        "Found %s images in %s classes: %s.", f"{len(dataset.items):,}", f"{len(dataset.classes):,}", sizes
-    )
-    if carved := sum(item.carved and item.split == "val" for item in dataset.items):
-        log.warning(
-            "No validation split: %s training images are carved off as one (stratified, seed %d).",
-            f"{carved:,}",
-            catalog.carving.seed,
-        )
+    layout = catalog.layout
+    announce_splits(catalog.dataset, catalog.carving)
     kept = (
         "summaries only"
         if layout.summary_only

@@ -1,7 +1,6 @@
 """A run or an ONNX file behind one interface. Only a run imports torch."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 from pathlib import Path
 from typing import Protocol
 
@@ -10,13 +9,14 @@ import numpy as np
 from mpcache.data.dataset import Skipped
 from mpcache.data.formats import has_image_suffix
 from mpcache.data.intensity import warn_if_narrow, widest
-from mpcache.data.loader import Loader, Request, default_workers
+from mpcache.data.loader import Decoders, Loader, Request, default_workers
 from mpcache.errors import MpcacheError
 from mpcache.progress import progress
 from mpcache.specs import BackboneSpec
 
 
 class Classifier(Protocol):
+    task: str
     classes: list[str]
     backbone: BackboneSpec
     accelerated: bool
@@ -52,10 +52,10 @@ def classify_files(
     used_range = None
     batches = (requests[start : start + batch_size] for start in starts)
     with (
-        closing(loader.load_ahead(batches, default_workers(classifier.accelerated))) as loaded,
+        Decoders(default_workers(classifier.accelerated)) as decoders,
         progress("Classifying", len(requests)) as advance,
     ):
-        for start, batch in zip(starts, loaded, strict=True):
+        for start, batch in zip(starts, decoders.load_ahead(loader, batches), strict=True):
             count = len(batch.pixels) + len(batch.failures)
             skipped += [Skipped(requests[start + offset].path, why) for offset, why in batch.failures.items()]
             if readable := [start + offset for offset in range(count) if offset not in batch.failures]:

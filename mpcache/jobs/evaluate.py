@@ -1,6 +1,7 @@
 """A trained model on labelled images, or on a cache of them."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,12 +13,14 @@ from mpcache.data.dataset import SPLITS, Dataset, Item
 from mpcache.data.loader import Request
 from mpcache.data.sources import Source
 from mpcache.data.survey import refuse_skipped, report_skipped
+from mpcache.data.targets import Targets, label_of, names_in
 from mpcache.errors import MpcacheError, require_choice, some_of
 from mpcache.files import StrPath
+from mpcache.jobs.arguments import Arguments
 from mpcache.jobs.classifiers import Classifier, classify_files, open_classifier
 from mpcache.progress import log
-from mpcache.specs import Json, differences
-from mpcache.training.metrics import accuracies, class_indices, places_of_labels
+from mpcache.specs import CLASSIFICATION, REGRESSION, Json, differences
+from mpcache.training.metrics import metrics_of, outcomes_of
 
 CACHED_BATCH = 32
 
@@ -31,6 +34,7 @@ def evaluate(
     path_column: str | None = None,
     label_column: str | None = None,
     split_column: str | None = None,
+    label_separator: str | None = None,
     label_case: str = "error",
     device: str = "auto",
     precision: str = "fp32",
@@ -40,15 +44,21 @@ def evaluate(
 
     Images in a source that has no splits count as its test split.
     """
+    arguments = Arguments(locals())
+    classifier = open_classifier(Path(model), device, precision)
+    task = classifier.task
     cache = Cache(Path(source)) if is_cache_path(Path(source)) else None
     if cache:
-        stored = cache.catalog.dataset
-        dataset = Dataset(Path(root) if root else stored.root, stored.items)
+        dataset = replace(cache.catalog.dataset, skipped=[], root=Path(root or cache.catalog.dataset.root))
     else:
-        dataset = Source.of(source, root, (path_column, label_column, split_column, None), label_case).read()
+        dataset = _labelled_like(classifier, arguments.source()).read()
+    if dataset.task != task:
+        raise MpcacheError(f"{source} has {dataset.task} targets, and {model} is a {task} model.")
     items = _chosen_items(dataset, split, source)
-    classifier = open_classifier(Path(model), device, precision)
-    labels = _matched_labels(items, classifier.classes, label_case, source)
+    if task == REGRESSION:
+        targets = _matched_values(dataset, items, classifier.classes, source)
+    else:
+        targets = _matched_labels(task, items, classifier.classes, label_case, source)
 
     skipped = list(dataset.skipped)
     if cache and classifier.takes_features:
@@ -57,19 +67,27 @@ def evaluate(
         batches = classify_files(
             classifier, dataset.root, [Request(i.path, i.content) for i in items], skipped
         )
-    places, seen = np.zeros(len(items), np.int64), np.zeros(len(items), bool)
-    for positions, logits in batches:
-        places[positions], seen[positions] = places_of_labels(logits, labels[positions]), True
-    refuse_skipped(dataset.root, skipped, strict=strict, any_left=bool(seen.any()))
+    seen, parts = [], []
+    for positions, outputs in batches:
+        seen += positions
+        parts.append(outcomes_of(task, outputs, targets[positions]))
+    refuse_skipped(dataset.root, skipped, strict=strict, any_left=bool(seen))
     report_skipped(skipped)
 
-    splits = np.array([item.split for item in items])
-    masks = {name: mask for name in SPLITS if (mask := seen & (splits == name)).any()}
+    outcomes, targets, splits = np.concatenate(parts), targets[seen], np.array([items[i].split for i in seen])
+    masks = {name: mask for name in SPLITS if (mask := splits == name).any()}
     return {
-        "metrics": {name: accuracies(places[mask], labels[mask]) for name, mask in masks.items()},
+        "metrics": {name: metrics_of(task, outcomes[mask], targets[mask]) for name, mask in masks.items()},
         "splits": {name: int(mask.sum()) for name, mask in masks.items()},
         "skipped": [skip._asdict() for skip in skipped],
     }
+
+
+def _labelled_like(classifier: Classifier, source: Source) -> Source:
+    """A regression model knows the columns that it learned from."""
+    if classifier.task == REGRESSION and source.columns.label is None:
+        source = replace(source, columns=replace(source.columns, label=",".join(classifier.classes)))
+    return replace(source, task=classifier.task)
 
 
 def _chosen_items(dataset: Dataset, split: str | None, source: StrPath) -> list[Item]:
@@ -84,27 +102,46 @@ def _chosen_items(dataset: Dataset, split: str | None, source: StrPath) -> list[
     raise MpcacheError(f"{source} has no {split} split. Leave out --split.")
 
 
-def _matched_labels(items: list[Item], classes: list[str], label_case: str, source: StrPath) -> np.ndarray:
-    known = set(classes)
+def _matched_values(
+    dataset: Dataset, items: list[Item], quantities: list[str], source: StrPath
+) -> np.ndarray:
+    values = dataset.targets.encode([item.label for item in items])
+    if len(quantities) == len(dataset.quantities) == 1:
+        return values
+    columns = [name.casefold() for name in dataset.quantities]
+    if missing := [name for name in quantities if name.casefold() not in columns]:
+        raise MpcacheError(
+            f"{source} lacks the model's targets {some_of(missing)}. They are matched by name."
+        )
+    return values[:, [columns.index(name.casefold()) for name in quantities]]
+
+
+def _matched_labels(
+    task: str, items: list[Item], classes: list[str], label_case: str, source: StrPath
+) -> np.ndarray:
     by_case = {name.casefold(): name for name in classes}
-    unknown = sorted({item.label for item in items} - known)
-    respelled = {label: by_case[label.casefold()] for label in unknown if label.casefold() in by_case}
+    found = {name for item in items for name in names_in(task, item.label)}
+    unknown = sorted(found - set(classes))
+    respelled = {name: by_case[name.casefold()] for name in unknown if name.casefold() in by_case}
     if respelled and label_case == "error":
         raise MpcacheError(
             f"These labels of {source} differ from the model's only in letter case: {some_of(respelled)}. "
             "Correct them, or give --label-case merge."
         )
     respelled = respelled if label_case == "merge" else {}
-    labels = class_indices([respelled.get(item.label, item.label) for item in items], classes)
-    unknown = [label for label in unknown if label not in respelled]
-    if (labels < 0).all():
+    unknown = [name for name in unknown if name not in respelled]
+    if len(unknown) == len(found):
         raise MpcacheError(
             f"No class of {source} ({some_of(unknown)}) is one of the model's ({some_of(classes)}). "
             "Classes are matched by name."
         )
     if unknown:
-        log.warning("The model lacks these classes, so their images count as wrong: %s.", some_of(unknown))
-    return labels
+        effect = "their images count as wrong" if task == CLASSIFICATION else "the figures leave them out"
+        log.warning("The model lacks these classes, so %s: %s.", effect, some_of(unknown))
+    labels = [label_of(task, (respelled.get(n, n) for n in names_in(task, item.label))) for item in items]
+    if task == CLASSIFICATION:
+        return Targets(task, classes).encode(labels)
+    return Targets(task, classes + unknown).encode(labels)[:, : len(classes)]
 
 
 def _from_cache(

@@ -6,7 +6,6 @@ from pathlib import Path
 import torch
 
 from mpcache import files
-from mpcache.backbones.loading import restore_backbone
 from mpcache.errors import MpcacheError, require_at_least
 from mpcache.export.graph import Deployed, data_file_of, write_graph
 from mpcache.export.metadata import FEATURES, IMAGES, Metadata
@@ -15,7 +14,7 @@ from mpcache.export.verification import BATCH_SIZES, check_export
 from mpcache.files import StrPath
 from mpcache.progress import log
 from mpcache.specs import Json
-from mpcache.training.restoring import restore_head
+from mpcache.training.restoring import restore_features, restore_head
 from mpcache.training.runs import Run
 
 LOWEST_OPSET = 18
@@ -39,11 +38,16 @@ def export_onnx(
     if path.suffix.lower() != ".onnx" or path.is_dir():
         raise MpcacheError(f"{path} cannot be the model: give -o the name of a file that ends in .onnx.")
     stored = Run.load(Path(run))
+    if head_only and stored.tuning:
+        raise MpcacheError(
+            f"{run} tunes its backbone, so no frozen one gives the features that its head needs. "
+            "Leave out --head-only."
+        )
     with files.sole_writer(path):
         for existing in (path, data_file_of(path)):
             files.refuse_to_overwrite(existing, force)
-        backbone = restore_backbone(stored.backbone, stored.embedded_backbone)
-        model = Deployed(None if head_only else backbone, restore_head(stored))
+        backbone = restore_features(stored)
+        model = Deployed(None if head_only else backbone, restore_head(stored), stored.task)
         images = torch.tensor(stored.samples)[torch.arange(max(BATCH_SIZES)) % len(stored.samples)]
         inputs = {IMAGES: images}
         if head_only:
@@ -54,7 +58,9 @@ def export_onnx(
             classes=stored.classes,
             backbone=stored.backbone,
             head=stored.head,
-            reads_tokens=model.head.reads_tokens,
+            reads_tokens=model.head.head.reads_tokens,
+            task=stored.task,
+            tuning=stored.tuning,
         )
         with files.scratch_beside(path) as scratch:
             log.info("Exporting the graph.")

@@ -1,28 +1,28 @@
 """Images → cache."""
 
-import operator
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
 from mpcache import files
-from mpcache.backbones.loading import BackboneChoice, load_backbone
+from mpcache.backbones.loading import load_backbone
 from mpcache.cache.formats import store_at
 from mpcache.cache.layout import STORAGE_TYPES, Layout
 from mpcache.cache.row_files import RowFiles
 from mpcache.data.audit import audit
 from mpcache.data.intensity import warn_if_narrow, widest
-from mpcache.data.sources import Source
 from mpcache.data.survey import report_skipped
 from mpcache.devices import resolve_device, resolve_precision
 from mpcache.errors import MpcacheError, require_at_least, require_choice, require_seed
 from mpcache.files import StrPath
+from mpcache.jobs.arguments import Arguments
+from mpcache.jobs.backbone_arguments import backbone_choice
 from mpcache.jobs.cache_update import Wishes, Work, begin_update, finish_update
 from mpcache.jobs.filling import Filled, Machinery, fill_rows
 from mpcache.progress import log
 from mpcache.ranks import launched_ranks
-from mpcache.specs import DEFAULT_BACKBONE, Json, PixelRule
+from mpcache.specs import DEFAULT_BACKBONE, Json
 
 MAX_VIEWS = 1000
 
@@ -40,10 +40,12 @@ def extract(
     bands: Sequence[int] | None = None,
     window: Sequence[float] | None = None,
     root: StrPath | None = None,
+    task: str = "classification",
     path_column: str | None = None,
     label_column: str | None = None,
     split_column: str | None = None,
     group_column: str | None = None,
+    label_separator: str | None = None,
     label_case: str = "error",
     val_fraction: float | None = None,
     seed: int | None = None,
@@ -63,27 +65,14 @@ def extract(
 
     On an existing cache this resumes or updates it, computing only the images that it lacks.
     """
-    started = time.perf_counter()
+    arguments, started = Arguments(locals()), time.perf_counter()
     require_choice("storage type", dtype, STORAGE_TYPES)
     require_at_least(0, views=views)
     require_seed(seed)
     if views and views > MAX_VIEWS:
         raise MpcacheError(f"--views is limited to {MAX_VIEWS}.")
-    images = Source.of(source, root, (path_column, label_column, split_column, group_column), label_case)
+    images, choice = arguments.source(), backbone_choice(arguments)
     store = store_at(Path(output) if output else files.named_after(images.path, ".zarr"))
-    choice = BackboneChoice(
-        name=str(backbone),
-        weights=None if weights is None else str(weights),
-        img_size=None if img_size is None else operator.index(img_size),
-        arguments=backbone_args or {},
-        mean=None if mean is None else tuple(map(float, mean)),
-        std=None if std is None else tuple(map(float, std)),
-        pixel_rule=PixelRule(
-            bands=None if bands is None else tuple(bands),
-            window=None if window is None else tuple(map(float, window)),
-        ),
-        pool=pool,
-    )
     with launched_ranks() as ranks, ExitStack() as lock:
         if ranks.machines() > 1 and not store.safe_across_machines:
             raise MpcacheError(
@@ -100,7 +89,7 @@ def extract(
             shape=model.measure(),
             precision=precision_here,
             dtype=dtype,
-            summary_only=summary_only,
+            summary_only=bool(summary_only),
         )
         if len(set(ranks.gather(model.spec.weights_hash))) > 1:
             raise MpcacheError(f"The ranks loaded different weights for {choice.name}. Give each the same.")
@@ -109,8 +98,8 @@ def extract(
             keep_precision=precision == "auto",
             val_fraction=val_fraction,
             seed=seed,
-            views=views,
-            flip=flip,
+            views=arguments.get("views"),
+            flip=arguments.get("flip"),
             strict=strict,
             force=force,
         )

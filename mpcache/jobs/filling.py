@@ -5,8 +5,8 @@ done before, and a resumed extraction repeats an undisturbed one bit for bit. Ra
 so no two of them write one Zarr file.
 """
 
-from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
@@ -15,8 +15,9 @@ from mpcache.backbones.backbone import Backbone
 from mpcache.cache.background_writer import BackgroundWriter
 from mpcache.cache.row_files import RowFiles
 from mpcache.data.dataset import Skipped
+from mpcache.data.geometry import augment
 from mpcache.data.intensity import UsedRange, widest
-from mpcache.data.loader import Loader, Request, default_workers
+from mpcache.data.loader import Decoders, Loader, Request, default_workers
 from mpcache.data.survey import refuse_skipped
 from mpcache.devices import backbone_batch_size
 from mpcache.errors import require_at_least
@@ -56,15 +57,16 @@ def fill_rows(
         keys = (catalog.row_keys[row] for row in rows)
         return [Request(path_of[content], content, view) for content, view in keys]
 
-    loader = Loader(catalog.dataset.root, backbone.spec.preprocessing, catalog.views.seed, catalog.views.flip)
+    view = partial(augment, flip=catalog.views.flip)
+    loader = Loader(catalog.dataset.root, backbone.spec.preprocessing, catalog.views.seed, view)
     workers = default_workers(device.type != "cpu") if machinery.workers is None else machinery.workers
     encoder, filled = Encoder(backbone, catalog.layout, device), Filled()
     with (
-        closing(loader.load_ahead(map(requests, batches), workers)) as loaded,
+        Decoders(workers) as decoders,
         BackgroundWriter(row_files, batch_size) as writer,
         progress("Extracting", sum(map(len, batches))) as advance,
     ):
-        for rows, batch in zip(batches, loaded, strict=True):
+        for rows, batch in zip(batches, decoders.load_ahead(loader, map(requests, batches)), strict=True):
             asked = requests(rows)
             skipped = [Skipped(asked[position].path, reason) for position, reason in batch.failures.items()]
             refuse_skipped(catalog.dataset.root, skipped, strict=strict, any_left=True)

@@ -36,6 +36,7 @@ def _cache_facts(path: Path) -> Json:
     dataset, used = catalog.dataset, catalog.used_rows()
     return {
         "kind": "cache",
+        "task": dataset.task,
         "complete": not (used & ~RowFiles(store, catalog).written()).any(),
         "images": len(dataset.items),
         "splits": dataset.split_sizes,
@@ -54,7 +55,9 @@ def _run_facts(path: Path) -> Json:
     run = Run.load(path)
     return {
         "kind": "run",
+        "task": run.task,
         "head": run.head,
+        "tuning": run.tuning,
         "classes": run.classes,
         "backbone": to_json(run.backbone),
         **run.training,
@@ -68,7 +71,9 @@ def _onnx_facts(path: Path) -> Json:
     metadata = model.metadata
     return {
         "kind": "onnx",
+        "task": metadata.task,
         "head": metadata.head,
+        "tuning": metadata.tuning,
         "classes": metadata.classes,
         "backbone": to_json(metadata.backbone),
         "inputs": model.inputs,

@@ -12,6 +12,7 @@ class OnnxClassifier:
         if precision != "fp32":
             raise MpcacheError(f"--precision is for runs; that of {path} was fixed when it was exported.")
         self._path, self._model = path, OnnxModel(path, device)
+        self.task = self._model.metadata.task
         self.classes = self._model.metadata.classes
         self.backbone = self._model.metadata.backbone
         self.accelerated = self._model.provider != CPU

@@ -1,7 +1,7 @@
 """Images → labels."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +13,8 @@ from mpcache.data.survey import refuse_skipped, report_skipped
 from mpcache.errors import MpcacheError, require_at_least
 from mpcache.files import StrPath
 from mpcache.jobs.classifiers import classify_files, open_classifier
-from mpcache.specs import Json
-from mpcache.training.metrics import require_finite
+from mpcache.specs import MULTILABEL, REGRESSION, Json
+from mpcache.training.metrics import probabilities_of, require_finite
 
 
 def predict(
@@ -28,7 +28,8 @@ def predict(
 ) -> Json:
     """Classify image files, and all images below folders, with a run or an ONNX file.
 
-    Probabilities are sorted, largest first; `top_k` keeps only that many.
+    Probabilities are sorted, largest first; `top_k` keeps only that many. A multi-label model gives
+    `labels`, those that are more likely than not, in place of `label`. A regression gives only `values`.
     """
     require_at_least(1, top_k=top_k)
     paths = _image_paths([images] if isinstance(images, str | os.PathLike) else images)
@@ -37,17 +38,24 @@ def predict(
     skipped: list[Skipped] = []
     for positions, logits in classify_files(classifier, Path(), [Request(path) for path in paths], skipped):
         require_finite(logits)
-        odds = np.exp(logits.astype(np.float64) - logits.max(axis=1, keepdims=True))
-        for position, shares in zip(positions, odds / odds.sum(axis=1, keepdims=True), strict=True):
-            ranked = {
-                classifier.classes[i]: float(shares[i]) for i in np.argsort(-shares, stable=True)[:top_k]
-            }
-            predictions.append(
-                {"path": paths[position], "label": next(iter(ranked)), "probabilities": ranked}
-            )
+        described = _describe(classifier.task, classifier.classes, logits, top_k)
+        predictions += [{"path": paths[i], **entry} for i, entry in zip(positions, described, strict=True)]
     refuse_skipped(Path(), skipped, strict=strict, any_left=bool(predictions))
     report_skipped(skipped)
     return {"predictions": predictions, "skipped": [skip._asdict() for skip in skipped]}
+
+
+def _describe(task: str, classes: list[str], outputs: np.ndarray, top_k: int | None) -> Iterator[Json]:
+    if task == REGRESSION:
+        yield from ({"values": dict(zip(classes, row, strict=True))} for row in outputs.tolist())
+        return
+    for logits, shares in zip(outputs, probabilities_of(task, outputs), strict=True):
+        order = np.argsort(-logits, stable=True)
+        ranked = {classes[i]: float(shares[i]) for i in order[:top_k]}
+        if task == MULTILABEL:
+            yield {"labels": [classes[i] for i in order if logits[i] > 0], "probabilities": ranked}
+        else:
+            yield {"label": classes[order[0]], "probabilities": ranked}
 
 
 def _image_paths(given: Iterable[StrPath]) -> list[str]:

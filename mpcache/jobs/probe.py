@@ -1,34 +1,35 @@
-"""Cache → run."""
+"""Cache or images → run."""
 
-import operator
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-import numpy as np
-import torch
-
 from mpcache import files
 from mpcache.cache.formats import is_cache_path
-from mpcache.cache.reader import Cache
-from mpcache.data.audit import audit
-from mpcache.devices import resolve_device, resolve_precision
-from mpcache.errors import MpcacheError, require_at_least, require_choice, require_seed
+from mpcache.errors import MpcacheError, require_choice, require_known_options
 from mpcache.files import StrPath
 from mpcache.heads import HEADS
+from mpcache.heads.building import option_names
 from mpcache.heads.head import SolvedHead
-from mpcache.heads.linear import LinearProbe
-from mpcache.heads.mp import MomentProbe
+from mpcache.jobs.arguments import SOURCE_ARGUMENTS, Arguments, field_names
+from mpcache.jobs.backbone_arguments import BACKBONE_ARGUMENTS
+from mpcache.jobs.material import Material
+from mpcache.jobs.recording import Model, Trained
+from mpcache.jobs.setup import Setup
 from mpcache.progress import log
 from mpcache.ranks import launched_ranks
-from mpcache.specs import Json, to_json
-from mpcache.training.fitting import fit_solved, fit_trained
-from mpcache.training.recipe import Overrides
-from mpcache.training.runs import Run, require_room_for_run
-from mpcache.training.scoring import score
-from mpcache.training.sources import CachedSplit
-from mpcache.version import __version__
+from mpcache.specs import Json
+from mpcache.training.recipe import Augmentation, Overrides
+from mpcache.training.runs import require_room_for_run
+from mpcache.training.unfinished import Unfinished
+
+HEAD_OPTIONS = ("centring", "width", "groups", "layers", "with_summary", "triangle")
+TUNING_OPTIONS = (
+    *("rank", "depth", "side_backbone", "prompts", "read_out"),
+    *("kv_prompts", "kv_strategy", "kv_separate", "kv_place", "kv_init"),
+)
+NEED_TUNING = (*TUNING_OPTIONS, "prune_tokens", "prune_segments", "init", "head_lr", "grad_checkpointing")
 
 
 def probe(
@@ -37,138 +38,128 @@ def probe(
     *,
     head: str = "mp",
     centring: str | None = None,
+    width: int | None = None,
+    groups: int | None = None,
+    layers: int | None = None,
+    with_summary: bool | None = None,
+    triangle: bool | None = None,
     mix: bool = True,
+    tune: str | None = None,
+    init: StrPath | None = None,
+    rank: int | None = None,
+    depth: int | None = None,
+    side_backbone: StrPath | None = None,
+    prompts: int | None = None,
+    read_out: str | None = None,
+    kv_prompts: int | None = None,
+    kv_strategy: str | None = None,
+    kv_separate: bool | None = None,
+    kv_place: str | None = None,
+    kv_init: str | None = None,
+    prune_tokens: float | Sequence[float] | None = None,
+    prune_segments: float | Sequence[float] | None = None,
     epochs: int | None = None,
     lr: float | Sequence[float] | None = None,
+    head_lr: float | None = None,
     batch_size: int | None = None,
     train_tokens: int | None = None,
+    accumulate: int | None = None,
+    ema: float | None = None,
+    balance: bool = False,
     seed: int = 0,
+    crop: str | None = None,
+    flip: bool | None = None,
+    randaugment: bool | None = None,
+    mixup: float | None = None,
+    cutmix: float | None = None,
+    erasing: float | None = None,
+    drop_path: float | None = None,
+    grad_checkpointing: bool | None = None,
+    backbone: StrPath | None = None,
+    weights: StrPath | None = None,
+    img_size: int | None = None,
+    backbone_args: Json | None = None,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+    bands: Sequence[int] | None = None,
+    window: Sequence[float] | None = None,
+    pool: int | None = None,
+    root: StrPath | None = None,
+    task: str | None = None,
+    path_column: str | None = None,
+    label_column: str | None = None,
+    split_column: str | None = None,
+    group_column: str | None = None,
+    label_separator: str | None = None,
+    label_case: str | None = None,
+    val_fraction: float | None = None,
     device: str = "auto",
     precision: str = "auto",
     max_memory: float | None = None,
+    workers: int | None = None,
+    strict: bool = False,
     force: bool = False,
 ) -> Json:
-    """Fit a head on a cache's training split, choosing on validation, and score it."""
-    started = time.perf_counter()
-    require_choice("head", head, HEADS)
-    require_choice("precision", precision, ("auto", "fp32", "bf16"))
-    require_at_least(0, max_memory=max_memory)
-    require_seed(seed := operator.index(seed))
-    rates = None if lr is None else tuple(map(float, np.atleast_1d(lr)))
-    overrides = Overrides(
-        epochs=epochs, batch_size=batch_size, learning_rates=rates, train_tokens=train_tokens
-    )
-    if centring and HEADS[head] is not MomentProbe:
-        raise MpcacheError(f"--centring is an option of the mp head, not of {head}.")
-    if issubclass(HEADS[head], SolvedHead) and overrides != Overrides():
-        log.warning("The %s head is solved exactly; epochs, rate, batch size and tokens do not apply.", head)
-    cache = _open_for_training(Path(source), HEADS[head].reads_tokens)
-    dataset, layout = cache.catalog.dataset, cache.layout
-    classes, warnings = dataset.classes, audit(dataset)
-    path = Path(output) if output else files.named_after(cache.path, f"-{head}")
-    if "val" not in dataset.split_sizes:
-        if rates and len(rates) > 1:
-            raise MpcacheError(f"{cache.path} has no validation split to choose a rate on. Give one --lr.")
-        warnings.append("There is no validation split, so nothing is tuned.")
+    """Fit a head on the training split, choosing on validation, and score it.
+
+    It trains live, on the images, if `source` is not a cache or if a tuning changes the backbone.
+    """
+    arguments, started = Arguments(locals()), time.perf_counter()
+    model, source = _model(arguments), Path(source)
+    is_cached = is_cache_path(source) and not model.tuning
+    _refuse_what_cannot_apply(arguments, source, model)
+    path = Path(output) if output else files.named_after(source, f"-{head}-{tune}" if tune else f"-{head}")
 
     with launched_ranks() as ranks, ExitStack() as lock:
-        processor = resolve_device(device, ranks.local_rank)
-        # Gradients in float16 would need loss scaling, which a head this small does not repay.
-        precision = resolve_precision(precision, processor).replace("fp16", "fp32")
+        setup = Setup.of(arguments, ranks)
+        if issubclass(HEADS[model.head], SolvedHead) and not model.tuning and setup.overrides != Overrides():
+            log.warning(
+                "The %s head is solved exactly; epochs, rate, batch size and tokens do not apply.", head
+            )
         ranks.on_first(lambda: lock.enter_context(files.sole_writer(path)))
         ranks.on_first(lambda: require_room_for_run(path, force))
-        embedded_backbone = cache.store.embedded_weights(cache.catalog)
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
-            model = HEADS[head](layout.shape, len(classes), **({"centring": centring} if centring else {}))
-            linear = (
-                LinearProbe(layout.shape, len(classes)) if mix and isinstance(model, MomentProbe) else None
-            )
-        for warning in warnings:
-            log.warning("%s", warning)
-
-        def load(split: str) -> CachedSplit | None:
-            items = [item for item in dataset.items if item.split == split]
-            if not items:
-                return None
-            return CachedSplit(
-                cache,
-                items,
-                classes,
-                processor,
-                ranks,
-                with_tokens=model.reads_tokens,
-                views=cache.catalog.views.count if split == "train" else 0,
-                max_bytes=None if max_memory is None else int(min(max_memory, 1e9) * 1e9),
-            )
-
-        training_started = time.perf_counter()
-        training, validation = load("train"), load("val")
-        assert training is not None
-        settings: Json = {
-            "cache": str(cache.path),
-            "seed": seed,
-            "device": str(processor),
-            "ranks": ranks.count,
-        }
-        if isinstance(model, SolvedHead):
-            fitted = fit_solved(model, training, validation)
+        unfinished = Unfinished(path, ranks)
+        if is_cached:
+            trained = _probe_cache(Material.of_cache(source), model, setup)
         else:
-            recipe = overrides.recipe_for(len(training), layout.shape.tokens, ranks.count)
-            settings |= to_json(recipe) | {
-                "precision": precision,
-                "mix": mix,
-                "streamed": training.is_streamed,
-            }
-            log.info(
-                "Training %s on %s images for %d epochs, on %s in %s%s.",
-                *(head, f"{len(training):,}", recipe.epochs, processor, precision),
-                ", streaming from disk" if training.is_streamed else "",
-            )
-            fitted = fit_trained(model, linear, training, validation, recipe, seed=seed, precision=precision)
-        seconds = {"train": time.perf_counter() - training_started}
+            from mpcache.jobs.live_probe import probe_live  # training from a cache needs no timm
 
-        metrics = {"val": fitted.validation_metrics or score(fitted.head, validation)} if validation else {}
-        del training, validation  # their memory on the device is the test split's now
-        if test := load("test"):
-            metrics["test"] = score(fitted.head, test)
-        report = {
-            "mode": "cached",
-            "trainable_parameters": sum(parameter.numel() for parameter in fitted.head.parameters()),
-            "metrics": metrics,
-            "choices": fitted.choices,
-            "warnings": warnings,
-            "seconds": seconds | {"total": time.perf_counter() - started},
-        }
-        history = [{"epoch": epoch, "loss": loss} for epoch, loss in enumerate(fitted.losses, 1)]
-        versions = {"mpcache": __version__, "torch": str(torch.__version__)}
-        run = Run(
-            backbone=layout.backbone,
-            shape=layout.shape,
-            classes=classes,
-            head=head,
-            head_options=fitted.head.options,
-            training=report | {"settings": settings, "history": history, "versions": versions},
-            weights={
-                name: values.cpu().contiguous().numpy() for name, values in fitted.head.state_dict().items()
-            },
-            samples=cache.catalog.samples,
-            embedded_backbone=embedded_backbone,
+            trained = probe_live(arguments, model, setup, unfinished)
+        summary = trained.summary(time.perf_counter() - started)
+        ranks.on_first(lambda: trained.as_run(summary).save(path))
+        unfinished.remove()
+    return {"run": str(path), "head": model.head, "tuning": model.tuning, **summary}
+
+
+def _model(arguments: Arguments) -> Model:
+    head, tuning = arguments.get("head"), arguments.get("tune")
+    require_choice("head", head, [*HEADS, "mp+"])
+    if head == "mp+":
+        if tuning not in (None, "psrp"):
+            raise MpcacheError(f"--head mp+ means --head mp --tune psrp. Use --head mp with --tune {tuning}.")
+        head, tuning = "mp", "psrp"
+    require_known_options(f"--head {head}", arguments.among(HEAD_OPTIONS), option_names(head))
+    return Model(head, arguments.among(HEAD_OPTIONS), tuning, arguments.among(TUNING_OPTIONS))
+
+
+def _refuse_what_cannot_apply(arguments: Arguments, source: Path, model: Model) -> None:
+    if not model.tuning:
+        arguments.refuse(NEED_TUNING, "needs a tuning. Give --tune NAME, or --head mp+.")
+    if model.tuning or not is_cache_path(source):
+        arguments.refuse(["train_tokens"], "is for training from a cache; live training uses every token.")
+    else:
+        live = [*field_names(Augmentation), "root"]
+        arguments.refuse(live, "is for live training. Give --tune NAME, or the images in place of the cache.")
+    if is_cache_path(source):
+        fixed = [*BACKBONE_ARGUMENTS, *SOURCE_ARGUMENTS, "val_fraction"]
+        arguments.refuse(
+            fixed, f"was fixed when {source} was extracted. To change it, give the images instead."
         )
-        ranks.on_first(lambda: run.save(path))
-    return {"run": str(path), "head": head, **report}
 
 
-def _open_for_training(path: Path, needs_tokens: bool) -> Cache:
-    if path.exists() and not is_cache_path(path):
-        raise MpcacheError(f"{path} is not a cache (.zarr, .h5). Make one first: mpcache extract {path}")
-    cache = Cache(path)
-    if needs_tokens:
-        cache.require_tokens()
-    trained = {item.label for item in cache.catalog.dataset.items if item.split == "train"}
-    if len(trained) < 2:
-        raise MpcacheError(
-            f"Training needs two classes or more, and the training split of {path} has {len(trained)}. "
-            "Check the layout of the source, and extract again."
-        )
-    return cache
+def _probe_cache(material: Material, model: Model, setup: Setup) -> Trained:
+    head = model.new_head(material, setup.seed)
+    workshop = setup.on_cache(material, [head])
+    for warning in material.warnings():
+        log.warning("%s", warning)
+    return Trained(material, model, workshop.fit_head(model.head, head, setup.mix))

@@ -6,28 +6,26 @@ import torch
 
 from mpcache.devices import computing_in, resolve_device, resolve_precision
 from mpcache.features import Features
-from mpcache.training.restoring import restore_head
+from mpcache.training.restoring import restore_features, restore_head
 from mpcache.training.runs import Run
 
 
 class RunClassifier:
-    takes_features = True
-
     def __init__(self, path: Path, device: str, precision: str) -> None:
         self._run = Run.load(path)
         self._device = resolve_device(device)
         self._precision = resolve_precision(precision, self._device)
         self._head = restore_head(self._run).to(self._device)
+        self.takes_features = not self._run.tuning
+        self.task = self._run.task
         self.classes = self._run.classes
         self.backbone = self._run.backbone
         self.accelerated = self._device.type != "cpu"
-        self.reads_tokens = self._head.reads_tokens
+        self.reads_tokens = self._head.head.reads_tokens
 
     @cached_property
     def _model(self) -> torch.nn.Module:
-        from mpcache.backbones.loading import restore_backbone  # a cache is evaluated without timm
-
-        return restore_backbone(self.backbone, self._run.embedded_backbone).to(self._device)
+        return restore_features(self._run).to(self._device)
 
     def from_pixels(self, pixels: np.ndarray) -> np.ndarray:
         with torch.no_grad(), computing_in(self._precision, self._device):

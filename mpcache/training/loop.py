@@ -1,77 +1,152 @@
-"""The one training loop. It trains a model for each learning rate, all on the same batches."""
+"""The one training loop. It trains any number of models, all on the same batches."""
 
-import copy
 import math
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import compress
-from typing import Generic, NamedTuple, TypeVar
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from mpcache.allocator import keep_freed_memory
-from mpcache.errors import MpcacheError
+from mpcache.heads.objectives import Objective
 from mpcache.progress import log, progress
-from mpcache.ranks import Ranks
+from mpcache.specs import Json
+from mpcache.training.network import trainable
 from mpcache.training.recipe import Recipe
-from mpcache.training.sources import FeatureSource
+from mpcache.training.splits import Split
 from mpcache.training.step import GraphedStep, Step
+from mpcache.training.stopwatch import Stopwatch
+from mpcache.training.unfinished import Stage
 
-Model = TypeVar("Model", bound=nn.Module)
+LIVE_STEPS_BETWEEN_CHECKS = 20  # a live epoch can take hours, too long to spend on a loss that is not finite
 
 
-class Trained(NamedTuple, Generic[Model]):
-    model: Model
+@dataclass
+class Trainee:
+    model: nn.Module
     learning_rate: float
-    losses: list[float]  # the mean training loss of each epoch
+    history: list[Json] = field(default_factory=list)  # one entry for each epoch
+    seconds: float = 0.0  # its own steps, and all of the reading that it shared
+    diverged_in: int | None = None  # the epoch
 
 
-def train(
-    model: Model, source: FeatureSource, recipe: Recipe, *, seed: int, precision: str, ranks: Ranks
-) -> list[Trained[Model]]:
-    """Trained copies of the model, but for those that diverged."""
-    keep_freed_memory()
-    device, average = source.device, ranks.averager(source.device)
-    step_type = GraphedStep if device.type == "cuda" and ranks.count == 1 else Step
-    live = [Trained(copy.deepcopy(model).to(device).train(), rate, []) for rate in recipe.learning_rates]
-    steps = [step_type(trained.model, recipe, precision, average) for trained in live]
-    random = np.random.default_rng(seed)
-    batches = math.ceil(len(source) / recipe.batch_size)
-    with _repeatable_kernels(), progress("Training", recipe.epochs * batches * recipe.batch_size) as advance:
-        for epoch in range(recipe.epochs):
-            for index, batch in enumerate(source.shuffled(recipe.batch_size, recipe.train_tokens, random)):
-                factor = recipe.rate_factor(epoch * batches + index, recipe.epochs * batches)
-                for trained, step in zip(live, steps, strict=True):
-                    step.rate.fill_(trained.learning_rate * factor)
-                    step(*batch.features, batch.labels)
-                advance(recipe.batch_size)
-            for trained, step in zip(live, steps, strict=True):
-                trained.losses.append(average([step.summed_loss])[0].item() / batches)
-                step.summed_loss.zero_()
-            finite = [_is_finite(trained) for trained in live]
-            if not any(finite):
-                raise MpcacheError(f"The loss is not finite in epoch {epoch + 1}. Use a lower --lr.")
-            for trained in compress(live, [not is_finite for is_finite in finite]):
-                log.warning("The learning rate %g diverged and is dropped.", trained.learning_rate)
-            live, steps = list(compress(live, finite)), list(compress(steps, finite))
-    for trained in live:
-        trained.model.eval()
-    return live
+@dataclass(frozen=True, kw_only=True)
+class Loop:
+    source: Split
+    objective: Objective
+    recipe: Recipe
+    seed: int
+    precision: str
+    stage: Stage | None = None  # where each epoch is saved, and found again after a kill
+    watch: Callable[[nn.Module], Json] | None = None  # adds to each epoch's entry in the history
+
+    def train(self, trainees: list[Trainee]) -> None:
+        """Train the models in place. One that diverges is marked, and left behind."""
+        keep_freed_memory()
+        source, recipe, ranks = self.source, self.recipe, self.source.ranks
+        is_graphed = source.device.type == "cuda" and ranks.count == 1 and not source.is_live
+        kind = GraphedStep if is_graphed else Step
+        steps = [kind(trainee.model, self.objective, recipe, self.precision, ranks) for trainee in trainees]
+        state = {
+            f"{n}/{name}": values for n, step in enumerate(steps) for name, values in step.state().items()
+        }
+        random = np.random.default_rng(self.seed)
+        first = self._resume(trainees, state, random)
+        images = (recipe.epochs - first) * self._batches * recipe.batch_size
+        with _repeatable(source.device), progress("Training", images) as advance:
+            for epoch in range(first, recipe.epochs):
+                running = [pair for pair in zip(trainees, steps, strict=True) if not pair[0].diverged_in]
+                if not running:
+                    break
+                self._epoch(epoch, running, random, advance)
+                if self.stage:
+                    kept = [{k: v for k, v in vars(t).items() if k != "model"} for t in trainees]
+                    facts = {"epochs": epoch + 1, "random": random.bit_generator.state, "trainees": kept}
+                    self.stage.save(state, facts)
+        for step in steps:
+            step.optimiser.adopt_averages()
+            step.model.eval()
+
+    @property
+    def _batches(self) -> int:
+        return math.ceil(len(self.source) / self.recipe.batch_size)
+
+    def _resume(self, trainees: list[Trainee], state: dict[str, Tensor], random: np.random.Generator) -> int:
+        facts = self.stage.load_into(state) if self.stage else None
+        if facts is None:
+            return 0
+        log.info("Resuming after epoch %d of %d.", facts["epochs"], self.recipe.epochs)
+        random.bit_generator.state = facts["random"]
+        for trainee, kept in zip(trainees, facts["trainees"], strict=True):
+            vars(trainee).update(kept)
+        return facts["epochs"]
+
+    def _epoch(
+        self,
+        epoch: int,
+        running: list[tuple[Trainee, Step]],
+        random: np.random.Generator,
+        advance: Callable[[int], None],
+    ) -> None:
+        source, recipe, started = self.source, self.recipe, time.perf_counter()
+        _seed_dropout(source.device, [self.seed, epoch, source.ranks.rank])
+        stopwatches = [Stopwatch(source.device) for _ in running]
+        for trainee, _ in running:
+            trainee.model.train()
+        for index, batch in enumerate(source.shuffled(recipe.batch_size, recipe.train_tokens, random)):
+            factor = recipe.rate_factor(epoch * self._batches + index, recipe.epochs * self._batches)
+            for (trainee, step), stopwatch in zip(running, stopwatches, strict=True):
+                step.optimiser.backbone_rate.fill_(trainee.learning_rate * factor)
+                step.optimiser.head_rate.fill_((recipe.head_rate or trainee.learning_rate) * factor)
+                with stopwatch.running():
+                    step(batch)
+            advance(recipe.batch_size)
+            is_checked = source.is_live and index % LIVE_STEPS_BETWEEN_CHECKS == 1
+            if is_checked and not any(math.isfinite(self._mean_loss(step)) for _, step in running):
+                break
+        own_seconds = [stopwatch.read() for stopwatch in stopwatches]
+        reading = max(0.0, time.perf_counter() - started - sum(own_seconds))
+        for (trainee, step), seconds in zip(running, own_seconds, strict=True):
+            trainee.seconds += seconds + reading
+            self._close_epoch(epoch + 1, trainee, step)
+
+    def _close_epoch(self, number: int, trainee: Trainee, step: Step) -> None:
+        loss = self._mean_loss(step)
+        step.summed_loss.zero_()
+        weights = torch.stack([values.detach().abs().max() for values in trainable(trainee.model).values()])
+        if not math.isfinite(loss + weights.square().sum().item()):
+            trainee.diverged_in = number
+            return
+        self.source.ranks.copy_from_first(
+            list(trainee.model.buffers())
+        )  # each rank's BatchNorm saw its share
+        watched = self.watch(trainee.model.eval()) if self.watch else {}
+        trainee.history.append({"epoch": number, "loss": loss, **watched})
+        if self.source.is_live:
+            figures = "".join(f", {name} {value:.4g}" for name, value in watched.items())
+            log.info("Epoch %d of %d: loss %.4g%s.", number, self.recipe.epochs, loss, figures)
+
+    def _mean_loss(self, step: Step) -> float:
+        return float(np.mean(self.source.ranks.gather(step.summed_loss.item()))) / self._batches
 
 
-def _is_finite(trained: Trained[Model]) -> bool:
-    total = torch.stack([parameter.detach().sum() for parameter in trained.model.parameters()]).sum()
-    return math.isfinite(trained.losses[-1] + total.item())
+def _seed_dropout(device: torch.device, seeds: list[int]) -> None:
+    seed = int(np.random.SeedSequence(seeds).generate_state(1)[0])
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
 
 
 @contextmanager
-def _repeatable_kernels() -> Iterator[None]:
-    """cuDNN's default gradients add in a varying order, so the same seed would not give the same run."""
+def _repeatable(device: torch.device) -> Iterator[None]:
+    """cuDNN's default gradients add in a varying order. The caller's random numbers are left as they were."""
     before = torch.backends.cudnn.deterministic
     torch.backends.cudnn.deterministic = True
     try:
-        yield
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+            yield
     finally:
         torch.backends.cudnn.deterministic = before

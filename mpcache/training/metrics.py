@@ -1,38 +1,136 @@
-"""Accuracy figures. Logits are reduced batch by batch, so memory does not grow with the classes."""
+"""Figures of merit, without torch. Logits are reduced batch by batch to one outcome for each image."""
 
 import numpy as np
 
+from mpcache.data.targets import UNKNOWN_CLASS
 from mpcache.errors import MpcacheError
+from mpcache.specs import CLASSIFICATION, MULTILABEL, REGRESSION
 
-UNKNOWN_CLASS = -1  # labels at or below this are classes that the model lacks; they count as wrong
-NEVER = np.iinfo(np.int64).max
+HEADLINES = {CLASSIFICATION: "top1", MULTILABEL: "map", REGRESSION: "mae"}
+NEVER = np.iinfo(np.int32).max
+CALIBRATION_BINS = 15
+OUTCOME = np.dtype(
+    [
+        ("place", "i4"),  # how many classes come before the true one
+        ("predicted", "i4"),
+        ("confidence", "f4"),
+        ("brier", "f4"),  # the squared distance between the probabilities and the truth
+        ("margin", "f4"),  # of the second class over the first if there are just two, or else NaN
+    ]
+)
 
 
-def require_finite(logits: np.ndarray) -> None:
-    if not np.isfinite(logits).all():
+def require_finite(outputs: np.ndarray) -> None:
+    if not np.isfinite(outputs).all():
         raise MpcacheError("The model gives logits that are not finite. Use float32, or train it again.")
 
 
-def places_of_labels(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """How many classes come before the true one, for logits [..., images, classes]. Ties go as in argmax."""
-    require_finite(logits)
-    true = logits[..., np.arange(len(labels)), labels.clip(0), None]
-    ahead = (logits > true) | ((logits == true) & (np.arange(logits.shape[-1]) < labels[:, None]))
-    return np.where(labels > UNKNOWN_CLASS, ahead.sum(axis=-1), NEVER)
+def probabilities_of(task: str, logits: np.ndarray) -> np.ndarray:
+    logits = logits.astype(np.float64)
+    if task == MULTILABEL:
+        return np.exp(-np.logaddexp(0, -logits))
+    odds = np.exp(logits - logits.max(axis=1, keepdims=True))
+    return odds / odds.sum(axis=1, keepdims=True)
 
 
-def accuracies(places: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+def outcomes_of(task: str, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """With one class an image, an OUTCOME, so that memory does not grow with the classes. Else `outputs`."""
+    require_finite(outputs)
+    if task != CLASSIFICATION:
+        return outputs
+    own, is_known = (np.arange(len(targets)), targets.clip(0)), targets > UNKNOWN_CLASS
+    true, probabilities = outputs[own][:, None], probabilities_of(task, outputs)
+    # Ties go as in argmax.
+    ahead = (outputs > true) | ((outputs == true) & (np.arange(outputs.shape[1]) < targets[:, None]))
+    outcomes = np.empty(len(targets), OUTCOME)
+    outcomes["place"] = np.where(is_known, ahead.sum(axis=1), NEVER)
+    outcomes["predicted"] = outputs.argmax(axis=1)
+    outcomes["confidence"] = probabilities.max(axis=1)
+    outcomes["brier"] = np.square(probabilities).sum(axis=1) - 2 * probabilities[own] * is_known + 1
+    outcomes["margin"] = outputs[:, 1] - outputs[:, 0] if outputs.shape[1] == 2 else np.nan
+    return outcomes
+
+
+def metrics_of(task: str, outcomes: np.ndarray, targets: np.ndarray) -> dict[str, float]:
+    figures = {CLASSIFICATION: _classification, MULTILABEL: _multilabel, REGRESSION: _regression}[task]
+    return {name: float(value) for name, value in figures(outcomes, targets).items()}
+
+
+def class_counts(task: str, outcomes: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, ...]:
+    """For each class that is true or predicted somewhere: its index, hits, true images and predicted ones."""
+    if task == MULTILABEL:
+        true, predicted = targets > 0, outcomes > 0
+        seen = np.flatnonzero((true | predicted).any(axis=0))
+        return seen, *(marks.sum(axis=0)[seen] for marks in (true & predicted, true, predicted))
+    seen, indices = np.unique([targets, outcomes["predicted"]], return_inverse=True)
+    wanted, found = indices.reshape(2, -1)
+    return seen, *(np.bincount(i, minlength=len(seen)) for i in (wanted[wanted == found], wanted, found))
+
+
+def average_precision(scores: np.ndarray, truth: np.ndarray) -> float:
+    """The mean, over the positives, of the precision among all images that score at least as much."""
+    ranked, positives = np.sort(scores), np.sort(scores[truth > 0])
+    found = len(positives) - np.searchsorted(positives, positives)
+    return float(np.mean(found / (len(ranked) - np.searchsorted(ranked, positives))))
+
+
+def reliability(task: str, outcomes: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """Rows of count, mean confidence and accuracy, for the bins of confidence that are not empty."""
+    if task == MULTILABEL:
+        confidence, is_right = probabilities_of(task, outcomes).ravel(), targets.ravel()
+    else:
+        confidence, is_right = outcomes["confidence"], outcomes["place"] == 0
+    bins = np.minimum(confidence * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(int)
+    counts, *sums = (np.bincount(bins, weights) for weights in (None, confidence, is_right))
+    filled = counts > 0
+    return np.column_stack([counts[filled], *(values[filled] / counts[filled] for values in sums)])
+
+
+def calibration_error(bins: np.ndarray) -> float:
+    return float(np.average(np.abs(bins[:, 1] - bins[:, 2]), weights=bins[:, 0]))
+
+
+def squared_errors(task: str, outcomes: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """Each image's Brier score or, for regression, its squared error in units of the targets' variance."""
+    if task == CLASSIFICATION:
+        return outcomes["brier"]
+    if task == MULTILABEL:
+        return np.square(probabilities_of(task, outcomes) - targets).sum(axis=1)
+    return (np.square(outcomes - targets) / np.where(np.ptp(targets, axis=0), targets.var(axis=0), 1)).sum(1)
+
+
+def _classification(outcomes: np.ndarray, labels: np.ndarray) -> dict[str, float]:
     """Balanced accuracy is the mean recall of the classes that the split has."""
-    _, classes, sizes = np.unique(labels, return_inverse=True, return_counts=True)
+    _, hits, true, predicted = class_counts(CLASSIFICATION, outcomes, labels)
+    figures = {
+        "top1": np.mean(outcomes["place"] == 0),
+        "top5": np.mean(outcomes["place"] < 5),
+        "balanced_accuracy": np.mean(hits[true > 0] / true[true > 0]),
+        "macro_f1": np.mean(2 * hits / (true + predicted)),
+    }
+    negatives, positives = (np.sort(outcomes["margin"][labels == label]) for label in (0, 1))
+    if len(negatives) and len(positives) and not np.isnan(positives[0]):
+        beaten = (
+            np.searchsorted(negatives, positives, "left") + np.searchsorted(negatives, positives, "right")
+        ) / 2
+        figures["auroc"] = beaten.mean() / len(negatives)
+    return figures
+
+
+def _multilabel(logits: np.ndarray, targets: np.ndarray) -> dict[str, float]:
+    """A label that no image of the split has is left out of mAP."""
+    _, hits, true, predicted = class_counts(MULTILABEL, logits, targets)
+    precisions = [average_precision(*pair) for pair in zip(logits.T, targets.T, strict=True) if pair[1].any()]
     return {
-        "top1": float((places == 0).mean()),
-        "top5": float((places < 5).mean()),
-        "balanced_accuracy": float((np.bincount(classes, places == 0) / sizes).mean()),
+        "map": np.mean(precisions or [0.0]),
+        "macro_f1": np.sum(2 * hits / (true + predicted)) / max(1, len(hits)),
+        "micro_f1": 2 * hits.sum() / max(1, true.sum() + predicted.sum()),
     }
 
 
-def class_indices(labels: list[str], classes: list[str]) -> np.ndarray:
-    """Classes are matched by name. Each unknown name gets a negative index of its own."""
-    index = {name: position for position, name in enumerate(classes)}
-    index |= {name: UNKNOWN_CLASS - n for n, name in enumerate(sorted(set(labels) - index.keys()))}
-    return np.array([index[label] for label in labels], np.int64)
+def _regression(values: np.ndarray, targets: np.ndarray) -> dict[str, float]:
+    """Means over the targets. R² of a target that does not vary is 0, unless it is predicted exactly."""
+    errors = values.astype(np.float64) - targets
+    squared, variance = np.square(errors).mean(axis=0), targets.astype(np.float64).var(axis=0)
+    unexplained = np.divide(squared, variance, out=(squared > 0).astype(float), where=variance > 0)
+    return {"mae": np.abs(errors).mean(), "rmse": np.sqrt(squared).mean(), "r2": 1 - unexplained.mean()}

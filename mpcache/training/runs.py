@@ -20,11 +20,17 @@ WEIGHTS, BACKBONE, SAMPLES = "weights.safetensors", "backbone.safetensors", "sam
 
 @dataclass(frozen=True, kw_only=True)
 class Run:
+    task: str
     backbone: BackboneSpec
     shape: FeatureShape
     classes: list[str]
     head: str
     head_options: Json
+    tuning: str | None
+    tuning_options: Json
+    unreached: list[str]  # the tuning's parameters that the head does not depend on, and that are not stored
+    scale: list[float]  # of the head's outputs, and then
+    shift: list[float]  # added to them
     training: Json  # settings, choices, history, metrics and versions: for people to read
     weights: dict[str, np.ndarray]
     samples: np.ndarray
@@ -39,8 +45,10 @@ class Run:
             contents[BACKBONE] = self.embedded_backbone
         record = {
             "format_version": FORMAT_VERSION,
-            "task": "classification",
+            "task": self.task,
             "head": {"name": self.head, "options": self.head_options},
+            "tuning": {"name": self.tuning, "options": self.tuning_options, "unreached": self.unreached},
+            "output": {"scale": self.scale, "shift": self.shift},
             "backbone": to_json(self.backbone),
             "shape": to_json(self.shape),
             "classes": self.classes,
@@ -62,7 +70,7 @@ class Run:
         try:
             record = json.loads((path / RECORD).read_bytes())
             require_readable_version(path, record.pop("format_version"), FORMAT_VERSION)
-            head, hashes = record.pop("head"), record.pop("sha256")
+            head, tuning, output, hashes = map(record.pop, ("head", "tuning", "output", "sha256"))
             backbone = BackboneSpec.from_json(record.pop("backbone"))
 
             def checked(name: str) -> bytes:
@@ -72,11 +80,17 @@ class Run:
                 return content
 
             run = cls(
+                task=record.pop("task"),
                 backbone=backbone,
                 shape=FeatureShape(**record.pop("shape")),
                 classes=list(record.pop("classes")),
                 head=head["name"],
                 head_options=head["options"],
+                tuning=tuning["name"],
+                tuning_options=tuning["options"],
+                unreached=list(tuning["unreached"]),
+                scale=list(map(float, output["scale"])),
+                shift=list(map(float, output["shift"])),
                 training=record,
                 weights=safetensors.numpy.load(checked(WEIGHTS)),
                 samples=safetensors.numpy.load(checked(SAMPLES))["images"],

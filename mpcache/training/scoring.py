@@ -1,20 +1,52 @@
-"""A head's accuracy on a cached split, in float32 and with all tokens, as it will be served."""
+"""Models' outputs on a split, in float32 and with all tokens, as they will be served."""
+
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
 from mpcache.devices import computing_in
-from mpcache.heads.head import Head
-from mpcache.training.metrics import accuracies, places_of_labels
-from mpcache.training.sources import CachedSplit
+from mpcache.features import Batch, Features
+from mpcache.progress import progress
+from mpcache.training.metrics import outcomes_of
+from mpcache.training.splits import Split
+
+SUMMARIES_AT_A_TIME = 256
+
+
+def outputs_of(models: Sequence[nn.Module], split: Split) -> list[Tensor]:
+    joined = collect(models, split, lambda index, outputs, targets: outputs)
+    return [torch.from_numpy(outputs).to(split.device) for outputs in joined]
 
 
 @torch.no_grad()
-def score(head: Head, split: CachedSplit) -> dict[str, float]:
-    with computing_in("fp32", split.device):
-        own = [
-            places_of_labels(head(b.features).cpu().numpy(), b.labels.cpu().numpy()) for b in split.in_order()
-        ]
-    return accuracies(
-        np.concatenate([part for share in split.ranks.gather(own) for part in share]), split.labels
+def collect(
+    models: Sequence[nn.Module], split: Split, keep: Callable[[int, np.ndarray, np.ndarray], np.ndarray]
+) -> list[np.ndarray]:
+    """What `keep` makes of each model's outputs and the targets. Every rank gets each image's row once."""
+    kept: list[list[np.ndarray]] = [[] for _ in models]
+    with progress("Scoring", len(split.ranks.share(len(split)))) as advance:
+        for inputs, targets in _batches(models, split):
+            with computing_in("fp32", split.device):
+                for index, model in enumerate(models):
+                    kept[index].append(keep(index, model(inputs).cpu().numpy(), targets.cpu().numpy()))
+            advance(len(targets))
+    return [split.ranks.joined(parts) for parts in kept]
+
+
+def served_outcomes(
+    task: str, outputs: np.ndarray, targets: np.ndarray, scale: list[float], shift: list[float]
+) -> np.ndarray:
+    return outcomes_of(task, outputs * np.array(scale, np.float32) + np.array(shift, np.float32), targets)
+
+
+def _batches(models: Sequence[nn.Module], split: Split) -> Iterator[Batch]:
+    if any(getattr(model, "reads_tokens", True) for model in models):
+        return split.in_order()
+    own = split.ranks.share(len(split))
+    summary, targets = (
+        values[own[0] : own[-1] + 1] if len(own) else values[:0] for values in split.summaries()
     )
+    parts = zip(summary.split(SUMMARIES_AT_A_TIME), targets.split(SUMMARIES_AT_A_TIME), strict=True)
+    return (Batch(Features(part, part[:, :0, None]), wanted) for part, wanted in parts if len(wanted))

@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 
 from mpcache.cache.reader import Cache
+from mpcache.devices import upload
+from mpcache.progress import log
 from mpcache.ranks import Ranks
 from mpcache.training.memory import free_host_memory, token_budget
 
@@ -44,6 +46,7 @@ def token_store(
     room = min(MAX_WINDOW_BYTES, budget // 3, *ranks.gather(free_host_memory() // 4))
     window_bytes = 2 ** max(0, room.bit_length() - 1)
     if len(rows) * cache.layout.row_bytes > budget:
+        log.info("The tokens of %s rows do not fit in memory, and are streamed from disk.", f"{len(rows):,}")
         return Streamed(cache, device, window_bytes)
     return Resident(cache, rows, device, window_bytes) if device.type == "cuda" else Mapped(cache, device)
 
@@ -144,12 +147,6 @@ class Streamed:
             for values in (*stored.values(), positions):
                 values.record_stream(torch.cuda.current_stream(self.device))
         return _gather_from(stored, positions)
-
-
-def upload(values: np.ndarray, device: torch.device) -> Tensor:
-    """From pinned memory, a copy does not wait for the work that is queued on the GPU."""
-    tensor = torch.from_numpy(values)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 def _token_arrays(cache: Cache) -> list[str]:

@@ -1,7 +1,6 @@
-"""Batches of features for the training loop."""
+"""Batches of features from a cache."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -9,39 +8,25 @@ from torch import Tensor
 
 from mpcache.cache.reader import Cache
 from mpcache.data.dataset import Item
-from mpcache.features import Features
+from mpcache.devices import upload
+from mpcache.features import Batch, Features
 from mpcache.heads.head import Labelled
 from mpcache.ranks import Ranks
-from mpcache.training.metrics import class_indices
-from mpcache.training.token_stores import READ_BYTES, Stored, token_store, upload
+from mpcache.training.token_stores import READ_BYTES, Stored, token_store
 
 MIN_BLOCKS_IN_WINDOW = 128  # or a dataset that is sorted by class would show few classes at a time
 EVALUATION_TOKENS = {"cpu": 2048, "mps": 16384, "cuda": 65536}  # on a CPU, a batch should fit its caches
 
 
-class Batch(NamedTuple):
-    features: Features
-    labels: Tensor
-
-
-class FeatureSource(Protocol):
-    device: torch.device
-
-    def __len__(self) -> int: ...
-
-    def shuffled(self, batch_size: int, kept_tokens: int, random: np.random.Generator) -> Iterator[Batch]:
-        """One epoch of this rank's part of each batch. All batches are full: the last repeats images."""
-        ...
-
-
 class CachedSplit:
     """Some of a cache's images. Summaries are small, and always held on the device."""
+
+    is_live = False
 
     def __init__(
         self,
         cache: Cache,
         items: list[Item],
-        classes: list[str],
         device: torch.device,
         ranks: Ranks,
         *,
@@ -50,23 +35,23 @@ class CachedSplit:
         max_bytes: int | None = None,
     ) -> None:
         self.cache, self.device, self.ranks = cache, device, ranks
-        self.labels = class_indices([item.label for item in items], classes)
         self._rows = np.stack([cache.catalog.rows(items, view) for view in range(views + 1)])
         summaries = cache.read_into("summary", self._rows.ravel(), cache.empty("summary", self._rows.size))
         self._summaries = torch.from_numpy(summaries).to(device)
-        self._labels = torch.from_numpy(self.labels).to(device)
+        targets = cache.catalog.dataset.targets.encode([item.label for item in items])
+        self.targets = torch.from_numpy(targets).to(device)
         self._store = token_store(cache, self._rows, device, ranks, max_bytes) if with_tokens else None
 
     def __len__(self) -> int:
-        return len(self.labels)
+        return len(self.targets)
 
     @property
     def is_streamed(self) -> bool:
         return self._store is not None and self._store.window_rows is not None
 
-    def summaries(self) -> Labelled:
-        """Of every view."""
-        return Labelled(self._summaries, self._labels.repeat(len(self._rows)))
+    def summaries(self, views: bool = False) -> Labelled:
+        count = len(self._rows) if views else 1
+        return Labelled(self._summaries[: count * len(self)], torch.cat([self.targets] * count))
 
     def shuffled(self, batch_size: int, kept_tokens: int, random: np.random.Generator) -> Iterator[Batch]:
         count, tokens = len(self), self.cache.layout.shape.tokens
@@ -94,11 +79,10 @@ class CachedSplit:
             own_windows, batch_size // self.ranks.count, picks if kept_tokens < tokens else None
         )
 
-    def in_order(self) -> Iterator[Batch]:
-        """This rank's consecutive share of the plain images, with all their tokens."""
+    def in_order(self, whole: bool = False) -> Iterator[Batch]:
         tokens = self.cache.layout.shape.tokens if self._store else 1
         batch_size = max(1, min(1024, EVALUATION_TOKENS[self.device.type] // tokens))
-        own = np.array_split(np.arange(len(self)), self.ranks.count)[self.ranks.rank]
+        own = self.ranks.share(len(self), whole)
         window = self._window_size(batch_size)
         return self._batches([own[i : i + window] for i in range(0, len(own), window)], batch_size, None)
 
@@ -114,14 +98,14 @@ class CachedSplit:
         gathers = self._store.open(rows) if self._store else [None] * len(windows)
         for window, gather in zip(windows, gathers, strict=True):
             positions = upload(np.ascontiguousarray(window), self.device)
-            labels = self._labels[positions % len(self)]
+            targets = self.targets[positions % len(self)]
             for start in range(0, len(window), batch_size):
                 batch = slice(start, start + batch_size)
                 summary = self._summaries.index_select(0, positions[batch])
                 tokens = (
                     _values(gather(batch, picks() if picks else None)) if gather else summary[:, :0, None]
                 )
-                yield Batch(Features(summary, tokens), labels[batch])
+                yield Batch(Features(summary, tokens), targets[batch])
 
 
 def _values(stored: Stored) -> Tensor:

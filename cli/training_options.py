@@ -1,0 +1,110 @@
+"""The options that shape a training, in the sections of the help."""
+
+import click
+
+from mpcache.cli.options import Numbers, switch, together
+from mpcache.cli.sections import section
+
+head = section(
+    "Head",
+    click.option(
+        "--head",
+        metavar="NAME",
+        default="mp",
+        show_default=True,
+        help="mp, mp+ (mp with --tune psrp), linear, attentive, knn, ridge, mlp, mhc3, gap, gcp, bcnn or "
+        "isqrt-cov.",
+    ),
+    click.option(
+        "--centring",
+        type=click.Choice(["tokens", "scalar"]),
+        help="How mp and mhc3 centre their moments; scalar is the paper's.  [default: tokens]",
+    ),
+    click.option(
+        "--width", type=int, help="Of the tokens' projection.  [default: mp 512, gcp and its kin 64]"
+    ),
+    click.option("--groups", type=int, help="Into which mp and mhc3 split that width.  [default: 4]"),
+    click.option("--layers", type=int, help="Of mlp.  [default: 3]"),
+    switch("--with-summary", "Give gap, gcp, bcnn or isqrt-cov a second classifier, on the summary."),
+    switch("--triangle", "Let gcp, bcnn or isqrt-cov read only the upper triangle of its matrix."),
+    click.option("--mix/--no-mix", default=True, help="Mix a linear probe into mp as validation advises."),
+)
+
+tuning = section(
+    "Tuning the backbone",
+    click.option(
+        "--tune",
+        metavar="NAME",
+        help="psrp, ssf, lora, adaptformer, adapter, vpt-shallow, vpt-deep, e2vpt, bias, partial, "
+        "sidetune or full.",
+    ),
+    click.option("--init", metavar="RUN", help="Continue from this run."),
+    click.option("--rank", type=int, help="[default: psrp and adaptformer 16, lora 8, adapter width / 8]"),
+    click.option("--depth", type=int, help="The last blocks that partial trains.  [default: 1]"),
+    click.option("--side-backbone", metavar="NAME", help="Of sidetune.  [default: resnet18.a1_in1k]"),
+    click.option("--prompts", type=int, metavar="M", help="Visual prompts.  [default: 10; vpt-shallow 50]"),
+    click.option(
+        "--read-out", type=click.Choice(["own", "mae"]), help="A prompted ViT's summary.  [default: own]"
+    ),
+    click.option("--kv-prompts", type=int, metavar="M", help="Key-value prompts of e2vpt.  [default: 5]"),
+    click.option(
+        "--kv-strategy",
+        type=click.Choice(["A", "B", "C", "D"], case_sensitive=False),
+        metavar="A|B|C|D",
+        help="How they enter the attention.  [default: D]",
+    ),
+    switch("--kv-separate", "Values get other prompts than keys."),
+    click.option("--kv-place", type=click.Choice(["before", "after"]), help="[default: before]"),
+    click.option("--kv-init", type=click.Choice(["he", "normal"]), help="[default: he]"),
+    click.option(
+        "--prune-tokens",
+        type=Numbers(float),
+        metavar="A[,B...]",
+        help="Prune this share of the visual prompts, and retrain. Of several, the best is kept.",
+    ),
+    click.option(
+        "--prune-segments",
+        type=Numbers(float),
+        metavar="A[,B...]",
+        help="The same, within each prompt that is left.",
+    ),
+    click.option("--head-lr", type=float, metavar="X", help="The head's own rate.  [default: --lr if given]"),
+    switch("--grad-checkpointing", "Recompute activations, to save memory."),
+)
+
+schedule = together(
+    click.option("--epochs", type=int, help="[default: by the number of images]"),
+    click.option("--lr", type=Numbers(float), metavar="X[,Y...]", help="Of several, the best is kept."),
+    click.option("--batch-size", type=int, help="Over all ranks.  [default: by the number of images]"),
+    click.option(
+        "--train-tokens", type=int, metavar="N", help="Cached tokens drawn from each image in a step."
+    ),
+    click.option("--balance", is_flag=True, help="Let rare classes count as much as common ones."),
+    click.option("--seed", type=int, default=0, show_default=True, help="The same seed gives the same run."),
+)
+
+training = section(
+    "Training",
+    schedule,
+    click.option("--accumulate", type=int, metavar="K", help="Take each batch in K passes, to save memory."),
+    click.option("--ema", type=float, metavar="DECAY", help="Keep an average of the weights, such as 0.999."),
+)
+
+augmentation = section(
+    "Augmentation, in live training",
+    click.option(
+        "--crop",
+        type=click.Choice(["mild", "paper", "none"]),
+        help="Random crops of at least half the area, of at least 8%, or none.  [default: mild]",
+    ),
+    click.option("--flip/--no-flip", default=None, help="Whether images may be mirrored.  [default: flip]"),
+    switch("--randaugment", "RandAugment of magnitude 9."),
+    click.option("--mixup", type=float, metavar="ALPHA", help="Such as 0.8."),
+    click.option("--cutmix", type=float, metavar="ALPHA", help="Such as 1."),
+    click.option("--erasing", type=float, metavar="P", help="The chance of random erasing, such as 0.25."),
+    click.option("--drop-path", type=float, metavar="P", help="DropPath in the last block, such as 0.1."),
+)
+
+max_memory = click.option(
+    "--max-memory", type=float, metavar="GB", help="Stream cached tokens that need more.  [default: free]"
+)

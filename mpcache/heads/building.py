@@ -1,0 +1,29 @@
+"""A head from its name and options."""
+
+import inspect
+
+import torch
+
+from mpcache.errors import MpcacheError, require_choice, require_known_options
+from mpcache.heads import HEADS
+from mpcache.heads.head import Head
+from mpcache.specs import FeatureShape, Json
+
+
+def option_names(name: str) -> list[str]:
+    require_choice("head", name, HEADS)
+    parameters = inspect.signature(HEADS[name]).parameters.values()
+    return [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
+
+
+def require_task(name: str, task: str) -> None:
+    if task not in HEADS[name].tasks:
+        able = ", ".join(other for other, kind in HEADS.items() if task in kind.tasks)
+        raise MpcacheError(f"The {name} head cannot learn {task} targets. These can: {able}.")
+
+
+def build_head(name: str, shape: FeatureShape, classes: int, options: Json, seed: int = 0) -> Head:
+    require_known_options(f"--head {name}", options, option_names(name))
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        return HEADS[name](shape, classes, **options)

@@ -1,0 +1,83 @@
+"""From a scored model to a run."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from mpcache.heads.building import build_head, require_task
+from mpcache.heads.head import Head
+from mpcache.jobs.material import Material
+from mpcache.specs import Json
+from mpcache.training.network import BACKBONE_PREFIX, Network, trainable
+from mpcache.training.results import Result
+from mpcache.training.runs import Run
+from mpcache.version import __version__
+
+
+class Model(NamedTuple):
+    """What the user asked to have trained."""
+
+    head: str
+    head_options: Json
+    tuning: str | None
+    tuning_options: Json
+
+    def new_head(self, material: Material, seed: int) -> Head:
+        require_task(self.head, material.dataset.task)
+        return build_head(self.head, material.shape, len(material.dataset.classes), self.head_options, seed)
+
+
+@dataclass(frozen=True)
+class Trained:
+    material: Material
+    model: Model
+    result: Result
+    mode: str = "cached"
+    more: Json = field(default_factory=dict)
+
+    def summary(self, total_seconds: float) -> Json:
+        fitted = self.result.fitted
+        return {
+            "mode": self.mode,
+            "trainable_parameters": sum(values.numel() for values in trainable(fitted.model).values()),
+            "metrics": self.result.metrics,
+            "calibration": self.result.calibration,
+            "choices": fitted.choices,
+            "cached": None,
+            "pruning": None,
+            **self.more,
+            "warnings": self.material.warnings(),
+            "seconds": {"train": fitted.seconds, "total": total_seconds},
+        }
+
+    def as_run(self, summary: Json) -> Run:
+        material, fitted = self.material, self.result.fitted
+        head, state, unreached = fitted.model, {}, []
+        if isinstance(fitted.model, Network):
+            head, unreached = fitted.model.head, fitted.model.backbone.unreached()
+            state = {BACKBONE_PREFIX + name: v for name, v in fitted.model.backbone.own_state().items()}
+        return Run(
+            task=material.dataset.task,
+            backbone=material.backbone,
+            shape=material.shape,
+            classes=material.dataset.classes,
+            head=self.model.head,
+            head_options=head.options,
+            tuning=self.model.tuning,
+            tuning_options=self.model.tuning_options,
+            unreached=unreached,
+            scale=self.result.rescaling[0],
+            shift=self.result.rescaling[1],
+            training={
+                **summary,
+                "settings": {"source": str(material.path), **self.result.settings},
+                "history": fitted.history,
+                "versions": {"mpcache": __version__, "torch": str(torch.__version__)},
+            },
+            weights={
+                n: v.detach().cpu().contiguous().numpy() for n, v in (head.state_dict() | state).items()
+            },
+            samples=material.samples,
+            embedded_backbone=material.embedded_backbone,
+        )

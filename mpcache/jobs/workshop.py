@@ -1,0 +1,89 @@
+"""Where models are fitted and then scored. The test split is opened only when all is chosen."""
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from mpcache.data.dataset import Item
+from mpcache.errors import MpcacheError
+from mpcache.heads.head import Head
+from mpcache.heads.objectives import OBJECTIVES
+from mpcache.jobs.material import Material
+from mpcache.specs import REGRESSION, Json, to_json
+from mpcache.training.cached_split import CachedSplit
+from mpcache.training.fitting import Fitted, Fitter
+from mpcache.training.frozen_heads import FrozenHeads
+from mpcache.training.recipe import Recipe
+from mpcache.training.results import Result, score
+from mpcache.training.splits import Split
+from mpcache.training.unfinished import Unfinished
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workshop:
+    material: Material
+    open_split: Callable[[list[Item]], Split]
+    recipe: Recipe
+    seed: int
+    precision: str
+    balance: bool
+    unfinished: Unfinished | None = None
+    more_settings: Json = field(default_factory=dict)
+    with_test: bool = True
+
+    def __post_init__(self) -> None:
+        if self.balance and self.material.dataset.task == REGRESSION:
+            raise MpcacheError(f"--balance is for classes, and {self.material.path} has regression targets.")
+        if len(self.recipe.learning_rates or ()) > 1 and not self.material.items("val"):
+            raise MpcacheError(
+                f"{self.material.path} has no validation split to choose a rate on. Give one --lr."
+            )
+
+    def fit_and_score(self, fit: Callable[[Fitter], Mapping[Key, Fitted]]) -> dict[Key, Result]:
+        task, names = self.material.dataset.targets
+        training = self.open_split(self.material.items("train"))
+        objective = OBJECTIVES[task](training.targets, len(names), self.balance)
+        fitter = Fitter(
+            task=task,
+            training=training,
+            validation=self._split("val"),
+            objective=objective,
+            recipe=self.recipe,
+            seed=self.seed,
+            precision=self.precision,
+            unfinished=self.unfinished,
+        )
+        settings = self.settings | {
+            "device": str(training.device),
+            "ranks": training.ranks.count,
+            "streamed": isinstance(training, CachedSplit) and training.is_streamed,
+        }
+        fitted = fit(fitter)
+        validation_targets = fitter.validation.targets if fitter.validation else None
+        del training, fitter  # their memory on the device is the test split's now
+        test = self._split("test") if self.with_test else None
+        results = score(task, list(fitted.values()), objective, validation_targets, test, settings)
+        return dict(zip(fitted, results, strict=True))
+
+    def fit_head(self, name: str, head: Head, mix: bool) -> Result:
+        """On a frozen backbone."""
+        shape = self.material.shape
+        return self.fit_and_score(
+            lambda fitter: FrozenHeads(fitter, shape, mix).fit({name: head}, self.seed)
+        )[name]
+
+    @property
+    def settings(self) -> Json:
+        return {
+            "seed": self.seed,
+            "precision": self.precision,
+            "balance": self.balance,
+            **to_json(self.recipe),
+            **self.more_settings,
+        }
+
+    def _split(self, name: str) -> Split | None:
+        items = self.material.items(name)
+        return self.open_split(items) if items else None

@@ -1,0 +1,34 @@
+"""Fitting several heads on one frozen backbone. Those that take gradient steps share each pass."""
+
+from collections.abc import Mapping
+from functools import cache
+
+from mpcache.heads.head import Head, SolvedHead
+from mpcache.heads.linear import LinearProbe
+from mpcache.heads.mp import MomentProbe
+from mpcache.progress import log
+from mpcache.specs import FeatureShape
+from mpcache.training.fitting import Fitted, Fitter
+
+
+class FrozenHeads:
+    """Solved heads have no randomness, so each is fitted once, however many seeds follow."""
+
+    def __init__(self, fitter: Fitter, shape: FeatureShape, mix: bool) -> None:
+        self._fitter, self._mixes = fitter, mix and fitter.validation is not None
+        self._solved: dict[str, Fitted] = {}
+        self._linear = cache(lambda: fitter.solve(LinearProbe(shape, fitter.objective.outputs)))
+
+    def fit(self, heads: Mapping[str, Head], seed: int) -> dict[str, Fitted]:
+        trained = {name: head for name, head in heads.items() if not isinstance(head, SolvedHead)}
+        for name, head in heads.items():
+            if isinstance(head, SolvedHead) and name not in self._solved:
+                log.info("Solving %s.", name)
+                self._solved[name] = self._linear() if type(head) is LinearProbe else self._fitter.solve(head)
+        fitted = dict(self._solved)
+        if trained:
+            fitter = self._fitter.with_seed(seed)
+            fitter.announce(", ".join(trained))
+            has_mp = any(isinstance(head, MomentProbe) for head in trained.values())
+            fitted |= fitter.train(trained, self._linear() if self._mixes and has_mp else None)
+        return {name: fitted[name] for name in heads}

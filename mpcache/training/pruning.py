@@ -1,0 +1,148 @@
+"""E²VPT's pruning of visual prompts: score tokens, then segments, rewind, and train again."""
+
+import math
+import time
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mpcache.devices import computing_in
+from mpcache.errors import MpcacheError
+from mpcache.heads.objectives import Objective
+from mpcache.progress import log, progress
+from mpcache.specs import REGRESSION, Json
+from mpcache.training.fitting import Fitted, Fitter
+from mpcache.training.metrics import HEADLINES
+from mpcache.training.network import Network, clone, trainable
+from mpcache.training.splits import Split
+from mpcache.tuning.prompts.visual import SEGMENTS, VisualPrompts
+from mpcache.tuning.tuning import Tuning
+from mpcache.tuning.vpt import VptDeep
+
+FEWEST_TOKENS, FEWEST_SEGMENTS = 1, 4
+
+
+@dataclass(frozen=True)
+class Ratios:
+    tokens: tuple[float, ...]
+    segments: tuple[float, ...]
+
+    @classmethod
+    def of(
+        cls, tokens: tuple[float, ...] | None, segments: tuple[float, ...] | None, tuning: Tuning
+    ) -> Self | None:
+        if tokens is None and segments is None:
+            return None
+        if not (isinstance(tuning, VptDeep) and tuning.prompts):
+            raise MpcacheError(
+                "Pruning needs visual prompts: --tune e2vpt, vpt-deep or vpt-shallow, and not --prompts 0."
+            )
+        ratios = cls(tokens or (0.0,), segments or (0.0,))
+        if not all(0 <= ratio < 1 for ratio in (*ratios.tokens, *ratios.segments)):
+            raise MpcacheError(
+                "--prune-tokens and --prune-segments take shares from 0 to below 1, such as 0.2,0.5."
+            )
+        return ratios
+
+
+class PruningSearch:
+    """`initial` is the untrained network, to which each retraining rewinds."""
+
+    def __init__(self, initial: Network, ratios: Ratios, has_validation: bool) -> None:
+        self.initial, self.report = initial, Json()
+        # Ratios that round to the same counts are one candidate.
+        self.tokens = _counts(ratios.tokens, prompts_of(initial).length, FEWEST_TOKENS)
+        self.segments = _counts(ratios.segments, SEGMENTS, FEWEST_SEGMENTS)
+        self.retrainings = len(self.tokens) * len(self.segments)
+        self.scoring_passes = 1 + sum(count > 0 for count in self.tokens) * any(self.segments)
+        if self.retrainings > 1 and not has_validation:
+            raise MpcacheError("There is no validation split to choose ratios on. Give one of each.")
+
+    def run(self, fitter: Fitter, first: Fitted) -> Fitted:
+        started, headline = time.perf_counter(), f"val_{HEADLINES[fitter.task]}"
+        masks = self._masks(fitter, first.model)
+        seconds = first.seconds + time.perf_counter() - started
+        fitter = replace(
+            fitter, recipe=replace(fitter.recipe, learning_rates=(first.choices["learning_rate"],))
+        )
+
+        def figure(fitted: Fitted) -> float | None:
+            outputs = fitted.validation_outputs
+            return None if outputs is None else fitter.validation_figure(outputs)
+
+        tried, leader = [], None
+        for (tokens, segments), mask in masks.items():
+            log.info("Retraining without %d tokens, and %d segments of each of the others.", tokens, segments)
+            rewound = clone(self.initial)
+            prompts_of(rewound).prune(mask)
+            fitted = fitter.train({"": rewound}, stage=f"retraining-{tokens}-{segments}")[""]
+            seconds += fitted.seconds
+            share, merit = 1 - mask.double().mean().item(), figure(fitted)
+            tried.append({"tokens": tokens, "segments": segments, "share": share, headline: merit})
+            rank = ((merit or 0) * (-1 if fitter.task == REGRESSION else 1), share)  # ties go to more pruning
+            if leader is None or rank > leader:
+                leader, chosen, best = rank, tried[-1], fitted
+        prompts = prompts_of(best.model)
+        self.report = {
+            **chosen,
+            "parameters_left": sum(p.numel() for p in trainable(best.model).values())
+            - prompts.pruned_entries(),
+            "mask": prompts.mask.int().tolist(),
+            f"unpruned_{headline}": figure(first),
+            "tried": tried,
+        }
+        return replace(best, seconds=seconds)
+
+    def _masks(self, fitter: Fitter, trained: Network) -> dict[tuple[int, int], Tensor]:
+        def scores(tokens: int, mask: Tensor) -> dict[str, Tensor]:
+            """Saved, so that a resumed search retrains with the very same masks."""
+            found = {"tokens": mask.new_zeros(len(mask)), "segments": torch.zeros_like(mask)}
+            stage = fitter.unfinished.stage(f"scores-{tokens}") if fitter.unfinished else None
+            if not (stage and stage.load_into(found) is not None):
+                found = importance(trained, mask, fitter.training, fitter.objective, fitter.images_in_a_pass)
+                if stage:
+                    stage.save(found, {})
+            return found
+
+        whole = prompts_of(self.initial).mask
+        unpruned = scores(0, whole)
+        masks = {}
+        for tokens in self.tokens:
+            kept = whole.index_fill(0, unpruned["tokens"].argsort(stable=True)[:tokens], 0)
+            rescored = scores(tokens, kept) if tokens and any(self.segments) else unpruned
+            for segments in self.segments:
+                lowest = rescored["segments"].argsort(dim=1, stable=True)[:, :segments]
+                masks[tokens, segments] = kept.scatter(1, lowest, 0)
+        return masks
+
+
+def importance(
+    network: Network, mask: Tensor, split: Split, objective: Objective, batch: int
+) -> dict[str, Tensor]:
+    """The mean over the images of the loss's absolute derivative by each token's and segment's mask."""
+    network = clone(network).eval().requires_grad_(False)
+    prompts, sums = prompts_of(network), np.zeros((len(mask), 1 + SEGMENTS))
+    with progress("Scoring prompts", len(split.ranks.share(len(split)))) as advance:
+        for whole in split.in_order():
+            for images, targets in whole.parts(math.ceil(len(whole.targets) / batch)):
+                factors = mask.new_ones(len(targets), *mask.shape, requires_grad=True)
+                prompts.mask = mask * factors
+                with computing_in("fp32", split.device):
+                    loss = objective.losses(network(images), targets).sum()
+                [by_segment] = torch.autograd.grad(loss, factors)
+                by_both = torch.cat([by_segment.sum(2, keepdim=True), by_segment], dim=2)
+                sums += by_both.abs().sum(0).cpu().numpy()
+                advance(len(targets))
+    means = torch.tensor(np.sum(split.ranks.gather(sums), axis=0) / len(split)).to(mask)
+    return {"tokens": means[:, 0], "segments": means[:, 1:]}
+
+
+def prompts_of(network: Network) -> VisualPrompts:
+    return next(module for module in network.modules() if isinstance(module, VisualPrompts))
+
+
+def _counts(ratios: tuple[float, ...], total: int, fewest_kept: int) -> list[int]:
+    return sorted({min(math.floor(round(total * ratio, 9)), total - fewest_kept) for ratio in ratios})

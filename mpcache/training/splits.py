@@ -1,0 +1,23 @@
+"""What training expects of a split, whether its features are cached or computed as needed."""
+
+from collections.abc import Iterator
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mpcache.features import Batch
+from mpcache.heads.head import Examples
+from mpcache.ranks import Ranks
+
+
+class Split(Examples, Protocol):
+    device: torch.device
+    ranks: Ranks
+    targets: Tensor
+    is_live: bool
+
+    def shuffled(self, batch_size: int, kept_tokens: int, random: np.random.Generator) -> Iterator[Batch]:
+        """One epoch of this rank's part of each batch. All batches are full: the last repeats images."""
+        ...

@@ -1,0 +1,97 @@
+"""The folder beside a run in which live training saves each epoch. It goes when the run is written."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from mpcache import files
+from mpcache.errors import MpcacheError
+from mpcache.ranks import Ranks
+from mpcache.specs import Json, differences
+
+SETTINGS = "mpcache-settings.json"
+
+
+class Unfinished:
+    """Only the first rank touches the folder."""
+
+    def __init__(self, run: Path, ranks: Ranks) -> None:
+        run = run.resolve()
+        self.path, self.ranks = run.with_name(f"{run.name}.unfinished"), ranks
+        self.settings: Json = {}
+
+    def claim(self, settings: Json, force: bool) -> None:
+        """Keep what was saved if the settings are the same, even with --force: that is the same command."""
+        self.settings = json.loads(json.dumps(settings))
+        self.ranks.on_first(lambda: self._claim(force))
+
+    def stage(self, name: str) -> "Stage":
+        return Stage(self, self.path / f"{name}.safetensors")
+
+    def remove(self) -> None:
+        if self.settings:
+            self.ranks.on_first(lambda: files.remove(self.path))
+
+    def damaged(self, cause: Exception) -> MpcacheError:
+        return MpcacheError(f"{self.path} is damaged ({cause}). Remove it to start again.")
+
+    def _claim(self, force: bool) -> None:
+        if not self.path.exists():
+            return
+        if not (self.path / SETTINGS).is_file():
+            raise MpcacheError(f"{self.path} is in the way. Move it, or choose another output with -o.")
+        try:
+            differing = differences(json.loads((self.path / SETTINGS).read_bytes()), self.settings)
+        except ValueError as error:
+            raise self.damaged(error) from None
+        if differing and not force:
+            raise MpcacheError(
+                f"{self.path} holds a training with other settings: its {'; '.join(differing[:5])}. Repeat "
+                "that command to finish it, choose another output with -o, or discard it with --force."
+            )
+        if differing:
+            files.remove(self.path)
+
+
+@dataclass(frozen=True)
+class Stage:
+    folder: Unfinished
+    path: Path
+
+    def save(self, tensors: dict[str, Tensor], facts: Json) -> None:
+        self.folder.ranks.on_first(lambda: self._write(tensors, facts))
+
+    @torch.no_grad()
+    def load_into(self, tensors: dict[str, Tensor]) -> Json | None:
+        """The facts that were saved with these tensors, or None if nothing was."""
+        facts = self.folder.ranks.on_first(lambda: self._read_into(tensors))
+        if facts is not None:
+            self.folder.ranks.copy_from_first(list(tensors.values()))
+        return facts
+
+    def _write(self, tensors: dict[str, Tensor], facts: Json) -> None:
+        if not self.folder.path.exists():
+            with files.scratch_beside(self.folder.path) as scratch:
+                scratch.mkdir()
+                (scratch / SETTINGS).write_text(json.dumps(self.folder.settings, indent=2))
+                files.publish(scratch, self.folder.path)
+        on_host = {name: values.detach().cpu().contiguous() for name, values in tensors.items()}
+        with files.scratch_beside(self.path) as scratch:
+            scratch.write_bytes(safetensors.torch.save(on_host, {"facts": json.dumps(facts)}))
+            files.publish(scratch, self.path)
+
+    def _read_into(self, tensors: dict[str, Tensor]) -> Json | None:
+        if not self.path.exists():
+            return None
+        try:
+            with safetensors.safe_open(self.path, "pt") as saved:
+                for name, values in tensors.items():
+                    values.copy_(saved.get_tensor(name))
+                return json.loads(saved.metadata()["facts"])
+        except (safetensors.SafetensorError, ValueError) as error:
+            raise self.folder.damaged(error) from None

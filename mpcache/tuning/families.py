@@ -1,0 +1,60 @@
+"""The architectures whose blocks tunings can reach into."""
+
+from typing import Any, NamedTuple
+
+from timm.models.convnext import ConvNeXt, ConvNeXtBlock
+from timm.models.resnet import ResNet
+from timm.models.swin_transformer import SwinTransformer, SwinTransformerBlock
+from timm.models.vision_transformer import Block, VisionTransformer
+from torch import Tensor, nn
+
+from mpcache.backbones.as_mlp import AsMlp, AsMlpBlock
+from mpcache.backbones.checkpoints import without_classifier
+
+VIT, SWIN, CONVNEXT, AS_MLP, RESNET = "ViT", "Swin", "ConvNeXt", "AS-MLP", "ResNet"
+WITH_ATTENTION = (VIT, SWIN)
+WITH_MLP = (VIT, SWIN, CONVNEXT, AS_MLP)
+BLOCKS = (Block, SwinTransformerBlock, ConvNeXtBlock, AsMlpBlock)
+
+
+def family_of(model: nn.Module) -> str | None:
+    if isinstance(model, VisionTransformer):  # post-norm and parallel blocks have no place for these methods
+        return VIT if len(model.blocks) and all(type(block) is Block for block in model.blocks) else None
+    others = {SwinTransformer: SWIN, ConvNeXt: CONVNEXT, AsMlp: AS_MLP, ResNet: RESNET}
+    return next((family for kind, family in others.items() if isinstance(model, kind)), None)
+
+
+class Site(NamedTuple):
+    """A block, and what its MLP reads and writes."""
+
+    block: Any
+    width: int
+    channels_first: bool
+
+
+def sites_of(model: nn.Module) -> list[Site]:
+    blocks: list[Any] = [module for module in model.modules() if isinstance(module, BLOCKS)]
+    return [Site(block, block.mlp.fc2.weight.shape[0], block.mlp.fc2.weight.ndim == 4) for block in blocks]
+
+
+def feature_parameters(model: nn.Module) -> dict[str, Tensor]:
+    """All but those of the model's own classifier."""
+    return without_classifier(dict(model.named_parameters()), model)
+
+
+class PerToken(nn.Linear):
+    """A linear map over the channels, wherever the block keeps them."""
+
+    def __init__(self, inputs: int, outputs: int, channels_first: bool, bias: bool = True) -> None:
+        super().__init__(inputs, outputs, bias)
+        self.channels_first = channels_first
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self.channels_first:
+            return super().forward(input.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+        return super().forward(input)
+
+    def zeroed(self) -> "PerToken":
+        for parameter in self.parameters():
+            nn.init.zeros_(parameter)
+        return self

@@ -1,0 +1,38 @@
+"""The last blocks train, and whatever follows them."""
+
+from dataclasses import dataclass
+
+import torch
+from timm.models import group_parameters
+from torch import nn
+
+from mpcache.backbones.backbone import Backbone
+from mpcache.errors import MpcacheError
+from mpcache.tuning.families import feature_parameters
+from mpcache.tuning.tuning import Start, Tuning, require_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class Partial(Tuning):
+    learning_rate = 1e-4
+
+    depth: int = 1
+
+    def __post_init__(self) -> None:
+        require_size(1, depth=self.depth)
+
+    def apply(self, backbone: Backbone, start: Start) -> nn.Module:
+        model = backbone.model
+        # timm puts what is in no block into a last group. This parameter makes sure that there is one.
+        model.after_all_blocks = nn.Parameter(torch.zeros(()))
+        _stem, *blocks, rest = group_parameters(model, model.group_matcher(coarse=False)).values()
+        del model.after_all_blocks
+        if self.depth > len(blocks):
+            raise MpcacheError(
+                f"--depth is {self.depth}, and {backbone.spec.name} has {len(blocks)} blocks. "
+                "To train everything, use --tune full."
+            )
+        chosen = set(rest).union(*blocks[-self.depth :])
+        for name, parameter in feature_parameters(model).items():
+            parameter.requires_grad_(name in chosen)
+        return backbone

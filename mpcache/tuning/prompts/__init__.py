@@ -1,0 +1,1 @@
+"""The modules that VPT and E²VPT share."""

@@ -1,0 +1,87 @@
+"""Attention with learned prompts among its keys and values, for any sequence of tokens.
+
+For each head, with `;` stacking rows, `|` joining columns and s the root of the head's width:
+
+    D  softmax(Q [P;K]ᵀ / s) [P;V]
+    A  softmax(K [P;Q]ᵀ / s) [P;V]
+    B  softmax([G|Q] [G|K]ᵀ / s) V
+    C  softmax([G|Q] [H|[P;K]]ᵀ / s) [P;V]
+
+G and H have a row for each position, so B and C fix the sequence's length. They only add a term to the
+logits, which lets every strategy use the fused kernel.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+STRATEGIES = ("A", "B", "C", "D")
+PLACES = ("before", "after")
+INITIALISATIONS = ("he", "normal")
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionPrompting:
+    length: int
+    strategy: str = "D"
+    separate: bool = False  # values get prompts of their own
+    place: str = "before"
+    initialisation: str = "he"
+
+
+class PromptedAttention(nn.Module):
+    def __init__(self, settings: AttentionPrompting, heads: int, head_width: int, tokens: int) -> None:
+        """Only B and C use `tokens`, the length of the sequence."""
+        super().__init__()
+        self.settings, length, strategy = settings, settings.length, settings.strategy
+
+        def prompt(is_used: bool, rows: int, columns: int) -> nn.Parameter | None:
+            if not (length and is_used):
+                return None
+            values = torch.empty(heads, rows, columns)
+            if settings.initialisation == "normal":
+                return nn.Parameter(nn.init.trunc_normal_(values, std=0.02))
+            bound = math.sqrt(6 / (rows * columns))
+            return nn.Parameter(values.uniform_(-bound, bound))
+
+        self.keys = prompt(strategy != "B", length, head_width)
+        self.values = prompt(strategy != "B" and settings.separate, length, head_width)
+        self.query_features = prompt(strategy in ("B", "C"), tokens, length)
+        self.key_features = prompt(strategy == "C", length + tokens, length)  # the prompts' rows come first
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
+        """[batch, heads, tokens, head width] each, and so is the result.
+
+        `mask` is that of `scaled_dot_product_attention`, over the tokens alone. All may see the prompts.
+        """
+        length = self.settings.length
+        if mask is not None and mask.dtype == torch.bool:
+            mask = torch.where(mask, 0.0, -math.inf)
+        if self.keys is not None:
+            if self.settings.strategy == "A":
+                query, key = key, query
+            key = self._joined(self.keys, key)
+            value = self._joined(self.keys if self.values is None else self.values, value)
+            if mask is not None:
+                mask = F.pad(mask, (length, 0) if self.settings.place == "before" else (0, length))
+        if (of_queries := self.query_features) is not None:
+            of_keys: Tensor = of_queries
+            if self.key_features is not None:
+                of_keys = self._joined(self.key_features[:, :length], self.key_features[None, :, length:])
+            added = of_queries @ of_keys.transpose(-1, -2) / math.sqrt(query.shape[-1])
+            mask = added if mask is None else mask + added
+        return F.scaled_dot_product_attention(
+            query, key, value, None if mask is None else mask.to(query.dtype)
+        )
+
+    def _joined(self, prompts: Tensor, rows: Tensor) -> Tensor:
+        parts = [prompts.to(rows.dtype).expand(rows.shape[0], -1, -1, -1), rows]
+        return torch.cat(parts if self.settings.place == "before" else parts[::-1], dim=2)
+
+
+def split_heads(qkv: Tensor, heads: int) -> tuple[Tensor, ...]:
+    """A joint projection [batch, tokens, 3 · width] → queries, keys and values."""
+    return qkv.unflatten(2, (3, heads, -1)).permute(2, 0, 3, 1, 4).unbind(0)

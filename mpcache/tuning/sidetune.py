@@ -1,0 +1,43 @@
+"""Side-tuning (Zhang et al., ECCV 2020): the summary is blended with a small network's, which trains."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from mpcache.backbones.backbone import Backbone
+from mpcache.backbones.loading import RANDOM, BackboneChoice, load_backbone
+from mpcache.features import Features
+from mpcache.tuning.full import Full
+from mpcache.tuning.tuning import Start, Tuning
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sidetune(Tuning):
+    learning_rate = 1e-4
+
+    side_backbone: str = "resnet18.a1_in1k"
+
+    def apply(self, backbone: Backbone, start: Start) -> nn.Module:
+        needs_no_weights = start is Start.STORED or backbone.spec.origin == "random"
+        choice = BackboneChoice(
+            name=self.side_backbone,
+            weights=RANDOM if needs_no_weights else None,
+            img_size=backbone.spec.preprocessing.crop,
+        )
+        side = load_backbone(choice)
+        Full().apply(side, start)
+        return Blended(backbone, side)
+
+
+class Blended(nn.Module):
+    def __init__(self, main: Backbone, side: Backbone) -> None:
+        super().__init__()
+        self.main, self.side = main, side
+        self.projection = nn.Linear(side.measure().summary_width, main.measure().summary_width, bias=False)
+        self.blend = nn.Parameter(torch.zeros(1))
+
+    def forward(self, images: Tensor) -> Features:
+        summary, tokens = self.main(images)
+        share = self.blend.sigmoid()
+        return Features(share * summary + (1 - share) * self.projection(self.side(images).summary), tokens)

@@ -1,0 +1,67 @@
+"""A backbone with a tuning applied."""
+
+from dataclasses import fields
+
+import torch
+from torch import Tensor, nn
+
+from mpcache.backbones.backbone import Backbone
+from mpcache.errors import MpcacheError, require_choice, require_known_options
+from mpcache.features import Features
+from mpcache.specs import Json
+from mpcache.tuning import TUNINGS
+from mpcache.tuning.families import family_of
+from mpcache.tuning.tuning import Foldable, Start, Tuning
+
+
+def tuning_named(name: str, options: Json) -> Tuning:
+    require_choice("tuning", name, TUNINGS)
+    require_known_options(f"--tune {name}", options, [field.name for field in fields(TUNINGS[name])])
+    return TUNINGS[name](**options)
+
+
+def require_supported(name: str, backbone: Backbone) -> None:
+    family = family_of(backbone.model)
+    supported = [other for other, kind in TUNINGS.items() if kind.families is None or family in kind.families]
+    if name not in supported:
+        raise MpcacheError(
+            f"--tune {name} works on {', '.join(TUNINGS[name].families or ())}, and not on "
+            f"{backbone.spec.name}. That backbone supports: {', '.join(supported)}."
+        )
+
+
+class Tuned(nn.Module):
+    """uint8 images → Features. It takes over the backbone that it is given."""
+
+    def __init__(self, backbone: Backbone, tuning: Tuning, start: Start) -> None:
+        super().__init__()
+        frozen = list(backbone.buffers())
+        self.inner = tuning.apply(backbone, start)
+        stored = self.inner.state_dict().keys()
+        self._own_buffers = [
+            name
+            for name, buffer in self.inner.named_buffers()
+            if name in stored and not any(buffer is old for old in frozen)
+        ]
+        self._offered = list(self.own_state())
+        self.eval()
+
+    def forward(self, images: Tensor) -> Features:
+        return self.inner(images)
+
+    def own_state(self) -> dict[str, Tensor]:
+        """What the frozen backbone's weights do not hold."""
+        trained = {name: values for name, values in self.inner.named_parameters() if values.requires_grad}
+        return {**trained, **{name: self.inner.get_buffer(name) for name in self._own_buffers}}
+
+    def unreached(self) -> list[str]:
+        """The tuning's parameters that have since been frozen, because the head does not depend on them."""
+        return sorted(set(self._offered) - self.own_state().keys())
+
+    @torch.no_grad()
+    def folded(self) -> nn.Module:
+        """The same function for inference. This object is of no use afterwards."""
+        for name, module in list(self.inner.named_modules()):
+            if isinstance(module, Foldable):
+                self.inner.set_submodule(name, module.folded())
+        return self.inner.requires_grad_(False).eval()

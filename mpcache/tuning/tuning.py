@@ -1,0 +1,41 @@
+"""What the rest of mpcache expects of a tuning."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import ClassVar
+
+from torch import nn
+
+from mpcache.backbones.backbone import Backbone
+from mpcache.errors import require_between
+
+MAX_SIZE = 4096  # of a rank or a prompt length
+
+
+class Start(Enum):
+    FRESH = auto()  # as its paper initialises it
+    NEUTRAL = auto()  # changing no feature, if the method has such a state
+    STORED = auto()  # a run's values are about to be loaded
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tuning:
+    """Its fields are its options. A run stores them, and builds the same modules from them."""
+
+    families: ClassVar[tuple[str, ...] | None] = None  # None: any backbone
+    learning_rate: ClassVar[float]
+
+    def apply(self, backbone: Backbone, start: Start) -> nn.Module:
+        """Change a frozen backbone in place, and return the module that now turns images into Features."""
+        raise NotImplementedError
+
+
+class Foldable(nn.Module):
+    """Has a cheaper form for inference."""
+
+    def folded(self) -> nn.Module:
+        raise NotImplementedError
+
+
+def require_size(smallest: int, **options: int | None) -> None:
+    require_between(smallest, MAX_SIZE, **options)

@@ -4,8 +4,9 @@ import click
 
 import mpcache
 from mpcache.cli import options
-from mpcache.cli.output import metrics_table, model_name, next_step, show
+from mpcache.cli.output import metrics_table, next_step, show
 from mpcache.errors import some_of
+from mpcache.report.cells import model_name
 from mpcache.specs import Json
 
 

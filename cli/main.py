@@ -6,9 +6,22 @@ from typing import Any
 
 import click
 
-from mpcache.cli import compact, demo, doctor, evaluate, export_onnx, extract, info, predict, probe, verify
-from mpcache.cli.output import StderrHandler, is_first_rank, printable
+from mpcache.cli import (
+    compact,
+    compare,
+    demo,
+    doctor,
+    evaluate,
+    export_onnx,
+    extract,
+    info,
+    predict,
+    probe,
+    verify,
+)
+from mpcache.cli.output import StderrHandler, is_first_rank
 from mpcache.errors import MpcacheError
+from mpcache.figures import printable
 from mpcache.progress import log
 from mpcache.version import __version__
 
@@ -67,5 +80,5 @@ def main() -> None:
     """
 
 
-for module in (extract, probe, export_onnx, predict, evaluate, info, verify, compact, doctor, demo):
+for module in (extract, probe, compare, export_onnx, predict, evaluate, info, verify, compact, doctor, demo):
     main.add_command(module.command)

@@ -6,9 +6,10 @@ import click
 import mpcache
 from mpcache.cli import options, training_options
 from mpcache.cli.launch import spread_over_gpus
-from mpcache.cli.output import metrics_table, model_name, next_step, show
+from mpcache.cli.output import metrics_table, next_step, show
 from mpcache.cli.sections import SectionedCommand, section
 from mpcache.figures import TITLES, figure_text
+from mpcache.report.cells import model_name
 from mpcache.specs import Json
 
 
@@ -74,6 +75,6 @@ def describe(result: Json) -> Iterator[str]:
         )
     yield (
         f"Wrote {result['run']}: {model_name(result)}, {result['trainable_parameters']:,} parameters, "
-        f"trained in {result['seconds']['train']:.1f} s."
+        f"trained in {result['seconds']['train']:.1f} s. Report: {result['report']}"
     )
     yield next_step("export-onnx", result["run"])

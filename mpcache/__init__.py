@@ -15,6 +15,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 if TYPE_CHECKING:
     from mpcache.jobs.compact import compact
+    from mpcache.jobs.compare import compare
     from mpcache.jobs.demo import demo
     from mpcache.jobs.doctor import doctor
     from mpcache.jobs.evaluate import evaluate
@@ -29,6 +30,7 @@ __all__ = [
     "MpcacheError",
     "__version__",
     "compact",
+    "compare",
     "demo",
     "doctor",
     "evaluate",

@@ -1,5 +1,10 @@
-"""How figures of merit are named and written for people."""
+"""How figures of merit, and users' own text, are written for people."""
 
+import unicodedata
+
+from mpcache.specs import CLASSIFICATION, MULTILABEL, REGRESSION
+
+HEADLINES = {CLASSIFICATION: "top1", MULTILABEL: "map", REGRESSION: "mae"}
 TITLES = {
     "top1": "top-1",
     "top5": "top-5",
@@ -13,9 +18,18 @@ TITLES = {
     "r2": "R²",
 }
 PLAIN_NUMBERS = ("mae", "rmse", "r2")
+DIRECTION_CONTROLS = set("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")
 
 
 def figure_text(name: str, value: float | None, signed: bool = False) -> str:
     if value is None:
         return "-"
     return format(value, ("+" if signed else "") + (".4g" if name in PLAIN_NUMBERS else ".1%"))
+
+
+def printable(text: object) -> str:
+    """Control characters, and bytes of file names that are not text, are shown as escapes."""
+    return "".join(
+        ascii(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cs") or c in DIRECTION_CONTROLS else c
+        for c in str(text)
+    )

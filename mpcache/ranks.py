@@ -98,9 +98,13 @@ class Ranks:
         return len(set(self.gather((socket.gethostname(), os.environ.get("GROUP_RANK")))))
 
 
+def is_launched() -> bool:
+    return int(os.environ.get("WORLD_SIZE", 1)) > 1
+
+
 @contextmanager
 def launched_ranks() -> Iterator[Ranks]:
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+    if not is_launched():
         yield Ranks()
         return
     ours = not dist.is_initialized()

@@ -1,11 +1,15 @@
 """Faults of a dataset that make its accuracy figures misleading."""
 
+import re
 from collections.abc import Callable, Hashable
 
-from mpcache.data.dataset import Dataset, Item, sorted_labels
+from mpcache.data.dataset import Dataset, Item
 from mpcache.data.splits import group_key
+from mpcache.data.targets import names_in
 from mpcache.errors import some_of
+from mpcache.specs import CLASSIFICATION, REGRESSION
 
+MANY_CLASSES = 20
 SPREADSHEET_ERRORS = {"#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!"}
 
 
@@ -20,11 +24,16 @@ def audit(dataset: Dataset) -> list[str]:
     if shared := _disagreeing([item for item in items if item.group], group_key, lambda item: item.split):
         groups = [f"{a.group} ({a.split} and {b.split})" for a, b in shared]
         warnings.append(f"Groups are in more than one split, which leaks: {some_of(groups)}.")
-    trained = {item.label for item in items if item.split == "train"}
-    if trained and (unseen := sorted_labels(item.label for item in items if item.label not in trained)):
+    return warnings if dataset.task == REGRESSION else warnings + _odd_classes(dataset)
+
+
+def _odd_classes(dataset: Dataset) -> list[str]:
+    classes, warnings = dataset.classes, []
+    labels = {item.label for item in dataset.items if item.split == "train"}
+    trained = {name for label in labels for name in names_in(dataset.task, label)}
+    if trained and (unseen := [name for name in classes if name not in trained]):
         warnings.append(f"Classes with no training image cannot be learned: {some_of(unseen)}.")
-    classes = dataset.classes
-    if len(classes) == 1:
+    if len(classes) == 1 and dataset.task == CLASSIFICATION:
         warnings.append(
             f"There is only one class, {classes[0]}. If the classes lie inside that folder, give it as the "
             "source; if the labels are in a table, give the table."
@@ -33,6 +42,17 @@ def audit(dataset: Dataset) -> list[str]:
     twice = [name for name in classes if name.endswith(".0") and name[:-2] in known]
     if odd := twice + sorted(known & SPREADSHEET_ERRORS):
         warnings.append(f"These classes look like a spreadsheet's slips, not like labels: {some_of(odd)}.")
+    if dataset.task == CLASSIFICATION:
+        parts = {name: re.split(r"\s*[;|,]\s*", name) for name in classes}
+        if joined := [name for name in classes if len(parts[name]) > 1 and known.issuperset(parts[name])]:
+            warnings.append(
+                f"These classes look like several labels: {some_of(joined)}. See --task multilabel."
+            )
+        numbers = [name for name in classes if re.fullmatch(r"-?\d+([.,]\d+)?", name)]
+        if len(numbers) == len(classes) > MANY_CLASSES and any(
+            not float(n.replace(",", ".")).is_integer() for n in numbers
+        ):
+            warnings.append(f"The classes look like measurements: {some_of(classes)}. See --task regression.")
     return warnings
 
 

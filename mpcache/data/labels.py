@@ -4,16 +4,22 @@ import unicodedata
 from collections import Counter, defaultdict
 
 from mpcache.data.dataset import MAX_CLASSES, Dataset
+from mpcache.data.targets import label_of, names_in
 from mpcache.errors import MpcacheError, require_choice, some_of
 from mpcache.progress import log
+from mpcache.specs import CLASSIFICATION
 
 LABEL_CASES = ("error", "merge", "keep")
+MAX_TARGET_VALUES = 1_000_000_000  # several labels an image are held as a matrix
 
 
 def unify_labels(dataset: Dataset, source: object, label_case: str) -> None:
     """Merge spellings that look the same. Case is the user's call: `a` and `A` may be two classes."""
     require_choice("label case", label_case, LABEL_CASES)
-    counts = Counter(item.label for item in dataset.items)
+    task = dataset.task
+    counts = Counter(name for item in dataset.items for name in names_in(task, item.label))
+    if task != CLASSIFICATION and len(counts) * len(dataset.items) > MAX_TARGET_VALUES:
+        raise MpcacheError(f"{source}: images times labels pass the limit of {MAX_TARGET_VALUES:,}.")
     if len(counts) > MAX_CLASSES:
         raise MpcacheError(f"{source} has {len(counts):,} classes; the limit is {MAX_CLASSES:,}.")
     tidy = {label: " ".join(unicodedata.normalize("NFC", label).split()) or label for label in counts}
@@ -34,4 +40,7 @@ def unify_labels(dataset: Dataset, source: object, label_case: str) -> None:
             forms = cases[name.casefold()]
             tidy[label] = max(sorted(forms), key=forms.__getitem__)
     if any(label != name for label, name in tidy.items()):
-        dataset.items = [item._replace(label=tidy[item.label]) for item in dataset.items]
+        dataset.items = [
+            item._replace(label=label_of(task, (tidy[name] for name in names_in(task, item.label))))
+            for item in dataset.items
+        ]

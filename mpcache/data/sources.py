@@ -8,8 +8,8 @@ from mpcache.data.folders import read_folders
 from mpcache.data.labels import unify_labels
 from mpcache.data.table_rows import Columns
 from mpcache.data.tables import read_table
-from mpcache.errors import MpcacheError
-from mpcache.specs import CLASSIFICATION
+from mpcache.errors import MpcacheError, require_choice
+from mpcache.specs import CLASSIFICATION, MULTILABEL, TASKS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,9 +22,14 @@ class Source:
     label_separator: str | None = None
 
     def read(self) -> Dataset:
+        require_choice("task", self.task, TASKS)
+        if self.label_separator is not None and (self.task != MULTILABEL or not self.label_separator):
+            raise MpcacheError("--label-separator needs --task multilabel, and cannot be empty.")
         if not self.path.exists():
             raise MpcacheError(f"{self.path} does not exist. Give a folder of images or a label table.")
         if self.path.is_dir():
+            if self.task != CLASSIFICATION:
+                raise MpcacheError(f"{self.path} is a folder, and {self.task} targets need a label table.")
             if self.root is not None or self.columns != Columns():
                 raise MpcacheError(f"{self.path} is a folder; --root and --*-column are for label tables.")
             dataset = read_folders(self.path.resolve())
@@ -32,6 +37,6 @@ class Source:
             root = self.root or self.path.parent
             if not root.is_dir():
                 raise MpcacheError(f"--root {root} is not a folder.")
-            dataset = read_table(self.path, root.resolve(), self.columns)
+            dataset = read_table(self.path, root.resolve(), self.columns, self.task, self.label_separator)
         unify_labels(dataset, self.path, self.label_case)
         return dataset

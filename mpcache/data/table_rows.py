@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
+from typing import NamedTuple
 
 from mpcache.data.dataset import SPLIT_NAMES
 from mpcache.data.formats import has_image_suffix
@@ -25,7 +26,18 @@ USUAL_NAMES = {
     "group": "group groupid patient patientid subject subjectid site siteid video videoid",
 }
 
-Record = dict[str, str]  # role → cell
+UNNAMED_LABEL = "label"  # the column of a list, which has no header
+
+Cell = str | list[str]  # only JSON has lists
+
+
+class Record(NamedTuple):
+    line: int
+    label_columns: list[str]
+    labels: tuple[Cell, ...]
+    path: str
+    split: str = ""
+    group: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,33 +54,45 @@ class Columns:
         if given == "none":
             return []
         wanted = [_plain(given)] if given else USUAL_NAMES[role].split()
+        if given and role == "label":
+            wanted += map(_plain, given.split(","))
         return [name for name in header if _plain(name) in wanted]
 
-    def locate(self, table: Path, header: list[str]) -> dict[str, str]:
-        """Role → column name."""
-        found = {}
-        for role in USUAL_NAMES:
-            names, given = self.matching(role, header), getattr(self, role)
-            # A column that is called just `label` outranks `category`, and any name outranks an id.
-            names = [name for name in names if _plain(name) == role] or names
-            names = [name for name in names if _plain(name) != "imageid"] or names
-            if len(names) > 1:
-                raise MpcacheError(
-                    f"{table}: any of {some_of(names)} could be the {role} column. "
-                    f"Choose one with --{role}-column, or rename the others."
-                )
-            if names:
-                found[role] = names[0]
-            elif role in ("path", "label") or given not in (None, "none"):
-                raise MpcacheError(
-                    f"{table} has no {role} column{f' named {given!r}' if given else ''}. Its columns are "
-                    f"{some_of(header, 12)}. Name the right one with --{role}-column."
-                )
-        return found
+    def locate(self, table: Path, header: list[str]) -> tuple[dict[str, str], list[str]]:
+        """Role → column name; and apart from these, the label columns."""
+        given: list[str | None] = [self.label]
+        if self.label and _plain(self.label) not in map(_plain, header):
+            given = [name.strip() for name in self.label.split(",") if name.strip()] or [*given]
+        found = {role: self._find(role, table, header) for role in USUAL_NAMES if role != "label"}
+        labels = [Columns(label=name)._find("label", table, header) for name in given]
+        # A label that is called `video` is not also the group, unless the user says so.
+        others = {
+            role: name
+            for role, name in found.items()
+            if name and (name not in labels or role == "path" or getattr(self, role))
+        }
+        return others, list(dict.fromkeys(labels))
+
+    def _find(self, role: str, table: Path, header: list[str]) -> str:
+        names, given = self.matching(role, header), getattr(self, role)
+        # A column that is called just `label` outranks `category`, and any name outranks an id.
+        names = [name for name in names if _plain(name) == _plain(given or role)] or names
+        names = [name for name in names if _plain(name) != "imageid"] or names
+        if len(names) > 1:
+            raise MpcacheError(
+                f"{table}: any of {some_of(names)} could be the {role} column. "
+                f"Choose one with --{role}-column, or rename the others."
+            )
+        if not names and (role in ("path", "label") or given not in (None, "none")):
+            raise MpcacheError(
+                f"{table} has no {role} column{f' named {given!r}' if given else ''}. Its columns are "
+                f"{some_of(header, 12)}. Name the right one with --{role}-column."
+            )
+        return names[0] if names else ""
 
 
-def read_records(table: Path, columns: Columns) -> Iterator[tuple[int, Record]]:
-    """Each row that is not empty, with its line number. Cells stay text."""
+def read_records(table: Path, columns: Columns) -> Iterator[Record]:
+    """Each row that is not empty. Cells stay text."""
     if table.stat().st_size > MAX_TABLE_BYTES:
         raise MpcacheError(f"{table} is larger than 4 GB, the limit for a label table. Drop unused columns.")
     try:
@@ -100,9 +124,7 @@ def _cells(line: str, separator: str) -> list[str]:
         return []
 
 
-def _choose_reader(
-    table: Path, head: list[str], lines: Iterator[str], columns: Columns
-) -> Iterator[tuple[int, Record]]:
+def _choose_reader(table: Path, head: list[str], lines: Iterator[str], columns: Columns) -> Iterator[Record]:
     filled = [line.strip() for line in head if line.strip()]
     if table.suffix.lower() in (".jsonl", ".ndjson") or (filled and filled[0].startswith("{")):
         return _json_records(table, lines, columns)
@@ -143,16 +165,19 @@ def _names_image(line: str) -> bool:
 
 def _separated_records(
     table: Path, lines: Iterator[str], offset: int, separator: str, columns: Columns
-) -> Iterator[tuple[int, Record]]:
+) -> Iterator[Record]:
     # Unlike skipinitialspace, `strict` would refuse a space after a closing quote; open quotes are caught
     # by the line breaks that they put into a cell.
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     try:
         header = [cell.strip() for cell in next(reader)]
-        positions = {role: header.index(name) for role, name in columns.locate(table, header).items()}
-        used = ", ".join(f"{header[position]} as {role}" for role, position in positions.items())
-        unused = [name for position, name in enumerate(header) if name and position not in positions.values()]
-        log.info("Columns: %s.%s", used, f" Not used: {some_of(unused)}." if unused else "")
+        others, labels = columns.locate(table, header)
+        positions = {role: header.index(name) for role, name in others.items()}
+        label_positions = [header.index(name) for name in labels]
+        used = [f"{name} as {role}" for role, name in others.items()]
+        used.insert(1, f"{some_of(labels)} as label")
+        unused = [name for name in header if name and name not in (*others.values(), *labels)]
+        log.info("Columns: %s.%s", ", ".join(used), f" Not used: {some_of(unused)}." if unused else "")
         width = max(position for position, name in enumerate(header) if name) + 1
         previous = reader.line_num
         for row in reader:
@@ -168,13 +193,14 @@ def _separated_records(
             if any(_names_image(cell.partition("\n")[2]) for cell in cells if "\n" in cell):
                 raise MpcacheError(f"{table}, line {number}: a quote is opened and not closed.")
             cells += [""] * (width - len(cells))
-            yield number, {role: cells[position] for role, position in positions.items()}
+            named = {role: cells[position] for role, position in positions.items()}
+            yield Record(number, labels, tuple(cells[position] for position in label_positions), **named)
     except csv.Error as error:
         raise MpcacheError(f"{table}, line {offset + reader.line_num}: {error}. Is a quote open?") from None
 
 
-def _json_records(table: Path, lines: Iterator[str], columns: Columns) -> Iterator[tuple[int, Record]]:
-    layouts: dict[tuple[str, ...], dict[str, str]] = {}
+def _json_records(table: Path, lines: Iterator[str], columns: Columns) -> Iterator[Record]:
+    layouts: dict[tuple[str, ...], tuple[dict[str, str], list[str]]] = {}
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
@@ -187,16 +213,26 @@ def _json_records(table: Path, lines: Iterator[str], columns: Columns) -> Iterat
         keys = tuple(entry)
         if keys not in layouts:
             layouts[keys] = columns.locate(Path(f"{table}, line {number}"), list(keys))
-        record = {}
-        for role, key in layouts[keys].items():
-            value = json.dumps(entry[key]) if isinstance(entry[key], bool) else entry[key]
-            if isinstance(value, list | dict):
-                raise MpcacheError(f"{table}, line {number}: {key} must be one value, not a list or object.")
-            record[role] = (value or "").strip()
-        yield number, record
+        (others, labels), where = layouts[keys], f"{table}, line {number}"
+        named = {role: _json_text(entry[key], f"{where}: {key}") for role, key in others.items()}
+        yield Record(
+            number, labels, tuple(_json_cell(entry[key], f"{where}: {key}") for key in labels), **named
+        )
 
 
-def _list_records(table: Path, lines: Iterator[str], offset: int) -> Iterator[tuple[int, Record]]:
+def _json_cell(value: object, name: str) -> Cell:
+    return (
+        [_json_text(inner, name) for inner in value] if isinstance(value, list) else _json_text(value, name)
+    )
+
+
+def _json_text(value: object, name: str) -> str:
+    if isinstance(value, list | dict):
+        raise MpcacheError(f"{name} must be one value, not a list or object.")
+    return json.dumps(value) if isinstance(value, bool) else str(value or "").strip()
+
+
+def _list_records(table: Path, lines: Iterator[str], offset: int) -> Iterator[Record]:
     """Path and label may both hold spaces, so the path ends at its image suffix."""
     for number, line in enumerate(lines, offset + 1):
         text = line.strip()
@@ -214,7 +250,7 @@ def _list_records(table: Path, lines: Iterator[str], offset: int) -> Iterator[tu
                 f"{table}, line {number}: expected a path and a label, found {text[:80]!r}. "
                 "A table with more columns, or a label like this, needs a header such as path,label,split."
             )
-        yield number, {"path": cells[0], "label": cells[1]}
+        yield Record(number, [UNNAMED_LABEL], (cells[1],), cells[0])
 
 
 def _looks_like_two_cells(label: str) -> bool:

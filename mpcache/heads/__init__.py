@@ -1,7 +1,28 @@
-"""Features → logits. A head knows nothing of storage or timm."""
+"""Features → logits. A head knows nothing of storage or timm. docs/heads.md shows how to add one."""
 
+from mpcache.heads.attentive import AttentiveProbe
+from mpcache.heads.bcnn import BilinearPooling
+from mpcache.heads.gap import AveragePooling
+from mpcache.heads.gcp import CovariancePooling
 from mpcache.heads.head import Head
+from mpcache.heads.isqrt_cov import RootCovariancePooling
+from mpcache.heads.knn import NearestNeighbours
 from mpcache.heads.linear import LinearProbe
+from mpcache.heads.mhc3 import Mhc3
+from mpcache.heads.mlp import Perceptron
 from mpcache.heads.mp import MomentProbe
+from mpcache.heads.ridge import RidgeProbe
 
-HEADS: dict[str, type[Head]] = {"mp": MomentProbe, "linear": LinearProbe}
+HEADS: dict[str, type[Head]] = {
+    "linear": LinearProbe,
+    "knn": NearestNeighbours,
+    "mp": MomentProbe,
+    "attentive": AttentiveProbe,
+    "ridge": RidgeProbe,
+    "mlp": Perceptron,
+    "gap": AveragePooling,
+    "mhc3": Mhc3,
+    "gcp": CovariancePooling,
+    "bcnn": BilinearPooling,
+    "isqrt-cov": RootCovariancePooling,
+}

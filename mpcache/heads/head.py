@@ -1,14 +1,18 @@
 """What the rest of mpcache expects of a head."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
+from mpcache.errors import MpcacheError
 from mpcache.features import Batch, Features
 from mpcache.heads.objectives import Objective
-from mpcache.specs import CLASSIFICATION, Json
+from mpcache.specs import CLASSIFICATION, FeatureShape, Json
+
+MAX_CLASSIFIER_WEIGHTS = 2_000_000_000
 
 
 class Labelled(NamedTuple):
@@ -71,7 +75,26 @@ class Served(nn.Module):
 
 def zero_classifier(inputs: int, classes: int) -> nn.Linear:
     """A random classifier is noise that a short training never fully removes."""
+    if inputs * classes > MAX_CLASSIFIER_WEIGHTS:
+        raise MpcacheError(
+            f"A classifier of {inputs:,} inputs and {classes:,} classes passes the limit of "
+            f"{MAX_CLASSIFIER_WEIGHTS:,} weights. Use a smaller --width, or another head."
+        )
     classifier = nn.Linear(inputs, classes)
     nn.init.zeros_(classifier.weight)
     nn.init.zeros_(classifier.bias)
     return classifier
+
+
+def require_covariance(shape: FeatureShape) -> None:
+    if shape.tokens < 2:
+        raise MpcacheError(
+            "The backbone gives one token an image, and one token has no covariance. "
+            "Use --head linear, or extract with a larger --img-size or a smaller --pool."
+        )
+
+
+def full_precision(values: Tensor) -> AbstractContextManager[object]:
+    """Suspends mixed precision on the device of `values`."""
+    device = values.device.type
+    return torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext()

@@ -13,6 +13,7 @@ from mpcache.data.dataset import SPLITS, Dataset, Item
 from mpcache.data.loader import Request
 from mpcache.data.sources import Source
 from mpcache.data.survey import refuse_skipped, report_skipped
+from mpcache.data.table_rows import UNNAMED_LABEL
 from mpcache.data.targets import Targets, label_of, names_in
 from mpcache.errors import MpcacheError, require_choice, some_of
 from mpcache.files import StrPath
@@ -85,7 +86,11 @@ def evaluate(
 
 def _labelled_like(classifier: Classifier, source: Source) -> Source:
     """A regression model knows the columns that it learned from."""
-    if classifier.task == REGRESSION and source.columns.label is None:
+    if (
+        classifier.task == REGRESSION
+        and source.columns.label is None
+        and classifier.classes != [UNNAMED_LABEL]
+    ):
         source = replace(source, columns=replace(source.columns, label=",".join(classifier.classes)))
     return replace(source, task=classifier.task)
 

@@ -10,6 +10,7 @@ import torch
 from mpcache.backbones.backbone import Backbone
 from mpcache.cache.formats import is_cache_path
 from mpcache.errors import MpcacheError
+from mpcache.figures import HEADLINES
 from mpcache.heads import HEADS
 from mpcache.heads.head import Head, SolvedHead
 from mpcache.jobs import live_material
@@ -23,7 +24,6 @@ from mpcache.jobs.workshop import Workshop
 from mpcache.progress import log
 from mpcache.specs import Json, to_json
 from mpcache.training.fitting import Fitted, Fitter
-from mpcache.training.metrics import HEADLINES
 from mpcache.training.network import Network, trainable
 from mpcache.training.pruning import PruningSearch, Ratios
 from mpcache.training.recipe import Augmentation, Overrides
@@ -164,7 +164,9 @@ def _announce_cost(workshop: Workshop, cost: Cost, search: PruningSearch | None,
     if search:
         seconds += search.retrainings * one + search.scoring_passes * train * cost.training
         log.info(
-            "Pruning adds %d passes for scores and %d retrainings.", search.scoring_passes, search.retrainings
+            "Pruning adds passes for scores (%d) and whole retrainings (%d).",
+            search.scoring_passes,
+            search.retrainings,
         )
     log.info(
         "Estimated time: %s, at %.3g images a second.",

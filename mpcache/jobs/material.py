@@ -9,7 +9,8 @@ import numpy as np
 from mpcache.cache.reader import Cache
 from mpcache.data.audit import audit
 from mpcache.data.dataset import Dataset, Item
-from mpcache.errors import MpcacheError
+from mpcache.errors import MpcacheError, some_of
+from mpcache.report.standings import Contender, Trial
 from mpcache.specs import CLASSIFICATION, BackboneSpec, FeatureShape
 
 
@@ -51,3 +52,18 @@ class Material:
     def warnings(self) -> list[str]:
         untuned = [] if self.items("val") else ["There is no validation split, so nothing is tuned."]
         return audit(self.dataset) + untuned
+
+    def report_warnings(self) -> list[str]:
+        """The terminal has shown the skipped files when they were found."""
+        skipped = [f"{skip.path} ({skip.reason})" for skip in self.dataset.skipped]
+        return self.warnings() + [f"Files that were skipped: {some_of(skipped)}."] * bool(skipped)
+
+    def contender(self, head: str, tuning: str | None, trials: list[Trial]) -> Contender:
+        return Contender(
+            cache=str(self.path),
+            backbone=self.backbone,
+            dataset=self.dataset,
+            head=head,
+            tuning=tuning,
+            trials=trials,
+        )

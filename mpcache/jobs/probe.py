@@ -19,6 +19,8 @@ from mpcache.jobs.recording import Model, Trained
 from mpcache.jobs.setup import Setup
 from mpcache.progress import log
 from mpcache.ranks import launched_ranks
+from mpcache.report import documents
+from mpcache.report.standings import Trial
 from mpcache.specs import Json
 from mpcache.training.recipe import Augmentation, Overrides
 from mpcache.training.runs import require_room_for_run
@@ -117,7 +119,7 @@ def probe(
                 "The %s head is solved exactly; epochs, rate, batch size and tokens do not apply.", head
             )
         ranks.on_first(lambda: lock.enter_context(files.sole_writer(path)))
-        ranks.on_first(lambda: require_room_for_run(path, force))
+        ranks.on_first(lambda: require_room_for_run(path, force, documents.NAMES))
         unfinished = Unfinished(path, ranks)
         if is_cached:
             trained = _probe_cache(Material.of_cache(source), model, setup)
@@ -126,9 +128,15 @@ def probe(
 
             trained = probe_live(arguments, model, setup, unfinished)
         summary = trained.summary(time.perf_counter() - started)
-        ranks.on_first(lambda: trained.as_run(summary).save(path))
+        ranks.on_first(lambda: trained.as_run(summary).save(path, _report(trained, path, setup.seed)))
         unfinished.remove()
-    return {"run": str(path), "head": model.head, "tuning": model.tuning, **summary}
+    return {
+        "run": str(path),
+        "report": str(path / documents.PAGE),
+        "head": model.head,
+        "tuning": model.tuning,
+        **summary,
+    }
 
 
 def _model(arguments: Arguments) -> Model:
@@ -163,3 +171,11 @@ def _probe_cache(material: Material, model: Model, setup: Setup) -> Trained:
     for warning in material.warnings():
         log.warning("%s", warning)
     return Trained(material, model, workshop.fit_head(model.head, head, setup.mix))
+
+
+def _report(trained: Trained, path: Path, seed: int) -> dict[str, bytes]:
+    material, model = trained.material, trained.model
+    contender = material.contender(model.head, model.tuning, [Trial(seed, str(path), trained.result)])
+    row = contender.row()
+    results = documents.results_of([row], row, contender, material.report_warnings())
+    return documents.documents(results, [contender], contender, trained.more.get("pruning"))

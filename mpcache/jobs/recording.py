@@ -9,7 +9,7 @@ from mpcache.heads.building import build_head, require_task
 from mpcache.heads.head import Head
 from mpcache.jobs.material import Material
 from mpcache.specs import Json
-from mpcache.training.network import BACKBONE_PREFIX, Network, trainable
+from mpcache.training.network import BACKBONE_PREFIX, Network, parameter_count
 from mpcache.training.results import Result
 from mpcache.training.runs import Run
 from mpcache.version import __version__
@@ -40,7 +40,7 @@ class Trained:
         fitted = self.result.fitted
         return {
             "mode": self.mode,
-            "trainable_parameters": sum(values.numel() for values in trainable(fitted.model).values()),
+            "trainable_parameters": parameter_count(fitted.model),
             "metrics": self.result.metrics,
             "calibration": self.result.calibration,
             "choices": fitted.choices,

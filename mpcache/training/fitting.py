@@ -8,13 +8,14 @@ from typing import Any, Self, TypeVar
 from torch import Tensor, nn
 
 from mpcache.errors import DivergedError
+from mpcache.figures import HEADLINES
 from mpcache.heads.head import SolvedHead
 from mpcache.heads.mp import MomentProbe
 from mpcache.heads.objectives import Objective
 from mpcache.progress import log
 from mpcache.specs import Json
 from mpcache.training.loop import Loop, Trainee
-from mpcache.training.metrics import HEADLINES, metrics_of
+from mpcache.training.metrics import metrics_of
 from mpcache.training.network import clone
 from mpcache.training.recipe import Recipe
 from mpcache.training.scoring import outputs_of, served_outcomes

@@ -12,20 +12,19 @@ from mpcache.training.fitting import Fitted, Fitter
 
 
 class FrozenHeads:
-    """Solved heads have no randomness, so each is fitted once, however many seeds follow."""
+    """The linear probe is solved once, however many seeds mix it in."""
 
     def __init__(self, fitter: Fitter, shape: FeatureShape, mix: bool) -> None:
         self._fitter, self._mixes = fitter, mix and fitter.validation is not None
-        self._solved: dict[str, Fitted] = {}
         self._linear = cache(lambda: fitter.solve(LinearProbe(shape, fitter.objective.outputs)))
 
     def fit(self, heads: Mapping[str, Head], seed: int) -> dict[str, Fitted]:
         trained = {name: head for name, head in heads.items() if not isinstance(head, SolvedHead)}
+        fitted = {}
         for name, head in heads.items():
-            if isinstance(head, SolvedHead) and name not in self._solved:
+            if isinstance(head, SolvedHead):
                 log.info("Solving %s.", name)
-                self._solved[name] = self._linear() if type(head) is LinearProbe else self._fitter.solve(head)
-        fitted = dict(self._solved)
+                fitted[name] = self._linear() if type(head) is LinearProbe else self._fitter.solve(head)
         if trained:
             fitter = self._fitter.with_seed(seed)
             fitter.announce(", ".join(trained))

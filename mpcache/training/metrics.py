@@ -6,7 +6,6 @@ from mpcache.data.targets import UNKNOWN_CLASS
 from mpcache.errors import MpcacheError
 from mpcache.specs import CLASSIFICATION, MULTILABEL, REGRESSION
 
-HEADLINES = {CLASSIFICATION: "top1", MULTILABEL: "map", REGRESSION: "mae"}
 NEVER = np.iinfo(np.int32).max
 CALIBRATION_BINS = 15
 OUTCOME = np.dtype(

@@ -27,3 +27,7 @@ def clone(model: Model) -> Model:
 
 def trainable(model: nn.Module) -> dict[str, Tensor]:
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
+def parameter_count(model: nn.Module) -> int:
+    return sum(values.numel() for values in trainable(model).values())

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from mpcache.devices import computing_in
 from mpcache.errors import MpcacheError
+from mpcache.figures import HEADLINES
 from mpcache.heads.objectives import Objective
 from mpcache.progress import log, progress
 from mpcache.specs import REGRESSION, Json
 from mpcache.training.fitting import Fitted, Fitter
-from mpcache.training.metrics import HEADLINES
-from mpcache.training.network import Network, clone, trainable
+from mpcache.training.network import Network, clone, parameter_count
 from mpcache.training.splits import Split
 from mpcache.tuning.prompts.visual import SEGMENTS, VisualPrompts
 from mpcache.tuning.tuning import Tuning
@@ -88,8 +88,7 @@ class PruningSearch:
         prompts = prompts_of(best.model)
         self.report = {
             **chosen,
-            "parameters_left": sum(p.numel() for p in trainable(best.model).values())
-            - prompts.pruned_entries(),
+            "parameters_left": parameter_count(best.model) - prompts.pruned_entries(),
             "mask": prompts.mask.int().tolist(),
             f"unpruned_{headline}": figure(first),
             "tried": tried,

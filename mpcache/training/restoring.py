@@ -24,7 +24,7 @@ def restore_head(run: Run) -> Served:
     try:
         head = build_head(run.head, run.shape, len(run.classes), run.head_options)
         head.load_state_dict(state)
-    except (RuntimeError, TypeError) as error:
+    except (KeyError, RuntimeError, TypeError) as error:
         raise MpcacheError(f"{MISFIT} {error}") from None
     return Served(head, run.scale, run.shift).requires_grad_(False).eval()
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -36,7 +37,8 @@ class Run:
     samples: np.ndarray
     embedded_backbone: bytes | None
 
-    def save(self, path: Path) -> None:
+    def save(self, path: Path, documents: dict[str, bytes] | None = None) -> None:
+        """`documents` lie beside the run's own files. Nothing depends on them."""
         contents = {
             WEIGHTS: safetensors.numpy.save(self.weights),
             SAMPLES: safetensors.numpy.save({"images": self.samples}),
@@ -58,7 +60,7 @@ class Run:
         contents[RECORD] = json.dumps(record, indent=2).encode() + b"\n"
         with files.scratch_beside(path) as scratch:
             scratch.mkdir()
-            for name, content in contents.items():
+            for name, content in (contents | (documents or {})).items():
                 (scratch / name).write_bytes(content)
             files.publish(scratch, path)
 
@@ -104,11 +106,11 @@ class Run:
         return run
 
 
-def require_room_for_run(path: Path, force: bool) -> None:
+def require_room_for_run(path: Path, force: bool, documents: Sequence[str] = ()) -> None:
     """--force replaces a run, and never a folder of something else."""
     files.refuse_to_overwrite(path, force)
     if path.exists() and not (path.is_dir() and ((path / RECORD).exists() or not any(path.iterdir()))):
         raise MpcacheError(f"{path} is not a run, so --force does not replace it. Choose another output.")
-    ours = (RECORD, WEIGHTS, BACKBONE, SAMPLES)
+    ours = (RECORD, WEIGHTS, BACKBONE, SAMPLES, *documents)
     if path.is_dir() and (others := [entry.name for entry in path.iterdir() if entry.name not in ours]):
         raise MpcacheError(f"{path} also holds {others[0]}, which --force would delete. Move it away first.")

@@ -1,0 +1,48 @@
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+import mpcache
+from mpcache.cli import options, training_options
+from mpcache.cli.output import next_step, show
+from mpcache.figures import printable
+from mpcache.report.cells import table_cells
+from mpcache.specs import Json
+
+
+@click.command("compare")
+@click.argument("caches", metavar="CACHE...", nargs=-1, required=True)
+@options.output("The folder for the runs and the report.  [default: the first cache's name, -compare]")
+@click.option("--heads", metavar="A[,B...]|all", help="[default: linear,knn,mp,attentive,ridge]")
+@click.option("--seeds", type=int, default=1, metavar="N", help="Train with N seeds, from --seed on.")
+@training_options.schedule
+@options.device()
+@options.precision("auto")
+@training_options.max_memory
+@options.force
+@options.as_json
+def command(as_json: bool, **arguments: Any) -> None:
+    """Try several heads, and say which to ship.
+
+    With several caches of the same images, this compares their backbones too. The best is chosen on the
+    validation split. Each row is saved as a run.
+
+    \b
+    Examples:
+      mpcache compare photos.zarr
+      mpcache compare dinov2.zarr convnext.zarr -o backbones --heads all --seeds 3
+    """
+    show(mpcache.compare(**arguments), as_json, describe)
+
+
+def describe(result: Json) -> Iterator[str]:
+    lines = [list(map(printable, line)) for line in table_cells(result)]
+    widths, names = [max(map(len, column)) for column in zip(*lines, strict=True)], lines[0].index("head") + 1
+    for line in lines:
+        cells = zip(line, widths, strict=True)
+        yield "  ".join(f"{cell:{'<' if n < names else '>'}{width}}" for n, (cell, width) in enumerate(cells))
+    if result["split"] == "val":
+        yield "There is no test split. These images also guided the choices, so the figures are optimistic."
+    yield f"Wrote {result['report']}, and each row's run beside it. Best on validation: {result['best']['run']}."
+    yield next_step("export-onnx", result["best"]["run"])

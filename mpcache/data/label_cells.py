@@ -1,0 +1,141 @@
+"""What the label cells of a table mean for each task. Each reader sees all rows, to settle their notation."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from mpcache.data.table_rows import Cell
+from mpcache.data.targets import label_of
+from mpcache.errors import MpcacheError, some_of
+from mpcache.progress import log
+from mpcache.specs import MULTILABEL
+
+USUAL_SEPARATORS = ";|,"
+PRESENT = {"1", "1.0", "true", "yes", "y", "x"}
+ABSENT = {"0", "0.0", "false", "no", "n"}
+MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none"}
+NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
+THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+LIST_ENTRY = re.compile(r"""'([^']*)'|"([^"]*)"|([^,\s][^,]*)""")
+LARGEST_VALUE = 1e15  # whose square still fits float32
+
+
+class LabelCells(NamedTuple):
+    table: Path
+    columns: list[str]
+    lines: list[int]
+    rows: list[tuple[Cell, ...]]
+
+    def fault(self, line: int, problem: str) -> MpcacheError:
+        return MpcacheError(f"{self.table}, line {line}: {problem}")
+
+    def texts(self) -> Iterator[tuple[int, list[str]]]:
+        for line, row in zip(self.lines, self.rows, strict=True):
+            texts = [cell for cell in row if isinstance(cell, str)]
+            if len(texts) < len(row):
+                raise self.fault(
+                    line,
+                    "the label must be one value, not a list. For several labels, give --task multilabel; "
+                    "several numbers need a key each.",
+                )
+            yield line, texts
+
+
+def single_labels(cells: LabelCells) -> list[str | None]:
+    """Here and below, None is a row that is not labelled."""
+    if len(cells.columns) > 1:
+        raise MpcacheError("Several label columns need --task multilabel or --task regression.")
+    return [text or None for _, [text] in cells.texts()]
+
+
+def listed_labels(cells: LabelCells, separator: str | None) -> list[str | None]:
+    """One column, whose cells each list an image's labels."""
+    values = [_unbracketed(cell) for [cell] in cells.rows]
+    separator = separator or _separator_in([cell for cell in values if isinstance(cell, str)], cells.table)
+    labels: list[str | None] = []
+    for line, cell in zip(cells.lines, values, strict=True):
+        names = [name.strip() for name in (cell.split(separator) if isinstance(cell, str) else cell)]
+        if len(set(names)) < len(names) and set(names) <= {"0", "1", "0.0", "1.0"}:
+            raise cells.fault(
+                line,
+                "this is a row of zeros and ones, not of names. Give each label a column, and list the "
+                "columns in --label-column.",
+            )
+        labels.append(label_of(MULTILABEL, filter(None, names)))
+    if empty := labels.count(label_of(MULTILABEL, [])):
+        log.warning("%s: %d rows list no label, and count as images that show none.", cells.table, empty)
+    return labels
+
+
+def marked_labels(cells: LabelCells) -> list[str | None]:
+    """A column for each label. An empty cell means no, unless the table has another way to say that."""
+    rows = [(line, [text.lower() for text in texts]) for line, texts in cells.texts()]
+    says_no = any(mark in ABSENT for _, marks in rows for mark in marks)
+    known = PRESENT | (ABSENT if says_no else {""})
+    labels: list[str | None] = []
+    for line, marks in rows:
+        if says_no and not any(marks):
+            labels.append(None)
+            continue
+        for column, mark in zip(cells.columns, marks, strict=True):
+            if mark not in known:
+                raise cells.fault(line, f"{column} is {repr(mark) if mark else 'empty'}. It must be 0 or 1.")
+        marked = (column for column, mark in zip(cells.columns, marks, strict=True) if mark in PRESENT)
+        labels.append(label_of(MULTILABEL, marked))
+    if never := [c for i, c in enumerate(cells.columns) if not any(m[i] in PRESENT for _, m in rows)]:
+        log.warning("%s: no image has these labels, so they are left out: %s.", cells.table, some_of(never))
+    return labels
+
+
+def numeric_labels(cells: LabelCells) -> list[str | None]:
+    rows = [(line, [text.replace("\N{MINUS SIGN}", "-") for text in texts]) for line, texts in cells.texts()]
+    every = [text for _, texts in rows for text in texts]
+    # 1,250 alone could be either; 1,25 beside it, and no decimal point, settle it.
+    has_decimal_commas = not any("." in text for text in every) and any(
+        "," in text and not THOUSANDS.fullmatch(text) for text in every
+    )
+    labels: list[str | None] = []
+    for line, texts in rows:
+        values = []
+        for column, text in zip(cells.columns, texts, strict=True):
+            if text.lower() in MISSING:
+                continue
+            number = text.replace(",", ".") if has_decimal_commas else text
+            if not NUMBER.fullmatch(number) or abs(float(number)) > LARGEST_VALUE:
+                raise cells.fault(
+                    line,
+                    f"{column} is {text[:40]!r}. It must be a number such as 1250.5, up to "
+                    f"{LARGEST_VALUE:g}, with no unit and no mark between thousands.",
+                )
+            values.append(float(number))
+        labels.append(json.dumps(values) if len(values) == len(texts) else None)
+    return labels
+
+
+def _unbracketed(cell: Cell) -> Cell:
+    """Data frames save a list as ['a', 'b'], ["a", "b"] or ['a' 'b']."""
+    if not (isinstance(cell, str) and cell.startswith("[") and cell.endswith("]")):
+        return cell
+    if re.fullmatch(r"[\d\s.]*", inside := cell[1:-1]):
+        return inside.split()
+    try:
+        return [str(name) for name in json.loads(cell, parse_int=str, parse_float=str)]
+    except (ValueError, RecursionError):
+        return ["".join(forms) for forms in LIST_ENTRY.findall(inside)]
+
+
+def _separator_in(texts: list[str], table: Path) -> str:
+    found = [mark for mark in USUAL_SEPARATORS if any(mark in text for text in texts)]
+    if len(found) > 1:
+        raise MpcacheError(
+            f"{table}: its labels hold {' and '.join(map(repr, found))}. Say which lies between two labels "
+            "with --label-separator."
+        )
+    if not found and (spaced := next((text for text in texts if " " in text), None)):
+        raise MpcacheError(
+            f"{table}: {spaced[:40]!r} could be one label or several. Give --label-separator ' ' to split "
+            "at spaces, or --label-separator ';' to keep it whole."
+        )
+    return (found or USUAL_SEPARATORS)[0]

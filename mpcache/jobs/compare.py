@@ -1,0 +1,123 @@
+"""Caches → a run for each head on each, and a report that says which to ship."""
+
+import json
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from mpcache import files
+from mpcache.errors import MpcacheError, require_between, require_choice, require_seed
+from mpcache.files import StrPath
+from mpcache.heads import HEADS
+from mpcache.jobs.arguments import Arguments
+from mpcache.jobs.comparable import comparable_caches
+from mpcache.jobs.contest import Contest
+from mpcache.jobs.setup import Setup
+from mpcache.progress import log
+from mpcache.ranks import Ranks, is_launched
+from mpcache.report import documents
+from mpcache.report.standings import Contender, best_of
+from mpcache.specs import Json
+from mpcache.training.runs import require_room_for_run
+
+DEFAULT_HEADS = ("linear", "knn", "mp", "attentive", "ridge")
+MAX_SEEDS = 100
+
+
+def compare(
+    caches: StrPath | Sequence[StrPath],
+    output: StrPath | None = None,
+    *,
+    heads: str | Sequence[str] | None = None,
+    seeds: int = 1,
+    seed: int = 0,
+    epochs: int | None = None,
+    lr: float | Sequence[float] | None = None,
+    batch_size: int | None = None,
+    train_tokens: int | None = None,
+    balance: bool = False,
+    device: str = "auto",
+    precision: str = "auto",
+    max_memory: float | None = None,
+    force: bool = False,
+) -> Json:
+    """Fit several heads on one or several caches of the same images, and choose the best on validation.
+
+    `heads` is a list of names, or "all". The seeds are `seed` and those that follow it.
+    """
+    arguments, started = Arguments(locals()), time.perf_counter()
+    if is_launched():
+        raise MpcacheError("compare runs in one process. Start it without torchrun.")
+    names, are_named = _head_names(heads)
+    require_between(1, MAX_SEEDS, seeds=seeds)
+    setup = Setup.of(arguments, Ranks())
+    require_seed(setup.seed + seeds - 1)
+    given = arguments.get("caches")
+    materials = comparable_caches([Path(cache) for cache in ([given] if isinstance(given, str) else given)])
+    path = Path(output) if output else files.named_after(materials[0].path, "-compare")
+    contests = [
+        Contest(material, names, are_named, setup, seeds, path, prefix)
+        for material, prefix in zip(materials, _prefixes([m.path for m in materials]), strict=True)
+    ]
+    warnings = list(
+        dict.fromkeys(warning for material in materials for warning in material.report_warnings())
+    )
+    for warning in warnings:
+        log.warning("%s", warning)
+
+    with files.sole_writer(path):
+        _require_room(path, force)
+        with files.scratch_beside(path) as scratch:
+            scratch.mkdir()
+            entrants: list[tuple[Contender, Contender]] = []
+            while contests:  # each cache's tokens leave memory before the next one's come
+                entrants += contests.pop(0).hold(scratch)
+            contenders = [contender for contender, _ in entrants]
+            best = best_of(contenders)
+            rows = [contender.row(linear, best) for contender, linear in entrants]
+            results = documents.results_of(rows, rows[contenders.index(best)], best, warnings)
+            for name, content in documents.documents(results, contenders, best).items():
+                (scratch / name).write_bytes(content)
+            files.publish(scratch, path)
+    return {"report": str(path / documents.PAGE), **results, "seconds": time.perf_counter() - started}
+
+
+def _head_names(heads: str | Sequence[str] | None) -> tuple[list[str], bool]:
+    """The names, and whether the user gave them one by one."""
+    if heads is None:
+        return list(DEFAULT_HEADS), False
+    names = [name.strip() for name in (heads.split(",") if isinstance(heads, str) else heads)] or [""]
+    for name in names:
+        if name == "mp+":
+            raise MpcacheError("mp+ trains live, and compare uses caches. Run `mpcache probe --head mp+`.")
+        require_choice("head", name, [*HEADS, "all"])
+    return (list(HEADS), False) if "all" in names else (list(dict.fromkeys(names)), True)
+
+
+def _prefixes(caches: list[Path]) -> list[str]:
+    """Of the names of each cache's runs."""
+    stems = [files.named_after(cache, "").name for cache in caches]
+    if len({stem.casefold() for stem in stems}) < len(stems):
+        stems = [f"{number}-{stem}" for number, stem in enumerate(stems, 1)]
+    return [f"{stem}-" for stem in stems] if len(stems) > 1 else [""]
+
+
+def _require_room(path: Path, force: bool) -> None:
+    """--force replaces a comparison, and nothing that someone has put into it."""
+    files.refuse_to_overwrite(path, force)
+    if not path.exists() or (path.is_dir() and not any(path.iterdir())):
+        return
+    try:
+        rows = json.loads((path / documents.RESULTS_JSON).read_bytes())["results"]
+        runs = {Path(trial["run"]).name for row in rows for trial in row["seeds"]}
+    except (KeyError, OSError, TypeError, ValueError):
+        raise MpcacheError(
+            f"{path} is not a comparison, so --force does not replace it. Choose another output."
+        ) from None
+    for entry in path.iterdir():
+        if entry.name in runs:
+            require_room_for_run(entry, force)
+        elif entry.name not in documents.NAMES:
+            raise MpcacheError(
+                f"{path} also holds {entry.name}, which --force would delete. Move it away first."
+            )

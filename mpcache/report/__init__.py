@@ -1,0 +1,1 @@
+"""Scored models as figures with intervals, and as HTML, CSV and JSON."""

@@ -1,0 +1,44 @@
+"""The table of results as text, for the terminal and the page alike."""
+
+from mpcache.figures import HEADLINES, TITLES, figure_text
+from mpcache.specs import Json
+
+
+def model_name(result: Json) -> str:
+    return f"{result['head']} with {result['tuning']}" if result["tuning"] else result["head"]
+
+
+def table_cells(results: Json) -> list[list[str]]:
+    """The header, and then each row. Columns that would be empty are left out."""
+    split, metric, rows = results["split"], HEADLINES[results["task"]], results["results"]
+    has_caches = len({row["cache"] for row in rows}) > 1
+
+    def bounds(interval: list[float] | None, signed: bool = False) -> str:
+        return " to ".join(figure_text(metric, bound, signed) for bound in interval or ())
+
+    def figure(row: Json, name: str | None) -> str:
+        return figure_text(metric, row["metrics"][name][metric]) if name in row["metrics"] else ""
+
+    def versus_linear(row: Json) -> str:
+        if not (versus := row["versus_linear"]):
+            return ""
+        interval = f" ({bounds(versus['interval'], True)})" if versus["interval"] else ""
+        return f"{figure_text(metric, versus['difference'], True)}{interval} {versus['verdict']}"
+
+    def versus_best(row: Json) -> str:
+        return row["versus_best"]["verdict"] if row["versus_best"] else "best" if len(rows) > 1 else ""
+
+    columns = [
+        ("cache", [row["cache"] * has_caches for row in rows]),
+        ("head", [model_name(row) for row in rows]),
+        (f"val {TITLES[metric]}", [figure(row, "val" if split == "test" else None) for row in rows]),
+        (f"{split} {TITLES[metric]}", [figure(row, split) for row in rows]),
+        ("95% interval", [bounds(row["interval"]) for row in rows]),
+        ("versus linear", [versus_linear(row) for row in rows]),
+        ("versus best", [versus_best(row) for row in rows]),
+        ("parameters", [f"{row['trainable_parameters']:,}" for row in rows]),
+        ("seconds", [f"{row['seconds']:.1f}" for row in rows]),
+    ]
+    return [
+        list(line) for line in zip(*([title, *cells] for title, cells in columns if any(cells)), strict=True)
+    ]

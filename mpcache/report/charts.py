@@ -1,0 +1,168 @@
+"""The page's charts, as data URLs of SVG. No user's text is drawn, so none needs a font or escaping."""
+
+import base64
+import io
+from collections.abc import Callable, Sequence
+from functools import wraps
+from itertools import cycle
+from typing import Any, Concatenate, ParamSpec
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter, PercentFormatter
+
+from mpcache.figures import HEADLINES, PLAIN_NUMBERS, TITLES
+from mpcache.heads import HEADS
+from mpcache.report.standings import Contender
+from mpcache.specs import MULTILABEL, Json
+from mpcache.training.metrics import calibration_error
+from mpcache.training.results import Scored
+
+STYLE: Any = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "mpcache",
+    "font.family": "sans-serif",
+    "font.size": 9,
+    "text.usetex": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "#e6e8eb",
+    "legend.frameon": False,
+}
+PALETTE = [
+    "#6b7280",
+    "#e69f00",
+    "#0072b2",
+    "#009e73",
+    "#d55e00",
+    "#cc79a7",
+    "#56b4e9",
+    "#332288",
+    "#999933",
+    "#882255",
+    "#000000",
+]
+COLOURS = dict(zip(HEADS, cycle(PALETTE)))
+BLUE, ORANGE, GREY = "#0072b2", "#e69f00", "#9ca3af"
+MARKERS, DASHES = "os^DvP", ("-", "--", ":", "-.")
+MOST_POINTS = 2000
+
+Options = ParamSpec("Options")
+
+
+def chart(draw: Callable[Concatenate[Any, Options], None]) -> Callable[Options, str]:
+    @wraps(draw)
+    def drawn(*arguments: Options.args, **options: Options.kwargs) -> str:
+        file = io.BytesIO()
+        with matplotlib.rc_context(STYLE):
+            figure = Figure(figsize=(5.6, 3.4))
+            draw(figure.add_axes((0.125, 0.14, 0.63, 0.83)), *arguments, **options)
+            figure.savefig(file, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+        return f"data:image/svg+xml;base64,{base64.b64encode(file.getvalue()).decode()}"
+
+    return drawn
+
+
+@chart
+def figure_against_seconds(axes: Any, results: Json) -> None:
+    split, metric, rows = results["split"], HEADLINES[results["task"]], results["results"]
+    caches = list(dict.fromkeys(row["cache"] for row in rows))
+    for row in rows:
+        seconds, colour = max(row["seconds"], 0.01), COLOURS.get(row["head"], BLUE)
+        marker = MARKERS[caches.index(row["cache"]) % len(MARKERS)]
+        axes.plot(seconds, row["metrics"][split][metric], marker, color=colour, label=row["head"])
+        if row["interval"]:
+            axes.plot([seconds] * 2, row["interval"], color=colour, linewidth=1)
+    for number, marker in zip(range(len(caches) * (len(caches) > 1)), cycle(MARKERS)):
+        axes.plot([], [], marker, color=GREY, label=f"cache {number + 1}")
+    axes.set(xscale="log", xlabel="seconds to train", ylabel=f"{split} {TITLES[metric]}")
+    low, high = axes.get_xlim()
+    axes.set_xlim(low / 1.5, high * 1.5)
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    axes.xaxis.set_minor_formatter(NullFormatter())
+    _name_values(axes.yaxis, metric)
+    _legend(axes)
+
+
+@chart
+def training_losses(axes: Any, contenders: Sequence[Contender]) -> None:
+    caches = list(dict.fromkeys(contender.cache for contender in contenders))
+    for contender in contenders:
+        if history := contender.shipped.result.fitted.history:
+            dashes, colour = (
+                DASHES[caches.index(contender.cache) % len(DASHES)],
+                COLOURS.get(contender.head, BLUE),
+            )
+            _curve(axes, history, "loss", color=colour, linestyle=dashes, label=contender.head)
+    for number, dashes in zip(range(len(caches) * (len(caches) > 1)), cycle(DASHES)):
+        axes.plot([], [], linestyle=dashes, color=GREY, label=f"cache {number + 1}")
+    axes.set(ylabel="training loss")
+    _legend(axes)
+
+
+@chart
+def validation_curve(axes: Any, history: list[Json], metric: str) -> None:
+    _curve(axes, [entry for entry in history if f"val_{metric}" in entry], f"val_{metric}", color=BLUE)
+    axes.set(ylabel=f"val {TITLES[metric]}")
+    _name_values(axes.yaxis, metric)
+
+
+@chart
+def reliability(axes: Any, scored: Scored) -> None:
+    axes.plot([0, 1], [0, 1], color=GREY, linewidth=1)
+    for (stage, bins), colour in zip(scored.reliability().items(), (ORANGE, BLUE), strict=True):
+        counts, confidence, accuracy = bins.T
+        axes.plot(
+            confidence, accuracy, color=colour, linewidth=1, label=f"{stage}: {calibration_error(bins):.1%}"
+        )
+        axes.scatter(confidence, accuracy, 6 + 250 * counts / counts.sum(), colour, clip_on=False, zorder=3)
+    titles = ("probability", "share present") if scored.task == MULTILABEL else ("confidence", "accuracy")
+    axes.set(xlim=(0, 1), ylim=(0, 1), xlabel=titles[0], ylabel=titles[1])
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(PercentFormatter(1))
+    _legend(axes, title="calibration error")
+
+
+@chart
+def predicted_against_true(axes: Any, scored: Scored, column: int) -> None:
+    step = -(-len(scored.targets) // MOST_POINTS)
+    true, predicted = scored.targets[::step, column], scored.outcomes[::step, column]
+    axes.plot([true.min(), true.max()], [true.min(), true.max()], color=GREY, linewidth=1)
+    axes.plot(true, predicted, ".", color=BLUE, alpha=0.5)
+    axes.set(xlabel="true", ylabel="predicted")
+
+
+@chart
+def pruning_mask(axes: Any, mask: list[list[int]]) -> None:
+    axes.grid(False)
+    rows, columns = (np.arange(count + 1) + 0.5 for count in np.shape(mask))
+    edges = "white" if len(mask) <= 64 else "none"
+    axes.pcolormesh(columns, rows, mask, cmap="Blues", vmin=-0.1, vmax=1.3, edgecolors=edges)
+    axes.set(xlabel="segment", ylabel="visual prompt", ylim=(rows[-1], rows[0]))
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+
+
+def _curve(axes: Any, history: list[Json], name: str, **style: Any) -> None:
+    epochs, values = ([entry[key] for entry in history] for key in ("epoch", name))
+    axes.plot(epochs, values, marker="." if len(history) < 40 else None, linewidth=1.2, **style)
+    axes.set(xlabel="epoch")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+
+
+def _name_values(axis: Any, metric: str) -> None:
+    if metric not in PLAIN_NUMBERS:
+        axis.set_major_formatter(PercentFormatter(1))
+
+
+def _legend(axes: Any, **options: Any) -> None:
+    handles, labels = axes.get_legend_handles_labels()
+    first = dict(reversed(list(zip(labels, handles, strict=True))))
+    labels = list(dict.fromkeys(labels))
+    axes.legend(
+        [first[label] for label in labels], labels, loc="upper left", bbox_to_anchor=(1.02, 1), **options
+    )

@@ -1,0 +1,78 @@
+"""The report as one HTML file, with no script and nothing to fetch."""
+
+import shlex
+from collections.abc import Sequence
+
+import jinja2
+
+from mpcache.figures import HEADLINES, TITLES, figure_text, printable
+from mpcache.report import charts
+from mpcache.report.cells import model_name, table_cells
+from mpcache.report.diagnosis import by_class, confused_pairs, worst_mistakes
+from mpcache.report.standings import Contender
+from mpcache.report.thumbnails import thumbnail
+from mpcache.specs import REGRESSION, Json
+from mpcache.version import __version__
+
+OPEN_CLASSES, MOST_CLASSES = 12, 2000
+MOST_SCATTERS = 4
+
+TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("mpcache.report", ""),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+TEMPLATES.filters["text"] = printable
+TEMPLATES.globals |= {"figure": figure_text, "titles": TITLES, "version": __version__}
+
+
+def page(results: Json, contenders: Sequence[Contender], chosen: Contender, pruning: Json | None) -> bytes:
+    metric, history = HEADLINES[results["task"]], chosen.shipped.result.fitted.history
+    has_losses = any(contender.shipped.result.fitted.history for contender in contenders)
+    has_curve = any(f"val_{metric}" in entry for entry in history)
+    html = TEMPLATES.get_template("page.html").render(
+        **results,
+        metric=metric,
+        name=model_name(results["best"]),
+        command=shlex.join(["mpcache", "export-onnx", results["best"]["run"]]),
+        table=table_cells(results),
+        caches={contender.cache: contender.backbone for contender in contenders},
+        sizes=chosen.dataset.split_sizes,
+        class_count=len(chosen.dataset.classes),
+        speed_chart=charts.figure_against_seconds(results) if chosen.split else None,
+        loss_chart=charts.training_losses(contenders) if has_losses else None,
+        validation_chart=charts.validation_curve(history, metric) if has_curve else None,
+        pruning=pruning and pruning | {"chart": charts.pruning_mask(pruning["mask"])},
+        detail=_detail(chosen, chosen.split) if chosen.split else None,
+    )
+    return html.encode()
+
+
+def _detail(chosen: Contender, split: str) -> Json:
+    result, names, items = chosen.shipped.result, chosen.dataset.classes, chosen.items
+    scored = result.splits[split]
+    classes, is_regression = by_class(scored, names), scored.task == REGRESSION
+    return {
+        "metrics": result.metrics,
+        "temperature": result.temperature,
+        "reliability": None if is_regression else charts.reliability(scored),
+        "scatters": {
+            name: charts.predicted_against_true(scored, column)
+            for column, name in enumerate(names[:MOST_SCATTERS] if is_regression else [])
+        },
+        "worst_classes": classes[:OPEN_CLASSES],
+        "other_classes": classes[OPEN_CLASSES:MOST_CLASSES],
+        "unlisted_classes": len(classes[MOST_CLASSES:]),
+        "pairs": confused_pairs(scored, names),
+        "mistakes": [
+            {
+                "path": items[position].path,
+                "image": thumbnail(chosen.dataset, items[position], chosen.backbone.preprocessing),
+                "truth": truth,
+                "answer": answer,
+            }
+            for position, truth, answer in worst_mistakes(scored, names)
+        ],
+    }

@@ -1,0 +1,39 @@
+"""Results as CSV, in which no user's text can act as a formula."""
+
+import csv
+import io
+
+from mpcache.specs import Json
+
+FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+def results_csv(results: Json) -> bytes:
+    return as_csv([_flat(row, row == results["best"]) for row in results["results"]])
+
+
+def as_csv(rows: list[Json]) -> bytes:
+    file = io.StringIO()
+    writer = csv.DictWriter(
+        file, list(dict.fromkeys(name for row in rows for name in row)), quoting=csv.QUOTE_NONNUMERIC
+    )
+    writer.writeheader()
+    writer.writerows({name: _inert(value) for name, value in row.items()} for row in rows)
+    return file.getvalue().encode(errors="backslashreplace")  # file names need not be text
+
+
+def _flat(row: Json, is_best: bool) -> Json:
+    flat = {name: row[name] for name in ("cache", "backbone", "head", "tuning", "run")} | {"best": is_best}
+    for split, figures in row["metrics"].items():
+        flat |= {f"{split}_{name}": value for name, value in figures.items()}
+    flat["low"], flat["high"] = row["interval"] or (None, None)
+    for name in ("versus_linear", "versus_best"):
+        versus = row[name] or {}
+        flat[name] = versus.get("difference")
+        flat[f"{name}_low"], flat[f"{name}_high"] = versus.get("interval") or (None, None)
+        flat[f"{name}_verdict"] = versus.get("verdict")
+    return flat | {name: row[name] for name in ("validation_error", "trainable_parameters", "seconds")}
+
+
+def _inert(value: object) -> object:
+    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(FORMULA_STARTS) else value

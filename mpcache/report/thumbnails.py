@@ -1,0 +1,23 @@
+"""Small copies of images, cropped as the model saw them."""
+
+import base64
+import io
+
+from PIL import Image
+
+from mpcache.data.dataset import Dataset, Item
+from mpcache.data.loader import Loader, Request
+from mpcache.specs import Preprocessing
+
+SIDE = 160
+
+
+def thumbnail(dataset: Dataset, item: Item, preprocessing: Preprocessing) -> str | None:
+    """A data URL; or None if the file is gone or has changed, for then it is not what was scored."""
+    batch = Loader(dataset.root, preprocessing, rule_is_fixed=True).load([Request(item.path, item.content)])
+    if batch.failures:
+        return None
+    image, file = Image.fromarray(batch.pixels[0]), io.BytesIO()
+    image.thumbnail((SIDE, SIDE))
+    image.save(file, "JPEG", quality=80)
+    return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"

@@ -8,7 +8,7 @@ demo: $(INSTALLED)
 	$(BIN)/mpcache demo
 
 test: $(INSTALLED)
-	$(BIN)/pytest
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 import numpy as np
-from mpcache.training.sources import CachedSplit
+from mpcache.training.cached_split import CachedSplit
 
 from benchmarks import synthetic
 from benchmarks.harness import Bench, row

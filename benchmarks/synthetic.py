@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from mpcache.training.sources import CachedSplit
+from mpcache.training.cached_split import CachedSplit
 
 from benchmarks.harness import Bench
 from mpcache.cache.formats import store_at
@@ -45,7 +45,5 @@ def noise_cache(bench: Bench, suffix: str = ".zarr") -> Path:
 
 def whole_split(bench: Bench, path: Path, max_bytes: int | None = None) -> CachedSplit:
     cache = Cache(path)
-    dataset = cache.catalog.dataset
-    return CachedSplit(
-        cache, dataset.items, dataset.classes, bench.device, Ranks(), with_tokens=True, max_bytes=max_bytes
-    )
+    items = cache.catalog.dataset.items
+    return CachedSplit(cache, items, bench.device, Ranks(), with_tokens=True, max_bytes=max_bytes)

@@ -8,19 +8,20 @@ from dataclasses import replace
 
 import timm
 import torch
-from mpcache.training.sources import CachedSplit
+from mpcache.training.cached_split import CachedSplit
 
 import mpcache
 from benchmarks import synthetic
 from benchmarks.harness import Bench, row
 from benchmarks.plain import PlainTrainer
 from mpcache.cache.reader import Cache
-from mpcache.devices import fastest_precision
+from mpcache.devices import training_precision
 from mpcache.heads import HEADS
+from mpcache.heads.head import Head
+from mpcache.heads.objectives import Classification
 from mpcache.ranks import Ranks
-from mpcache.training.loop import train
-from mpcache.training.metrics import class_indices
-from mpcache.training.recipe import Overrides
+from mpcache.training.loop import Loop, Trainee
+from mpcache.training.recipe import Overrides, Recipe
 
 PLAIN_BATCH, PLAIN_EPOCHS = 64, 20
 
@@ -33,7 +34,7 @@ def default_probe(bench: Bench) -> None:
         items = [item for item in dataset.items if item.split == split]
         rows, labels = (
             cache.catalog.rows(items),
-            class_indices([item.label for item in items], dataset.classes),
+            dataset.targets.encode([item.label for item in items]),
         )
         arrays = (cache.gather("summary", rows), cache.token_values(rows), labels)
         return [torch.from_numpy(array).to(bench.device) for array in arrays]
@@ -89,8 +90,8 @@ def training_rate(bench: Bench, split: CachedSplit, epochs: int = 1) -> float:
     """Images a second with the default settings."""
     recipe = replace(Overrides().recipe_for(len(split), synthetic.SHAPE.tokens, 1), epochs=epochs)
     head = HEADS["mp"](synthetic.SHAPE, synthetic.CLASSES)
-    precision = fastest_precision(bench.device).replace("fp16", "fp32")
-    seconds = bench.seconds(lambda: train(head, split, recipe, seed=0, precision=precision, ranks=Ranks()))
+    precision = training_precision("auto", bench.device, is_live=False)
+    seconds = bench.seconds(lambda: _train(head, split, recipe, precision))
     return epochs * len(split) / seconds
 
 
@@ -126,13 +127,13 @@ def profile_step(bench: Bench) -> None:
     cache = Cache(bench.cache)
     dataset = cache.catalog.dataset
     items = [item for item in dataset.items if item.split == "train"]
-    split = CachedSplit(cache, items, dataset.classes, bench.device, Ranks(), with_tokens=True)
+    split = CachedSplit(cache, items, bench.device, Ranks(), with_tokens=True)
     recipe = Overrides(epochs=2).recipe_for(len(items), cache.layout.shape.tokens, 1)
     head = HEADS["mp"](cache.layout.shape, len(dataset.classes))
     steps = recipe.epochs * math.ceil(len(items) / recipe.batch_size)
 
     def run() -> None:
-        train(head, split, recipe, seed=0, precision="fp32", ranks=Ranks())
+        _train(head, split, recipe, "fp32")
 
     run()
     row(
@@ -145,3 +146,9 @@ def profile_step(bench: Bench) -> None:
     clock = "self_device_time_total" if bench.device.type == "cuda" else "self_cpu_time_total"
     for event in sorted(profile.key_averages(), key=lambda event: -getattr(event, clock))[:12]:
         print(f"| Of which `{event.key[:60]}` | ms | {getattr(event, clock) / steps / 1000:.2f} | | |")
+
+
+def _train(head: Head, split: CachedSplit, recipe: Recipe, precision: str) -> None:
+    objective = Classification(split.targets, int(split.targets.max()) + 1, balanced=False)
+    loop = Loop(source=split, objective=objective, recipe=recipe, seed=0, precision=precision)
+    loop.train([Trainee(head.to(split.device), head.learning_rate)])

@@ -44,5 +44,6 @@ def describe(result: Json) -> Iterator[str]:
         yield "  ".join(f"{cell:{'<' if n < names else '>'}{width}}" for n, (cell, width) in enumerate(cells))
     if result["split"] == "val":
         yield "There is no test split. These images also guided the choices, so the figures are optimistic."
-    yield f"Wrote {result['report']}, and each row's run beside it. Best on validation: {result['best']['run']}."
-    yield next_step("export-onnx", result["best"]["run"])
+    best = result["best"]["run"]
+    yield f"Wrote {result['report']}, and each row's run beside it. Best on validation: {best}."
+    yield next_step("export-onnx", best)

@@ -1,8 +1,12 @@
 import json
 import os
+import shutil
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -10,6 +14,7 @@ from click.testing import CliRunner
 
 import mpcache
 from mpcache.cli.main import main
+from mpcache.data.digits import write_digits
 
 
 def pytest_runtest_setup(item):
@@ -66,3 +71,26 @@ def run(cache):
 def model(run):
     mpcache.export_onnx(run, run.with_name("model.onnx"), device="cpu")
     return run.with_name("model.onnx")
+
+
+@pytest.fixture(scope="session")
+def digits(tmp_path_factory):
+    """Hard enough for the tiny backbone that settings matter."""
+    root = tmp_path_factory.mktemp("digits") / "digits"
+    write_digits(root)
+    for path in root.rglob("*.png"):
+        if int(path.stem) >= 500:
+            path.unlink()
+    mpcache.extract(root, root.with_suffix(".zarr"), **tiny.OPTIONS)
+    return root.with_suffix(".zarr")
+
+
+@pytest.fixture(scope="session")
+def shuffled_digits(digits):
+    """The same, with the test images dealt out among the classes at random."""
+    root = shutil.copytree(digits.with_suffix(""), digits.with_name("shuffled"))
+    files = sorted((root / "test").rglob("*.png"))
+    for file, other in zip(files, np.random.default_rng(0).permutation(files), strict=True):
+        file.rename(other.with_name(file.name))
+    mpcache.extract(root, shutil.copytree(digits, root.with_suffix(".zarr")), **tiny.OPTIONS)
+    return root.with_suffix(".zarr")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from mpcache.training.sources import CachedSplit
+from mpcache.training.cached_split import CachedSplit
 
 import mpcache
 from mpcache.cache.reader import Cache
@@ -33,7 +33,6 @@ def test_an_epoch_shows_one_view_of_each_image(device, store, viewed, monkeypatc
     split = CachedSplit(
         cache,
         dataset.items,
-        dataset.classes,
         torch.device(device),
         Ranks(),
         with_tokens=True,
@@ -59,7 +58,7 @@ def test_an_epoch_shows_one_view_of_each_image(device, store, viewed, monkeypatc
     assert sorted(row % 300 for row in set(rows)) == list(range(300))
     assert 100 < sum(row >= 300 for row in set(rows)) < 200
     assert places == set(range(16))
-    assert np.array_equal(torch.cat([b.features.tokens for b in split.in_order()]).cpu(), tokens[:300])
+    assert np.array_equal(torch.cat([b.inputs.tokens for b in split.in_order()]).cpu(), tokens[:300])
 
 
 @pytest.mark.skipif(not memory.Path("/proc/self/cgroup").exists(), reason="no control groups")

@@ -63,8 +63,22 @@ def test_every_option_is_an_argument_of_its_job_with_the_same_default():
         ("extract {images} -o junk.h5/c.zarr", "junk.h5"),
         ("probe nowhere.zarr", "nowhere.zarr does not exist"),
         ("probe junk.h5", "junk.h5"),
-        ("probe {images}", "mpcache extract"),
-        ("probe {cache} --head svm", "Choose from: mp, linear"),
+        ("probe {cache} --head svm", "Choose from: linear, knn, mp"),
+        ("probe {cache} --head linear --width 8", "--width"),
+        ("probe {cache} --width 30", "multiple of --groups"),
+        ("probe {cache} --rank 4", "--rank needs a tuning"),
+        ("probe {cache} --mixup 0.8", "--mixup is for live training"),
+        ("probe {cache} --head mp+ --img-size 32", "--img-size was fixed"),
+        ("probe {cache} --head mp+ --tune lora", "mp+ means"),
+        ("probe {cache} --head knn --tune lora", "no gradient steps"),
+        ("probe {cache} --tune dora", "Choose from: psrp"),
+        ("probe {cache} --tune lora --prompts 3", "--prompts"),
+        ("probe {cache} --tune lora --prune-tokens 0.5", "needs visual prompts"),
+        ("probe {cache} --tune e2vpt --prune-tokens 50", "shares from 0 to below 1"),
+        ("compare {images}", "mpcache extract"),
+        ("compare {cache} {cache}", "given twice"),
+        ("compare {cache} --heads mp+", "trains live"),
+        ("compare {cache} --heads mp,svm", "Choose from"),
         ("probe {cache} --epochs 0", "--epochs"),
         ("probe {cache} --lr nan", "--lr"),
         ("probe {cache} --seed -1", "--seed"),
@@ -140,3 +154,4 @@ def test_the_wheel_holds_every_module_and_no_bare_names(tmp_path):
         for path in (project / top).rglob("*.py")
     }
     assert {name for name in names if name.endswith(".py")} == wanted
+    assert "mpcache/report/page.html" in names

@@ -42,7 +42,7 @@ def test_the_graph_trains_like_plain_steps_and_like_the_cpu(cache, monkeypatch):
 
 
 def test_nothing_waits_for_the_host_inside_an_epoch(cache, monkeypatch):
-    from mpcache.training.sources import CachedSplit
+    from mpcache.training.cached_split import CachedSplit
 
     shuffled, epochs = CachedSplit.shuffled, []
 
@@ -75,3 +75,25 @@ def test_all_gpus(tmp_path):
     tiny.python("-m", "mpcache", "probe", "c.zarr", "-o", "run", "--epochs", 2, "--device", "cuda:all")
     assert mpcache.info("run")["settings"]["ranks"] == torch.cuda.device_count()
     assert mpcache.info("run")["metrics"]["val"]["top1"] == 1
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize(("family", "tuning"), [("vit", "psrp"), ("vit", "e2vpt"), ("swin", "e2vpt"), ("resnet", "full")])
+def test_live_training_learns_resumes_and_serves_on_the_cpu(family, tuning, precision, images):
+    options = tiny.tunable(family) | {"device": "cuda", "precision": precision, "workers": 2}
+    options |= {"tune": tuning, "epochs": 6, "batch_size": 12, "lr": 3e-3, "mixup": 0.2, "erasing": 0.2}
+    options |= {"prune_tokens": 0.5} if tuning == "e2vpt" else {}
+    with tiny.stopped_after_a_save():
+        mpcache.probe(images, "run", **options)
+    assert mpcache.probe(images, "run", **options)["metrics"]["test"]["top1"] > 0.8
+    on_gpu, on_cpu = (tiny.probabilities(mpcache.predict("run", images, device=d)) for d in ("cuda", "cpu"))
+    np.testing.assert_allclose(on_gpu, on_cpu, atol=1e-3)
+
+
+def test_every_head_scores_as_on_the_cpu(digits):
+    on_gpu, on_cpu = (
+        mpcache.compare(digits, device, heads="all", precision="fp32", device=device)["results"]
+        for device in ("cuda", "cpu")
+    )
+    for found, wanted in zip(on_gpu, on_cpu, strict=True):
+        assert found["metrics"]["test"]["top1"] == pytest.approx(wanted["metrics"]["test"]["top1"], abs=0.08)

@@ -101,7 +101,7 @@ def test_pooled_tokens_and_external_data(images, tmp_path, monkeypatch):
 def test_a_failed_check_leaves_the_earlier_model_and_nothing_else(run, model, tmp_path, monkeypatch, cli):
     def exporting_wrongly(deployed, *arguments):
         wrong = deployed.in_half_precision()
-        wrong.head.first_order.linear.weight.data.neg_()
+        wrong.head.head.first_order.linear.weight.data.neg_()
         graph.write_graph(wrong, *arguments)
 
     monkeypatch.setattr("mpcache.jobs.export_onnx.write_graph", exporting_wrongly)

@@ -90,7 +90,7 @@ def test_files_as_people_save_them(name, extract, tmp_path):
         (lines("{} {} {}"), "needs a header"),
         (lines("{} {} {}", "path label split"), "line 2: more cells"),
         ("img/b.png 3 17\n", "needs a header"),
-        ('{"path": "img/b.png", "label": ["a", "b"]}', "line 1: label must be one value"),
+        ('{"path": "img/b.png", "label": ["a", "b"]}', "line 1: the label must be one value"),
         pytest.param("x" * 2_000_000, "the limit", id="endless-line"),
         pytest.param(
             "path,label\n" + "".join(f"a.png,{n}\n" for n in range(100_001)), "100,000 classes", id="ids"

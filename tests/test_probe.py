@@ -3,43 +3,22 @@ import shutil
 
 import numpy as np
 import pytest
-import safetensors.numpy
 import tiny
 from PIL import Image
 from sklearn import metrics
 from sklearn.linear_model import LogisticRegression
+from tiny import same_weights, weights
 
 import mpcache
 from mpcache import MpcacheError
-from mpcache.data.digits import write_digits
-
-
-@pytest.fixture(scope="module")
-def digits(tmp_path_factory):
-    """Hard enough for the tiny backbone that settings matter."""
-    root = tmp_path_factory.mktemp("digits") / "digits"
-    write_digits(root)
-    for path in root.rglob("*.png"):
-        if int(path.stem) >= 500:
-            path.unlink()
-    mpcache.extract(root, root.with_suffix(".zarr"), **tiny.OPTIONS)
-    return root.with_suffix(".zarr")
-
-
-def weights(run):
-    return safetensors.numpy.load_file(f"{run}/weights.safetensors")
-
-
-def same_weights(one, other):
-    return all(np.array_equal(values, weights(other)[name]) for name, values in weights(one).items())
 
 
 def test_it_works_with_no_flags(cache, cli):
     result = cli("probe", cache)
     assert result.stdout.splitlines()[:3] == [
-        "split     top-1     top-5  balanced",
-        "val      100.0%    100.0%    100.0%",
-        "test     100.0%    100.0%    100.0%",
+        "split     top-1     top-5  balanced  macro F1",
+        "val      100.0%    100.0%    100.0%    100.0%",
+        "test     100.0%    100.0%    100.0%    100.0%",
     ]
     assert result.stdout.endswith("Next: mpcache export-onnx colours-mp\n")
     report = cli("probe", cache, "--head", "linear", "--json")
@@ -54,44 +33,32 @@ def test_the_same_seed_gives_the_same_run(digits):
     assert not same_weights("a", "c")
 
 
-def test_test_labels_change_no_weight(digits, tmp_path):
-    root = shutil.copytree(digits.with_suffix(""), tmp_path / "data")
-    (root / "test/1").rename(root / "test/x"), (root / "test/2").rename(root / "test/1")
-    (root / "test/x").rename(root / "test/2")
-    mpcache.extract(root, shutil.copytree(digits, tmp_path / "c.zarr"), **tiny.OPTIONS)
-    true, swapped = (
-        mpcache.probe(c, name, epochs=1, lr=[1e-3, 1e-2]) for c, name in ((digits, "a"), ("c.zarr", "b"))
+def test_test_labels_change_no_weight(digits, shuffled_digits):
+    true, shuffled = (
+        mpcache.probe(c, name, epochs=1, lr=[1e-3, 1e-2]) for c, name in ((digits, "a"), (shuffled_digits, "b"))
     )
     assert same_weights("a", "b")
-    assert true["metrics"]["test"]["top1"] > swapped["metrics"]["test"]["top1"]
+    assert true["choices"] == shuffled["choices"]
+    assert true["calibration"]["temperature"] == shuffled["calibration"]["temperature"]
+    assert true["metrics"]["test"]["top1"] > shuffled["metrics"]["test"]["top1"]
 
 
 def test_the_linear_probe_and_the_metrics_equal_scikit_learns(digits):
     result = mpcache.probe(digits, "run", head="linear")
-    summaries, labels, splits = (
-        tiny.features(digits, "summary"),
-        *(tiny.column(digits, c) for c in ("label", "split")),
-    )
-
-    def examples(split):
-        paths = [path for path in splits if splits[path] == split]
-        return np.array([summaries[path] for path in paths], float), np.array(
-            [int(labels[path]) for path in paths]
-        )
-
     oracle = LogisticRegression(
         C=1 / result["choices"]["penalty"], solver="newton-cg", tol=1e-9, max_iter=1000
     )
-    inputs, truth = examples("test")
+    inputs, truth = tiny.examples(digits, "test")
     ours = inputs @ weights("run")["classifier.weight"].T + weights("run")["classifier.bias"]
     shares = np.exp(ours - ours.max(1, keepdims=True))
-    wanted = oracle.fit(*examples("train")).predict_proba(inputs)
+    wanted = oracle.fit(*tiny.examples(digits, "train")).predict_proba(inputs)
     assert np.abs(shares / shares.sum(1, keepdims=True) - wanted).max() < 0.02
     assert result["metrics"]["test"] == pytest.approx(
         {
             "top1": metrics.accuracy_score(truth, ours.argmax(1)),
             "top5": metrics.top_k_accuracy_score(truth, ours, k=5),
             "balanced_accuracy": metrics.balanced_accuracy_score(truth, ours.argmax(1)),
+            "macro_f1": metrics.f1_score(truth, ours.argmax(1), average="macro"),
         }
     )
 

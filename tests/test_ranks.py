@@ -92,3 +92,17 @@ def test_data_parallel_probing_equals_one_process(cache, tmp_path):
     one, two = (safetensors.numpy.load_file(tmp_path / run / "weights.safetensors") for run in ("one", "two"))
     for name in ("projection.weight", "second_order.weight"):
         assert tiny.relative_error(two[name], one[name]) < 1e-3
+
+
+def test_live_training_on_two_ranks_equals_one_process(images, cli):
+    command = ["probe", images, *tiny.FLAGS, "--head", "mp+", "--epochs", 2, "--batch-size", 12, "--json"]
+    first, second = start_ranks(*command, "-o", "two", "--accumulate", 2, "--workers", 0)
+    wanted = cli(*command, "-o", "one")
+    found = json.loads(first.communicate(timeout=120)[0])
+    assert second.communicate(timeout=120)[0] == ""
+    assert found["metrics"] == wanted["metrics"]
+    # The test split's 15 images do not divide between two ranks, and this figure would show a repeated one.
+    errors = [result["calibration"]["error"]["test"]["before"] for result in (found, wanted)]
+    assert errors[0] == pytest.approx(errors[1], abs=1e-5)
+    one, two = tiny.weights("one"), tiny.weights("two")
+    assert max(abs(one[name] - two[name]).max() for name in one) < 1e-4

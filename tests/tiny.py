@@ -3,13 +3,19 @@
 import os
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import h5py
 import numpy as np
 import pytest
+import safetensors.numpy
 import zarr
 from PIL import Image
+
+from mpcache.jobs.classifiers import open_classifier
+from mpcache.training.unfinished import Stage
 
 REPOSITORY = Path(__file__).parents[1]
 COLOURS = {"blue": (40, 60, 200), "green": (40, 190, 60), "red": (200, 50, 40)}
@@ -19,6 +25,14 @@ FLAGS = [
     *("--backbone", "test_vit", "--weights", "none", "--img-size", "64", "--backbone-args", '{"depth": 1}'),
     *("--device", "cpu", "--precision", "fp32"),
 ]
+# Name, constructor arguments, image size.
+TUNABLE = {
+    "vit": ("vit_small_patch14_reg4_dinov2", {"embed_dim": 16, "depth": 2, "num_heads": 2, "init_values": 0.5}, 28),
+    "swin": ("swin_tiny_patch4_window7_224", {"embed_dim": 16, "depths": [1, 1], "num_heads": [1, 2], "window_size": 2}, 16),
+    "convnext": ("convnext_atto", {"dims": [8, 8, 8, 16], "depths": [1, 0, 0, 1], "ls_init_value": 0.5}, 64),
+    "as-mlp": ("as_mlp_tiny", {"embed_dim": 10, "depths": [1, 1]}, 16),
+    "resnet": ("test_resnet", {"zero_init_last": False}, 64),
+}  # fmt: skip
 
 
 def picture(seed, colour="red", size=(45, 38)):
@@ -66,6 +80,22 @@ def features(cache, name="tokens"):
     return {path: values[row] for path, row in column(cache, "row").items()}
 
 
+def examples(cache, split, name="summary"):
+    """One split's rows of an array, in float64, and its labels, which must be whole numbers."""
+    chosen = stock(cache, "images/split") == split
+    rows, labels = (stock(cache, f"images/{part}")[chosen].tolist() for part in ("row", "label"))
+    return stock(cache, name)[rows].astype(float), np.array(list(map(int, labels)))
+
+
+def weights(run):
+    return safetensors.numpy.load_file(f"{run}/weights.safetensors")
+
+
+def same_weights(one, other):
+    one, other = weights(one), weights(other)
+    return one.keys() == other.keys() and all(np.array_equal(one[name], other[name]) for name in one)
+
+
 def contents(path):
     files = [path] if path.is_file() else [file for file in sorted(path.rglob("*")) if file.is_file()]
     return {str(file.relative_to(path)): file.read_bytes() for file in files}
@@ -92,3 +122,27 @@ def reference_file(name):
     if not path.exists():
         pytest.skip(f"{name} is not in $MPCACHE_TEST_DATA")
     return path
+
+
+def tunable(family):
+    """The options of `probe` for a tiny backbone of that family."""
+    name, arguments, side = TUNABLE[family]
+    return OPTIONS | {"backbone": name, "backbone_args": arguments, "img_size": side}
+
+
+def served(model, pixels):
+    """A run's or an ONNX file's first output, for images that are already cropped."""
+    return open_classifier(Path(model), "cpu", "fp32").from_pixels(pixels)
+
+
+@contextmanager
+def stopped_after_a_save():
+    """As by Ctrl-C, once live training has saved its next epoch or scores."""
+    save = Stage.save
+
+    def saving_and_stopping(*arguments):
+        save(*arguments)
+        raise KeyboardInterrupt
+
+    with mock.patch.object(Stage, "save", saving_and_stopping), pytest.raises(KeyboardInterrupt):
+        yield

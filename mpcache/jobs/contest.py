@@ -59,7 +59,8 @@ class Contest:
         return [(contenders[name], contenders[REFERENCE]) for name in self.names]
 
     def _fit(self, fitter: Fitter) -> dict[tuple[str, int], Fitted]:
-        frozen, fitted = FrozenHeads(fitter, self.material.shape, mix=True), {}
+        frozen = FrozenHeads(fitter, self.material.shape, mix=True)
+        fitted: dict[tuple[str, int], Fitted] = {}
         for seed in self.seeds:
             # Solved heads have no randomness to repeat.
             names = [

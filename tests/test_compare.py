@@ -1,0 +1,154 @@
+import csv
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tiny
+from sklearn.calibration import calibration_curve
+
+import mpcache
+from mpcache import MpcacheError
+from mpcache.training.cached_split import CachedSplit
+
+QUICK = {"epochs": 2, "train_tokens": 8, "device": "cpu", "precision": "fp32"}
+
+
+@pytest.fixture(scope="module")
+def compared(digits, tmp_path_factory):
+    return mpcache.compare(digits, tmp_path_factory.mktemp("compared") / "all", heads="all", **QUICK)
+
+
+def by_head(result):
+    return {row["head"]: row for row in result["results"]}
+
+
+def test_with_no_flags(cache, cli):
+    lines = cli("compare", cache).stdout.splitlines()
+    assert [line.split()[0] for line in lines[:6]] == ["head", "linear", "knn", "mp", "attentive", "ridge"]
+    assert "versus linear" in lines[0]
+    assert lines[2].count("tie") >= 1
+    best = json.loads(Path("colours-compare/results.json").read_text())["best"]
+    assert lines[-1] == f"Next: mpcache export-onnx {best['run']}"
+    with open("colours-compare/results.csv", newline="") as file:
+        assert [row["run"] for row in csv.DictReader(file) if row["best"] == "True"] == [best["run"]]
+
+
+def test_each_row_is_the_run_that_probe_would_make(compared, digits):
+    assert len(compared["results"]) == 11
+    for head in ("mp", "attentive", "mlp"):
+        assert mpcache.probe(digits, head, head=head, **QUICK)["metrics"] == by_head(compared)[head]["metrics"]
+        assert tiny.same_weights(head, by_head(compared)[head]["run"])
+    for row in compared["results"]:
+        assert mpcache.evaluate(row["run"], digits)["metrics"] == row["metrics"]
+
+
+def test_differences_are_paired_and_noise_is_a_tie(compared):
+    linear = by_head(compared)["linear"]
+    verdicts = set()
+    for row in compared["results"]:
+        top1, (low, high) = row["metrics"]["test"]["top1"], row["interval"]
+        assert low < top1 < high
+        if versus := row["versus_linear"]:
+            assert versus["difference"] == pytest.approx(top1 - linear["metrics"]["test"]["top1"])
+            low, high = versus["interval"]
+            assert versus["verdict"] == ("better" if low > 0 else "worse" if high < 0 else "tie")
+            verdicts.add(versus["verdict"])
+    assert {"tie", "worse"} <= verdicts
+
+
+def test_test_labels_change_no_weight_and_no_choice(compared, shuffled_digits):
+    shuffled = mpcache.compare(shuffled_digits, heads="all", **QUICK)
+    assert shuffled["best"]["head"] == compared["best"]["head"]
+    assert shuffled["best"]["metrics"]["test"]["top1"] < 0.3 < compared["best"]["metrics"]["test"]["top1"]
+    for one, other in zip(compared["results"], shuffled["results"], strict=True):
+        assert tiny.same_weights(one["run"], other["run"])
+        records = [json.loads(Path(row["run"], "run.json").read_text()) for row in (one, other)]
+        assert all(records[0][key] == records[1][key] for key in ("choices", "output"))
+
+
+def test_trained_heads_share_their_passes(cache, monkeypatch):
+    passes, shuffled = [], CachedSplit.shuffled
+    monkeypatch.setattr(CachedSplit, "shuffled", lambda *given: passes.append(1) or shuffled(*given))
+    mpcache.compare(cache, heads=["gap", "gcp", "mlp"], **QUICK)
+    assert len(passes) == 2
+
+
+def test_seeds_and_backbones(digits):
+    mpcache.extract(digits.with_suffix(""), "other.h5", **tiny.OPTIONS | {"img_size": 32})
+    result = mpcache.compare([digits, "other.h5"], "both", heads="knn,mlp", seeds=2, seed=5, **QUICK)
+    assert [len(row["seeds"]) for row in result["results"]] == [1, 2, 1, 2]
+    row = result["results"][-1]
+    assert row["metrics"]["test"]["top1"] == np.mean([one["metrics"]["test"]["top1"] for one in row["seeds"]])
+    mpcache.probe("other.h5", "six", head="mlp", seed=6, **QUICK)
+    assert tiny.same_weights("six", "both/other-mlp-seed6")
+    assert not tiny.same_weights("six", "both/other-mlp-seed5")
+
+
+def test_caches_of_other_data_are_refused(flat_images):
+    mpcache.extract(flat_images, "a.h5", **tiny.OPTIONS)
+    mpcache.extract(flat_images, "splits.h5", seed=1, **tiny.OPTIONS)
+    (flat_images / "blue/0000.png").rename(flat_images / "red/moved.png")
+    mpcache.extract(flat_images, "labels.h5", **tiny.OPTIONS)
+    (flat_images / "red/moved.png").unlink()
+    mpcache.extract(flat_images, "images.h5", val_fraction=0, **tiny.OPTIONS)
+    for aspect in ("splits", "labels", "images"):
+        with pytest.raises(MpcacheError, match=f"their {aspect} differ"):
+            mpcache.compare(["a.h5", f"{aspect}.h5"])
+    with pytest.raises(MpcacheError, match="no validation split"):
+        mpcache.compare("images.h5")
+
+
+def test_heads_that_a_cache_cannot_serve_are_left_out_unless_named(flat_images, caplog):
+    mpcache.extract(flat_images, "c.h5", summary_only=True, **tiny.OPTIONS)
+    result = mpcache.compare("c.h5")
+    assert (list(by_head(result)), result["split"]) == (["linear", "knn"], "val")
+    assert "mp is left out" in caplog.text
+    with pytest.raises(MpcacheError, match="--summary-only"):
+        mpcache.compare("c.h5", "other", heads="mp")
+
+
+def test_force_replaces_only_a_comparison(cache, run):
+    mpcache.compare(cache, "out", heads="linear")
+    with pytest.raises(MpcacheError, match="--force"):
+        mpcache.compare(cache, "out", heads="knn")
+    mpcache.compare(cache, "out", heads="knn", force=True)
+    assert not Path("out/linear").exists()
+    Path("out/knn/model.onnx").write_text("precious")
+    for folder, message in (("out", "holds model.onnx"), (shutil.copytree(run, "run"), "not a comparison")):
+        with pytest.raises(MpcacheError, match=message):
+            mpcache.compare(cache, folder, heads="knn", force=True)
+
+
+def test_served_probabilities_are_the_calibrated_ones(digits):
+    error = mpcache.probe(digits, "run", head="mlp", **QUICK)["calibration"]["error"]["test"]
+    assert error["after"] < error["before"] / 2
+    predictions = mpcache.predict("run", digits.with_suffix("") / "test")["predictions"]
+    confidence = np.array([max(row["probabilities"].values()) for row in predictions])
+    is_right = [row["label"] == Path(row["path"]).parent.name for row in predictions]
+    gaps = np.abs(np.subtract(*calibration_curve(is_right, confidence, n_bins=15)))
+    sizes = np.unique((confidence * 15).astype(int), return_counts=True)[1]
+    assert np.average(gaps, weights=sizes) == pytest.approx(error["after"], abs=0.02)
+
+
+@pytest.fixture(scope="module")
+def skewed(digits):
+    """Is it a 0, 1 or 2, or another digit? The training split has few of the former."""
+    root, rows = digits.with_suffix(""), ["path,label,split"]
+    for number, (path, split) in enumerate(tiny.column(digits, "split").items()):
+        is_rare = Path(path).parent.name in "012"
+        if split != "train" or not is_rare or number % 5 == 0:
+            rows.append(f"{path},{'rare' if is_rare else 'common'},{split}")
+    (table := digits.with_name("skewed.csv")).write_text("\n".join(rows))
+    return mpcache.extract(table, table.with_suffix(".h5"), root=root, **tiny.OPTIONS)["cache"]
+
+
+@pytest.mark.parametrize("head", ["linear", "mp", "ridge"])
+def test_balance_lifts_a_rare_class(head, skewed):
+    plain, balanced = (
+        mpcache.probe(skewed, str(on), head=head, balance=on, epochs=3 if head == "mp" else None)["metrics"]["test"]
+        for on in (False, True)
+    )
+    assert balanced["balanced_accuracy"] > plain["balanced_accuracy"] + 0.02
+    assert balanced["auroc"] > 0.8

@@ -1,0 +1,92 @@
+"""The report, in Chromium."""
+
+import csv
+import shutil
+from pathlib import Path
+
+import pytest
+import tiny
+from playwright.sync_api import sync_playwright
+
+import mpcache
+
+BROWSER = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+SCRIPT, FORMULA = "<script>document.title = 'ran'</script>", "=SUM(1)"
+
+
+@pytest.fixture
+def visit():
+    if not BROWSER:
+        pytest.skip("Chromium is not installed")
+    with sync_playwright() as playwright:
+        page, events = playwright.chromium.launch(executable_path=BROWSER).new_page(), []
+        page.on("console", lambda message: events.append(message.text))
+        page.on("request", lambda request: events.append(request.url.rpartition("/")[2]))
+
+        def visit(report):
+            """Each page must stand alone, draw all its pictures, and fit a phone as well as a desk."""
+            events.clear()
+            page.goto(Path(shutil.copy(report, "alone.html")).resolve().as_uri())
+            assert events == ["alone.html"]
+            assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+            assert page.locator("script").count() == 0
+            for width in (380, 1280):
+                page.set_viewport_size({"width": width, "height": 800})
+                assert page.evaluate("document.documentElement.scrollWidth") <= width
+            return page
+
+        yield visit
+
+
+def cache_of(rows):
+    """Rows of file name, colour, label and split."""
+    with open("table.csv", "w", newline="") as file:
+        csv.writer(file).writerows([("path", "label", "split"), *((p, y, s) for p, _, y, s in rows)])
+    for seed, (path, colour, _, _) in enumerate(rows):
+        tiny.save(tiny.picture(seed, colour, (8, 8)), Path("images", path))
+    return mpcache.extract("table.csv", "c.h5", root="images", **tiny.OPTIONS | {"img_size": 32})["cache"]
+
+
+def test_two_classes_with_names_that_could_act(visit):
+    splits = ["train"] * 6 + ["val", "test"] * 3
+    rows = [
+        (f"{colour}{n}.png", colour, label, split)
+        for colour, label in (("red", SCRIPT), ("blue", FORMULA))
+        for n, split in enumerate(splits)
+    ]
+    wrong = '"><img src=x onerror=alert(1)>.png'
+    cache = cache_of([*rows, (wrong, "red", FORMULA, "test"), ("unlabelled.png", "red", "", "test")])
+    result = mpcache.compare(cache, "=out", epochs=2)
+    page = visit(result["report"])
+    assert page.locator("#results tr").count() == 6
+    assert page.locator("#results .best td").first.inner_text() == result["best"]["head"]
+    charts = {image.get_attribute("alt") for image in page.locator(".columns img").all()}
+    assert charts == {"Accuracy against seconds", "Learning curves", "Reliability"}
+    assert "AUROC" in page.inner_text("#metrics")
+    assert "unlabelled.png" in page.inner_text("#warnings")
+    assert page.locator("#classes td").all_inner_texts() == [
+        *(FORMULA, "4", "100.0%", "75.0%", "85.7%"),
+        *(SCRIPT, "3", "75.0%", "100.0%", "85.7%"),
+    ]
+    assert page.locator("#pairs td").all_inner_texts() == [FORMULA, SCRIPT, "1", "25%"]
+    assert page.locator("#mistakes .path").all_inner_texts() == [wrong]
+    assert page.locator("#mistakes img").count() == 1
+    for name, column in (("classes.csv", "class"), ("results.csv", "run")):
+        with open(f"=out/{name}", newline="") as file:
+            assert next(csv.DictReader(file))[column].startswith("'=")
+
+    shutil.rmtree("images")
+    page = visit(mpcache.probe(cache, head="linear")["report"])
+    assert (page.locator("#mistakes img").count(), page.locator("#mistakes .absent").count()) == (0, 1)
+
+
+def test_a_thousand_classes(visit):
+    splits = ("train", "test")
+    cache = cache_of([(f"{s}/{n}.png", "red", f"a_long_name_{n}" * 4, s) for n in range(1000) for s in splits])
+    report = mpcache.probe(cache, head="knn")["report"]
+    page = visit(report)
+    assert Path(report).stat().st_size < 1e6
+    assert page.evaluate("document.body.scrollHeight") < 4000
+    assert page.locator("#classes tr:visible").count() == 13
+    page.click("#classes summary")
+    assert page.locator("#classes tr:visible").count() == 1002

@@ -1,0 +1,150 @@
+"""Multi-label and regression targets, from the table to the ONNX file."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+import tiny
+from PIL import Image
+from sklearn import metrics
+from sklearn.linear_model import Ridge
+
+import mpcache
+from mpcache import MpcacheError
+
+CHANNELS = ["blue", "green", "red"]
+LEVELS = np.random.default_rng(0).uniform(0, 1, (90, 3)).round(3)
+COLUMNS = {"multilabel": {}, "regression": {"label_column": "price,weight"}}
+TRUTH = {
+    "multilabel": LEVELS > 0.5,
+    "regression": np.column_stack([20_000 + 5000 * LEVELS[:, 0], LEVELS[:, 1] / 100]),
+}
+
+
+@pytest.fixture(scope="module")
+def table(tmp_path_factory):
+    """Plain colours, labelled by the channels that are bright, and by two numbers of unlike sizes."""
+    root, rows = tmp_path_factory.mktemp("targets"), ["path,labels,price,weight,split"]
+    for n, (levels, (price, weight)) in enumerate(zip(LEVELS, TRUTH["regression"], strict=True)):
+        split = "train" if n < 50 else "val" if n < 70 else "test"
+        tiny.save(Image.new("RGB", (8, 8), tuple(int(255 * v) for v in levels[::-1])), root / f"{split}/{n}.png")
+        rows.append(f"{split}/{n}.png,{';'.join(np.array(CHANNELS)[levels > 0.5])},{price},{weight},{split}")
+    (root / "table.csv").write_text("\n".join(rows))
+    for task, columns in COLUMNS.items():
+        mpcache.extract(root / "table.csv", root / f"{task}.zarr", task=task, **columns, **tiny.OPTIONS)
+    return root / "table.csv"
+
+
+def predicted(model, table):
+    rows = mpcache.predict(model, [table.parent / f"test/{n}.png" for n in range(70, 90)])["predictions"]
+    if "values" in rows[0]:
+        return np.array([[row["values"][name] for name in ("price", "weight")] for row in rows])
+    assert all(set(row["labels"]) == {c for c, p in row["probabilities"].items() if p > 0.5} for row in rows)
+    return tiny.probabilities({"predictions": rows})
+
+
+@pytest.mark.parametrize("tune", [None, "lora"])
+@pytest.mark.parametrize("head", ["linear", "mp", "attentive"])
+@pytest.mark.parametrize("task", COLUMNS)
+def test_they_learn_and_serve(task, head, tune, table):
+    options = {"head": head, "epochs": 10, "batch_size": 10, "lr": 1e-2, "device": "cpu", "precision": "fp32"}
+    options |= {"width": 16, "groups": 2} if head == "mp" else {}
+    if tune:
+        options |= {"task": task, "tune": tune, "mixup": 0.1, **COLUMNS[task], **tiny.OPTIONS}
+    found = mpcache.probe(table if tune else table.with_name(f"{task}.zarr"), "run", **options)["metrics"]["test"]
+    answers, truth = predicted("run", table), TRUTH[task][70:]
+    if task == "multilabel":
+        assert 0.9 < found["map"] == pytest.approx(metrics.average_precision_score(truth, answers), abs=0.01)
+    else:
+        assert 0.7 < found["r2"] == pytest.approx(metrics.r2_score(truth, answers), abs=0.01)
+        assert found["mae"] == pytest.approx(metrics.mean_absolute_error(truth, answers), rel=0.02)
+    assert mpcache.evaluate("run", table)["metrics"]["test"] == pytest.approx(found, rel=0.02)
+    if bool(tune) == (head == "attentive"):
+        mpcache.export_onnx("run", device="cpu")
+        np.testing.assert_allclose(predicted("run.onnx", table), answers, rtol=1e-2, atol=1e-5)
+        session = onnxruntime.InferenceSession("run.onnx", providers=["CPUExecutionProvider"])
+        names = ["values"] if task == "regression" else ["logits", "probabilities"]
+        assert [output.name for output in session.get_outputs()] == names
+
+
+def test_linear_regression_equals_scikit_learns(table):
+    cache = table.with_name("regression.zarr")
+    penalty = mpcache.probe(cache, "run", head="linear")["choices"]["penalty"]
+    rows = {int(Path(path).stem): row for path, row in tiny.features(cache, "summary").items()}
+    summaries, truth = np.array([rows[n] for n in range(90)], float), TRUTH["regression"]
+    wanted = Ridge(penalty).fit(summaries[:50], truth[:50]).predict(summaries[70:])
+    assert (np.abs(predicted("run", table) - wanted) / truth.std(0)).max() < 0.02
+
+
+@pytest.mark.parametrize(("task", "figure"), [("multilabel", "mAP"), ("regression", "MAE")])
+def test_the_commands_and_the_heads_that_refuse(task, figure, table, cache, cli):
+    own = table.with_name(f"{task}.zarr")
+    result = cli("compare", own, "-o", "out", "--epochs", 2)
+    assert f"test {figure}" in result.stdout
+    assert "knn is left out" in result.stderr
+    assert "These can: linear, mp, attentive" in cli("probe", own, "--head", "ridge", status=1).stderr
+    assert figure in cli("eval", "out/mp", own).stdout
+    assert figure in cli("info", "out/mp").stdout
+    assert task in cli("info", own).stdout
+    assert len(cli("predict", "out/mp", table.parent / "test").stdout.splitlines()) >= 20
+    assert "classification targets" in cli("eval", "out/mp", cache, status=1).stderr
+
+
+def labels_read(table, text, task, **options):
+    name = "t.jsonl" if text.startswith("{") else "t.csv"
+    Path(name).write_text(text.replace("A", "train/0.png").replace("B", "train/1.png"))
+    mpcache.extract(name, "c.h5", root=table.parent, task=task, val_fraction=0, **options, **tiny.OPTIONS)
+    return [json.loads(label) for _, label in sorted(tiny.column(Path("c.h5"), "label").items())]
+
+
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        ("path,labels\nA,cat;dog\nB,dog", {}),
+        ("path;labels\nA; dog , cat \nB;dog,", {}),
+        ("path,labels\nA,cat|dog|cat\nB,dog", {}),
+        ("path,labels\nA,\"['cat', 'dog']\"\nB,['dog']", {}),
+        ("path,labels\nA,['cat' 'dog']\nB,['dog']", {}),
+        ("path,label\nA,cat\nB,dog\nA,dog", {}),
+        ("path,labels\nA,cat dog\nB,dog", {"label_separator": " "}),
+        ('{"path": "A", "labels": ["cat", "dog"]}\n{"path": "B", "labels": ["dog"]}', {}),
+        ("path,cat,dog\nA,1,1\nB,0,1", {"label_column": "cat,dog"}),
+        ("path;cat;dog\nA;TRUE;Yes\nB;FALSE;1.0", {"label_column": "Cat, Dog"}),
+        ("path,cat,dog\nA,x,x\nB,,x", {"label_column": "cat,dog"}),
+    ],
+)
+def test_several_labels_as_people_save_them(text, options, table):
+    assert labels_read(table, text, "multilabel", **options) == [["cat", "dog"], ["dog"]]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "path,target\nA,1250\nB,-0.5",
+        "path;target\nA;1250,0\nB;\N{MINUS SIGN}0,5",
+        "path,target\nA, 1.25E+3\nB,-.5\ntrain/2.png,nan",
+        '{"path": "A", "target": 1250}\n{"path": "B", "target": -0.5}\n{"path": "train/2.png", "target": null}',
+    ],
+)
+def test_numbers_as_people_save_them(text, table):
+    assert labels_read(table, text, "regression") == [[1250], [-0.5]]
+
+
+@pytest.mark.parametrize(
+    ("task", "text", "message"),
+    [
+        ("multilabel", "path,labels\nA,cat dog\nB,dog", "--label-separator"),
+        ("multilabel", "path,labels\nA,cat;dog\nB,dog|cow", "--label-separator"),
+        ("multilabel", "path,labels\nA,[1 0 1]\nB,[0 0 1]", "zeros and ones"),
+        ("multilabel", "path,labels\nA,cat;dog\nB,Dog", "letter case"),
+        ("regression", "path;target\nA;1,250\nB;3", "line 2"),
+        ("regression", "path;target\nA;1.250,5\nB;3,5", "line 2"),
+        ("regression", "path,target\nA,3\nB,12 kg", "line 3"),
+        ("regression", "path,target\nA,3\nB,inf", "line 3"),
+    ],
+)
+def test_what_is_ambiguous_is_refused(task, text, message, table):
+    with pytest.raises(MpcacheError, match=message):
+        labels_read(table, text, task)

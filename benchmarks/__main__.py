@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 import torch
 
-from benchmarks import extraction, reading, scaling, serving, training
+from benchmarks import extraction, reading, scaling, serving, training, tuning
 from benchmarks.harness import Bench
 from mpcache.allocator import keep_freed_memory
 from mpcache.data.digits import write_digits
@@ -21,6 +21,7 @@ BENCHMARKS = {
     "onnx": serving.exported_model,
     "profile": training.profile_step,
     "scaling": scaling.growth,
+    "tunings": tuning.live_steps,
 }
 
 

@@ -4,12 +4,12 @@ import os
 from pathlib import Path
 
 import numpy as np
-from mpcache.training.cached_split import CachedSplit
 
 from benchmarks import synthetic
 from benchmarks.harness import Bench, row
 from benchmarks.training import training_rate
 from mpcache.cache.reader import Cache
+from mpcache.training.cached_split import CachedSplit
 
 ALLOWED_BYTES = 400_000_000  # the cache has 1.8 GB
 

@@ -4,7 +4,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from mpcache.training.cached_split import CachedSplit
 
 from benchmarks.harness import Bench
 from mpcache.cache.formats import store_at
@@ -13,6 +12,7 @@ from mpcache.cache.row_files import RowFiles
 from mpcache.data.dataset import Dataset, Item
 from mpcache.ranks import Ranks
 from mpcache.specs import FeatureShape
+from mpcache.training.cached_split import CachedSplit
 
 SHAPE = FeatureShape(summary_width=768, tokens=196, token_width=768)
 IMAGES, CLASSES = 6000, 100

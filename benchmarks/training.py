@@ -8,7 +8,6 @@ from dataclasses import replace
 
 import timm
 import torch
-from mpcache.training.cached_split import CachedSplit
 
 import mpcache
 from benchmarks import synthetic
@@ -20,6 +19,7 @@ from mpcache.heads import HEADS
 from mpcache.heads.head import Head
 from mpcache.heads.objectives import Classification
 from mpcache.ranks import Ranks
+from mpcache.training.cached_split import CachedSplit
 from mpcache.training.loop import Loop, Trainee
 from mpcache.training.recipe import Overrides, Recipe
 

@@ -19,7 +19,9 @@ def test_a_checkpoint_in_the_authors_layout_gives_their_logits():
     torch.testing.assert_close(logits, reference["logits"], atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize(("size", "count"), [("tiny", 28_282_696), ("small", 49_594_696), ("base", 87_752_808)])
+@pytest.mark.parametrize(
+    ("size", "count"), [("tiny", 28_282_696), ("small", 49_594_696), ("base", 87_752_808)]
+)
 def test_the_published_sizes(size, count):
     with torch.device("meta"):
         assert sum(values.numel() for values in timm.create_model(f"as_mlp_{size}").parameters()) == count

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from mpcache.training.cached_split import CachedSplit
 
 import mpcache
 from mpcache.cache.reader import Cache
 from mpcache.ranks import Ranks
 from mpcache.training import memory, token_stores
+from mpcache.training.cached_split import CachedSplit
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 

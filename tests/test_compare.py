@@ -38,7 +38,9 @@ def test_with_no_flags(cache, cli):
 def test_each_row_is_the_run_that_probe_would_make(compared, digits):
     assert len(compared["results"]) == 11
     for head in ("mp", "attentive", "mlp"):
-        assert mpcache.probe(digits, head, head=head, **QUICK)["metrics"] == by_head(compared)[head]["metrics"]
+        assert (
+            mpcache.probe(digits, head, head=head, **QUICK)["metrics"] == by_head(compared)[head]["metrics"]
+        )
         assert tiny.same_weights(head, by_head(compared)[head]["run"])
     for row in compared["results"]:
         assert mpcache.evaluate(row["run"], digits)["metrics"] == row["metrics"]
@@ -122,7 +124,7 @@ def test_force_replaces_only_a_comparison(cache, run):
 
 
 def test_served_probabilities_are_the_calibrated_ones(digits):
-    error = mpcache.probe(digits, "run", head="mlp", **QUICK)["calibration"]["error"]["test"]
+    error = mpcache.probe(digits, "run", head="gap", **QUICK)["calibration"]["error"]["test"]
     assert error["after"] < error["before"] / 2
     predictions = mpcache.predict("run", digits.with_suffix("") / "test")["predictions"]
     confidence = np.array([max(row["probabilities"].values()) for row in predictions])
@@ -147,7 +149,9 @@ def skewed(digits):
 @pytest.mark.parametrize("head", ["linear", "mp", "ridge"])
 def test_balance_lifts_a_rare_class(head, skewed):
     plain, balanced = (
-        mpcache.probe(skewed, str(on), head=head, balance=on, epochs=3 if head == "mp" else None)["metrics"]["test"]
+        mpcache.probe(skewed, str(on), head=head, balance=on, epochs=3 if head == "mp" else None)["metrics"][
+            "test"
+        ]
         for on in (False, True)
     )
     assert balanced["balanced_accuracy"] > plain["balanced_accuracy"] + 0.02

@@ -78,7 +78,9 @@ def test_all_gpus(tmp_path):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-@pytest.mark.parametrize(("family", "tuning"), [("vit", "psrp"), ("vit", "e2vpt"), ("swin", "e2vpt"), ("resnet", "full")])
+@pytest.mark.parametrize(
+    ("family", "tuning"), [("vit", "psrp"), ("vit", "e2vpt"), ("swin", "e2vpt"), ("resnet", "full")]
+)
 def test_live_training_learns_resumes_and_serves_on_the_cpu(family, tuning, precision, images):
     options = tiny.tunable(family) | {"device": "cuda", "precision": precision, "workers": 2}
     options |= {"tune": tuning, "epochs": 6, "batch_size": 12, "lr": 3e-3, "mixup": 0.2, "erasing": 0.2}

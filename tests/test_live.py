@@ -135,10 +135,10 @@ def test_test_labels_change_no_weight(images, plain):
 
 
 def test_divergence_and_exhausted_memory_get_a_remedy(images, tmp_path, monkeypatch):
-    with pytest.raises(MpcacheError, match="not finite in epoch 1. Use a lower --lr"):
+    with pytest.raises(MpcacheError, match=r"not finite in epoch 1\. Use a lower --lr"):
         mpcache.probe(images, lr=1e30, **LIVE)
     monkeypatch.setattr(Step, "__call__", lambda *_: torch.empty(2**60, dtype=torch.uint8))
-    with pytest.raises(MpcacheError, match="Out of memory on cpu. Use --accumulate"):
+    with pytest.raises(MpcacheError, match=r"Out of memory on cpu\. Use --accumulate"):
         mpcache.probe(images, **LIVE)
     monkeypatch.setattr(rehearsal, "free_host_memory", lambda: 1000)
     with pytest.raises(MpcacheError, match="A step of 12 images needs about"):

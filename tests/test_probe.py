@@ -35,7 +35,8 @@ def test_the_same_seed_gives_the_same_run(digits):
 
 def test_test_labels_change_no_weight(digits, shuffled_digits):
     true, shuffled = (
-        mpcache.probe(c, name, epochs=1, lr=[1e-3, 1e-2]) for c, name in ((digits, "a"), (shuffled_digits, "b"))
+        mpcache.probe(c, name, epochs=1, lr=[1e-3, 1e-2])
+        for c, name in ((digits, "a"), (shuffled_digits, "b"))
     )
     assert same_weights("a", "b")
     assert true["choices"] == shuffled["choices"]

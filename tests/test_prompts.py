@@ -106,10 +106,17 @@ def test_both_initialisations():
 
 @pytest.mark.parametrize(
     ("kind", "strategy", "read_out"),
-    [*(("registers", strategy, "own") for strategy in "ABCD"), ("supervised", "D", "own"), ("supervised", "D", "mae")],
+    [
+        *(("registers", strategy, "own") for strategy in "ABCD"),
+        ("supervised", "D", "own"),
+        ("supervised", "D", "mae"),
+    ],
 )
 def test_vit(kind, strategy, read_out):
-    plain, model = backbone(kind), prompted(kind, prompts=3, kv_prompts=2, kv_strategy=strategy, read_out=read_out)
+    plain, model = (
+        backbone(kind),
+        prompted(kind, prompts=3, kv_prompts=2, kv_strategy=strategy, read_out=read_out),
+    )
     vit, prefix = plain.model, plain.model.num_prefix_tokens
     for image, summary, tokens in zip(pixels(kind), *model(pixels(kind)), strict=True):
         x = vit._pos_embed(vit.patch_embed(normalised(plain, image)))[0]

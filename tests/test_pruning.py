@@ -11,7 +11,13 @@ from mpcache.training import pruning
 from mpcache.training.fitting import Fitter
 from mpcache.training.runs import Run
 
-OPTIONS = tiny.tunable("vit") | {"head": "linear", "tune": "e2vpt", "prompts": 5, "batch_size": 12, "epochs": 2}
+OPTIONS = tiny.tunable("vit") | {
+    "head": "linear",
+    "tune": "e2vpt",
+    "prompts": 5,
+    "batch_size": 12,
+    "epochs": 2,
+}
 
 
 def test_scores_equal_finite_differences(images, monkeypatch):
@@ -74,7 +80,9 @@ def test_a_search_states_its_cost_and_resumes_at_every_stage(images, caplog):
     options = OPTIONS | {"prune_tokens": [0.2, 0.99], "prune_segments": [0.9, 0.99], "epochs": 1}
     with caplog.at_level("INFO", "mpcache"):
         whole = mpcache.probe(images, "whole", **options)["pruning"]
-    assert caplog.text.index("retrainings (2)") < caplog.text.index("Estimated") < caplog.text.index("Epoch 1")
+    assert (
+        caplog.text.index("retrainings (2)") < caplog.text.index("Estimated") < caplog.text.index("Epoch 1")
+    )
     assert [(tried["tokens"], tried["segments"]) for tried in whole["tried"]] == [(1, 12), (4, 12)]
     assert whole["share"] == max(whole["tried"], key=lambda t: (t["val_top1"], t["share"]))["share"]
     for _ in range(6):  # a training, three scorings and two retrainings

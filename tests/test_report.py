@@ -82,7 +82,9 @@ def test_two_classes_with_names_that_could_act(visit):
 
 def test_a_thousand_classes(visit):
     splits = ("train", "test")
-    cache = cache_of([(f"{s}/{n}.png", "red", f"a_long_name_{n}" * 4, s) for n in range(1000) for s in splits])
+    cache = cache_of(
+        [(f"{s}/{n}.png", "red", f"a_long_name_{n}" * 4, s) for n in range(1000) for s in splits]
+    )
     report = mpcache.probe(cache, head="knn")["report"]
     page = visit(report)
     assert Path(report).stat().st_size < 1e6

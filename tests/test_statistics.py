@@ -30,7 +30,9 @@ def test_classification(classes):
         assert found["auroc"] == pytest.approx(metrics.roc_auc_score(truth, logits[:, 1] - logits[:, 0]))
     else:
         assert "auroc" not in found
-        assert found["top5"] == pytest.approx(metrics.top_k_accuracy_score(truth, logits, k=5, labels=range(9)))
+        assert found["top5"] == pytest.approx(
+            metrics.top_k_accuracy_score(truth, logits, k=5, labels=range(9))
+        )
     bins = reliability("classification", outcomes_of("classification", logits, truth), truth)
     accuracy, confidence = calibration_curve(answers == truth, softmax(logits, 1).max(1), n_bins=15)
     np.testing.assert_allclose(bins[:, 1:], np.column_stack([confidence, accuracy]), atol=1e-6)

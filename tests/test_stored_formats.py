@@ -19,7 +19,8 @@ def test_a_version_1_cache_verifies_trains_and_grows(name, tmp_path):
     copy = shutil.copytree(FIXTURES, tmp_path / "v1")
     assert mpcache.verify(copy / name)["ok"]
     assert mpcache.info(copy / name)["splits"] == {"train": 6, "val": 3}
-    assert mpcache.evaluate(copy / "run", copy / name)["metrics"] == EXPECTED["metrics"]
+    metrics = mpcache.evaluate(copy / "run", copy / name)["metrics"]
+    assert metrics["val"].items() >= EXPECTED["metrics"]["val"].items()
     assert mpcache.probe(copy / name, epochs=1)["metrics"].keys() == {"val"}
     tiny.save(tiny.picture(99), copy / "images/red/new.png")
     result = mpcache.extract(

@@ -1,6 +1,7 @@
 """Multi-label and regression targets, from the table to the ONNX file."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -29,7 +30,9 @@ def table(tmp_path_factory):
     root, rows = tmp_path_factory.mktemp("targets"), ["path,labels,price,weight,split"]
     for n, (levels, (price, weight)) in enumerate(zip(LEVELS, TRUTH["regression"], strict=True)):
         split = "train" if n < 50 else "val" if n < 70 else "test"
-        tiny.save(Image.new("RGB", (8, 8), tuple(int(255 * v) for v in levels[::-1])), root / f"{split}/{n}.png")
+        tiny.save(
+            Image.new("RGB", (8, 8), tuple(int(255 * v) for v in levels[::-1])), root / f"{split}/{n}.png"
+        )
         rows.append(f"{split}/{n}.png,{';'.join(np.array(CHANNELS)[levels > 0.5])},{price},{weight},{split}")
     (root / "table.csv").write_text("\n".join(rows))
     for task, columns in COLUMNS.items():
@@ -53,7 +56,9 @@ def test_they_learn_and_serve(task, head, tune, table):
     options |= {"width": 16, "groups": 2} if head == "mp" else {}
     if tune:
         options |= {"task": task, "tune": tune, "mixup": 0.1, **COLUMNS[task], **tiny.OPTIONS}
-    found = mpcache.probe(table if tune else table.with_name(f"{task}.zarr"), "run", **options)["metrics"]["test"]
+    found = mpcache.probe(table if tune else table.with_name(f"{task}.zarr"), "run", **options)["metrics"][
+        "test"
+    ]
     answers, truth = predicted("run", table), TRUTH[task][70:]
     if task == "multilabel":
         assert 0.9 < found["map"] == pytest.approx(metrics.average_precision_score(truth, answers), abs=0.01)
@@ -94,7 +99,7 @@ def test_the_commands_and_the_heads_that_refuse(task, figure, table, cache, cli)
 
 def labels_read(table, text, task, **options):
     name = "t.jsonl" if text.startswith("{") else "t.csv"
-    Path(name).write_text(text.replace("A", "train/0.png").replace("B", "train/1.png"))
+    Path(name).write_text(re.sub(r"\b[AB]\b", lambda found: f"train/{'AB'.index(found[0])}.png", text))
     mpcache.extract(name, "c.h5", root=table.parent, task=task, val_fraction=0, **options, **tiny.OPTIONS)
     return [json.loads(label) for _, label in sorted(tiny.column(Path("c.h5"), "label").items())]
 
@@ -125,7 +130,8 @@ def test_several_labels_as_people_save_them(text, options, table):
         "path,target\nA,1250\nB,-0.5",
         "path;target\nA;1250,0\nB;\N{MINUS SIGN}0,5",
         "path,target\nA, 1.25E+3\nB,-.5\ntrain/2.png,nan",
-        '{"path": "A", "target": 1250}\n{"path": "B", "target": -0.5}\n{"path": "train/2.png", "target": null}',
+        '{"path": "A", "target": 1250}\n{"path": "B", "target": -0.5}\n'
+        '{"path": "train/2.png", "target": null}',
     ],
 )
 def test_numbers_as_people_save_them(text, table):

@@ -166,7 +166,8 @@ def test_each_pair_trains_only_its_own_and_reloads_and_exports(family, tuning, i
 
 
 @pytest.mark.parametrize(
-    ("family", "tuning"), [pair for pair in PAIRS if pair[1] in ("psrp", "ssf", "adaptformer", "adapter", "lora")]
+    ("family", "tuning"),
+    [pair for pair in PAIRS if pair[1] in ("psrp", "ssf", "adaptformer", "adapter", "lora")],
 )
 def test_those_that_start_at_zero_equal_the_frozen_model(family, tuning):
     backbone, side = tiny_backbone(family), tiny.TUNABLE[family][2]
@@ -183,7 +184,9 @@ def test_psrp_follows_its_formula(family):
     Tuned(tuned, tuning_named("psrp", {}), Start.FRESH)
     path = "blocks.0" if family == "vit" else "stages.0.blocks.0"
     old, new = plain.get_submodule(path), tuned.model.get_submodule(path)
-    down, scale, shift = (torch.nn.init.normal_(m.weight) for m in (new.mlp.down, new.mlp.scale, new.mlp.shift))
+    down, scale, shift = (
+        torch.nn.init.normal_(m.weight) for m in (new.mlp.down, new.mlp.scale, new.mlp.shift)
+    )
 
     def recalibrated(u, f):
         z = (u @ down.T).relu()

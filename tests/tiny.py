@@ -27,12 +27,20 @@ FLAGS = [
 ]
 # Name, constructor arguments, image size.
 TUNABLE = {
-    "vit": ("vit_small_patch14_reg4_dinov2", {"embed_dim": 16, "depth": 2, "num_heads": 2, "init_values": 0.5}, 28),
-    "swin": ("swin_tiny_patch4_window7_224", {"embed_dim": 16, "depths": [1, 1], "num_heads": [1, 2], "window_size": 2}, 16),
+    "vit": (
+        "vit_small_patch14_reg4_dinov2",
+        {"embed_dim": 16, "depth": 2, "num_heads": 2, "init_values": 0.5},
+        28,
+    ),
+    "swin": (
+        "swin_tiny_patch4_window7_224",
+        {"embed_dim": 16, "depths": [1, 1], "num_heads": [1, 2], "window_size": 2},
+        16,
+    ),
     "convnext": ("convnext_atto", {"dims": [8, 8, 8, 16], "depths": [1, 0, 0, 1], "ls_init_value": 0.5}, 64),
     "as-mlp": ("as_mlp_tiny", {"embed_dim": 10, "depths": [1, 1]}, 16),
     "resnet": ("test_resnet", {"zero_init_last": False}, 64),
-}  # fmt: skip
+}
 
 
 def picture(seed, colour="red", size=(45, 38)):

@@ -1,4 +1,4 @@
-"""Features → logits. A head knows nothing of storage or timm. docs/heads.md shows how to add one."""
+"""Features → logits. A head knows nothing of storage or timm. docs/new-head.md shows how to add one."""
 
 from mpcache.heads.attentive import AttentiveProbe
 from mpcache.heads.bcnn import BilinearPooling

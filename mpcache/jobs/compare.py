@@ -18,7 +18,7 @@ from mpcache.ranks import Ranks, is_launched
 from mpcache.report import documents
 from mpcache.report.standings import Contender, best_of
 from mpcache.specs import Json
-from mpcache.training.runs import require_room_for_run
+from mpcache.training.runs import RECORD, require_room_for_run
 
 DEFAULT_HEADS = ("linear", "knn", "mp", "attentive", "ridge")
 MAX_SEEDS = 100
@@ -111,9 +111,11 @@ def _require_room(path: Path, force: bool) -> None:
         rows = json.loads((path / documents.RESULTS_JSON).read_bytes())["results"]
         runs = {Path(trial["run"]).name for row in rows for trial in row["seeds"]}
     except (KeyError, OSError, TypeError, ValueError):
+        runs = set()
+    if not runs or (path / RECORD).exists():  # a run has results too
         raise MpcacheError(
             f"{path} is not a comparison, so --force does not replace it. Choose another output."
-        ) from None
+        )
     for entry in path.iterdir():
         if entry.name in runs:
             require_room_for_run(entry, force)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from mpcache.errors import MpcacheError, require_choice
+from mpcache.onednn import faster_inference
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -75,4 +76,4 @@ def computing_in(precision: str, device: torch.device) -> AbstractContextManager
     if device.type == "cuda":  # cuDNN would otherwise convolve in TF32, with 10 bits of mantissa
         cudnn = torch.backends.cudnn
         return cudnn.flags(enabled=cudnn.enabled, deterministic=cudnn.deterministic, allow_tf32=False)
-    return nullcontext()
+    return faster_inference() if device.type == "cpu" else nullcontext()

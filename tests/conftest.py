@@ -1,4 +1,6 @@
+import gc
 import json
+import logging
 import os
 import shutil
 
@@ -15,6 +17,10 @@ from click.testing import CliRunner
 import mpcache
 from mpcache.cli.main import main
 from mpcache.data.digits import write_digits
+
+# pytest gives a handler to each logger that does not propagate, and with one, torch traces every export.
+logging.getLogger("torch.__trace").propagate = True
+gc.set_threshold(100_000)  # an export makes millions of objects
 
 
 def pytest_runtest_setup(item):

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 
 import psutil
 import pytest
@@ -37,7 +38,10 @@ def test_a_real_command_keeps_its_work_and_leaves_no_workers(stop, tmp_path):
     root = tiny.class_folders(tmp_path / "data", 150)
     flags = [*tiny.FLAGS, "--workers", "2", "--batch-size", "1", "--force"]
     command = [sys.executable, "-m", "mpcache", "extract", root, "-o", "c.zarr", *flags]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs ignore it
+    with subprocess.Popen(
+        command, stderr=subprocess.PIPE, text=True, start_new_session=True, preexec_fn=heed
+    ) as process:
         records = tmp_path / "c.zarr/checksums/c.0.0"
         while not (records.exists() and any(records.read_bytes())):
             assert process.poll() is None

@@ -59,7 +59,9 @@ def test_classes_are_matched_by_name(model, flat_images, caplog):
         mpcache.evaluate(model, flat_images)
     assert mpcache.evaluate(model, flat_images, label_case="merge")["metrics"]["test"]["top1"] == 1
     (flat_images / "RED").rename(flat_images / "crimson")
-    assert set(mpcache.evaluate(model, flat_images)["metrics"]["test"].values()) == {0.5}
+    figures = mpcache.evaluate(model, flat_images)["metrics"]["test"]
+    assert figures.pop("macro_f1") == 1 / 3  # of green, crimson and red
+    assert set(figures.values()) == {0.5}
     assert "count as wrong: crimson" in caplog.text
     shutil.rmtree(flat_images / "green")
     with pytest.raises(MpcacheError, match="matched by name"):

@@ -99,5 +99,4 @@ def test_intervals_cover_the_truth_95_times_in_100(task, images, group_size, ski
         bounds = interval(one), difference_interval(one, other)
         pairs = zip(bounds, (first, first - second), strict=True)
         covered.append([low <= truth <= high for (low, high), truth in pairs])
-    print(task, images, group_size, np.mean(covered, axis=0))
     np.testing.assert_allclose(np.mean(covered, axis=0), 0.95, atol=0.025)

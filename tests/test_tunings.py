@@ -157,9 +157,8 @@ def test_each_pair_trains_only_its_own_and_reloads_and_exports(family, tuning, i
     mpcache.export_onnx("run", "m.onnx", device="cpu")
     with torch.no_grad():
         wanted = network(torch.tensor(run.samples)) * run.scale[0]
-    assert wanted.std(0).min() > 0.01
-    np.testing.assert_allclose(tiny.served("run", run.samples), wanted, atol=1e-3)
-    np.testing.assert_allclose(tiny.served("m.onnx", run.samples), wanted, atol=1e-3)
+    for model in ("run", "m.onnx"):  # far closer than two images' logits are to each other
+        np.testing.assert_allclose(tiny.served(model, run.samples), wanted, atol=wanted.std(0).min() / 100)
     if tuning in ("ssf", "lora"):
         folded, plain = restore_features(run).state_dict(), tiny_backbone(family).state_dict()
         assert all(name.endswith(".bias") for name in folded.keys() ^ plain.keys())

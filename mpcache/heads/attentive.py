@@ -18,7 +18,7 @@ QUERIES = 32
 
 class AttentiveProbe(Head):
     tasks = TASKS
-    learning_rate = 3e-3
+    learning_rate = 1e-3
 
     def __init__(self, shape: FeatureShape, classes: int) -> None:
         super().__init__()

@@ -9,7 +9,7 @@ EPSILON = 1e-8
 
 
 class BilinearPooling(MatrixHead):
-    learning_rate = 3e-2  # its inputs are small: thousands of values with a length of 1
+    learning_rate = 1e-2  # its inputs are small: thousands of values with a length of 1
 
     def matrix(self, tokens: Tensor) -> Tensor:
         moments = tokens.transpose(1, 2) @ tokens / tokens.shape[1]

@@ -1,4 +1,4 @@
-"""Large float32 linear layers through oneDNN. PyTorch gives them to MKL, which leaves AMD's AVX-512 unused."""
+"""Large float32 linear layers through oneDNN. PyTorch uses MKL, which is far slower on AMD with AVX-512."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext

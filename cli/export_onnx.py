@@ -6,7 +6,7 @@ import click
 import mpcache
 from mpcache.cli import options
 from mpcache.cli.output import next_step, show
-from mpcache.specs import Json
+from mpcache.specs import REGRESSION, Json
 
 
 @click.command("export-onnx")
@@ -35,11 +35,13 @@ def command(as_json: bool, **arguments: Any) -> None:
 def describe(result: Json) -> Iterator[str]:
     latencies = ", ".join(f"{ms:.1f} ms at batch {size}" for size, ms in result["latency_ms"].items())
     yield f"Checked against PyTorch on {result['provider']}:"
-    yield (
-        f"  largest difference  {result['max_difference']:.1e} in probabilities, "
-        f"{result['max_logit_difference']:.1e} in logits"
-    )
-    yield f"  agreement           {result['agreement']:.0%} of labels"
+    difference = f"  largest difference  {result['max_difference']:.1e}"
+    if result["task"] == REGRESSION:
+        yield f"{difference} standard deviations of a target"
+    else:
+        yield f"{difference} in probabilities, {result['max_logit_difference']:.1e} in logits"
+    if result["agreement"] is not None:
+        yield f"  agreement           {result['agreement']:.0%} of labels"
     yield f"  latency             {latencies}"
     data = f" and {result['external_data']}; keep them together" if result["external_data"] else ""
     yield f"Wrote {result['model']}{data}."

@@ -7,7 +7,7 @@ from mpcache.cli import options
 from mpcache.cli.output import metrics_table, next_step, show
 from mpcache.errors import some_of
 from mpcache.report.cells import model_name
-from mpcache.specs import Json
+from mpcache.specs import REGRESSION, Json
 
 
 @click.command("info")
@@ -31,9 +31,13 @@ def describe(result: Json) -> Iterator[str]:
         "backbone": f"{backbone['name']} ({backbone['origin']} weights {backbone['weights_hash'][:12]})",
         "input": "resize {resize} ({resize_mode}, {interpolation}), crop {crop}".format(**rule),
         "task": result["task"],
-        "classes": f"{len(result['classes']):,}: {some_of(result['classes'])}",
+        "targets" if result["task"] == REGRESSION else "classes": (
+            f"{len(result['classes']):,}: {some_of(result['classes'])}"
+        ),
     }
     facts |= _cache_facts(result) if result["kind"] == "cache" else {"head": model_name(result)}
+    if pruning := result.get("pruning"):
+        facts["pruned"] = f"{pruning['share']:.1%} of the visual prompts"
     yield from (f"{name:<10}{value}" for name, value in facts.items())
     yield from metrics_table(result.get("metrics", {}))
     yield from (f"Warning: {warning}" for warning in result.get("warnings", []))

@@ -86,6 +86,8 @@ def label_table(
         click.option(
             "--label-column",
             metavar="NAME[,NAME...]",
+            multiple=True,
+            callback=lambda ctx, param, names: ",".join(names) if names else None,
             help="A table's label column; or several, of 0 and 1 (multilabel) or numbers (regression).",
         ),
         click.option(

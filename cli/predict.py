@@ -35,7 +35,7 @@ def command(as_json: bool, top_k: int | None, **arguments: Any) -> None:
 def describe(result: Json, top_k: int | None) -> Iterator[str]:
     for prediction in result["predictions"]:
         if "values" in prediction:
-            parts = [f"{name} {value:.6g}" for name, value in prediction["values"].items()]
+            parts = [f"{name} {value:.7g}" for name, value in prediction["values"].items()]
         else:
             shares = prediction["probabilities"]
             names = list(shares)[:top_k] if top_k else prediction.get("labels", [prediction.get("label")])

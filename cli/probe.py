@@ -55,6 +55,8 @@ def command(as_json: bool, device: str, **arguments: Any) -> None:
 
 def describe(result: Json) -> Iterator[str]:
     yield from metrics_table(result["metrics"])
+    if share := result["choices"].get("linear_share"):
+        yield f"On validation's advice, {share:.0%} of this head is the linear probe."
     if cached := result["cached"]:
         name, before = next(iter(cached["metrics"]["val"].items()))
         yield (

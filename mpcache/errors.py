@@ -56,3 +56,10 @@ def require_known_options(owner: str, given: Iterable[str], known: Collection[st
 def require_seed(seed: int | None) -> None:
     if seed is not None and not 0 <= seed < 2**63:
         raise MpcacheError(f"--seed must be at least 0 and below 2**63, not {seed}.")
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """PyTorch's allocators for the CPU and MPS raise a plain RuntimeError."""
+    return isinstance(error, MemoryError) or any(
+        words in str(error) for words in ("can't allocate memory", "out of memory")
+    )

@@ -24,7 +24,8 @@ DIRECTION_CONTROLS = set("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069
 def figure_text(name: str, value: float | None, signed: bool = False) -> str:
     if value is None:
         return "-"
-    return format(value, ("+" if signed else "") + (".4g" if name in PLAIN_NUMBERS else ".1%"))
+    style = ".1%" if name not in PLAIN_NUMBERS else ",.0f" if 1e3 <= abs(value) < 1e7 else ".4g"
+    return format(value, "+" * signed + style)
 
 
 def printable(text: object) -> str:

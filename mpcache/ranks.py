@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from mpcache.errors import MpcacheError
+from mpcache.errors import MpcacheError, is_out_of_memory
 
 T = TypeVar("T")
 
@@ -80,7 +81,7 @@ class Ranks:
         if self.count == 1:
             return model
         with self.together():
-            group = dist.new_group(backend="nccl") if device.type == "cuda" else None
+            group = _nccl_group(dist.group.WORLD) if device.type == "cuda" else None
             return nn.parallel.DistributedDataParallel(model, process_group=group)
 
     @contextmanager
@@ -89,13 +90,19 @@ class Ranks:
         try:
             yield
         except RuntimeError as error:
-            if self.count == 1 or isinstance(error, torch.OutOfMemoryError):
+            if self.count == 1 or is_out_of_memory(error):
                 raise
             raise MpcacheError(f"Another rank stopped. Run the same command again. ({error})") from None
 
     def machines(self) -> int:
         # Containers on several machines may share a host name, so the launcher's node number counts too.
         return len(set(self.gather((socket.gethostname(), os.environ.get("GROUP_RANK")))))
+
+
+@lru_cache(maxsize=1)
+def _nccl_group(world: object) -> Any:
+    """One for all the trainings of a job, since each holds memory on the GPU."""
+    return dist.new_group(backend="nccl")
 
 
 def is_launched() -> bool:

@@ -124,7 +124,7 @@ def test_force_replaces_only_a_comparison(cache, run):
 
 
 def test_served_probabilities_are_the_calibrated_ones(digits):
-    error = mpcache.probe(digits, "run", head="gap", lr=1e-3, **QUICK)["calibration"]["error"]["test"]
+    error = mpcache.probe(digits, "run", **QUICK)["calibration"]["error"]["test"]
     assert error["after"] < error["before"] / 2
     predictions = mpcache.predict("run", digits.with_suffix("") / "test")["predictions"]
     confidence = np.array([max(row["probabilities"].values()) for row in predictions])

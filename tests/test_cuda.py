@@ -81,13 +81,15 @@ def test_all_gpus(tmp_path):
 @pytest.mark.parametrize(
     ("family", "tuning"), [("vit", "psrp"), ("vit", "e2vpt"), ("swin", "e2vpt"), ("resnet", "full")]
 )
-def test_live_training_learns_resumes_and_serves_on_the_cpu(family, tuning, precision, images):
+def test_live_training_learns_resumes_and_serves_on_the_cpu(family, tuning, precision, images, caplog):
+    caplog.set_level("INFO", "mpcache")
     options = tiny.tunable(family) | {"device": "cuda", "precision": precision, "workers": 2}
     options |= {"tune": tuning, "epochs": 6, "batch_size": 12, "lr": 3e-3, "mixup": 0.2, "erasing": 0.2}
     options |= {"prune_tokens": 0.5} if tuning == "e2vpt" else {}
     with tiny.stopped_after_a_save():
         mpcache.probe(images, "run", **options)
     assert mpcache.probe(images, "run", **options)["metrics"]["test"]["top1"] > 0.8
+    assert "Resuming after epoch 1" in caplog.text
     on_gpu, on_cpu = (tiny.probabilities(mpcache.predict("run", images, device=d)) for d in ("cuda", "cpu"))
     np.testing.assert_allclose(on_gpu, on_cpu, atol=1e-3)
 

@@ -1,5 +1,6 @@
 """Live training: the step up from a cache, its options, and what happens when it is cut short."""
 
+import copy
 import json
 import shutil
 import subprocess
@@ -14,7 +15,11 @@ import torch
 
 import mpcache
 from mpcache import MpcacheError
+from mpcache.features import Batch
 from mpcache.training import rehearsal
+from mpcache.training.augmentation import BatchAugmenter
+from mpcache.training.optimiser import Optimiser
+from mpcache.training.recipe import Augmentation
 from mpcache.training.step import Step
 
 SMALL_MP = {"width": 16, "groups": 2, "batch_size": 12}
@@ -85,7 +90,9 @@ def test_a_head_on_plain_images_trains_as_on_their_cache(head, images):
 def test_each_trainable_head_takes_a_tuning(head, images):
     options = tiny.tunable("vit") | {"precision": "bf16"}
     result = mpcache.probe(images, "run", head=head, tune="ssf", epochs=2, batch_size=12, **options)
-    assert all(values.any() for values in tiny.weights("run").values())  # classifiers start at zero
+    mpcache.probe(images, "still", head=head, tune="ssf", epochs=1, lr=1e-20, **options)
+    trained, still = tiny.weights("run"), tiny.weights("still")
+    assert not [name for name in trained if np.array_equal(trained[name], still[name])]
     assert mpcache.evaluate("run", images)["metrics"] == result["metrics"]
 
 
@@ -95,9 +102,43 @@ def test_options_change_the_result_unless_they_only_save_memory(option, images, 
     assert (distance("run", plain) < 1e-5) == (option[0] in ("accumulate", "grad_checkpointing"))
 
 
-def test_float16_scales_its_loss_and_trains_like_float32(images, plain):
+@pytest.fixture
+def updates(monkeypatch):
+    """A copy of the optimiser after each step."""
+    copies, update = [], Optimiser.update
+    monkeypatch.setattr(Optimiser, "update", lambda self: update(self) or copies.append(copy.deepcopy(self)))
+    return copies
+
+
+def test_float16_scales_its_loss_and_trains_like_float32(images, plain, updates):
     mpcache.probe(images, "run", **LIVE | {"precision": "fp16"})
+    assert updates[-1].loss_scale > 1000
     assert 0 < distance("run", plain) < 0.02
+
+
+def test_ema_keeps_the_running_average(images, updates):
+    mpcache.probe(images, "run", ema=0.2, **LIVE)
+    average = 0  # classifiers start at zero
+    for step, optimiser in enumerate(updates, 1):
+        decay = min(0.2, (1 + step) / (10 + step))
+        average = decay * average + (1 - decay) * optimiser.parameters["head.first_order.weight"].detach()
+    np.testing.assert_allclose(tiny.weights("run")["first_order.weight"], average, atol=1e-7)
+
+
+@pytest.mark.parametrize("mixing", ["mixup", "cutmix"])
+def test_targets_are_mixed_as_the_pixels_are(mixing):
+    labels = torch.tensor([0, 0, 1, 1])
+    images = labels.to(torch.uint8).view(4, 1, 1, 1).expand(4, 32, 32, 3)
+    augmenter = BatchAugmenter(Augmentation(**{mixing: 5.0}), None, lambda t: torch.eye(2)[t])
+    pixels, targets = augmenter(Batch(images, labels), [0])
+    assert 0.05 < targets[0, 1] < 0.95
+    torch.testing.assert_close(targets[:, 1], pixels.mean((1, 2, 3)))
+
+
+def test_swin_drops_no_path_unless_asked(images):
+    for name, rate in (("none", None), ("hardly", 1e-9)):
+        mpcache.probe(images, name, tune="bias", epochs=1, drop_path=rate, **SMALL_MP, **tiny.tunable("swin"))
+    assert distance("none", "hardly") < 1e-6
 
 
 def test_a_stopped_run_resumes_to_the_same_weights(images, tmp_path):
@@ -108,6 +149,10 @@ def test_a_stopped_run_resumes_to_the_same_weights(images, tmp_path):
             mpcache.probe(images, "resumed", **options)
     with pytest.raises(MpcacheError, match="other settings: its seed"):
         mpcache.probe(images, "resumed", seed=1, **options)
+    with pytest.raises(MpcacheError, match="other images"):
+        mpcache.probe(images / "train", "resumed", **options)
+    with pytest.raises(MpcacheError, match="is unfinished"):
+        mpcache.info("resumed")
     mpcache.probe(images, "resumed", **options)
     assert tiny.same_weights("whole", "resumed")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["resumed", "whole"]

@@ -122,7 +122,7 @@ def test_it_trains_without_a_validation_split(flat_images):
     result = mpcache.probe("c.h5", "run", epochs=3)
     assert (result["metrics"], result["warnings"]) == (
         {},
-        ["There is no validation split, so nothing is tuned."],
+        ["There is no validation split to choose settings or to calibrate on."],
     )
     assert mpcache.evaluate("run", flat_images)["metrics"]["test"]["top1"] == 1
 

@@ -74,6 +74,13 @@ def test_rewinding_restores_the_start_and_pruned_entries_stay_zero(images, monke
     mpcache.export_onnx("run", "m.onnx", device="cpu")
     np.testing.assert_allclose(tiny.served("m.onnx", run.samples), tiny.served("run", run.samples), atol=1e-3)
     assert 'alt="Pruning mask"' in Path("run/report.html").read_text()
+    continued = mpcache.probe(images, "next", init="run", **OPTIONS)
+    assert (continued["pruning"]["mask"], continued["warnings"]) == (result["pruning"]["mask"], [])
+
+
+def test_shares_that_prune_nothing_are_refused(images):
+    with pytest.raises(mpcache.MpcacheError, match="none of 5 prompts"):
+        mpcache.probe(images, prune_tokens=0.1, **OPTIONS)
 
 
 def test_a_search_states_its_cost_and_resumes_at_every_stage(images, caplog):

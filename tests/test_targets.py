@@ -51,7 +51,7 @@ def predicted(model, table):
 @pytest.mark.parametrize("tune", [None, "lora"])
 @pytest.mark.parametrize("head", ["linear", "mp", "attentive"])
 @pytest.mark.parametrize("task", COLUMNS)
-def test_they_learn_and_serve(task, head, tune, table):
+def test_they_learn_and_serve(task, head, tune, table, cli):
     options = {"head": head, "epochs": 10, "batch_size": 10, "lr": 1e-2, "device": "cpu", "precision": "fp32"}
     options |= {"width": 16, "groups": 2} if head == "mp" else {}
     if tune:
@@ -67,7 +67,7 @@ def test_they_learn_and_serve(task, head, tune, table):
         assert found["mae"] == pytest.approx(metrics.mean_absolute_error(truth, answers), rel=0.02)
     assert mpcache.evaluate("run", table)["metrics"]["test"] == pytest.approx(found, rel=0.02)
     if bool(tune) == (head == "attentive"):
-        mpcache.export_onnx("run", device="cpu")
+        assert "largest difference" in cli("export-onnx", "run", "--device", "cpu").stdout
         np.testing.assert_allclose(predicted("run.onnx", table), answers, rtol=1e-2, atol=1e-5)
         session = onnxruntime.InferenceSession("run.onnx", providers=["CPUExecutionProvider"])
         names = ["values"] if task == "regression" else ["logits", "probabilities"]
@@ -112,6 +112,11 @@ def labels_read(table, text, task, **options):
         ("path,labels\nA,cat|dog|cat\nB,dog", {}),
         ("path,labels\nA,\"['cat', 'dog']\"\nB,['dog']", {}),
         ("path,labels\nA,['cat' 'dog']\nB,['dog']", {}),
+        ("path;labels\nA;('cat', 'dog')\nB;('dog',)", {}),
+        ("path;labels\nA;{'cat', 'dog'}\nB;frozenset({'dog'})", {}),
+        ("path;labels\nA;{cat,dog}\nB;{dog}", {}),
+        ("path;labels\nA;[np.str_('cat'), np.str_('dog')]\nB;(np.str_('dog'),)", {}),
+        ('path,labels\nA,"c(""cat"", ""dog"")"\nB,dog', {}),
         ("path,label\nA,cat\nB,dog\nA,dog", {}),
         ("path,labels\nA,cat dog\nB,dog", {"label_separator": " "}),
         ('{"path": "A", "labels": ["cat", "dog"]}\n{"path": "B", "labels": ["dog"]}', {}),
@@ -144,6 +149,7 @@ def test_numbers_as_people_save_them(text, table):
         ("multilabel", "path,labels\nA,cat dog\nB,dog", "--label-separator"),
         ("multilabel", "path,labels\nA,cat;dog\nB,dog|cow", "--label-separator"),
         ("multilabel", "path,labels\nA,[1 0 1]\nB,[0 0 1]", "zeros and ones"),
+        ("multilabel", "path,labels\nA,1\nB,0", "yes or no"),
         ("multilabel", "path,labels\nA,cat;dog\nB,Dog", "letter case"),
         ("regression", "path;target\nA;1,250\nB;3", "line 2"),
         ("regression", "path;target\nA;1.250,5\nB;3,5", "line 2"),
@@ -154,3 +160,40 @@ def test_numbers_as_people_save_them(text, table):
 def test_what_is_ambiguous_is_refused(task, text, message, table):
     with pytest.raises(MpcacheError, match=message):
         labels_read(table, text, task)
+
+
+@pytest.mark.parametrize("empty", ["[]", "()", "set()", "{}"])
+def test_empty_collections_and_labels_in_brackets(empty, table):
+    assert labels_read(table, f"path,labels\nA,(other)\nB,{empty}", "multilabel") == [["(other)"], []]
+
+
+def test_a_target_that_float32_cannot_resolve_is_refused(table):
+    labels_read(table, "path,target\nA,1700000070\nB,1700000165", "regression")
+    with pytest.raises(MpcacheError, match="Subtract a constant"):
+        mpcache.probe("c.h5")
+
+
+def test_label_columns_add_up_and_a_forgotten_one_is_named(table, cli):
+    rows = (f"test/{n}.png,{','.join(map(str, TRUTH['multilabel'][n]))}" for n in range(70, 90))
+    Path("t.csv").write_text("\n".join(["path,blue,green,red", *rows]))
+    mpcache.probe(table.with_name("multilabel.zarr"), "run", head="linear")
+    command = ["eval", "run", "t.csv", "--root", table.parent, "--label-column", "blue,green"]
+    assert "counts as wrong: red" in cli(*command).stderr
+    found = cli(*command, "--label-column", "red", "--json")["metrics"]["test"]
+    assert found == pytest.approx(mpcache.info("run")["metrics"]["test"])
+
+
+@pytest.mark.parametrize("task", COLUMNS)
+def test_they_train_on_all_tokens(task, table):
+    mpcache.extract(table, "c.h5", task=task, **COLUMNS[task], **tiny.OPTIONS | {"img_size": 96})
+    mpcache.probe("c.h5", "run", head="attentive", epochs=1)
+    assert mpcache.info("run")["settings"]["train_tokens"] == mpcache.info("c.h5")["shape"]["tokens"] > 24
+
+
+def test_a_regression_is_continued_in_its_own_units(table):
+    mpcache.probe(table.with_name("regression.zarr"), "run", head="attentive", epochs=2)
+    Path("few.csv").write_text("\n".join(table.read_text().splitlines()[:11]))
+    options = COLUMNS["regression"] | tiny.OPTIONS | {"task": "regression", "root": table.parent}
+    result = mpcache.probe("few.csv", "next", head="attentive", tune="lora", init="run", epochs=0, **options)
+    np.testing.assert_allclose(predicted("next", table), predicted("run", table), rtol=1e-4)
+    assert "was trained on 2 of the 2 val images" in result["warnings"][0]

@@ -218,3 +218,9 @@ def test_other_pairs_are_refused_with_those_that_work(family, images, tmp_path):
         with pytest.raises(MpcacheError, match=f"supports: {listed}"):
             mpcache.probe(images, tune=tuning, **tiny.tunable(family))
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["vit_tiny_r_s16_p8_224", "vit_dwee_patch16_reg1_gap_256"])
+def test_a_vit_with_another_stem_or_attention_is_refused(name, images):
+    with pytest.raises(MpcacheError, match="supports: bias, partial, sidetune, full"):
+        mpcache.probe(images, tune="ssf", backbone=name, weights="none", backbone_args={"depth": 1})

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mpcache.backbones.training_mode import set_training
+from mpcache.backbones.training_mode import remove_drop_path, set_training
 from mpcache.errors import MpcacheError
 from mpcache.features import Features
 from mpcache.specs import BackboneSpec, FeatureShape
@@ -28,6 +28,7 @@ class Backbone(nn.Module):
         for name in ("mean", "std"):
             values = torch.tensor(getattr(spec.preprocessing, name), dtype=torch.float64) * 255
             self.register_buffer(name, values.float(), persistent=False)
+        remove_drop_path(model)
         self.requires_grad_(False).eval()
 
     def train(self, mode: bool = True) -> Self:

@@ -17,6 +17,13 @@ def set_training(model: nn.Module, training: bool) -> None:
         module.training = training and isinstance(module, DropPath | TuningDropout)
 
 
+def remove_drop_path(model: nn.Module) -> None:
+    """timm gives some models, such as Swin, a rate that nobody asked for."""
+    for module in model.modules():
+        if isinstance(module, DropPath):
+            module.drop_prob = 0.0
+
+
 def add_drop_path(model: nn.Module, rate: float, name: str) -> None:
     """Rates rise evenly with depth, from 0 in the first block to `rate` in the last."""
     blocks = [module for module in model.modules() if any(hasattr(module, s) for s in DROP_PATH_SLOTS)]

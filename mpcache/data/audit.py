@@ -11,6 +11,7 @@ from mpcache.specs import CLASSIFICATION, REGRESSION
 
 MANY_CLASSES = 20
 SPREADSHEET_ERRORS = {"#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!"}
+EMPTY_LISTS = {"nan", "NaN", "NA", "None", "null", "NULL", "character(0)"}
 
 
 def audit(dataset: Dataset) -> list[str]:
@@ -40,7 +41,8 @@ def _odd_classes(dataset: Dataset) -> list[str]:
         )
     known = set(classes)
     twice = [name for name in classes if name.endswith(".0") and name[:-2] in known]
-    if odd := twice + sorted(known & SPREADSHEET_ERRORS):
+    slips = SPREADSHEET_ERRORS if dataset.task == CLASSIFICATION else SPREADSHEET_ERRORS | EMPTY_LISTS
+    if odd := twice + sorted(known & slips):
         warnings.append(f"These classes look like a spreadsheet's slips, not like labels: {some_of(odd)}.")
     if dataset.task == CLASSIFICATION:
         parts = {name: re.split(r"\s*[;|,]\s*", name) for name in classes}

@@ -18,6 +18,11 @@ ABSENT = {"0", "0.0", "false", "no", "n"}
 MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none"}
 NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
 THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+# A label may stand in round brackets, so those count only around quotes, numbers or nothing.
+COLLECTION = re.compile(
+    r"""\[(.*)\]|(?:frozenset\()?\{(.*)\}\)?|(?:c|set|frozenset)?\((['"].*|np\..*|[\d\s.,]*)\)"""
+)
+NUMPY_SCALAR = re.compile(r"""np\.\w+\(('[^']*'|"[^"]*"|[\d.]+)\)""")
 LIST_ENTRY = re.compile(r"""'([^']*)'|"([^"]*)"|([^,\s][^,]*)""")
 LARGEST_VALUE = 1e15  # whose square still fits float32
 
@@ -53,6 +58,11 @@ def single_labels(cells: LabelCells) -> list[str | None]:
 def listed_labels(cells: LabelCells, separator: str | None) -> list[str | None]:
     """One column, whose cells each list an image's labels."""
     values = [_unbracketed(cell) for [cell] in cells.rows]
+    if all(isinstance(cell, str) and cell.lower() in {*PRESENT, *ABSENT, ""} for cell in values):
+        raise MpcacheError(
+            f"{cells.table}: {cells.columns[0]} says yes or no, and names no labels. List all such columns "
+            "in --label-column or, for just this one, use --task classification."
+        )
     separator = separator or _separator_in([cell for cell in values if isinstance(cell, str)], cells.table)
     labels: list[str | None] = []
     for line, cell in zip(cells.lines, values, strict=True):
@@ -115,13 +125,14 @@ def numeric_labels(cells: LabelCells) -> list[str | None]:
 
 
 def _unbracketed(cell: Cell) -> Cell:
-    """Data frames save a list as ['a', 'b'], ["a", "b"] or ['a' 'b']."""
-    if not (isinstance(cell, str) and cell.startswith("[") and cell.endswith("]")):
+    """Data frames save lists, arrays, tuples and sets as Python or R prints them."""
+    if not isinstance(cell, str) or not (found := COLLECTION.fullmatch(cell)):
         return cell
-    if re.fullmatch(r"[\d\s.]*", inside := cell[1:-1]):
+    inside = NUMPY_SCALAR.sub(r"\1", next(filter(None, found.groups()), ""))
+    if re.fullmatch(r"[\d\s.]*", inside):
         return inside.split()
     try:
-        return [str(name) for name in json.loads(cell, parse_int=str, parse_float=str)]
+        return [str(name) for name in json.loads(f"[{inside}]", parse_int=str, parse_float=str)]
     except (ValueError, RecursionError):
         return ["".join(forms) for forms in LIST_ENTRY.findall(inside)]
 

@@ -35,7 +35,7 @@ class Mhc3(Head):
         require_between(2, MAX_GROUPS, groups=groups)
         require_between(NARROWEST_GROUP * groups, MAX_WIDTH, width=width)
         if width % groups:
-            raise MpcacheError(f"--width must be a multiple of --groups, and {width} is none of {groups}.")
+            raise MpcacheError(f"--width ({width}) must be a multiple of --groups ({groups}).")
         self.options = {"centring": centring, "width": width, "groups": groups}
         self.projection = nn.Linear(shape.token_width, width)
         self.norm = nn.LayerNorm(width // groups)

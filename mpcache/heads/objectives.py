@@ -110,6 +110,10 @@ class Regression(Objective):
         deviation, self.mean = torch.std_mean(targets, dim=0, correction=0)
         self.deviation = torch.where(deviation > 0, deviation, 1.0)
 
+    def adopt_units(self, scale: list[float], shift: list[float]) -> None:
+        """Those of a head that is trained already."""
+        self.deviation, self.mean = self.mean.new_tensor(scale), self.mean.new_tensor(shift)
+
     def curvature(self, outputs: Tensor) -> float:
         return 1.0
 

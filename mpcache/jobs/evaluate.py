@@ -20,7 +20,7 @@ from mpcache.files import StrPath
 from mpcache.jobs.arguments import Arguments
 from mpcache.jobs.classifiers import Classifier, classify_files, open_classifier
 from mpcache.progress import log
-from mpcache.specs import CLASSIFICATION, REGRESSION, Json, differences
+from mpcache.specs import CLASSIFICATION, MULTILABEL, REGRESSION, Json, differences
 from mpcache.training.metrics import metrics_of, outcomes_of
 
 CACHED_BATCH = 32
@@ -143,6 +143,12 @@ def _matched_labels(
     if unknown:
         effect = "their images count as wrong" if task == CLASSIFICATION else "the figures leave them out"
         log.warning("The model lacks these classes, so %s: %s.", effect, some_of(unknown))
+    if task == MULTILABEL and (absent := sorted(set(classes) - found - set(respelled.values()))):
+        log.warning(
+            "No image here has these labels, so predicting one counts as wrong: %s. If they have columns, "
+            "add those to --label-column.",
+            some_of(absent),
+        )
     labels = [label_of(task, (respelled.get(n, n) for n in names_in(task, item.label))) for item in items]
     if task == CLASSIFICATION:
         return Targets(task, classes).encode(labels)

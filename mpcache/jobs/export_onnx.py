@@ -71,6 +71,7 @@ def export_onnx(
     return {
         "model": str(path),
         "external_data": str(data_file_of(path)) if has_data_file else None,
+        "task": stored.task,
         "head_only": head_only,
         **check,
         "seconds": time.perf_counter() - started,

@@ -9,16 +9,16 @@ from mpcache.data.audit import audit
 from mpcache.errors import MpcacheError
 from mpcache.files import StrPath
 from mpcache.specs import Json, to_json
-from mpcache.training.runs import RECORD, Run
+from mpcache.training.runs import RECORD, Run, unfinished_folder
 
 
 def info(path: StrPath) -> Json:
     """Describe a cache, a run or an ONNX file. `kind` says which it is."""
     path = Path(path)
-    if not path.exists():
-        raise MpcacheError(f"{path} does not exist.")
-    if (path / RECORD).exists():
+    if (path / RECORD).exists() or unfinished_folder(path).is_dir():
         facts = _run_facts(path)
+    elif not path.exists():
+        raise MpcacheError(f"{path} does not exist.")
     elif is_cache_path(path):
         facts = _cache_facts(path)
     elif path.suffix.lower() == ".onnx":

@@ -25,7 +25,7 @@ from mpcache.progress import log
 from mpcache.specs import Json, to_json
 from mpcache.training.fitting import Fitted, Fitter
 from mpcache.training.network import Network, trainable
-from mpcache.training.pruning import PruningSearch, Ratios
+from mpcache.training.pruning import PruningSearch, Ratios, pruning_of
 from mpcache.training.recipe import Augmentation, Overrides
 from mpcache.training.rehearsal import Cost, rehearse
 from mpcache.training.unfinished import Unfinished
@@ -61,6 +61,7 @@ def probe_live(arguments: Arguments, model: Model, setup: Setup, unfinished: Unf
         )
     else:
         material, backbone = live_material.from_images(arguments, setup.ranks, check)
+    material = replace(material, earlier=plan.warm.run if plan.warm else None)
     head = plan.warm.head_for(material) if plan.warm else model.new_head(material, setup.seed)
     if arguments.get("grad_checkpointing"):
         _checkpoint_blocks(backbone)
@@ -88,6 +89,8 @@ def _plan(arguments: Arguments, model: Model) -> Plan:
             f"The {model.head} head takes no gradient steps, so it goes with no tuning. "
             f"These do: {trainable}."
         )
+    if model.tuning == "sidetune":
+        arguments.refuse(["grad_checkpointing"], "saves nothing with sidetune. Use --accumulate.")
     warm = WarmStart(Path(arguments.get("init")), model) if arguments.get("init") else None
     tuning = tuning_named(model.tuning, warm.tuning_options if warm else model.tuning_options)
     ratios = Ratios.of(arguments.numbers("prune_tokens"), arguments.numbers("prune_segments"), tuning)
@@ -134,7 +137,7 @@ def _tune(live: LiveTraining, plan: Plan, head: Head) -> Trained:
             return {"": search.run(fitter, fitted) if search else fitted}
 
         result = workshop.fit_and_score(fit)[""]
-    more: Json = {"cached": cached, "pruning": search.report if search else None}
+    more: Json = {"cached": cached, "pruning": search.report if search else pruning_of(result.fitted.model)}
     return Trained(material, model, result, mode="live", more=more)
 
 
@@ -169,7 +172,7 @@ def _announce_cost(workshop: Workshop, cost: Cost, search: PruningSearch | None,
             search.retrainings,
         )
     log.info(
-        "Estimated time: %s, at %.3g images a second.",
+        "Estimated time: %s, at %.1f images a second.",
         timedelta(seconds=round(seconds)),
         ranks / cost.training,
     )

@@ -12,8 +12,8 @@ from mpcache.backbones.training_mode import add_drop_path
 from mpcache.cache.layout import feature_fingerprint
 from mpcache.data.dataset import Item
 from mpcache.data.loader import Decoders, Loader, default_workers
-from mpcache.devices import training_precision
-from mpcache.errors import DivergedError, MpcacheError
+from mpcache.devices import backbone_batch_size, training_precision
+from mpcache.errors import DivergedError, MpcacheError, is_out_of_memory
 from mpcache.heads.head import Head
 from mpcache.heads.objectives import OBJECTIVES
 from mpcache.jobs.material import Material
@@ -60,6 +60,9 @@ class LiveTraining:
                 augmenter=BatchAugmenter(self.augmentation, preprocessing, dense),
                 frozen=self.backbone.to(device) if is_frozen else None,
                 precision=precision,
+                scoring_batch=min(
+                    backbone_batch_size(device), 4 * recipe.images_in_a_pass(setup.ranks.count)
+                ),
                 device=device,
                 ranks=setup.ranks,
             )
@@ -74,7 +77,8 @@ class LiveTraining:
             unfinished=self.unfinished,
             more_settings=to_json(self.augmentation),
         )
-        described = {"backbone": feature_fingerprint(material.backbone), "data": self._data_hash()}
+        described: Json = {"backbone": feature_fingerprint(material.backbone), "data": self._data_hash()}
+        described["accumulate"] = "any"  # it is the remedy for a training that ran out of memory
         self.unfinished.claim(workshop.settings | model | described, self.force)
         try:
             with Decoders(workers) as decoders:
@@ -83,7 +87,7 @@ class LiveTraining:
             self.unfinished.remove()
             raise
         except (MemoryError, RuntimeError) as error:
-            if not isinstance(error, MemoryError | torch.OutOfMemoryError) and not _names_memory(error):
+            if not is_out_of_memory(error):
                 raise
             raise MpcacheError(f"Out of memory on {device}. {LESS_MEMORY}") from None
 
@@ -91,8 +95,3 @@ class LiveTraining:
         """The test split has no part in training."""
         seen = [(i.content, i.label, i.split) for i in self.material.dataset.items if i.split != "test"]
         return hashlib.sha256(repr((seen, self.material.dataset.classes)).encode()).hexdigest()[:16]
-
-
-def _names_memory(error: Exception) -> bool:
-    """The CPU's and MPS's allocators raise a plain RuntimeError."""
-    return "can't allocate memory" in str(error) or "out of memory" in str(error)

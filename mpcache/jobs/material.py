@@ -1,5 +1,6 @@
 """What a run is trained on: a dataset and a backbone, from a cache or from the user's arguments."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -11,7 +12,10 @@ from mpcache.data.audit import audit
 from mpcache.data.dataset import Dataset, Item
 from mpcache.errors import MpcacheError, some_of
 from mpcache.report.standings import Contender, Trial
-from mpcache.specs import CLASSIFICATION, BackboneSpec, FeatureShape
+from mpcache.specs import CLASSIFICATION, REGRESSION, BackboneSpec, FeatureShape
+from mpcache.training.runs import Run
+
+SMALLEST_RELATIVE_SPREAD = 1e-5  # of a regression's target; float32 resolves a hundredth of that
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +27,7 @@ class Material:
     samples: np.ndarray
     embedded_backbone: bytes | None
     cache: Cache | None = None
+    earlier: Run | None = None  # the run that training continues from
 
     def __post_init__(self) -> None:
         trained = {item.label for item in self.items("train")}
@@ -32,6 +37,8 @@ class Material:
                 f"Training needs two {what} or more, and the training split of {self.path} has "
                 f"{len(trained)}. Check the layout of the source."
             )
+        if self.dataset.task == REGRESSION:
+            self._require_resolvable_targets()
 
     @classmethod
     def of_cache(cls, path: Path) -> Self:
@@ -49,9 +56,24 @@ class Material:
     def items(self, split: str) -> list[Item]:
         return [item for item in self.dataset.items if item.split == split]
 
+    def trained_on(self) -> np.ndarray:
+        own = _fingerprints(self.items("train"))
+        return np.union1d(own, self.earlier.trained_on) if self.earlier else np.unique(own)
+
     def warnings(self) -> list[str]:
-        untuned = [] if self.items("val") else ["There is no validation split, so nothing is tuned."]
-        return audit(self.dataset) + untuned
+        warnings = audit(self.dataset)
+        if not self.items("val"):
+            warnings.append("There is no validation split to choose settings or to calibrate on.")
+        for split in ("val", "test"):
+            if (
+                self.earlier
+                and (seen := np.isin(_fingerprints(self.items(split)), self.earlier.trained_on)).any()
+            ):
+                warnings.append(
+                    f"The run given to --init was trained on {seen.sum():,} of the {len(seen):,} {split} "
+                    "images, which leaks: their figures are too good."
+                )
+        return warnings
 
     def report_warnings(self) -> list[str]:
         """The terminal has shown the skipped files when they were found."""
@@ -67,3 +89,16 @@ class Material:
             tuning=tuning,
             trials=trials,
         )
+
+    def _require_resolvable_targets(self) -> None:
+        columns = np.array([json.loads(item.label) for item in self.items("train")]).T
+        for name, values in zip(self.dataset.classes, columns, strict=True):
+            if np.ptp(values) and values.std() < SMALLEST_RELATIVE_SPREAD * abs(values.mean()):
+                raise MpcacheError(
+                    f"{name} varies by only {values.std():.3g} around {values.mean():.10g}, which a float32 "
+                    "model cannot tell apart. Subtract a constant from it in the table."
+                )
+
+
+def _fingerprints(items: list[Item]) -> np.ndarray:
+    return np.frombuffer(b"".join(item.content[:8] for item in items), "<u8")

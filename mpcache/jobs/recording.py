@@ -79,5 +79,6 @@ class Trained:
                 n: v.detach().cpu().contiguous().numpy() for n, v in (head.state_dict() | state).items()
             },
             samples=material.samples,
+            trained_on=material.trained_on(),
             embedded_backbone=material.embedded_backbone,
         )

@@ -1,6 +1,6 @@
 """The settings that all training shares, and the workshop that they make for a cache."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -13,6 +13,7 @@ from mpcache.jobs.arguments import Arguments
 from mpcache.jobs.material import Material
 from mpcache.jobs.workshop import Workshop
 from mpcache.ranks import Ranks
+from mpcache.specs import CLASSIFICATION
 from mpcache.training.cached_split import CachedSplit
 from mpcache.training.recipe import Overrides, Recipe
 
@@ -45,6 +46,9 @@ class Setup:
         """Mixup and CutMix take images `in_pairs`."""
         images, multiple = len(material.items("train")), self.ranks.count * (2 if in_pairs else 1)
         recipe = self.overrides.recipe_for(images, material.shape.tokens, multiple)
+        if material.dataset.task != CLASSIFICATION and not self.overrides.train_tokens:
+            # A sample would miss small objects, and teach a count or an area too close to its mean.
+            recipe = replace(recipe, train_tokens=material.shape.tokens)
         has_batch_norm = any(isinstance(m, torch.nn.BatchNorm1d) for head in heads for m in head.modules())
         if recipe.batch_size < self.ranks.count * recipe.accumulate * (2 if has_batch_norm else 1):
             raise MpcacheError(

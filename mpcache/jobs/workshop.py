@@ -7,7 +7,7 @@ from typing import TypeVar
 from mpcache.data.dataset import Item
 from mpcache.errors import MpcacheError
 from mpcache.heads.head import Head
-from mpcache.heads.objectives import OBJECTIVES
+from mpcache.heads.objectives import OBJECTIVES, Regression
 from mpcache.jobs.material import Material
 from mpcache.specs import REGRESSION, Json, to_json
 from mpcache.training.cached_split import CachedSplit
@@ -45,6 +45,8 @@ class Workshop:
         task, names = self.material.dataset.targets
         training = self.open_split(self.material.items("train"))
         objective = OBJECTIVES[task](training.targets, len(names), self.balance)
+        if (earlier := self.material.earlier) and isinstance(objective, Regression):
+            objective.adopt_units(earlier.scale, earlier.shift)
         fitter = Fitter(
             task=task,
             training=training,

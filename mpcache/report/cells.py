@@ -3,6 +3,8 @@
 from mpcache.figures import HEADLINES, TITLES, figure_text
 from mpcache.specs import Json
 
+SKEW = 0.08  # between top-1 and balanced accuracy, past which the former alone would mislead
+
 
 def model_name(result: Json) -> str:
     return f"{result['head']} with {result['tuning']}" if result["tuning"] else result["head"]
@@ -12,6 +14,10 @@ def table_cells(results: Json) -> list[list[str]]:
     """The header, and then each row. Columns that would be empty are left out."""
     split, metric, rows = results["split"], HEADLINES[results["task"]], results["results"]
     has_caches = len({row["cache"] for row in rows}) > 1
+
+    figures = [row["metrics"].get(split, {}) for row in rows]
+    balanced = [one.get("balanced_accuracy") for one in figures]
+    is_skewed = any(abs(one.get("top1", 0) - one.get("balanced_accuracy", 0)) > SKEW for one in figures)
 
     def bounds(interval: list[float] | None, signed: bool = False) -> str:
         return " to ".join(figure_text(metric, bound, signed) for bound in interval or ())
@@ -34,6 +40,7 @@ def table_cells(results: Json) -> list[list[str]]:
         (f"val {TITLES[metric]}", [figure(row, "val" if split == "test" else None) for row in rows]),
         (f"{split} {TITLES[metric]}", [figure(row, split) for row in rows]),
         ("95% interval", [bounds(row["interval"]) for row in rows]),
+        ("balanced", [figure_text("top1", value) * is_skewed for value in balanced]),
         ("versus linear", [versus_linear(row) for row in rows]),
         ("versus best", [versus_best(row) for row in rows]),
         ("parameters", [f"{row['trainable_parameters']:,}" for row in rows]),

@@ -59,7 +59,7 @@ def chart(draw: Callable[Concatenate[Any, Options], None]) -> Callable[Options, 
         file = io.BytesIO()
         with matplotlib.rc_context(STYLE):
             figure = Figure(figsize=(5.6, 3.4))
-            draw(figure.add_axes((0.125, 0.14, 0.63, 0.83)), *arguments, **options)
+            draw(figure.add_axes((0.135, 0.14, 0.6, 0.8)), *arguments, **options)
             figure.savefig(file, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
         return f"data:image/svg+xml;base64,{base64.b64encode(file.getvalue()).decode()}"
 
@@ -134,6 +134,8 @@ def predicted_against_true(axes: Any, scored: Scored, column: int) -> None:
     axes.plot([true.min(), true.max()], [true.min(), true.max()], color=GREY, linewidth=1)
     axes.plot(true, predicted, ".", color=BLUE, alpha=0.5)
     axes.set(xlabel="true", ylabel="predicted")
+    axes.locator_params(nbins=5)
+    axes.ticklabel_format(scilimits=(-2, 4))
 
 
 @chart

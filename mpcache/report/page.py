@@ -56,6 +56,7 @@ def _detail(chosen: Contender, split: str) -> Json:
     classes, is_regression = by_class(scored, names), scored.task == REGRESSION
     return {
         "metrics": result.metrics,
+        "linear_share": result.fitted.choices.get("linear_share"),
         "temperature": result.temperature,
         "reliability": None if is_regression else charts.reliability(scored),
         "scatters": {

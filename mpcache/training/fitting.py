@@ -56,8 +56,9 @@ class Fitter:
 
     def announce(self, what: str) -> None:
         log.info(
-            "Training %s on %s images for %d epochs, on %s in %s.",
-            *(what, f"{len(self.training):,}", self.recipe.epochs, self.training.device, self.precision),
+            "Training %s on %s images for %d epoch%s, on %s in %s.",
+            *(what, f"{len(self.training):,}", self.recipe.epochs, "s" * (self.recipe.epochs != 1)),
+            *(self.training.device, self.precision),
         )
 
     def solve(self, head: SolvedHead) -> Fitted:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from mpcache.data.dataset import Item
 from mpcache.data.loader import Decoders, Loader, Request
-from mpcache.devices import backbone_batch_size, computing_in, upload
+from mpcache.devices import computing_in, upload
 from mpcache.errors import MpcacheError
 from mpcache.features import Batch, Features
 from mpcache.heads.head import Labelled
@@ -30,6 +30,7 @@ class LiveSplit:
     augmenter: BatchAugmenter
     frozen: nn.Module | None
     precision: str  # of the frozen backbone in training; plain images pass through it in float32
+    scoring_batch: int
     device: torch.device
     ranks: Ranks
     is_live: bool = True
@@ -49,7 +50,7 @@ class LiveSplit:
             yield self._encoded(self.augmenter(batch, [seed, index, self.ranks.rank]), training=True)
 
     def in_order(self, whole: bool = False) -> Iterator[Batch]:
-        own, size = self.ranks.share(len(self), whole), backbone_batch_size(self.device)
+        own, size = self.ranks.share(len(self), whole), self.scoring_batch
         batches = [own[start : start + size] for start in range(0, len(own), size)]
         for batch in self._images(self.loader, batches, view=0):
             yield self._encoded(batch, training=False)
@@ -80,5 +81,5 @@ class LiveSplit:
             return batch
         self.frozen.train(training)
         with computing_in(self.precision if training else "fp32", self.device):
-            parts = [self.frozen(images) for images in batch.inputs.split(backbone_batch_size(self.device))]
+            parts = [self.frozen(images) for images in batch.inputs.split(self.scoring_batch)]
         return Batch(Features(*map(torch.cat, zip(*parts, strict=True))).in_float32(), batch.targets)

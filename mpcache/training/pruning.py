@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mpcache.devices import computing_in
-from mpcache.errors import MpcacheError
+from mpcache.errors import DivergedError, MpcacheError
 from mpcache.figures import HEADLINES
 from mpcache.heads.objectives import Objective
 from mpcache.progress import log, progress
@@ -56,6 +56,11 @@ class PruningSearch:
         # Ratios that round to the same counts are one candidate.
         self.tokens = _counts(ratios.tokens, prompts_of(initial).length, FEWEST_TOKENS)
         self.segments = _counts(ratios.segments, SEGMENTS, FEWEST_SEGMENTS)
+        if self.tokens == self.segments == [0]:
+            raise MpcacheError(
+                f"These shares round down to none of {prompts_of(initial).length} prompts and none of "
+                f"{SEGMENTS} segments. Give a larger --prune-tokens or --prune-segments."
+            )
         self.retrainings = len(self.tokens) * len(self.segments)
         self.scoring_passes = 1 + sum(count > 0 for count in self.tokens) * any(self.segments)
         if self.retrainings > 1 and not has_validation:
@@ -78,30 +83,37 @@ class PruningSearch:
             log.info("Retraining without %d tokens, and %d segments of each of the others.", tokens, segments)
             rewound = clone(self.initial)
             prompts_of(rewound).prune(mask)
-            fitted = fitter.train({"": rewound}, stage=f"retraining-{tokens}-{segments}")[""]
+            try:
+                fitted = fitter.train({"": rewound}, stage=f"retraining-{tokens}-{segments}")[""]
+            except DivergedError:
+                if leader is None and (tokens, segments) == list(masks)[-1]:
+                    raise
+                log.warning("This retraining diverged and is dropped.")
+                continue
             seconds += fitted.seconds
             share, merit = 1 - mask.double().mean().item(), figure(fitted)
             tried.append({"tokens": tokens, "segments": segments, "share": share, headline: merit})
             rank = ((merit or 0) * (-1 if fitter.task == REGRESSION else 1), share)  # ties go to more pruning
             if leader is None or rank > leader:
-                leader, chosen, best = rank, tried[-1], fitted
-        prompts = prompts_of(best.model)
+                leader, best = rank, fitted
         self.report = {
-            **chosen,
-            "parameters_left": parameter_count(best.model) - prompts.pruned_entries(),
-            "mask": prompts.mask.int().tolist(),
+            **_mask_facts(best.model),
+            headline: figure(best),
             f"unpruned_{headline}": figure(first),
             "tried": tried,
         }
         return replace(best, seconds=seconds)
 
     def _masks(self, fitter: Fitter, trained: Network) -> dict[tuple[int, int], Tensor]:
+        # Scores are in float32, which takes twice the memory of a 16-bit training.
+        batch = math.ceil(fitter.images_in_a_pass / (1 if fitter.precision == "fp32" else 2))
+
         def scores(tokens: int, mask: Tensor) -> dict[str, Tensor]:
             """Saved, so that a resumed search retrains with the very same masks."""
             found = {"tokens": mask.new_zeros(len(mask)), "segments": torch.zeros_like(mask)}
             stage = fitter.unfinished.stage(f"scores-{tokens}") if fitter.unfinished else None
             if not (stage and stage.load_into(found) is not None):
-                found = importance(trained, mask, fitter.training, fitter.objective, fitter.images_in_a_pass)
+                found = importance(trained, mask, fitter.training, fitter.objective, batch)
                 if stage:
                     stage.save(found, {})
             return found
@@ -141,6 +153,24 @@ def importance(
 
 def prompts_of(network: Network) -> VisualPrompts:
     return next(module for module in network.modules() if isinstance(module, VisualPrompts))
+
+
+def pruning_of(network: Network) -> Json | None:
+    """Without a search, a mask comes from the run that training continued."""
+    masks = [module.mask for module in network.modules() if isinstance(module, VisualPrompts)]
+    return _mask_facts(network) | {"tried": []} if masks and not masks[0].all() else None
+
+
+def _mask_facts(network: Network) -> Json:
+    prompts = prompts_of(network)
+    mask, is_kept = prompts.mask, prompts.mask.any(1).bool()
+    return {
+        "tokens": int((~is_kept).sum()),
+        "segments": int((mask[is_kept][0] == 0).sum()),
+        "share": 1 - mask.double().mean().item(),
+        "parameters_left": parameter_count(network) - prompts.pruned_entries(),
+        "mask": mask.int().tolist(),
+    }
 
 
 def _counts(ratios: tuple[float, ...], total: int, fewest_kept: int) -> list[int]:

@@ -13,7 +13,9 @@ from mpcache.training.memory import free_host_memory
 from mpcache.training.network import Network, clone, trainable
 from mpcache.training.stopwatch import Stopwatch
 
-LESS_MEMORY = "Use --accumulate 4, --grad-checkpointing, or a smaller --batch-size or --img-size."
+LESS_MEMORY = (
+    "Use --accumulate 4, a smaller --batch-size or --img-size or, with a tuning, --grad-checkpointing."
+)
 FEW = 2
 
 

@@ -35,13 +35,14 @@ class Run:
     training: Json  # settings, choices, history, metrics and versions: for people to read
     weights: dict[str, np.ndarray]
     samples: np.ndarray
+    trained_on: np.ndarray  # the first eight bytes of each training image's hash
     embedded_backbone: bytes | None
 
     def save(self, path: Path, documents: dict[str, bytes] | None = None) -> None:
         """`documents` lie beside the run's own files. Nothing depends on them."""
         contents = {
             WEIGHTS: safetensors.numpy.save(self.weights),
-            SAMPLES: safetensors.numpy.save({"images": self.samples}),
+            SAMPLES: safetensors.numpy.save({"images": self.samples, "trained_on": self.trained_on}),
         }
         if self.embedded_backbone is not None:
             contents[BACKBONE] = self.embedded_backbone
@@ -68,6 +69,8 @@ class Run:
     def load(cls, path: Path) -> Self:
         if not (path / RECORD).is_file():
             what = f"is not a run: it has no {RECORD}" if path.exists() else "does not exist"
+            if unfinished_folder(path).is_dir():
+                raise MpcacheError(f"{path} is unfinished. Run the same `mpcache probe` command again.")
             raise MpcacheError(f"{path} {what}. Make a run with `mpcache probe`.")
         try:
             record = json.loads((path / RECORD).read_bytes())
@@ -81,6 +84,7 @@ class Run:
                     raise ValueError(f"{name} is not as it was written")
                 return content
 
+            samples = safetensors.numpy.load(checked(SAMPLES))
             run = cls(
                 task=record.pop("task"),
                 backbone=backbone,
@@ -95,7 +99,8 @@ class Run:
                 shift=list(map(float, output["shift"])),
                 training=record,
                 weights=safetensors.numpy.load(checked(WEIGHTS)),
-                samples=safetensors.numpy.load(checked(SAMPLES))["images"],
+                samples=samples["images"],
+                trained_on=samples.get("trained_on", np.empty(0, np.uint64)),
                 embedded_backbone=checked(BACKBONE) if backbone.needs_embedding else None,
             )
         except (AttributeError, FileNotFoundError, KeyError, TypeError, ValueError) as error:
@@ -104,6 +109,10 @@ class Run:
                 "Restore it from a copy, or run `mpcache probe` again."
             ) from None
         return run
+
+
+def unfinished_folder(run: Path) -> Path:
+    return Path(f"{run.resolve()}.unfinished")
 
 
 def require_room_for_run(path: Path, force: bool, documents: Sequence[str] = ()) -> None:

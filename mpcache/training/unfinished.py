@@ -13,6 +13,7 @@ from mpcache import files
 from mpcache.errors import MpcacheError
 from mpcache.ranks import Ranks
 from mpcache.specs import Json, differences
+from mpcache.training.runs import unfinished_folder
 
 SETTINGS = "mpcache-settings.json"
 
@@ -21,8 +22,7 @@ class Unfinished:
     """Only the first rank touches the folder."""
 
     def __init__(self, run: Path, ranks: Ranks) -> None:
-        run = run.resolve()
-        self.path, self.ranks = run.with_name(f"{run.name}.unfinished"), ranks
+        self.path, self.ranks = unfinished_folder(run), ranks
         self.settings: Json = {}
 
     def claim(self, settings: Json, force: bool) -> None:
@@ -46,9 +46,15 @@ class Unfinished:
         if not (self.path / SETTINGS).is_file():
             raise MpcacheError(f"{self.path} is in the way. Move it, or choose another output with -o.")
         try:
-            differing = differences(json.loads((self.path / SETTINGS).read_bytes()), self.settings)
+            saved = json.loads((self.path / SETTINGS).read_bytes())
         except ValueError as error:
             raise self.damaged(error) from None
+        differing = differences(saved, self.settings)
+        if saved.get("data") != self.settings["data"] and not force:
+            raise MpcacheError(
+                f"{self.path} holds a training on other images, labels or splits. Put them back to finish "
+                "it, choose another output with -o, or discard it with --force."
+            )
         if differing and not force:
             raise MpcacheError(
                 f"{self.path} holds a training with other settings: its {'; '.join(differing[:5])}. Repeat "

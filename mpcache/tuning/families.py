@@ -2,10 +2,11 @@
 
 from typing import Any, NamedTuple
 
+from timm.layers import PatchEmbed
 from timm.models.convnext import ConvNeXt, ConvNeXtBlock
 from timm.models.resnet import ResNet
 from timm.models.swin_transformer import SwinTransformer, SwinTransformerBlock
-from timm.models.vision_transformer import Block, VisionTransformer
+from timm.models.vision_transformer import Attention, Block, VisionTransformer
 from torch import Tensor, nn
 
 from mpcache.backbones.as_mlp import AsMlp, AsMlpBlock
@@ -18,10 +19,19 @@ BLOCKS = (Block, SwinTransformerBlock, ConvNeXtBlock, AsMlpBlock)
 
 
 def family_of(model: nn.Module) -> str | None:
-    if isinstance(model, VisionTransformer):  # post-norm and parallel blocks have no place for these methods
-        return VIT if len(model.blocks) and all(type(block) is Block for block in model.blocks) else None
+    if isinstance(model, VisionTransformer):
+        return VIT if _is_plain(model) else None
     others = {SwinTransformer: SWIN, ConvNeXt: CONVNEXT, AsMlp: AS_MLP, ResNet: RESNET}
     return next((family for kind, family in others.items() if isinstance(model, kind)), None)
+
+
+def _is_plain(vit: Any) -> bool:
+    """Other blocks have no place for these methods, and nothing can be folded into a hybrid's stem."""
+    blocks = [
+        type(block) is Block and type(block.attn) is Attention and hasattr(block.mlp, "fc2")
+        for block in vit.blocks
+    ]
+    return type(vit.patch_embed) is PatchEmbed and bool(blocks) and all(blocks)
 
 
 class Site(NamedTuple):

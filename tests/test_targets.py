@@ -122,6 +122,7 @@ def labels_read(table, text, task, **options):
         ('{"path": "A", "labels": ["cat", "dog"]}\n{"path": "B", "labels": ["dog"]}', {}),
         ("path,cat,dog\nA,1,1\nB,0,1", {"label_column": "cat,dog"}),
         ("path;cat;dog\nA;TRUE;Yes\nB;FALSE;1.0", {"label_column": "Cat, Dog"}),
+        ("path,cat,dog\nA,1.00,1e+00\nB,0.00e+00,1", {"label_column": "cat,dog"}),
         ("path,cat,dog\nA,x,x\nB,,x", {"label_column": "cat,dog"}),
     ],
 )

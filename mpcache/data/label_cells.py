@@ -13,8 +13,8 @@ from mpcache.progress import log
 from mpcache.specs import MULTILABEL
 
 USUAL_SEPARATORS = ";|,"
-PRESENT = {"1", "1.0", "true", "yes", "y", "x"}
-ABSENT = {"0", "0.0", "false", "no", "n"}
+PRESENT = {"1", "true", "yes", "y", "x"}
+ABSENT = {"0", "false", "no", "n"}
 MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none"}
 NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
 THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
@@ -58,7 +58,8 @@ def single_labels(cells: LabelCells) -> list[str | None]:
 def listed_labels(cells: LabelCells, separator: str | None) -> list[str | None]:
     """One column, whose cells each list an image's labels."""
     values = [_unbracketed(cell) for [cell] in cells.rows]
-    if all(isinstance(cell, str) and cell.lower() in {*PRESENT, *ABSENT, ""} for cell in values):
+    marks = PRESENT | ABSENT | {""}
+    if any(values) and all(isinstance(cell, str) and _mark(cell) in marks for cell in values):
         raise MpcacheError(
             f"{cells.table}: {cells.columns[0]} says yes or no, and names no labels. List all such columns "
             "in --label-column or, for just this one, use --task classification."
@@ -81,7 +82,7 @@ def listed_labels(cells: LabelCells, separator: str | None) -> list[str | None]:
 
 def marked_labels(cells: LabelCells) -> list[str | None]:
     """A column for each label. An empty cell means no, unless the table has another way to say that."""
-    rows = [(line, [text.lower() for text in texts]) for line, texts in cells.texts()]
+    rows = [(line, list(map(_mark, texts))) for line, texts in cells.texts()]
     says_no = any(mark in ABSENT for _, marks in rows for mark in marks)
     known = PRESENT | (ABSENT if says_no else {""})
     labels: list[str | None] = []
@@ -122,6 +123,11 @@ def numeric_labels(cells: LabelCells) -> list[str | None]:
             values.append(float(number))
         labels.append(json.dumps(values) if len(values) == len(texts) else None)
     return labels
+
+
+def _mark(text: str) -> str:
+    """1.0 and 1e+00 are 1."""
+    return f"{float(text):.15g}" if NUMBER.fullmatch(text) else text.lower()
 
 
 def _unbracketed(cell: Cell) -> Cell:

@@ -20,8 +20,9 @@ from mpcache.data.dataset import Dataset
 from mpcache.data.decoding import decode
 from mpcache.data.formats import UnreadableImageError
 from mpcache.data.geometry import augment, fit
+from mpcache.data.image_files import read_image
 from mpcache.data.intensity import UsedRange, widest
-from mpcache.data.survey import MisfitImageError, checked_status, content_hash, reading
+from mpcache.data.survey import MisfitImageError, content_hash, reading
 from mpcache.errors import MpcacheError
 from mpcache.specs import Preprocessing
 
@@ -71,8 +72,7 @@ class Loader(NamedTuple):
     def _load_one(self, request: Request) -> tuple[np.ndarray, UsedRange | None]:
         path = self.root / request.path
         with reading(path):
-            checked_status(path)
-            data = path.read_bytes()
+            data = read_image(path)
             if request.content and content_hash(data) != request.content:
                 raise UnreadableImageError("changed since it was listed")
             image, used_range = decode(data, self.preprocessing)

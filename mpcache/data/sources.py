@@ -6,6 +6,7 @@ from pathlib import Path
 from mpcache.data.dataset import Dataset
 from mpcache.data.folders import read_folders
 from mpcache.data.labels import unify_labels
+from mpcache.data.published import read_published
 from mpcache.data.table_rows import Columns
 from mpcache.data.tables import read_table
 from mpcache.errors import MpcacheError, require_choice
@@ -32,7 +33,7 @@ class Source:
                 raise MpcacheError(f"{self.path} is a folder, and {self.task} targets need a label table.")
             if self.root is not None or self.columns != Columns():
                 raise MpcacheError(f"{self.path} is a folder; --root and --*-column are for label tables.")
-            dataset = read_folders(self.path.resolve())
+            dataset = read_published(self.path.resolve()) or read_folders(self.path.resolve())
         else:
             root = self.root or self.path.parent
             if not root.is_dir():

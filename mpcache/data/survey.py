@@ -1,7 +1,5 @@
 """The first pass over the files: hash each one, and set aside those that are plainly unreadable."""
 
-import os
-import stat
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -13,11 +11,11 @@ import xxhash
 from mpcache.data.dataset import Dataset, Item, Skipped
 from mpcache.data.decoding import check_header, decode
 from mpcache.data.formats import UnreadableImageError
+from mpcache.data.image_files import checked_status, read_image
 from mpcache.errors import MpcacheError
 from mpcache.progress import log, progress
 from mpcache.specs import PixelRule
 
-MAX_FILE_BYTES = 4_000_000_000
 READERS = 8  # threads, which hide the latency of network storage
 FILES_PER_TASK = 128
 SKIPS_NAMED = 20
@@ -51,15 +49,6 @@ def reading(path: Path) -> Iterator[None]:
         raise MisfitImageError(path, str(error)) from None
 
 
-def checked_status(path: Path) -> os.stat_result:
-    status = path.stat()
-    if not stat.S_ISREG(status.st_mode):
-        raise UnreadableImageError("not a file")
-    if status.st_size > MAX_FILE_BYTES:
-        raise UnreadableImageError("too large: the limit is 4 GB")
-    return status
-
-
 def survey(
     dataset: Dataset, rule: PixelRule, earlier: Dataset | None = None, *, decodes: bool = False
 ) -> Dataset:
@@ -80,7 +69,7 @@ def survey(
                 stamp = xxhash.xxh3_64_intdigest(repr(facts).encode())
                 if item.path in known and known[item.path].stamp == stamp:
                     return item._replace(content=known[item.path].content, stamp=stamp)
-                data = path.read_bytes()
+                data = read_image(path)
                 (decode if decodes or item.path in suspect else check_header)(data, rule)
                 return item._replace(content=content_hash(data), stamp=stamp)
         except UnreadableImageError as error:

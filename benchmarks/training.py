@@ -21,7 +21,7 @@ from mpcache.heads.objectives import Classification
 from mpcache.ranks import Ranks
 from mpcache.training.cached_split import CachedSplit
 from mpcache.training.loop import Loop, Trainee
-from mpcache.training.recipe import Overrides, Recipe
+from mpcache.training.regimen import Overrides, Regimen
 
 PLAIN_BATCH, PLAIN_EPOCHS = 64, 20
 
@@ -88,10 +88,10 @@ def default_probe(bench: Bench) -> None:
 
 def training_rate(bench: Bench, split: CachedSplit, epochs: int = 1) -> float:
     """Images a second with the default settings."""
-    recipe = replace(Overrides().recipe_for(len(split), synthetic.SHAPE.tokens, 1), epochs=epochs)
+    regimen = replace(Overrides().regimen_for(len(split), synthetic.SHAPE.tokens, 1), epochs=epochs)
     head = HEADS["mp"](synthetic.SHAPE, synthetic.CLASSES)
     precision = training_precision("auto", bench.device, is_live=False)
-    seconds = bench.seconds(lambda: _train(head, split, recipe, precision))
+    seconds = bench.seconds(lambda: _train(head, split, regimen, precision))
     return epochs * len(split) / seconds
 
 
@@ -128,16 +128,16 @@ def profile_step(bench: Bench) -> None:
     dataset = cache.catalog.dataset
     items = [item for item in dataset.items if item.split == "train"]
     split = CachedSplit(cache, items, bench.device, Ranks(), with_tokens=True)
-    recipe = Overrides(epochs=2).recipe_for(len(items), cache.layout.shape.tokens, 1)
+    regimen = Overrides(epochs=2).regimen_for(len(items), cache.layout.shape.tokens, 1)
     head = HEADS["mp"](cache.layout.shape, len(dataset.classes))
-    steps = recipe.epochs * math.ceil(len(items) / recipe.batch_size)
+    steps = regimen.epochs * math.ceil(len(items) / regimen.batch_size)
 
     def run() -> None:
-        _train(head, split, recipe, "fp32")
+        _train(head, split, regimen, "fp32")
 
     run()
     row(
-        f"One float32 step of {recipe.batch_size} images",
+        f"One float32 step of {regimen.batch_size} images",
         "ms",
         *bench.in_turns(lambda: 1000 * bench.seconds(run) / steps),
     )
@@ -148,7 +148,7 @@ def profile_step(bench: Bench) -> None:
         print(f"| Of which `{event.key[:60]}` | ms | {getattr(event, clock) / steps / 1000:.2f} | | |")
 
 
-def _train(head: Head, split: CachedSplit, recipe: Recipe, precision: str) -> None:
+def _train(head: Head, split: CachedSplit, regimen: Regimen, precision: str) -> None:
     objective = Classification(split.targets, int(split.targets.max()) + 1, balanced=False)
-    loop = Loop(source=split, objective=objective, recipe=recipe, seed=0, precision=precision)
-    loop.train([Trainee(head.to(split.device), head.learning_rate)])
+    loop = Loop(source=split, objective=objective, regimen=regimen, seed=0, precision=precision)
+    loop.train([Trainee(head.to(split.device), head.learning_rate, *regimen.weight_decay)])

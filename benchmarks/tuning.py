@@ -17,7 +17,7 @@ from mpcache.heads.building import build_head
 from mpcache.heads.objectives import Classification
 from mpcache.ranks import Ranks
 from mpcache.training.network import Network
-from mpcache.training.recipe import Overrides
+from mpcache.training.regimen import Overrides
 from mpcache.training.step import Step
 from mpcache.tuning.tuned import Tuned, tuning_named
 from mpcache.tuning.tuning import Start
@@ -65,7 +65,8 @@ def _measure(bench: Bench, name: str, batch_size: int, steps: int) -> tuple[floa
     step = Step(
         network,
         Classification(batch.targets, CLASSES, balanced=False),
-        Overrides().recipe_for(batch_size, shape.tokens),
+        Overrides().regimen_for(batch_size, shape.tokens),
+        Overrides.weight_decay[0],
         training_precision("auto", device, is_live=True),
         Ranks(),
     )

@@ -5,8 +5,7 @@ import click
 
 import mpcache
 from mpcache.cli import options, training_options
-from mpcache.cli.output import next_step, show
-from mpcache.figures import printable
+from mpcache.cli.output import aligned, next_step, show
 from mpcache.report.cells import table_cells
 from mpcache.specs import Json
 
@@ -37,11 +36,8 @@ def command(as_json: bool, **arguments: Any) -> None:
 
 
 def describe(result: Json) -> Iterator[str]:
-    lines = [list(map(printable, line)) for line in table_cells(result)]
-    widths, names = [max(map(len, column)) for column in zip(*lines, strict=True)], lines[0].index("head") + 1
-    for line in lines:
-        cells = zip(line, widths, strict=True)
-        yield "  ".join(f"{cell:{'<' if n < names else '>'}{width}}" for n, (cell, width) in enumerate(cells))
+    table = table_cells(result)
+    yield from aligned(table, table[0].index("head") + 1)
     if result["split"] == "val":
         yield "There is no test split. These images also guided the choices, so the figures are optimistic."
     best = result["best"]["run"]

@@ -1,16 +1,25 @@
+from collections.abc import Iterator
 from typing import Any
 
 import click
 
 import mpcache
 from mpcache.cli import options
-from mpcache.cli.output import metrics_table, show
+from mpcache.cli.output import aligned, metrics_table, show
+from mpcache.figures import figure_text
+from mpcache.specs import Json
 
 
 @click.command("eval")
 @click.argument("model")
 @click.argument("source", metavar="SOURCE|CACHE")
 @click.option("--split", type=click.Choice(["train", "val", "test"]), help="[default: val and test]")
+@click.option(
+    "--restrict",
+    type=click.Choice(["auto", "imagenet-a", "imagenet-r", "source", "none"]),
+    default="auto",
+    help="Let the model choose only among these classes.  [default: ImageNet-A's or -R's, on those sets]",
+)
 @options.label_table()
 @options.device()
 @options.precision("fp32")
@@ -26,4 +35,13 @@ def command(as_json: bool, **arguments: Any) -> None:
       mpcache eval model.onnx photos/test
       mpcache eval run photos.zarr --json
     """
-    show(mpcache.evaluate(**arguments), as_json, lambda result: metrics_table(result["metrics"]))
+    show(mpcache.evaluate(**arguments), as_json, describe)
+
+
+def describe(result: Json) -> Iterator[str]:
+    yield from metrics_table(result["metrics"])
+    if corruptions := result["corruptions"]:
+        errors = [[name, figure_text("top1", one["error"])] for name, one in corruptions.items()]
+        yield from aligned([["corruption", "error"], *errors])
+    if result["mce"] is not None:
+        yield f"mCE: {result['mce']:.1f}"

@@ -13,8 +13,9 @@ from mpcache.specs import Json
 @click.command("extract")
 @click.argument("source")
 @options.output("The cache: .zarr, .h5 or .hdf5.  [default: SOURCE's name, .zarr]")
-@options.backbone(preset=True)
-@options.task(preset=True)
+@options.recipe("Take the backbone and preprocessing from a recipe, as for probe.")
+@options.backbone
+@options.task
 @options.label_table()
 @options.column("group")
 @options.val_fraction

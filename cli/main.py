@@ -17,6 +17,7 @@ from mpcache.cli import (
     info,
     predict,
     probe,
+    recall,
     verify,
 )
 from mpcache.cli.output import StderrHandler, is_first_rank
@@ -80,5 +81,8 @@ def main() -> None:
     """
 
 
-for module in (extract, probe, compare, export_onnx, predict, evaluate, info, verify, compact, doctor, demo):
+for module in (
+    *(extract, probe, compare, export_onnx, predict, evaluate, recall),
+    *(info, verify, compact, doctor, demo),
+):
     main.add_command(module.command)

@@ -1,4 +1,4 @@
-"""Options that several commands share."""
+"""Options that several commands share. Most default to None, so that a job can tell what was given."""
 
 import json
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from mpcache.specs import DEFAULT_BACKBONE, TASKS, Json
+from mpcache.specs import DEFAULT_BACKBONE, RESIZE_MODES, TASKS, Json
 
 Decorator = Callable[[Any], Any]
 
@@ -39,12 +39,19 @@ def output(help: str) -> Decorator:
     return click.option("-o", "--output", metavar="PATH", help=help)
 
 
-def precision(default: str) -> Decorator:
+def precision(default: str | None) -> Decorator:
     choices = ("auto", "fp32", "bf16", "fp16")
     help = "Of the computation; auto takes a 16-bit type where the hardware is fast at it."
     return click.option(
-        "--precision", type=click.Choice(choices), default=default, show_default=True, help=help
+        "--precision",
+        type=click.Choice(choices),
+        default=default,
+        help=f"{help}  [default: {default or 'auto'}]",
     )
+
+
+def recipe(help: str) -> Decorator:
+    return click.option("--recipe", metavar="NAME|FILE|RUN", help=help)
 
 
 def device(help: str = "auto, cpu, cuda, cuda:N or mps.") -> Decorator:
@@ -70,16 +77,12 @@ def switch(name: str, help: str) -> Decorator:
     return click.option(name, is_flag=True, default=None, help=help)
 
 
-def label_table(
-    root_help: str = "Where a table's paths start.  [default: its folder]", *, preset: bool = True
-) -> Decorator:
-    """Without `preset`, options default to None, so that the job can tell whether they were given."""
+def label_table(root_help: str = "Where a table's paths start.  [default: its folder]") -> Decorator:
     return together(
         click.option("--root", metavar="FOLDER", help=root_help),
         click.option(
             "--label-case",
             type=click.Choice(["error", "merge", "keep"]),
-            default="error" if preset else None,
             help="What to do with labels that differ only in letter case.  [default: error]",
         ),
         column("path"),
@@ -99,51 +102,35 @@ def label_table(
     )
 
 
-def task(*, preset: bool) -> Decorator:
-    return click.option(
-        "--task",
-        type=click.Choice(TASKS),
-        default=TASKS[0] if preset else None,
-        help="What a table's labels are.  [default: classification]",
-    )
-
-
-def backbone(*, preset: bool) -> Decorator:
-    own = "[default: the backbone's]"
-    return together(
-        click.option(
-            "--backbone",
-            metavar="NAME",
-            default=DEFAULT_BACKBONE if preset else None,
-            help="A timm name, or a Transformers ViT or DINOv2 on the Hub or in a folder.  "
-            f"[default: {DEFAULT_BACKBONE}]",
-        ),
-        click.option("--weights", metavar="FILE|none", help="Load these weights; `none` for random ones."),
-        click.option("--img-size", type=int, help=f"Side of the input in pixels.  {own}"),
-        click.option(
-            "--backbone-args", metavar="JSON", callback=_json_object, help="For timm's constructor."
-        ),
-        click.option("--mean", type=Numbers(float), metavar="R,G,B", help=f"For pixels from 0 to 1.  {own}"),
-        click.option("--std", type=Numbers(float), metavar="R,G,B", help=f"Goes with --mean.  {own}"),
-        click.option("--bands", type=Numbers(int), metavar="R,G,B", help="One or three bands, from 1."),
-        click.option(
-            "--window",
-            type=Numbers(float),
-            metavar="LOW,HIGH",
-            help="Black and white in 16-bit or float images.",
-        ),
-        click.option(
-            "--pool",
-            type=int,
-            default=1 if preset else None,
-            metavar="K",
-            help="Average K by K tokens into one.",
-        ),
-    )
-
-
 def _json_object(ctx: click.Context, param: click.Parameter, text: str | None) -> Json | None:
     try:
         return None if text is None else {**json.loads(text)}
     except (TypeError, ValueError):
         raise click.BadParameter("""it must be a JSON object, such as '{"depth": 6}'.""") from None
+
+
+task = click.option(
+    "--task", type=click.Choice(TASKS), help="What a table's labels are.  [default: classification]"
+)
+
+OWN = "[default: the backbone's]"
+backbone = together(
+    click.option(
+        "--backbone",
+        metavar="NAME",
+        help="A timm name, or a Transformers ViT or DINOv2 on the Hub or in a folder.  "
+        f"[default: {DEFAULT_BACKBONE}]",
+    ),
+    click.option("--weights", metavar="FILE|none", help="Load these weights; `none` for random ones."),
+    click.option("--img-size", type=int, help=f"Side of the input in pixels.  {OWN}"),
+    click.option("--resize-mode", type=click.Choice(RESIZE_MODES), help=f"Which side is fitted.  {OWN}"),
+    click.option("--crop-pct", type=float, metavar="SHARE", help=f"Of that side, in the centre crop.  {OWN}"),
+    click.option("--backbone-args", metavar="JSON", callback=_json_object, help="For timm's constructor."),
+    click.option("--mean", type=Numbers(float), metavar="R,G,B", help=f"For pixels from 0 to 1.  {OWN}"),
+    click.option("--std", type=Numbers(float), metavar="R,G,B", help=f"Goes with --mean.  {OWN}"),
+    click.option("--bands", type=Numbers(int), metavar="R,G,B", help="One or three bands, from 1."),
+    click.option(
+        "--window", type=Numbers(float), metavar="LOW,HIGH", help="Black and white in 16-bit or float images."
+    ),
+    click.option("--pool", type=int, metavar="K", help="Average K by K tokens into one.  [default: 1]"),
+)

@@ -36,6 +36,15 @@ def next_step(*words: str) -> str:
     return f"Next: mpcache {shlex.join(words)}"
 
 
+def aligned(table: list[list[str]], names: int = 1) -> Iterator[str]:
+    """The first few columns are names, and keep to the left."""
+    lines = [list(map(printable, line)) for line in table]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        cells = zip(line, widths, strict=True)
+        yield "  ".join(f"{cell:{'<' if n < names else '>'}{width}}" for n, (cell, width) in enumerate(cells))
+
+
 def metrics_table(metrics: Json) -> Iterator[str]:
     names = [name for name in TITLES if any(name in figures for figures in metrics.values())]
     if metrics:

@@ -6,34 +6,37 @@ import click
 import mpcache
 from mpcache.cli import options, training_options
 from mpcache.cli.launch import spread_over_gpus
-from mpcache.cli.output import metrics_table, next_step, show
+from mpcache.cli.output import aligned, metrics_table, next_step, show
 from mpcache.cli.sections import SectionedCommand, section
 from mpcache.figures import TITLES, figure_text
-from mpcache.report.cells import model_name
+from mpcache.report.cells import model_name, series_cells
 from mpcache.specs import Json
 
 
 @click.command("probe", cls=SectionedCommand)
 @click.argument("source", metavar="CACHE|SOURCE")
 @options.output("The run's folder.  [default: the input's name and the head's]")
+@options.recipe("Take settings from paper, vtab, mae-linear, a TOML file or a run. Flags override it.")
 @options.device("auto, cpu, cuda, cuda:N, cuda:all or mps.")
-@options.precision("auto")
+@options.precision(None)
 @training_options.max_memory
 @options.workers
 @options.force
 @options.as_json
 @training_options.head
 @training_options.training
+@training_options.protocol
 @training_options.tuning
 @training_options.augmentation
 @section(
     "Without a cache, as for extract",
-    options.backbone(preset=False),
-    options.task(preset=False),
-    options.label_table("Where a table's paths start, or where a cache's images are now.", preset=False),
+    options.backbone,
+    options.task,
+    options.label_table("Where a table's paths start, or where a cache's images are now."),
     options.column("group"),
     options.val_fraction,
     options.strict,
+    click.option("--cache-dir", metavar="FOLDER", help="Extract into this folder first, and train on that."),
 )
 def command(as_json: bool, device: str, **arguments: Any) -> None:
     """Train a head, and perhaps tune the backbone.
@@ -48,12 +51,19 @@ def command(as_json: bool, device: str, **arguments: Any) -> None:
       mpcache probe photos.zarr -o run --lr 1e-3,3e-3,1e-2 --epochs 30
       mpcache probe photos.zarr --head mp+
       mpcache probe photos/ --backbone convnext_tiny --head linear --tune ssf
+      mpcache probe photos.zarr --shots 1,2,4,8,16
+      mpcache probe vtab-1k/ --recipe vtab
     """
     device = spread_over_gpus(device)
     show(mpcache.probe(device=device, **arguments), as_json, describe)
 
 
 def describe(result: Json) -> Iterator[str]:
+    if "results" in result:
+        yield from aligned(series_cells(result))
+        yield f"Wrote {result['report']}, and each run beside it."
+        yield next_step("export-onnx", result["results"][-1]["seeds"][0]["run"])
+        return
     yield from metrics_table(result["metrics"])
     if share := result["choices"].get("linear_share"):
         yield f"On validation's advice, {share:.0%} of this head is the linear probe."

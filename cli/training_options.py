@@ -10,10 +10,8 @@ head = section(
     click.option(
         "--head",
         metavar="NAME",
-        default="mp",
-        show_default=True,
         help="mp, mp+ (mp with --tune psrp), linear, attentive, knn, ridge, mlp, mhc3, gap, gcp, bcnn or "
-        "isqrt-cov.",
+        "isqrt-cov.  [default: mp]",
     ),
     click.option(
         "--centring",
@@ -27,7 +25,9 @@ head = section(
     click.option("--layers", type=int, help="Of mlp.  [default: 3]"),
     switch("--with-summary", "Give gap, gcp, bcnn or isqrt-cov a second classifier, on the summary."),
     switch("--triangle", "Let gcp, bcnn or isqrt-cov read only the upper triangle of its matrix."),
-    click.option("--mix/--no-mix", default=True, help="Mix a linear probe into mp as validation advises."),
+    switch("--batch-norm/--no-batch-norm", "Standardise the summary before the classifier of linear or mp."),
+    click.option("--init-std", type=float, metavar="X", help="Draw linear layers with this deviation."),
+    switch("--mix/--no-mix", "Mix a linear probe into mp as validation advises.  [default: mix]"),
 )
 
 tuning = section(
@@ -79,8 +79,8 @@ schedule = together(
     click.option(
         "--train-tokens", type=int, metavar="N", help="Cached tokens drawn from each image in a step."
     ),
-    click.option("--balance", is_flag=True, help="Let rare classes count as much as common ones."),
-    click.option("--seed", type=int, default=0, show_default=True, help="The same seed gives the same run."),
+    switch("--balance/--no-balance", "Let rare classes count as much as common ones."),
+    click.option("--seed", type=int, help="The same seed gives the same run.  [default: 0]"),
 )
 
 training = section(
@@ -88,6 +88,31 @@ training = section(
     schedule,
     click.option("--accumulate", type=int, metavar="K", help="Take each batch in K passes, to save memory."),
     click.option("--ema", type=float, metavar="DECAY", help="Keep an average of the weights, such as 0.999."),
+    click.option("--optimiser", type=click.Choice(["adamw", "sgd", "lars"]), help="[default: adamw]"),
+    click.option("--base-lr", type=Numbers(float), metavar="X[,Y...]", help="As --lr, for a batch of 256."),
+    click.option("--weight-decay", type=Numbers(float), metavar="X[,Y...]", help="[default: 0.05]"),
+    click.option("--betas", type=Numbers(float), metavar="A,B", help="Of AdamW.  [default: 0.8,0.95]"),
+    click.option("--label-smoothing", type=float, metavar="SHARE", help="[default: 0.1]"),
+    click.option(
+        "--schedule", type=click.Choice(["step", "epoch"]), help="When rates change.  [default: step]"
+    ),
+    click.option("--warmup", type=float, metavar="SHARE", help="Of the epochs.  [default: 0.1]"),
+    click.option("--cooldown", type=float, metavar="SHARE", help="More epochs, at a rate of 1e-8."),
+)
+
+protocol = section(
+    "Protocol",
+    click.option(
+        "--choose-by", type=click.Choice(["loss", "accuracy"]), help="On validation.  [default: loss]"
+    ),
+    switch("--refit/--no-refit", "After choosing, train again on the training and validation images."),
+    click.option("--shots", type=Numbers(int), metavar="K[,L...]", help="Use K images of each class."),
+    click.option(
+        "--seeds",
+        type=int,
+        metavar="N",
+        help="Make N runs, from --seed on.  [default: 1; for several --shots, 3]",
+    ),
 )
 
 augmentation = section(
@@ -98,7 +123,7 @@ augmentation = section(
         help="Random crops of at least half the area, of at least 8%, or none.  [default: mild]",
     ),
     click.option("--flip/--no-flip", default=None, help="Whether images may be mirrored.  [default: flip]"),
-    switch("--randaugment", "RandAugment of magnitude 9."),
+    switch("--randaugment/--no-randaugment", "RandAugment of magnitude 9."),
     click.option("--mixup", type=float, metavar="ALPHA", help="Such as 0.8."),
     click.option("--cutmix", type=float, metavar="ALPHA", help="Such as 1."),
     click.option("--erasing", type=float, metavar="P", help="The chance of random erasing, such as 0.25."),

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from mpcache.jobs.info import info
     from mpcache.jobs.predict import predict
     from mpcache.jobs.probe import probe
+    from mpcache.jobs.recall import recall
     from mpcache.jobs.verify import verify
 
 __all__ = [
@@ -39,6 +40,7 @@ __all__ = [
     "info",
     "predict",
     "probe",
+    "recall",
     "verify",
 ]
 

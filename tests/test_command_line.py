@@ -154,4 +154,4 @@ def test_the_wheel_holds_every_module_and_no_bare_names(tmp_path):
         for path in (project / top).rglob("*.py")
     }
     assert {name for name in names if name.endswith(".py")} == wanted
-    assert "mpcache/report/page.html" in names
+    assert {"mpcache/report/frame.html", "mpcache/recipes/vtab.toml"} <= set(names)

@@ -19,7 +19,7 @@ from mpcache.features import Batch
 from mpcache.training import rehearsal
 from mpcache.training.augmentation import BatchAugmenter
 from mpcache.training.optimiser import Optimiser
-from mpcache.training.recipe import Augmentation
+from mpcache.training.regimen import Augmentation
 from mpcache.training.step import Step
 
 SMALL_MP = {"width": 16, "groups": 2, "batch_size": 12}

@@ -92,3 +92,15 @@ def test_a_thousand_classes(visit):
     assert page.locator("#classes tr:visible").count() == 13
     page.click("#classes summary")
     assert page.locator("#classes tr:visible").count() == 1002
+
+
+def test_the_pages_of_a_series_and_of_recall(visit):
+    splits = ["train"] * 3 + ["val", "test"] * 2
+    colours = (("red", SCRIPT), ("blue", FORMULA))
+    cache = cache_of([(f"{c}{n}.png", c, y, split) for c, y in colours for n, split in enumerate(splits)])
+    page = visit(mpcache.probe(cache, head="knn", shots=[1, 4], seed=0)["report"])
+    assert (page.locator("#results tr").count(), page.locator("img").count()) == (3, 1)
+    assert SCRIPT in page.inner_text("#warnings")
+    page = visit(mpcache.recall(cache)["report"])
+    assert page.locator("img").count() == 2
+    assert SCRIPT in page.inner_text("#legend")

@@ -134,9 +134,9 @@ def test_each_pair_trains_only_its_own_and_reloads_and_exports(family, tuning, i
         reached.update(name for name, values in optimiser.parameters.items() if values.grad.any())
         update(optimiser)
 
-    def noting_the_end(trained, summary):
+    def noting_the_end(trained, *arguments):
         seen["network"] = trained.result.fitted.model
-        return as_run(trained, summary)
+        return as_run(trained, *arguments)
 
     monkeypatch.setattr(live_probe, "rehearse", noting_the_start)
     monkeypatch.setattr(Optimiser, "update", noting_gradients)

@@ -12,9 +12,9 @@ from torch import nn
 from mpcache.backbones import checkpoints, timm_models, transformers_format
 from mpcache.backbones.backbone import Backbone
 from mpcache.backbones.repository import Repository
-from mpcache.errors import MpcacheError, require_at_least
+from mpcache.errors import MpcacheError, require_at_least, require_choice
 from mpcache.progress import log
-from mpcache.specs import DEFAULT_BACKBONE, BackboneSpec, Json, PixelRule, Preprocessing
+from mpcache.specs import DEFAULT_BACKBONE, RESIZE_MODES, BackboneSpec, Json, PixelRule, Preprocessing
 
 RANDOM = "none"
 MAX_IMG_SIZE = 4096
@@ -26,6 +26,8 @@ class BackboneChoice:
     name: str = DEFAULT_BACKBONE
     weights: str | None = None  # a file, "none" for random weights, or None for the published ones
     img_size: int | None = None
+    resize_mode: Any = None
+    crop_pct: float | None = None
     arguments: Json = field(default_factory=dict)
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
@@ -34,6 +36,9 @@ class BackboneChoice:
 
     def __post_init__(self) -> None:
         require_at_least(1, img_size=self.img_size, pool=self.pool)
+        require_choice("--resize-mode", self.resize_mode or RESIZE_MODES[0], RESIZE_MODES)
+        if self.crop_pct is not None and not 0.25 <= self.crop_pct <= 1:
+            raise MpcacheError(f"--crop-pct is a share of the side, from 0.25 to 1, not {self.crop_pct}.")
         if self.side is not None and not (isinstance(self.side, int) and 0 < self.side <= MAX_IMG_SIZE):
             raise MpcacheError(f"The image size must be one number up to {MAX_IMG_SIZE}, not {self.side}.")
         if self.arguments.get("img_size", self.side) != self.side:
@@ -180,6 +185,8 @@ def _finish(
         weights_hash=weights_hash,
         preprocessing=replace(
             preprocessing,
+            resize_mode=choice.resize_mode or preprocessing.resize_mode,
+            resize=int(preprocessing.crop / choice.crop_pct) if choice.crop_pct else preprocessing.resize,
             mean=choice.mean or preprocessing.mean,
             std=choice.std or preprocessing.std,
             bands=choice.pixel_rule.bands,

@@ -65,7 +65,8 @@ class Catalog:
         return {key: row for row, key in enumerate(self.row_keys)}
 
     def rows(self, items: list[Item], view: int = 0) -> np.ndarray:
-        return np.array([self.row_of[item.content, view] for item in items], np.int64)
+        """Only training images have views; the others give their plain row."""
+        return np.array([self.row_of[i.content, view if i.split == "train" else 0] for i in items], np.int64)
 
     def used_rows(self) -> np.ndarray:
         """A mask of the rows that some image needs."""

@@ -3,6 +3,7 @@
 import inspect
 
 import torch
+from torch import nn
 
 from mpcache.errors import MpcacheError, require_choice, require_known_options
 from mpcache.heads import HEADS
@@ -22,8 +23,16 @@ def require_task(name: str, task: str) -> None:
         raise MpcacheError(f"The {name} head cannot learn {task} targets. These can: {able}.")
 
 
-def build_head(name: str, shape: FeatureShape, classes: int, options: Json, seed: int = 0) -> Head:
+def build_head(
+    name: str, shape: FeatureShape, classes: int, options: Json, seed: int = 0, init_std: float | None = None
+) -> Head:
     require_known_options(f"--head {name}", options, option_names(name))
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        return HEADS[name](shape, classes, **options)
+        head = HEADS[name](shape, classes, **options)
+        for layer in head.modules():
+            if init_std and isinstance(layer, nn.Linear):
+                nn.init.trunc_normal_(layer.weight, std=init_std)
+                if layer.bias is not None:
+                    nn.init.zeros_(layer.bias)
+    return head

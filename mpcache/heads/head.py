@@ -52,8 +52,13 @@ class SolvedHead(Head):
 
     is_trainable = False
 
-    def solve(self, train: Examples, validation: Examples | None, objective: Objective) -> Json:
-        """Set the parameters, and return what was chosen."""
+    @classmethod
+    def is_solved_with(cls, optimiser: str | None) -> bool:
+        """One that can also take gradient steps does so if the user names an optimiser."""
+        return not (cls.is_trainable and optimiser)
+
+    def solve(self, train: Examples, validation: Examples | None, objective: Objective, chosen: Json) -> Json:
+        """Set the parameters, and return what was chosen. A refit gets that back as `chosen`, to keep."""
         raise NotImplementedError
 
 
@@ -84,6 +89,11 @@ def zero_classifier(inputs: int, classes: int) -> nn.Linear:
     nn.init.zeros_(classifier.weight)
     nn.init.zeros_(classifier.bias)
     return classifier
+
+
+def standardiser(width: int, wanted: bool) -> nn.Module:
+    """The BatchNorm that MAE's linear probe has before its classifier."""
+    return nn.BatchNorm1d(width, eps=1e-6, affine=False) if wanted else nn.Identity()
 
 
 def require_covariance(shape: FeatureShape) -> None:

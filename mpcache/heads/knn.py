@@ -42,12 +42,12 @@ class NearestNeighbours(SolvedHead):
         return self._logits(*self._nearest(features.summary, self._count))
 
     @torch.no_grad()
-    def solve(self, train: Examples, validation: Examples | None, objective: Objective) -> Json:
+    def solve(self, train: Examples, validation: Examples | None, objective: Objective, chosen: Json) -> Json:
         summaries, self.labels = train.summaries()
         self.examples = F.normalize(summaries)
         if objective.weights is not None:
             self.class_weights = objective.weights
-        self._count = min(NEIGHBOURS_WITHOUT_VALIDATION, len(train))
+        self._count = chosen.get("neighbours", min(NEIGHBOURS_WITHOUT_VALIDATION, len(train)))
         if validation:
             summaries, targets = validation.summaries()
             counts = [count for count in NEIGHBOURS if count <= len(train)]

@@ -4,7 +4,7 @@ The first block is scaled by the root of `share` and the second by that of 1 - `
 penalty. One eigendecomposition for each share serves every penalty. It is made in float64, on the CPU.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -119,13 +119,13 @@ class Primal(System):
         )
 
 
-def best_fit(system: System) -> Fit:
+def best_fit(system: System, shares: Sequence[float] = SHARES, penalties: Sequence[float] = PENALTIES) -> Fit:
     roots, lowest = system.row_weights.sqrt(), None
     wanted = roots * (system.one_hot - system.label_mean)
-    for share in SHARES:
+    for share in shares:
         spectrum = system.spectrum(share)
         squares = spectrum.held.square()
-        for penalty in PENALTIES:
+        for penalty in penalties:
             shrinking = 1 / (spectrum.spreads[:, None] + penalty)
             leverage = system.row_weights / system.total + squares @ shrinking
             errors = (wanted - spectrum.held @ (shrinking * spectrum.products)) / (1 - leverage)

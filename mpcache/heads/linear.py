@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mpcache.features import Features
-from mpcache.heads.head import Examples, Labelled, SolvedHead, zero_classifier
+from mpcache.heads.head import Examples, Labelled, SolvedHead, standardiser, zero_classifier
 from mpcache.heads.lbfgs import minimise
 from mpcache.heads.objectives import Objective
 from mpcache.specs import TASKS, FeatureShape, Json
@@ -29,20 +29,21 @@ class LinearProbe(SolvedHead):
     is_trainable = True
     tasks = TASKS
 
-    def __init__(self, shape: FeatureShape, classes: int) -> None:
+    def __init__(self, shape: FeatureShape, classes: int, *, batch_norm: bool = False) -> None:
         super().__init__()
-        self.options = {}
+        self.options = {"batch_norm": batch_norm}
+        self.norm = standardiser(shape.summary_width, batch_norm)
         self.classifier = zero_classifier(shape.summary_width, classes)
 
     def forward(self, features: Features) -> Tensor:
-        return self.classifier(features.summary)
+        return self.classifier(self.norm(features.summary))
 
     @torch.no_grad()
-    def solve(self, train: Examples, validation: Examples | None, objective: Objective) -> Json:
+    def solve(self, train: Examples, validation: Examples | None, objective: Objective, chosen: Json) -> Json:
         problem = _Regression(train.summaries(views=True), objective)
         tried: list[tuple[float, float, Tensor, Tensor]] = []
         for relative in PENALTIES if validation else (PENALTY_WITHOUT_VALIDATION,):
-            penalty = relative * problem.mean_variance
+            penalty = chosen.get("penalty", relative * problem.mean_variance)
             weight, bias = problem.solve(penalty)
             loss = 0.0
             if validation:

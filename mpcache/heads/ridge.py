@@ -48,7 +48,7 @@ class RidgeProbe(SolvedHead):
         return self._joined(self._moments(features.tokens), features.summary)
 
     @torch.no_grad()
-    def solve(self, train: Examples, validation: Examples | None, objective: Objective) -> Json:
+    def solve(self, train: Examples, validation: Examples | None, objective: Objective, chosen: Json) -> Json:
         device, stride = self.axes.device, math.ceil(len(train) / HELD_IMAGES)
         self._allocate(self._wanted_width or (WIDTH if stride == 1 else WIDTH_FOR_MANY))
         self.to(device)
@@ -71,7 +71,7 @@ class RidgeProbe(SolvedHead):
         else:
             every = (Rows(self.inputs(features), targets) for features, targets in _every(1, train))
             system = Primal(held, [held] if stride == 1 else every, moment_count, objective)
-        fit = best_fit(system)
+        fit = best_fit(system, [chosen["moment_share"]], [chosen["penalty"]]) if chosen else best_fit(system)
         # Scores between 0 and 1 would be nearly uniform probabilities where no validation split calibrates.
         temperature = objective.tempered(fit.left_out.to(device), labels).temperature
         self.classifier.load_state_dict({"weight": fit.weight / temperature, "bias": fit.bias / temperature})

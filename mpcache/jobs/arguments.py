@@ -1,7 +1,7 @@
 """A job's many keyword arguments, sorted into the settings of the layers below."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,6 +11,7 @@ import numpy as np
 from mpcache.data.sources import Source
 from mpcache.data.table_rows import Columns
 from mpcache.errors import MpcacheError, flag
+from mpcache.progress import log
 from mpcache.specs import Json
 
 Settings = TypeVar("Settings")
@@ -26,6 +27,18 @@ class Arguments:
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         self._given = {name: _plain(value) for name, value in arguments.items() if value is not None}
+        self._of_recipe: set[str] = set()
+        self.notices: list[str] = []  # of the recipe's settings that were left out
+
+    def above(self, recipe: Json) -> "Arguments":
+        merged = Arguments(recipe | self._given)
+        merged._of_recipe = recipe.keys() - self._given.keys()
+        return merged
+
+    def changed(self, **values: Any) -> "Arguments":
+        other = Arguments(self._given | values)
+        other._of_recipe, other.notices = self._of_recipe, self.notices
+        return other
 
     def get(self, name: str, default: Any = None) -> Any:
         return self._given.get(name, default)
@@ -41,9 +54,17 @@ class Arguments:
         """A dataclass whose fields are named as the arguments."""
         return kind(**self.among(field_names(kind)) | converted)
 
-    def refuse(self, names: Iterable[str], reason: str) -> None:
+    def leave_out(self, names: Iterable[str], reason: str) -> None:
+        """Those of them that only a recipe has set."""
+        if dropped := [name for name in self.among(names) if name in self._of_recipe]:
+            self.notices.append(f"Left out of the recipe, since each {reason}: {', '.join(dropped)}.")
+            log.warning("%s", self.notices[-1])
+            self._given = {name: value for name, value in self._given.items() if name not in dropped}
+
+    def refuse(self, names: Collection[str], reason: str, remedy: str) -> None:
+        self.leave_out(names, reason)
         for name, value in self.among(names).items():
-            raise MpcacheError(f"{flag(f'no_{name}' if value is False else name)} {reason}")
+            raise MpcacheError(f"{flag(f'no_{name}' if value is False else name)} {reason}. {remedy}")
 
     def source(self) -> Source:
         return Source(

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from mpcache.jobs.arguments import Arguments
+from mpcache.jobs.arguments import SOURCE_ARGUMENTS, Arguments
 from mpcache.specs import DEFAULT_BACKBONE, PixelRule
 
 if TYPE_CHECKING:
@@ -12,6 +12,8 @@ BACKBONE_ARGUMENTS = (
     "backbone",
     "weights",
     "img_size",
+    "resize_mode",
+    "crop_pct",
     "backbone_args",
     "mean",
     "std",
@@ -19,6 +21,7 @@ BACKBONE_ARGUMENTS = (
     "window",
     "pool",
 )
+FIXED_BY_EXTRACT = (*BACKBONE_ARGUMENTS, *SOURCE_ARGUMENTS, "val_fraction")
 
 
 def backbone_choice(arguments: Arguments) -> "BackboneChoice":
@@ -33,5 +36,5 @@ def backbone_choice(arguments: Arguments) -> "BackboneChoice":
         pixel_rule=PixelRule(
             bands=None if bands is None else tuple(bands), window=arguments.numbers("window")
         ),
-        **arguments.among(("weights", "img_size", "pool")),
+        **arguments.among(("weights", "img_size", "resize_mode", "crop_pct", "pool")),
     )

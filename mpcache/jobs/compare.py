@@ -12,7 +12,7 @@ from mpcache.heads import HEADS
 from mpcache.jobs.arguments import Arguments
 from mpcache.jobs.comparable import comparable_caches
 from mpcache.jobs.contest import Contest
-from mpcache.jobs.setup import Setup
+from mpcache.jobs.setup import MAX_SEEDS, Setup
 from mpcache.progress import log
 from mpcache.ranks import Ranks, is_launched
 from mpcache.report import documents
@@ -21,7 +21,6 @@ from mpcache.specs import Json
 from mpcache.training.runs import RECORD, require_room_for_run
 
 DEFAULT_HEADS = ("linear", "knn", "mp", "attentive", "ridge")
-MAX_SEEDS = 100
 
 
 def compare(
@@ -30,12 +29,12 @@ def compare(
     *,
     heads: str | Sequence[str] | None = None,
     seeds: int = 1,
-    seed: int = 0,
+    seed: int | None = None,
     epochs: int | None = None,
     lr: float | Sequence[float] | None = None,
     batch_size: int | None = None,
     train_tokens: int | None = None,
-    balance: bool = False,
+    balance: bool | None = None,
     device: str = "auto",
     precision: str = "auto",
     max_memory: float | None = None,

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ from mpcache.errors import MpcacheError, require_choice, some_of
 from mpcache.files import StrPath
 from mpcache.jobs.arguments import Arguments
 from mpcache.jobs.classifiers import Classifier, classify_files, open_classifier
+from mpcache.jobs.shifts import corruption_errors, restriction
 from mpcache.progress import log
 from mpcache.specs import CLASSIFICATION, MULTILABEL, REGRESSION, Json, differences
 from mpcache.training.metrics import metrics_of, outcomes_of
@@ -31,12 +33,13 @@ def evaluate(
     source: StrPath,
     *,
     split: str | None = None,
+    restrict: str = "auto",
     root: StrPath | None = None,
     path_column: str | None = None,
     label_column: str | None = None,
     split_column: str | None = None,
     label_separator: str | None = None,
-    label_case: str = "error",
+    label_case: str | None = None,
     device: str = "auto",
     precision: str = "fp32",
     strict: bool = False,
@@ -56,10 +59,12 @@ def evaluate(
     if dataset.task != task:
         raise MpcacheError(f"{source} has {dataset.task} targets, and {model} is a {task} model.")
     items = _chosen_items(dataset, split, source)
+    restricted_to, kept = restriction(restrict, dataset, classifier.classes)
     if task == REGRESSION:
         targets = _matched_values(dataset, items, classifier.classes, source)
     else:
-        targets = _matched_labels(task, items, classifier.classes, label_case, source)
+        classes = list(compress(classifier.classes, kept)) or classifier.classes
+        targets = _matched_labels(task, items, classes, label_case or "error", source)
 
     skipped = list(dataset.skipped)
     if cache and classifier.takes_features:
@@ -71,15 +76,18 @@ def evaluate(
     seen, parts = [], []
     for positions, outputs in batches:
         seen += positions
-        parts.append(outcomes_of(task, outputs, targets[positions]))
+        parts.append(outcomes_of(task, outputs[:, kept], targets[positions]))
     refuse_skipped(dataset.root, skipped, strict=strict, any_left=bool(seen))
     report_skipped(skipped)
 
     outcomes, targets, splits = np.concatenate(parts), targets[seen], np.array([items[i].split for i in seen])
     masks = {name: mask for name in SPLITS if (mask := splits == name).any()}
+    is_wrong = outcomes["place"] > 0 if task == CLASSIFICATION else None
     return {
         "metrics": {name: metrics_of(task, outcomes[mask], targets[mask]) for name, mask in masks.items()},
         "splits": {name: int(mask.sum()) for name, mask in masks.items()},
+        "restricted_to": restricted_to,
+        **corruption_errors([items[i] for i in seen], is_wrong),
         "skipped": [skip._asdict() for skip in skipped],
     }
 

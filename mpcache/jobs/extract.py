@@ -17,12 +17,13 @@ from mpcache.devices import resolve_device, resolve_precision
 from mpcache.errors import MpcacheError, require_at_least, require_choice, require_seed
 from mpcache.files import StrPath
 from mpcache.jobs.arguments import Arguments
-from mpcache.jobs.backbone_arguments import backbone_choice
+from mpcache.jobs.backbone_arguments import FIXED_BY_EXTRACT, backbone_choice
 from mpcache.jobs.cache_update import Wishes, Work, begin_update, finish_update
 from mpcache.jobs.filling import Filled, Machinery, fill_rows
+from mpcache.jobs.following import following_recipe
 from mpcache.progress import log
 from mpcache.ranks import launched_ranks
-from mpcache.specs import DEFAULT_BACKBONE, Json
+from mpcache.specs import Json
 
 MAX_VIEWS = 1000
 
@@ -31,26 +32,29 @@ def extract(
     source: StrPath,
     output: StrPath | None = None,
     *,
-    backbone: StrPath = DEFAULT_BACKBONE,
+    recipe: StrPath | None = None,
+    backbone: StrPath | None = None,
     weights: StrPath | None = None,
     img_size: int | None = None,
+    resize_mode: str | None = None,
+    crop_pct: float | None = None,
     backbone_args: Json | None = None,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
     bands: Sequence[int] | None = None,
     window: Sequence[float] | None = None,
     root: StrPath | None = None,
-    task: str = "classification",
+    task: str | None = None,
     path_column: str | None = None,
     label_column: str | None = None,
     split_column: str | None = None,
     group_column: str | None = None,
     label_separator: str | None = None,
-    label_case: str = "error",
+    label_case: str | None = None,
     val_fraction: float | None = None,
     seed: int | None = None,
     dtype: str = "float16",
-    pool: int = 1,
+    pool: int | None = None,
     summary_only: bool = False,
     views: int | None = None,
     flip: bool | None = None,
@@ -63,7 +67,8 @@ def extract(
 ) -> Json:
     """Run a frozen backbone over class folders or a label table, and cache its features.
 
-    On an existing cache this resumes or updates it, computing only the images that it lacks.
+    On an existing cache this resumes or updates it, computing only the images that it lacks. Of a
+    `recipe`, it takes the backbone, the preprocessing and how to read the source.
     """
     arguments, started = Arguments(locals()), time.perf_counter()
     require_choice("storage type", dtype, STORAGE_TYPES)
@@ -71,7 +76,8 @@ def extract(
     require_seed(seed)
     if views and views > MAX_VIEWS:
         raise MpcacheError(f"--views is limited to {MAX_VIEWS}.")
-    images, choice = arguments.source(), backbone_choice(arguments)
+    planned = following_recipe(Arguments(arguments.among(["source", "recipe", "root", *FIXED_BY_EXTRACT])))
+    images, choice = planned.source(), backbone_choice(planned)
     store = store_at(Path(output) if output else files.named_after(images.path, ".zarr"))
     with launched_ranks() as ranks, ExitStack() as lock:
         if ranks.machines() > 1 and not store.safe_across_machines:
@@ -96,7 +102,7 @@ def extract(
         wishes = Wishes(
             layout=layout,
             keep_precision=precision == "auto",
-            val_fraction=val_fraction,
+            val_fraction=planned.get("val_fraction"),
             seed=seed,
             views=arguments.get("views"),
             flip=arguments.get("flip"),

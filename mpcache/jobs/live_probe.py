@@ -26,7 +26,7 @@ from mpcache.specs import Json, to_json
 from mpcache.training.fitting import Fitted, Fitter
 from mpcache.training.network import Network, trainable
 from mpcache.training.pruning import PruningSearch, Ratios, pruning_of
-from mpcache.training.recipe import Augmentation, Overrides
+from mpcache.training.regimen import Augmentation, Overrides
 from mpcache.training.rehearsal import Cost, rehearse
 from mpcache.training.unfinished import Unfinished
 from mpcache.tuning.tuned import Tuned, require_supported, tuning_named
@@ -61,7 +61,7 @@ def probe_live(arguments: Arguments, model: Model, setup: Setup, unfinished: Unf
         )
     else:
         material, backbone = live_material.from_images(arguments, setup.ranks, check)
-    material = replace(material, earlier=plan.warm.run if plan.warm else None)
+    material = replace(setup.narrowed(material), earlier=plan.warm.run if plan.warm else None)
     head = plan.warm.head_for(material) if plan.warm else model.new_head(material, setup.seed)
     if arguments.get("grad_checkpointing"):
         _checkpoint_blocks(backbone)
@@ -90,7 +90,7 @@ def _plan(arguments: Arguments, model: Model) -> Plan:
             f"These do: {trainable}."
         )
     if model.tuning == "sidetune":
-        arguments.refuse(["grad_checkpointing"], "saves nothing with sidetune. Use --accumulate.")
+        arguments.refuse(["grad_checkpointing"], "saves nothing with sidetune", "Use --accumulate.")
     warm = WarmStart(Path(arguments.get("init")), model) if arguments.get("init") else None
     tuning = tuning_named(model.tuning, warm.tuning_options if warm else model.tuning_options)
     ratios = Ratios.of(arguments.numbers("prune_tokens"), arguments.numbers("prune_segments"), tuning)
@@ -98,9 +98,9 @@ def _plan(arguments: Arguments, model: Model) -> Plan:
 
 
 def _on_frozen_backbone(live: LiveTraining, model: Model, head: Head) -> Trained:
-    described = {"head": model.head, "head_options": head.options}
+    described = {"head": model.head, "head_options": head.options, "init_std": model.init_std}
     with live.workshop(head, described, is_frozen=True) as workshop:
-        if isinstance(head, SolvedHead):
+        if isinstance(head, SolvedHead) and head.is_solved_with(workshop.regimen.optimiser):
             log.info("The %s head is solved on the plain images, with no augmentation.", model.head)
         result = workshop.fit_head(model.head, head, live.setup.mix)
     return Trained(live.material, model, result, mode="live")
@@ -122,17 +122,19 @@ def _tune(live: LiveTraining, plan: Plan, head: Head) -> Trained:
     }
     with live.workshop(head, described, is_frozen=False) as workshop:
         search = PruningSearch(network, plan.ratios, bool(material.items("val"))) if plan.ratios else None
-        batch = workshop.recipe.images_in_a_pass(setup.ranks.count)
+        batch = workshop.regimen.images_in_a_pass(setup.ranks.count)
         cost = rehearse(network, material.samples, batch, workshop.precision, setup.device)
         if not trainable(tuned):
             raise MpcacheError(
                 f"--tune {model.tuning}, with these options, trains nothing that the {model.head} head reads."
             )
         _announce_cost(workshop, cost, search, setup.ranks.count)
-        cached = _cached_head(material, model._replace(head_options=head.options), setup)
+        cached = _cached_head(material, model._replace(head_options=head.options, init_std=None), setup)
 
         def fit(fitter: Fitter) -> dict[str, Fitted]:
             fitter.announce(f"{model.head} with {model.tuning}")
+            if fitter.chosen:
+                return fitter.train({"": search.winner() if search else network})
             fitted = fitter.train({"": network})[""]
             return {"": search.run(fitter, fitted) if search else fitted}
 
@@ -144,7 +146,7 @@ def _tune(live: LiveTraining, plan: Plan, head: Head) -> Trained:
 def _with_rates(overrides: Overrides, plan: Plan, head: Head) -> Overrides:
     """The user's --lr holds for the head too. By default, each has its own."""
     assert plan.tuning
-    if overrides.lr:
+    if overrides.lr or overrides.base_lr:
         return overrides
     head_rate = overrides.head_lr or (WARM_HEAD_RATE if plan.warm else head.learning_rate)
     return replace(overrides, lr=(plan.tuning.learning_rate,), head_lr=head_rate)
@@ -161,9 +163,11 @@ def _checkpoint_blocks(backbone: Backbone) -> None:
 
 def _announce_cost(workshop: Workshop, cost: Cost, search: PruningSearch | None, ranks: int) -> None:
     train, val, test = (len(workshop.material.items(split)) / ranks for split in ("train", "val", "test"))
-    epochs, rates = workshop.recipe.epochs, len(workshop.recipe.learning_rates or ())
+    epochs, rates = workshop.regimen.all_epochs, workshop.regimen.candidates
     one = epochs * train * cost.training + (epochs + 1) * val * cost.scoring
     seconds = rates * one + test * cost.scoring
+    if workshop.refit and val:
+        seconds += epochs * (train + val) * cost.training
     if search:
         seconds += search.retrainings * one + search.scoring_passes * train * cost.training
         log.info(
@@ -185,7 +189,7 @@ def _cached_head(material: Material, model: Model, setup: Setup) -> Json | None:
     )
     if not (has_features and material.items("val")):
         return None
-    head, setup = model.new_head(material, setup.seed), replace(setup, overrides=Overrides())
+    head, setup = model.new_head(material, setup.seed), replace(setup, overrides=Overrides(), refit=False)
     result = replace(setup.on_cache(material, [head]), with_test=False).fit_head(model.head, head, setup.mix)
     headline = HEADLINES[material.dataset.task]
     log.info("On the cache, %s has val_%s %.4g.", model.head, headline, result.metrics["val"][headline])

@@ -22,7 +22,7 @@ from mpcache.jobs.workshop import Workshop
 from mpcache.specs import Json, to_json
 from mpcache.training.augmentation import BatchAugmenter, image_augmenter
 from mpcache.training.live_split import LiveSplit
-from mpcache.training.recipe import Augmentation
+from mpcache.training.regimen import Augmentation
 from mpcache.training.rehearsal import LESS_MEMORY
 from mpcache.training.unfinished import Unfinished
 
@@ -46,7 +46,7 @@ class LiveTraining:
         material, setup, device = self.material, self.setup, self.setup.device
         dataset, preprocessing = material.dataset, material.backbone.preprocessing
         precision = training_precision(setup.precision, device, is_live=True)
-        recipe = setup.recipe_for(material, [head], in_pairs=self.augmentation.mixes)
+        regimen = setup.regimen_for(material, [head], in_pairs=self.augmentation.mixes)
         workers = default_workers(device.type != "cpu") if setup.workers is None else setup.workers
 
         def open_split(items: list[Item]) -> LiveSplit:
@@ -61,7 +61,7 @@ class LiveTraining:
                 frozen=self.backbone.to(device) if is_frozen else None,
                 precision=precision,
                 scoring_batch=min(
-                    backbone_batch_size(device), 4 * recipe.images_in_a_pass(setup.ranks.count)
+                    backbone_batch_size(device), 4 * regimen.images_in_a_pass(setup.ranks.count)
                 ),
                 device=device,
                 ranks=setup.ranks,
@@ -70,14 +70,16 @@ class LiveTraining:
         workshop = Workshop(
             material=material,
             open_split=open_split,
-            recipe=replace(recipe, train_tokens=material.shape.tokens),
+            regimen=replace(regimen, train_tokens=material.shape.tokens),
             seed=setup.seed,
             precision=precision,
             balance=setup.balance,
+            refit=setup.refit,
             unfinished=self.unfinished,
             more_settings=to_json(self.augmentation),
         )
         described: Json = {"backbone": feature_fingerprint(material.backbone), "data": self._data_hash()}
+        described["refit"] = "any"  # it only adds a stage
         described["accumulate"] = "any"  # it is the remedy for a training that ran out of memory
         self.unfinished.claim(workshop.settings | model | described, self.force)
         try:

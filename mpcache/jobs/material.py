@@ -10,6 +10,7 @@ import numpy as np
 from mpcache.cache.reader import Cache
 from mpcache.data.audit import audit
 from mpcache.data.dataset import Dataset, Item
+from mpcache.data.few_shot import short_classes
 from mpcache.errors import MpcacheError, some_of
 from mpcache.report.standings import Contender, Trial
 from mpcache.specs import CLASSIFICATION, REGRESSION, BackboneSpec, FeatureShape
@@ -28,6 +29,7 @@ class Material:
     embedded_backbone: bytes | None
     cache: Cache | None = None
     earlier: Run | None = None  # the run that training continues from
+    shots: int | None = None
 
     def __post_init__(self) -> None:
         trained = {item.label for item in self.items("train")}
@@ -56,12 +58,14 @@ class Material:
     def items(self, split: str) -> list[Item]:
         return [item for item in self.dataset.items if item.split == split]
 
-    def trained_on(self) -> np.ndarray:
-        own = _fingerprints(self.items("train"))
+    def trained_on(self, is_refitted: bool) -> np.ndarray:
+        own = _fingerprints(self.items("train") + self.items("val") * is_refitted)
         return np.union1d(own, self.earlier.trained_on) if self.earlier else np.unique(own)
 
     def warnings(self) -> list[str]:
         warnings = audit(self.dataset)
+        if self.shots and (short := short_classes(self.dataset, self.shots)):
+            warnings.append(f"These classes have fewer than {self.shots} training images: {some_of(short)}.")
         if not self.items("val"):
             warnings.append("There is no validation split to choose settings or to calibrate on.")
         for split in ("val", "test"):

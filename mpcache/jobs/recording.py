@@ -5,11 +5,15 @@ from typing import NamedTuple
 
 import torch
 
+from mpcache.errors import require_share
+from mpcache.heads import HEADS
 from mpcache.heads.building import build_head, require_task
 from mpcache.heads.head import Head
+from mpcache.jobs.arguments import field_names
 from mpcache.jobs.material import Material
 from mpcache.specs import Json
 from mpcache.training.network import BACKBONE_PREFIX, Network, parameter_count
+from mpcache.training.regimen import Regimen
 from mpcache.training.results import Result
 from mpcache.training.runs import Run
 from mpcache.version import __version__
@@ -22,10 +26,13 @@ class Model(NamedTuple):
     head_options: Json
     tuning: str | None
     tuning_options: Json
+    init_std: float | None = None
 
     def new_head(self, material: Material, seed: int) -> Head:
         require_task(self.head, material.dataset.task)
-        return build_head(self.head, material.shape, len(material.dataset.classes), self.head_options, seed)
+        require_share(init_std=self.init_std or 0)
+        classes = len(material.dataset.classes)
+        return build_head(self.head, material.shape, classes, self.head_options, seed, self.init_std)
 
 
 @dataclass(frozen=True)
@@ -51,7 +58,7 @@ class Trained:
             "seconds": {"train": fitted.seconds, "total": total_seconds},
         }
 
-    def as_run(self, summary: Json) -> Run:
+    def as_run(self, summary: Json, asked: Json) -> Run:
         material, fitted = self.material, self.result.fitted
         head, state, unreached = fitted.model, {}, []
         if isinstance(fitted.model, Network):
@@ -71,7 +78,7 @@ class Trained:
             shift=self.result.rescaling[1],
             training={
                 **summary,
-                "settings": {"source": str(material.path), **self.result.settings},
+                "settings": self._settings(asked),
                 "history": fitted.history,
                 "versions": {"mpcache": __version__, "torch": str(torch.__version__)},
             },
@@ -79,6 +86,19 @@ class Trained:
                 n: v.detach().cpu().contiguous().numpy() for n, v in (head.state_dict() | state).items()
             },
             samples=material.samples,
-            trained_on=material.trained_on(),
+            trained_on=material.trained_on(self.result.settings["refit"]),
             embedded_backbone=material.embedded_backbone,
         )
+
+    def _settings(self, asked: Json) -> Json:
+        """Those that played a part. With the head and the tuning, they are a recipe that repeats the run."""
+        settings = {"source": str(self.material.path), **asked, **self.result.settings}
+        rate, idle = self.result.fitted.choices.get("learning_rate"), []
+        settings["lr"] = settings["lr"] or [rate]
+        if rate is None:
+            idle += field_names(Regimen)
+        if self.mode == "live" or not HEADS[self.model.head].reads_tokens:
+            idle.append("train_tokens")
+        if settings["optimiser"] not in (None, "adamw"):
+            idle.append("betas")
+        return {name: value for name, value in settings.items() if name not in idle}

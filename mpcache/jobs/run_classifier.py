@@ -28,16 +28,25 @@ class RunClassifier:
         return restore_features(self._run).to(self._device)
 
     def from_pixels(self, pixels: np.ndarray) -> np.ndarray:
-        with torch.no_grad(), computing_in(self._precision, self._device):
-            features = self._model(torch.from_numpy(pixels).to(self._device))
-        return self._logits(*features)
+        return self._logits(*self._features(pixels))
 
     def from_features(self, summary: np.ndarray, tokens: np.ndarray | None) -> np.ndarray:
         return self._logits(
             torch.from_numpy(summary), torch.empty(0) if tokens is None else torch.from_numpy(tokens)
         )
 
+    def _features(self, pixels: np.ndarray) -> Features:
+        with torch.no_grad(), computing_in(self._precision, self._device):
+            return self._model(torch.from_numpy(pixels).to(self._device))
+
     def _logits(self, summary: torch.Tensor, tokens: torch.Tensor) -> np.ndarray:
         features = Features(*(values.to(self._device, torch.float32) for values in (summary, tokens)))
         with torch.no_grad(), computing_in("fp32", self._device):
             return self._head(features).cpu().numpy()
+
+
+class RunEmbedder(RunClassifier):
+    """Gives summaries in place of logits."""
+
+    def from_pixels(self, pixels: np.ndarray) -> np.ndarray:
+        return self._features(pixels).summary.cpu().numpy().copy()  # a view would keep all the tokens

@@ -1,19 +1,20 @@
 """Where models are fitted and then scored. The test split is opened only when all is chosen."""
 
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from mpcache.data.dataset import Item
 from mpcache.errors import MpcacheError
 from mpcache.heads.head import Head
-from mpcache.heads.objectives import OBJECTIVES, Regression
+from mpcache.heads.objectives import OBJECTIVES, Objective, Regression
 from mpcache.jobs.material import Material
+from mpcache.progress import log
 from mpcache.specs import REGRESSION, Json, to_json
 from mpcache.training.cached_split import CachedSplit
 from mpcache.training.fitting import Fitted, Fitter
 from mpcache.training.frozen_heads import FrozenHeads
-from mpcache.training.recipe import Recipe
+from mpcache.training.regimen import Regimen
 from mpcache.training.results import Result, score
 from mpcache.training.splits import Split
 from mpcache.training.unfinished import Unfinished
@@ -25,10 +26,11 @@ Key = TypeVar("Key", bound=Hashable)
 class Workshop:
     material: Material
     open_split: Callable[[list[Item]], Split]
-    recipe: Recipe
+    regimen: Regimen
     seed: int
     precision: str
     balance: bool
+    refit: bool = False
     unfinished: Unfinished | None = None
     more_settings: Json = field(default_factory=dict)
     with_test: bool = True
@@ -36,9 +38,10 @@ class Workshop:
     def __post_init__(self) -> None:
         if self.balance and self.material.dataset.task == REGRESSION:
             raise MpcacheError(f"--balance is for classes, and {self.material.path} has regression targets.")
-        if len(self.recipe.learning_rates or ()) > 1 and not self.material.items("val"):
+        if self.regimen.candidates > 1 and not self.material.items("val"):
             raise MpcacheError(
-                f"{self.material.path} has no validation split to choose a rate on. Give one --lr."
+                f"{self.material.path} has no validation split to choose a rate on. "
+                "Give one --lr and one --weight-decay."
             )
 
     def fit_and_score(self, fit: Callable[[Fitter], Mapping[Key, Fitted]]) -> dict[Key, Result]:
@@ -47,16 +50,7 @@ class Workshop:
         objective = OBJECTIVES[task](training.targets, len(names), self.balance)
         if (earlier := self.material.earlier) and isinstance(objective, Regression):
             objective.adopt_units(earlier.scale, earlier.shift)
-        fitter = Fitter(
-            task=task,
-            training=training,
-            validation=self._split("val"),
-            objective=objective,
-            recipe=self.recipe,
-            seed=self.seed,
-            precision=self.precision,
-            unfinished=self.unfinished,
-        )
+        fitter = self._fitter(training, self._split("val"), objective)
         settings = self.settings | {
             "device": str(training.device),
             "ranks": training.ranks.count,
@@ -64,7 +58,9 @@ class Workshop:
         }
         fitted = fit(fitter)
         validation_targets = fitter.validation.targets if fitter.validation else None
-        del training, fitter  # their memory on the device is the test split's now
+        del training, fitter  # their memory on the device is the next split's now
+        if self.refit and validation_targets is not None:
+            fitted = {key: self._refitted(fit, key, first, objective) for key, first in fitted.items()}
         test = self._split("test") if self.with_test else None
         results = score(task, list(fitted.values()), objective, validation_targets, test, settings)
         return dict(zip(fitted, results, strict=True))
@@ -82,9 +78,31 @@ class Workshop:
             "seed": self.seed,
             "precision": self.precision,
             "balance": self.balance,
-            **to_json(self.recipe),
+            "refit": self.refit,
+            **to_json(self.regimen),
             **self.more_settings,
         }
+
+    def _fitter(self, training: Split, validation: Split | None, objective: Objective) -> Fitter:
+        return Fitter(
+            task=self.material.dataset.task,
+            training=training,
+            validation=validation,
+            objective=objective,
+            regimen=self.regimen,
+            seed=self.seed,
+            precision=self.precision,
+            unfinished=self.unfinished,
+        )
+
+    def _refitted(
+        self, fit: Callable[[Fitter], Mapping[Key, Fitted]], key: Key, first: Fitted, objective: Objective
+    ) -> Fitted:
+        """It keeps the first model's validation outputs: its own would be those of training images."""
+        log.info("Refitting on the training and validation images, with the same choices.")
+        both = self.open_split(self.material.items("train") + self.material.items("val"))
+        again = fit(replace(self._fitter(both, None, objective), chosen=first.choices))[key]
+        return replace(first, model=again.model, history=again.history, seconds=first.seconds + again.seconds)
 
     def _split(self, name: str) -> Split | None:
         items = self.material.items(name)

@@ -1,9 +1,12 @@
 """The table of results as text, for the terminal and the page alike."""
 
+from itertools import starmap
+
 from mpcache.figures import HEADLINES, TITLES, figure_text
 from mpcache.specs import Json
 
 SKEW = 0.08  # between top-1 and balanced accuracy, past which the former alone would mislead
+SPACES = {"cosine": "Cosine", "poincare": "Poincaré ball"}
 
 
 def model_name(result: Json) -> str:
@@ -46,6 +49,36 @@ def table_cells(results: Json) -> list[list[str]]:
         ("parameters", [f"{row['trainable_parameters']:,}" for row in rows]),
         ("seconds", [f"{row['seconds']:.1f}" for row in rows]),
     ]
-    return [
-        list(line) for line in zip(*([title, *cells] for title, cells in columns if any(cells)), strict=True)
+    return _filled(columns)
+
+
+def series_cells(results: Json) -> list[list[str]]:
+    """A line for each task or number of shots, and then one for each group of tasks."""
+    rows, groups = results["results"], results["groups"]
+
+    def figure(row: Json, split: str, metric: str) -> str:
+        spread = f" ± {figure_text(metric, row['spread'][split][metric])}" if row.get("spread") else ""
+        return figure_text(metric, row["metrics"][split][metric]) + spread
+
+    means = [f"Mean of {group['tasks']} of the {group['of']} {name} tasks" for name, group in groups.items()]
+    columns = [
+        ("task", [row["dataset"] or "" for row in rows] + means),
+        ("shots", [str(row["shots"] or "") for row in rows] + [""] * len(groups)),
+        ("seeds", [str(len(row["seeds"])) for row in rows] + [""] * len(groups)),
     ]
+    for split, figures in results["metrics"].items():
+        metric = next(name for name in HEADLINES.values() if name in figures)
+        cells = [figure(row, split, metric) for row in (*rows, *groups.values())]
+        columns.append((f"{split} {TITLES[metric]}", cells))
+    return _filled(columns)
+
+
+def recall_cells(results: Json) -> list[list[str]]:
+    titles = [name.replace("recall_at_", "Recall@") for name in results["metrics"]["cosine"]]
+    lines = ([SPACES[space], *starmap(figure_text, row.items())] for space, row in results["metrics"].items())
+    return [["distance", *titles], *lines]
+
+
+def _filled(columns: list[tuple[str, list[str]]]) -> list[list[str]]:
+    kept = ([title, *cells] for title, cells in columns if any(cells))
+    return [list(line) for line in zip(*kept, strict=True)]

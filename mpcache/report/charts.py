@@ -112,6 +112,19 @@ def validation_curve(axes: Any, history: list[Json], metric: str) -> None:
 
 
 @chart
+def against_shots(axes: Any, rows: list[Json]) -> None:
+    split, shots = list(rows[0]["metrics"])[-1], [row["shots"] for row in rows]
+    axes.plot(shots, [row["metrics"][split]["top1"] for row in rows], color=BLUE)
+    for row in rows:
+        figures = [trial["metrics"][split]["top1"] for trial in row["seeds"]]
+        axes.plot([row["shots"]] * len(figures), figures, ".", color=BLUE, alpha=0.6)
+    axes.set(xscale="log", xlabel="training images of each class", ylabel=f"{split} top-1")
+    axes.set_xticks(shots, map(str, shots))
+    axes.minorticks_off()
+    _name_values(axes.yaxis, "top1")
+
+
+@chart
 def reliability(axes: Any, scored: Scored) -> None:
     axes.plot([0, 1], [0, 1], color=GREY, linewidth=1)
     for (stage, bins), colour in zip(scored.reliability().items(), (ORANGE, BLUE), strict=True):
@@ -136,6 +149,13 @@ def predicted_against_true(axes: Any, scored: Scored, column: int) -> None:
     axes.set(xlabel="true", ylabel="predicted")
     axes.locator_params(nbins=5)
     axes.ticklabel_format(scilimits=(-2, 4))
+
+
+@chart
+def points(axes: Any, places: np.ndarray, colours: np.ndarray) -> None:
+    axes.set_position((0.02, 0.02, 0.96, 0.96))
+    axes.scatter(*places.T, 12, colours, linewidths=0)
+    axes.set_axis_off()
 
 
 @chart

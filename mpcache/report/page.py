@@ -7,7 +7,7 @@ import jinja2
 
 from mpcache.figures import HEADLINES, TITLES, figure_text, printable
 from mpcache.report import charts
-from mpcache.report.cells import model_name, table_cells
+from mpcache.report.cells import model_name, series_cells, table_cells
 from mpcache.report.diagnosis import by_class, confused_pairs, worst_mistakes
 from mpcache.report.standings import Contender
 from mpcache.report.thumbnails import thumbnail
@@ -46,6 +46,18 @@ def page(results: Json, contenders: Sequence[Contender], chosen: Contender, prun
         validation_chart=charts.validation_curve(history, metric) if has_curve else None,
         pruning=pruning and pruning | {"chart": charts.pruning_mask(pruning["mask"])},
         detail=_detail(chosen, chosen.split) if chosen.split else None,
+    )
+    return html.encode()
+
+
+def series_page(results: Json) -> bytes:
+    rows = results["results"]
+    has_curve = len(rows) > 1 and rows[0]["shots"] != rows[-1]["shots"] and results["metrics"]
+    html = TEMPLATES.get_template("series.html").render(
+        name=model_name(results),
+        warnings=results["warnings"],
+        table=series_cells(results),
+        curve=charts.against_shots(rows) if has_curve else None,
     )
     return html.encode()
 

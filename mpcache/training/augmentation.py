@@ -17,7 +17,7 @@ from mpcache.data import geometry
 from mpcache.data.loader import Augment
 from mpcache.features import Batch
 from mpcache.specs import Preprocessing
-from mpcache.training.recipe import Augmentation
+from mpcache.training.regimen import Augmentation
 
 RANDAUGMENT = "rand-m9-mstd0.5-inc1"
 TRANSLATION = 0.45  # of the side, at most

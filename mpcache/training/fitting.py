@@ -3,6 +3,7 @@
 import time
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import product
 from typing import Any, Self, TypeVar
 
 from torch import Tensor, nn
@@ -10,14 +11,14 @@ from torch import Tensor, nn
 from mpcache.errors import DivergedError
 from mpcache.figures import HEADLINES
 from mpcache.heads.head import SolvedHead
-from mpcache.heads.mp import MomentProbe
+from mpcache.heads.mp import MomentProbe, takes_mix
 from mpcache.heads.objectives import Objective
 from mpcache.progress import log
-from mpcache.specs import Json
+from mpcache.specs import REGRESSION, Json
 from mpcache.training.loop import Loop, Trainee
 from mpcache.training.metrics import metrics_of
 from mpcache.training.network import clone
-from mpcache.training.recipe import Recipe
+from mpcache.training.regimen import Regimen
 from mpcache.training.scoring import outputs_of, served_outcomes
 from mpcache.training.splits import Split
 from mpcache.training.unfinished import Unfinished
@@ -42,14 +43,15 @@ class Fitter:
     training: Split
     validation: Split | None
     objective: Objective
-    recipe: Recipe
+    regimen: Regimen
     seed: int
     precision: str
     unfinished: Unfinished | None = None
+    chosen: Json = field(default_factory=dict)  # by an earlier search, and now taken as given
 
     @property
     def images_in_a_pass(self) -> int:
-        return self.recipe.images_in_a_pass(self.training.ranks.count)
+        return self.regimen.images_in_a_pass(self.training.ranks.count)
 
     def with_seed(self, seed: int) -> Self:
         return replace(self, seed=seed)
@@ -57,35 +59,45 @@ class Fitter:
     def announce(self, what: str) -> None:
         log.info(
             "Training %s on %s images for %d epoch%s, on %s in %s.",
-            *(what, f"{len(self.training):,}", self.recipe.epochs, "s" * (self.recipe.epochs != 1)),
+            *(what, f"{len(self.training):,}", self.regimen.all_epochs, "s" * (self.regimen.all_epochs != 1)),
             *(self.training.device, self.precision),
         )
 
     def solve(self, head: SolvedHead) -> Fitted:
         started = time.perf_counter()
-        choices = head.to(self.training.device).eval().solve(self.training, self.validation, self.objective)
+        head.to(self.training.device).eval()
+        choices = head.solve(self.training, self.validation, self.objective, self.chosen)
         outputs = outputs_of([head], self.validation)[0] if self.validation else None
         seconds = time.perf_counter() - started
         return Fitted(model=head, seconds=seconds, validation_outputs=outputs, choices=choices)
 
     def train(
-        self, models: Mapping[Key, Any], linear: Fitted | None = None, stage: str = "training"
+        self, models: Mapping[Key, Any], linear: Fitted | None = None, stage: str | None = None
     ) -> dict[Key, Fitted]:
-        """Train a copy of each model for each rate, and keep the best. `linear` is mixed into MP heads."""
+        """Train a copy of each model for each rate and decay, and keep the best.
+
+        `linear` is mixed into MP heads.
+        """
+        rates, decays = self.regimen.lr, self.regimen.weight_decay
+        if self.chosen:
+            rates, decays = (self.chosen["learning_rate"],), (self.chosen["weight_decay"],)
         candidates = {
             key: [
-                Trainee(clone(model.to(self.training.device)), rate)
-                for rate in self.recipe.learning_rates or (model.learning_rate,)
+                Trainee(clone(model.to(self.training.device)), rate, decay)
+                for rate in rates or (model.learning_rate,)
+                for decay in decays
             ]
             for key, model in models.items()
         }
         Loop(
             source=self.training,
             objective=self.objective,
-            recipe=self.recipe,
+            regimen=self.regimen,
             seed=self.seed,
             precision=self.precision,
-            stage=self.unfinished.stage(stage) if self.unfinished else None,
+            stage=self.unfinished.stage(stage or ("refit" if self.chosen else "training"))
+            if self.unfinished
+            else None,
             watch=self._watch if self.validation and self.training.is_live else None,
         ).train([trainee for trainees in candidates.values() for trainee in trainees])
         return {key: self._best(trainees, linear) for key, trainees in candidates.items()}
@@ -104,36 +116,44 @@ class Fitter:
         return {f"val_{HEADLINES[self.task]}": self.validation_figure(outputs)}
 
     def _best(self, trainees: list[Trainee], linear: Fitted | None) -> Fitted:
-        seconds, alive = sum(trainee.seconds for trainee in trainees), self._survivors(trainees)
-        best, outputs, choices = alive[0], None, {}
+        started, alive = time.perf_counter(), self._survivors(trainees)
+        linear = linear if takes_mix(alive[0].model) else None
+        best, share, outputs = alive[0], self.chosen.get("linear_share", 0.0), None
         if self.validation:
-            started, targets = time.perf_counter(), self.validation.targets
-            candidates = outputs_of([trainee.model for trainee in alive], self.validation)
-            linear = linear if isinstance(best.model, MomentProbe) else None
-
-            def mixed(index: int, share: float) -> Tensor:
-                if linear is None or linear.validation_outputs is None:
-                    return candidates[index]
-                return candidates[index].lerp(linear.validation_outputs, share)
-
-            finite = [index for index, values in enumerate(candidates) if values.isfinite().all()]
-            if not finite:
-                raise DivergedError("The trained model's outputs are not finite. Use a lower --lr.")
-            pairs = [(index, share) for index in finite for share in (LINEAR_SHARES if linear else (0.0,))]
-            index, share = min(pairs, key=lambda pair: self.objective.tempered(mixed(*pair), targets).loss)
-            best, outputs = alive[index], mixed(index, share)
-            if linear and isinstance(best.model, MomentProbe):
-                best.model.mix_in(linear.model.classifier, share)
-                choices = linear.choices | {"linear_share": share}
-                seconds += linear.seconds
-            seconds += time.perf_counter() - started
+            best, share, outputs = self._choose(alive, linear.validation_outputs if linear else None)
+        seconds = sum(trainee.seconds for trainee in trainees) + time.perf_counter() - started
+        choices = {"learning_rate": best.learning_rate, "weight_decay": best.weight_decay}
+        if linear and isinstance(best.model, MomentProbe):
+            best.model.mix_in(linear.model.classifier, share)
+            choices = linear.choices | {"linear_share": share} | choices
+            seconds += linear.seconds
         return Fitted(
             model=best.model,
             seconds=seconds,
             validation_outputs=outputs,
-            choices=choices | {"learning_rate": best.learning_rate},
+            choices=choices,
             history=best.history,
         )
+
+    def _choose(self, trainees: list[Trainee], of_linear: Tensor | None) -> tuple[Trainee, float, Tensor]:
+        """The best trainee, the linear probe's share in it, and their outputs on validation."""
+        assert self.validation
+        targets, outputs = self.validation.targets, outputs_of([t.model for t in trainees], self.validation)
+        finite = [index for index, values in enumerate(outputs) if values.isfinite().all()]
+        if not finite:
+            raise DivergedError("The trained model's outputs are not finite. Use a lower --lr.")
+
+        def mixed(index: int, share: float) -> Tensor:
+            return outputs[index] if of_linear is None else outputs[index].lerp(of_linear, share)
+
+        def badness(pair: tuple[int, float]) -> tuple[float, ...]:
+            if self.regimen.choose_by == "loss":
+                return (self.objective.tempered(mixed(*pair), targets).loss,)
+            sign = 1 if self.task == REGRESSION else -1
+            return sign * self.validation_figure(mixed(*pair)), trainees[pair[0]].learning_rate
+
+        index, share = min(product(finite, (0.0,) if of_linear is None else LINEAR_SHARES), key=badness)
+        return trainees[index], share, mixed(index, share)
 
     def _survivors(self, trainees: list[Trainee]) -> list[Trainee]:
         if all(trainee.diverged_in for trainee in trainees):

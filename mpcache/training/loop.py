@@ -15,7 +15,7 @@ from mpcache.heads.objectives import Objective
 from mpcache.progress import log, progress
 from mpcache.specs import Json
 from mpcache.training.network import trainable
-from mpcache.training.recipe import Recipe
+from mpcache.training.regimen import Regimen
 from mpcache.training.splits import Split
 from mpcache.training.step import GraphedStep, Step
 from mpcache.training.stopwatch import Stopwatch
@@ -28,6 +28,7 @@ LIVE_STEPS_BETWEEN_CHECKS = 20  # a live epoch can take hours, too long to spend
 class Trainee:
     model: nn.Module
     learning_rate: float
+    weight_decay: float
     history: list[Json] = field(default_factory=list)  # one entry for each epoch
     seconds: float = 0.0  # its own steps, and all of the reading that it shared
     diverged_in: int | None = None  # the epoch
@@ -37,7 +38,7 @@ class Trainee:
 class Loop:
     source: Split
     objective: Objective
-    recipe: Recipe
+    regimen: Regimen
     seed: int
     precision: str
     stage: Stage | None = None  # where each epoch is saved, and found again after a kill
@@ -46,18 +47,20 @@ class Loop:
     def train(self, trainees: list[Trainee]) -> None:
         """Train the models in place. One that diverges is marked, and left behind."""
         keep_freed_memory()
-        source, recipe, ranks = self.source, self.recipe, self.source.ranks
+        source, regimen, ranks = self.source, self.regimen, self.source.ranks
         is_graphed = source.device.type == "cuda" and ranks.count == 1 and not source.is_live
         kind = GraphedStep if is_graphed else Step
-        steps = [kind(trainee.model, self.objective, recipe, self.precision, ranks) for trainee in trainees]
+        steps = [
+            kind(t.model, self.objective, regimen, t.weight_decay, self.precision, ranks) for t in trainees
+        ]
         state = {
             f"{n}/{name}": values for n, step in enumerate(steps) for name, values in step.state().items()
         }
         random = np.random.default_rng(self.seed)
         first = self._resume(trainees, state, random)
-        images = (recipe.epochs - first) * self._batches * recipe.batch_size
+        images = (regimen.all_epochs - first) * self._batches * regimen.batch_size
         with _repeatable(source.device), progress("Training", images) as advance:
-            for epoch in range(first, recipe.epochs):
+            for epoch in range(first, regimen.all_epochs):
                 running = [pair for pair in zip(trainees, steps, strict=True) if not pair[0].diverged_in]
                 if not running:
                     break
@@ -72,13 +75,13 @@ class Loop:
 
     @property
     def _batches(self) -> int:
-        return math.ceil(len(self.source) / self.recipe.batch_size)
+        return math.ceil(len(self.source) / self.regimen.batch_size)
 
     def _resume(self, trainees: list[Trainee], state: dict[str, Tensor], random: np.random.Generator) -> int:
         facts = self.stage.load_into(state) if self.stage else None
         if facts is None:
             return 0
-        log.info("Resuming after epoch %d of %d.", facts["epochs"], self.recipe.epochs)
+        log.info("Resuming after epoch %d of %d.", facts["epochs"], self.regimen.all_epochs)
         random.bit_generator.state = facts["random"]
         for trainee, kept in zip(trainees, facts["trainees"], strict=True):
             vars(trainee).update(kept)
@@ -91,19 +94,19 @@ class Loop:
         random: np.random.Generator,
         advance: Callable[[int], None],
     ) -> None:
-        source, recipe, started = self.source, self.recipe, time.perf_counter()
+        source, regimen, started = self.source, self.regimen, time.perf_counter()
         _seed_dropout(source.device, [self.seed, epoch, source.ranks.rank])
         stopwatches = [Stopwatch(source.device) for _ in running]
         for trainee, _ in running:
             trainee.model.train()
-        for index, batch in enumerate(source.shuffled(recipe.batch_size, recipe.train_tokens, random)):
-            factor = recipe.rate_factor(epoch * self._batches + index, recipe.epochs * self._batches)
+        for index, batch in enumerate(source.shuffled(regimen.batch_size, regimen.train_tokens, random)):
+            place = (epoch, index, self._batches)
             for (trainee, step), stopwatch in zip(running, stopwatches, strict=True):
-                step.optimiser.backbone_rate.fill_(trainee.learning_rate * factor)
-                step.optimiser.head_rate.fill_((recipe.head_rate or trainee.learning_rate) * factor)
+                step.optimiser.backbone_rate.fill_(regimen.rate(trainee.learning_rate, *place))
+                step.optimiser.head_rate.fill_(regimen.rate(regimen.head_lr or trainee.learning_rate, *place))
                 with stopwatch.running():
                     step(batch)
-            advance(recipe.batch_size)
+            advance(regimen.batch_size)
             is_checked = source.is_live and index % LIVE_STEPS_BETWEEN_CHECKS == 1
             if is_checked and not any(math.isfinite(self._mean_loss(step)) for _, step in running):
                 break
@@ -127,7 +130,7 @@ class Loop:
         trainee.history.append({"epoch": number, "loss": loss, **watched})
         if self.source.is_live:
             figures = "".join(f", {name} {value:.4g}" for name, value in watched.items())
-            log.info("Epoch %d of %d: loss %.4g%s.", number, self.recipe.epochs, loss, figures)
+            log.info("Epoch %d of %d: loss %.4g%s.", number, self.regimen.all_epochs, loss, figures)
 
     def _mean_loss(self, step: Step) -> float:
         return float(np.mean(self.source.ranks.gather(step.summed_loss.item()))) / self._batches

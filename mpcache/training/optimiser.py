@@ -1,26 +1,32 @@
-"""AdamW, with loss scaling and an average of the weights. Nothing here waits for the device."""
+"""AdamW, SGD or LARS, with loss scaling and an average of the weights. Nothing waits for the device."""
 
 import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
+from torch.optim.sgd import sgd
 
+from mpcache.specs import Json
 from mpcache.training.network import BACKBONE_PREFIX
-from mpcache.training.recipe import Recipe
+from mpcache.training.regimen import Regimen
 
+MOMENTUM, LARS_TRUST = 0.9, 0.001
 FIRST_LOSS_SCALE = 2.0**12
 LOSS_SCALE_GROWTH = 2 ** (1 / 2000)  # each good step; an overflow halves the scale and skips the step
 
 
 class Optimiser:
-    """Uses the functional AdamW: the first optimiser object imports the compiler, which takes seconds."""
+    """Uses the functional forms: the first optimiser object imports the compiler, which takes seconds."""
 
-    def __init__(self, parameters: dict[str, Tensor], recipe: Recipe, scales_loss: bool) -> None:
-        self.parameters, self.recipe = parameters, recipe
+    def __init__(
+        self, parameters: dict[str, Tensor], regimen: Regimen, decay: float, scales_loss: bool
+    ) -> None:
+        self.parameters, self.regimen, self.decay = parameters, regimen, decay
+        self._is_adamw = regimen.optimiser in (None, "adamw")
         self.device = next(iter(parameters.values())).device
         self.means = {name: torch.zeros_like(values) for name, values in parameters.items()}
-        self.variances = {name: torch.zeros_like(values) for name, values in parameters.items()}
+        self.variances = {name: torch.zeros_like(v) for name, v in parameters.items() if self._is_adamw}
         self.counts = {name: torch.zeros((), device=self.device) for name in parameters}
-        self.averages = {name: values.detach().clone() for name, values in parameters.items() if recipe.ema}
+        self.averages = {name: values.detach().clone() for name, values in parameters.items() if regimen.ema}
         self.loss_scale = torch.full((), FIRST_LOSS_SCALE, device=self.device) if scales_loss else None
         # Tensors, so that a CUDA graph sees them change.
         self.backbone_rate, self.head_rate = (torch.zeros((), device=self.device) for _ in range(2))
@@ -39,34 +45,45 @@ class Optimiser:
         overflowed = None
         if self.loss_scale is not None:
             overflowed = 1 - torch.nn.utils.get_total_norm(gradients.values()).isfinite().float()
-        for (in_backbone, decays), names in self._groups.items():
+        for (in_backbone, are_matrices), names in self._groups.items():
             rate = self.backbone_rate if in_backbone else self.head_rate
-            tables = (self.parameters, gradients, self.means, self.variances, self.counts)
-            parameters, of_group, means, variances, counts = ([table[n] for n in names] for table in tables)
-            adamw(
-                parameters,
-                of_group,
-                means,
-                variances,
-                [],
-                counts,
-                fused=True,
-                capturable=self.device.type == "cuda",
-                grad_scale=self.loss_scale,
-                found_inf=overflowed,
-                amsgrad=False,
-                maximize=False,
-                lr=rate if self.device.type == "cuda" else rate.item(),
-                beta1=self.recipe.betas[0],
-                beta2=self.recipe.betas[1],
-                eps=1e-8,
-                weight_decay=self.recipe.weight_decay if decays else 0.0,
-            )
+            shared: Json = {
+                "lr": rate if self.device.type == "cuda" else rate.item(),
+                "weight_decay": self.decay if are_matrices else 0.0,
+                "grad_scale": self.loss_scale,
+                "found_inf": overflowed,
+                "fused": True,
+                "maximize": False,
+            }
+            tables = (self.parameters, gradients, self.means, self.counts)
+            parameters, of_group, means, counts = ([table[n] for n in names] for table in tables)
+            if self._is_adamw:
+                adamw(
+                    parameters,
+                    of_group,
+                    means,
+                    [self.variances[name] for name in names],
+                    [],
+                    counts,
+                    capturable=self.device.type == "cuda",
+                    amsgrad=False,
+                    beta1=self.regimen.betas[0],
+                    beta2=self.regimen.betas[1],
+                    eps=1e-8,
+                    **shared,
+                )
+                continue
+            if self.regimen.optimiser == "lars" and are_matrices:
+                of_group = list(map(self._lars_direction, parameters, of_group))
+                shared |= {"weight_decay": 0.0, "grad_scale": None}
+            sgd(parameters, of_group, [*means], momentum=MOMENTUM, dampening=0.0, nesterov=False, **shared)
+            for count in counts:
+                count += 1
         if self.loss_scale is not None and overflowed is not None:
             self.loss_scale.mul_(torch.where(overflowed > 0, 0.5, LOSS_SCALE_GROWTH))
         if self.averages:  # a short memory at first, or a short run would keep its initial weights
             count = next(iter(self.counts.values()))
-            share = 1 - ((1 + count) / (10 + count)).clamp_max(self.recipe.ema)
+            share = 1 - ((1 + count) / (10 + count)).clamp_max(self.regimen.ema)
             for name, average in self.averages.items():
                 average.lerp_(self.parameters[name], share)
         for parameter in self.parameters.values():
@@ -76,3 +93,10 @@ class Optimiser:
     def adopt_averages(self) -> None:
         for name, average in self.averages.items():
             self.parameters[name].copy_(average)
+
+    def _lars_direction(self, weights: Tensor, gradient: Tensor) -> Tensor:
+        direction = (
+            gradient if self.loss_scale is None else gradient / self.loss_scale
+        ) + self.decay * weights
+        size, length = weights.norm(), direction.norm()
+        return direction * torch.where((size > 0) & (length > 0), LARS_TRUST * size / length, 1.0)

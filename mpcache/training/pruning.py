@@ -70,9 +70,7 @@ class PruningSearch:
         started, headline = time.perf_counter(), f"val_{HEADLINES[fitter.task]}"
         masks = self._masks(fitter, first.model)
         seconds = first.seconds + time.perf_counter() - started
-        fitter = replace(
-            fitter, recipe=replace(fitter.recipe, learning_rates=(first.choices["learning_rate"],))
-        )
+        fitter = replace(fitter, chosen=first.choices)
 
         def figure(fitted: Fitted) -> float | None:
             outputs = fitted.validation_outputs
@@ -81,10 +79,8 @@ class PruningSearch:
         tried, leader = [], None
         for (tokens, segments), mask in masks.items():
             log.info("Retraining without %d tokens, and %d segments of each of the others.", tokens, segments)
-            rewound = clone(self.initial)
-            prompts_of(rewound).prune(mask)
             try:
-                fitted = fitter.train({"": rewound}, stage=f"retraining-{tokens}-{segments}")[""]
+                fitted = fitter.train({"": self._rewound(mask)}, stage=f"retraining-{tokens}-{segments}")[""]
             except DivergedError:
                 if leader is None and (tokens, segments) == list(masks)[-1]:
                     raise
@@ -95,7 +91,7 @@ class PruningSearch:
             tried.append({"tokens": tokens, "segments": segments, "share": share, headline: merit})
             rank = ((merit or 0) * (-1 if fitter.task == REGRESSION else 1), share)  # ties go to more pruning
             if leader is None or rank > leader:
-                leader, best = rank, fitted
+                leader, best, self._best_mask = rank, fitted, mask
         self.report = {
             **_mask_facts(best.model),
             headline: figure(best),
@@ -103,6 +99,15 @@ class PruningSearch:
             "tried": tried,
         }
         return replace(best, seconds=seconds)
+
+    def winner(self) -> Network:
+        """After `run`: the untrained network under the best mask."""
+        return self._rewound(self._best_mask)
+
+    def _rewound(self, mask: Tensor) -> Network:
+        network = clone(self.initial)
+        prompts_of(network).prune(mask)
+        return network
 
     def _masks(self, fitter: Fitter, trained: Network) -> dict[tuple[int, int], Tensor]:
         # Scores are in float32, which takes twice the memory of a 16-bit training.

@@ -11,11 +11,12 @@ import numpy as np
 import safetensors.numpy
 
 from mpcache import files
-from mpcache.errors import MpcacheError
+from mpcache.errors import MpcacheError, some_of
 from mpcache.specs import BackboneSpec, FeatureShape, Json, require_readable_version, to_json
 
 FORMAT_VERSION = 1
 RECORD = "run.json"
+SERIES = "series.json"  # in a folder of runs
 WEIGHTS, BACKBONE, SAMPLES = "weights.safetensors", "backbone.safetensors", "samples.safetensors"
 
 
@@ -71,6 +72,9 @@ class Run:
             what = f"is not a run: it has no {RECORD}" if path.exists() else "does not exist"
             if unfinished_folder(path).is_dir():
                 raise MpcacheError(f"{path} is unfinished. Run the same `mpcache probe` command again.")
+            if (path / SERIES).is_file():
+                runs = sorted(str(record.parent) for record in path.glob(f"*/{RECORD}"))
+                raise MpcacheError(f"{path} is a series. Give one of its runs: {some_of(runs, 3)}.")
             raise MpcacheError(f"{path} {what}. Make a run with `mpcache probe`.")
         try:
             record = json.loads((path / RECORD).read_bytes())

@@ -1,0 +1,77 @@
+"""One source, one seed → one run."""
+
+import hashlib
+import json
+import time
+from pathlib import Path
+
+from mpcache import files
+from mpcache.cache.formats import is_cache_path
+from mpcache.devices import resolve_device, resolve_precision
+from mpcache.jobs.arguments import Arguments
+from mpcache.jobs.backbone_arguments import FIXED_BY_EXTRACT
+from mpcache.jobs.following import setting_types
+from mpcache.jobs.material import Material
+from mpcache.jobs.recording import Model, Trained
+from mpcache.jobs.setup import Setup
+from mpcache.progress import log
+from mpcache.ranks import Ranks
+from mpcache.report import documents
+from mpcache.report.standings import Trial
+from mpcache.specs import Json
+from mpcache.training.runs import require_room_for_run
+from mpcache.training.unfinished import Unfinished
+
+# A run records the model, the rates and the seed that these came to.
+RESOLVED_AWAY = ("head", "tune", "base_lr", "seeds")
+
+
+def probe_once(arguments: Arguments, model: Model, path: Path, ranks: Ranks, marks: Json) -> Json:
+    """`marks` are added to the run's settings."""
+    started, setup = time.perf_counter(), Setup.of(arguments, ranks)
+    ranks.on_first(lambda: require_room_for_run(path, arguments.get("force"), documents.NAMES))
+    unfinished, source = Unfinished(path, ranks), Path(arguments.get("source"))
+    if arguments.get("cache_dir"):
+        source = _extracted(arguments, ranks)
+    if is_cache_path(source) and not model.tuning:
+        trained = _probe_cache(setup.narrowed(Material.of_cache(source)), model, setup)
+    else:
+        from mpcache.jobs.live_probe import probe_live  # training from a cache needs no timm
+
+        trained = probe_live(arguments, model, setup, unfinished)
+    summary = trained.summary(time.perf_counter() - started)
+    summary["warnings"] = arguments.notices + summary["warnings"]
+    asked = arguments.among(name for name in setting_types() if name not in RESOLVED_AWAY)
+    run = trained.as_run(summary, asked | marks)
+    ranks.on_first(lambda: run.save(path, _report(trained, path, setup.seed)))
+    unfinished.remove()
+    return summary
+
+
+def _extracted(arguments: Arguments, ranks: Ranks) -> Path:
+    """The cache's name tells apart all that `extract` would refuse to mix, so that others are kept."""
+    from mpcache.jobs.extract import extract
+
+    source, options = Path(arguments.get("source")), arguments.among([*FIXED_BY_EXTRACT, "root"])
+    device = resolve_device(arguments.get("device"), ranks.local_rank)
+    options["precision"] = resolve_precision(arguments.get("precision", "auto"), device)
+    mark = hashlib.sha256(json.dumps([str(source.resolve()), options], sort_keys=True).encode()).hexdigest()
+    cache = Path(arguments.get("cache_dir")) / files.named_after(source, f"-{mark[:8]}.zarr")
+    extract(source, cache, **options, **arguments.among(("device", "workers", "strict")))
+    return cache
+
+
+def _probe_cache(material: Material, model: Model, setup: Setup) -> Trained:
+    head = model.new_head(material, setup.seed)
+    workshop = setup.on_cache(material, [head])
+    for warning in material.warnings():
+        log.warning("%s", warning)
+    return Trained(material, model, workshop.fit_head(model.head, head, setup.mix))
+
+
+def _report(trained: Trained, path: Path, seed: int) -> dict[str, bytes]:
+    material, model = trained.material, trained.model
+    contender = material.contender(model.head, model.tuning, [Trial(seed, str(path), trained.result)])
+    row = contender.row()
+    results = documents.results_of([row], row, contender, material.report_warnings())
+    return documents.documents(results, [contender], contender, trained.more.get("pruning"))

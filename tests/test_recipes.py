@@ -1,0 +1,164 @@
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tiny
+from sklearn.linear_model import LogisticRegression
+
+import mpcache
+from mpcache import MpcacheError
+from mpcache.recipes import BUILT_IN
+
+CPU = {"device": "cpu", "precision": "fp32"}
+
+
+def settings(run):
+    return mpcache.info(run)["settings"]
+
+
+@pytest.mark.parametrize(
+    ("name", "wanted"),
+    [
+        ("paper", {"lr": [1e-4], "schedule": "epoch", "centring": "scalar", "mix": False}),
+        ("paper-cub", {"lr": [1e-4], "ema": 0}),
+        ("paper-nabirds", {"lr": [1e-4]}),
+        ("paper-flowers", {"lr": [1e-2]}),
+        ("paper-dogs", {"lr": [2.5e-4], "ema": 0.9998}),
+        ("paper-cars", {"lr": [2e-4]}),
+        ("paper-cifar100", {"lr": [1e-3], "ema": 0.99992}),
+        ("paper-imagenet", {"lr": [1e-4], "cooldown": 0.3333}),
+        ("mae-linear", {"lr": [0.1 * 36 / 256], "optimiser": "lars", "batch_norm": True}),
+    ],
+)
+def test_built_in_recipes_on_a_cache_say_what_cannot_apply(name, wanted, cache, monkeypatch):
+    monkeypatch.setattr("mpcache.jobs.one_run._report", lambda *_: {})
+    result = mpcache.probe(cache, "run", recipe=name, epochs=1, **CPU)
+    assert settings("run").items() >= (wanted | {"epochs": 1}).items()
+    notices = " ".join(result["warnings"])
+    assert "was extracted: backbone" in notices
+    assert "live training: crop, flip" in notices
+    assert mpcache.info("run")["backbone"] == mpcache.info(cache)["backbone"]
+    assert len(BUILT_IN) == 10  # these and vtab
+
+
+def test_flags_override_a_file_which_overrides_what_it_extends(cli, cache):
+    Path("mine").mkdir()
+    Path("mine/base.toml").write_text('extends = "paper"\nwidth = 64\nbalance = true\nseeds = 2\n')
+    text = 'extends = "base.toml"\nBatch-Size = 9\nbase_lr = 0.1\n'
+    text += '[when."knn, mp"]\nepochs = 2\n[when.lora]\nepochs = 7'
+    Path("mine/top.toml").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    cli("probe", cache, "-o", "run", "--recipe", "mine/top.toml", "--no-balance", "--seed", 4, "--groups", 2)
+    wanted = {"epochs": 2, "lr": [0.1 * 9 / 256], "width": 64, "groups": 2, "balance": False, "seed": 4}
+    assert settings("run").items() >= wanted.items()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("epoch = 3", "Did you mean epochs"),
+        ('epochs = "3"', "takes a whole number"),
+        ('flip = "false"', "takes true or false"),
+        ("lr = [true]", "takes a number or a list"),
+        ("force = true", "cannot set"),
+        ("epochs: 3", "is not TOML"),
+        ('extends = "r.toml"', "extends itself"),
+        ('extends = "papers"', "is no recipe"),
+        ("[when.mp2]\nepochs = 3", "no head, no tuning"),
+        ('[when.mp]\nhead = "knn"', "belong above"),
+        ("batch-size = 3\nbatch_size = 4", "two spellings"),
+        ("lr = 0.1\nbase_lr = 0.1", "Give one of them"),
+    ],
+)
+def test_a_faulty_recipe_is_refused(text, message, cache):
+    Path("r.toml").write_text(text)
+    with pytest.raises(MpcacheError, match=message):
+        mpcache.probe(cache, "run", recipe="r.toml")
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"recipe": "paper", "epochs": 2, "seed": 3, "shots": 5, "width": 32, "lr": [0.01, 0.1]},
+        {"head": "ridge", "refit": True},
+        {"recipe": "mae-linear", "epochs": 2, "batch_size": 12, **tiny.OPTIONS},
+        {"recipe": "paper", "head": "mp+", "epochs": 1, "rank": 2, **tiny.OPTIONS},
+    ],
+)
+def test_a_run_is_a_recipe_that_repeats_it(options, cache, images):
+    source = images if "backbone" in options else cache
+    first = mpcache.probe(source, "first", **CPU | options)
+    again = mpcache.probe(source, "again", recipe="first", device="cpu", workers=0)
+    assert tiny.same_weights("first", "again")
+    assert (again["metrics"], again["warnings"]) == (first["metrics"], [])
+    assert mpcache.evaluate("again", images)["metrics"]["test"] == first["metrics"]["test"]
+
+
+def test_a_row_of_a_comparison_repeats_too(cache):
+    mpcache.compare(cache, "rows", heads="gap", seeds=2, epochs=2, **CPU)
+    mpcache.probe(cache, "again", recipe="rows/gap-seed1", device="cpu")
+    assert tiny.same_weights("rows/gap-seed1", "again")
+
+
+def test_another_backbone_does_not_inherit_a_recipes_weights(images):
+    Path("r.toml").write_text('backbone = "test_vit"\nweights = "none"')
+    with pytest.raises(MpcacheError, match="no published weights"):
+        mpcache.extract(images, "c.h5", recipe="r.toml", backbone="as_mlp_tiny")
+
+
+@pytest.mark.parametrize("head", ["linear", "knn", "ridge", "mp"])
+def test_a_refit_keeps_every_choice_and_never_reads_test_labels(head, digits, shuffled_digits):
+    options = {"head": head, **CPU} | ({"epochs": 2, "lr": [1e-3, 1e-2], "width": 32} if head == "mp" else {})
+    searched = mpcache.probe(digits, "searched", **options)
+    refitted = mpcache.probe(digits, "refitted", refit=True, **options)
+    mpcache.probe(shuffled_digits, "shuffled", refit=True, **options)
+    assert (refitted["choices"], refitted["metrics"]["val"]) == (
+        searched["choices"],
+        searched["metrics"]["val"],
+    )
+    assert tiny.same_weights("refitted", "shuffled")
+    assert not tiny.same_weights("refitted", "searched")
+    if head == "linear":
+        both = map(np.concatenate, zip(*(tiny.examples(digits, s) for s in ("train", "val")), strict=True))
+        oracle = LogisticRegression(C=1 / searched["choices"]["penalty"], solver="newton-cg", tol=1e-6)
+        assert (
+            tiny.relative_error(tiny.weights("refitted")["classifier.weight"], oracle.fit(*both).coef_) < 0.05
+        )
+
+
+def test_a_refit_equals_training_on_both_splits_with_the_chosen_settings(images):
+    merged = shutil.copytree(images, Path("merged"))
+    rows = [
+        (p.relative_to(merged), p.parent.name)
+        for s in ("train", "val")
+        for p in sorted(merged.glob(f"{s}/*/*"))
+    ]
+    Path("merged/both.csv").write_text("path,label\n" + "".join(f"{p},{label}\n" for p, label in rows))
+    options = {"recipe": "vtab", "head": "linear", "tune": "e2vpt", "seed": 0, "epochs": 2, "batch_size": 12}
+    grid = {"base_lr": [5, 0.5], "weight_decay": [0.01, 0]}
+    chosen = mpcache.probe(merged, "refitted", **grid, **options, **tiny.OPTIONS)["choices"]
+    one = {"lr": chosen["learning_rate"], "weight_decay": chosen["weight_decay"], "val_fraction": 0}
+    mpcache.probe("merged/both.csv", "direct", **one, **options, **tiny.OPTIONS)
+    assert tiny.same_weights("refitted", "direct")
+    assert settings("refitted").items() >= {"optimiser": "sgd", "crop": "none", "flip": False}.items()
+    preprocessing = mpcache.info("direct")["backbone"]["preprocessing"]
+    assert (preprocessing["resize_mode"], preprocessing["resize"]) == ("squash", 64)
+
+
+def test_ties_in_accuracy_go_to_the_lower_rate(cache):
+    options = {"head": "linear", "optimiser": "adamw", "epochs": 10, "lr": [0.3, 0.1, 0.2], **CPU}
+    by_accuracy = mpcache.probe(cache, "run", choose_by="accuracy", **options)
+    assert (by_accuracy["metrics"]["val"]["top1"], by_accuracy["choices"]["learning_rate"]) == (1, 0.1)
+
+
+def test_a_refit_keeps_the_pruning_mask_and_resumes(images):
+    options = {"head": "linear", "tune": "vpt-deep", "epochs": 1, "prune_tokens": 0.5, "refit": True}
+    result = mpcache.probe(images, "whole", **options, **tiny.OPTIONS)
+    [mask] = [values for name, values in tiny.weights("whole").items() if name.endswith("mask")]
+    assert mask.tolist() == result["pruning"]["mask"]
+    for _ in ("training", "scores", "retraining", "refit"):
+        with tiny.stopped_after_a_save():
+            mpcache.probe(images, "stopped", **options, **tiny.OPTIONS)
+    mpcache.probe(images, "stopped", **options, **tiny.OPTIONS)
+    assert tiny.same_weights("whole", "stopped")

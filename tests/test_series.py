@@ -1,0 +1,66 @@
+import json
+import statistics
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tiny
+
+import mpcache
+from mpcache import MpcacheError
+from mpcache.training.runs import Run
+
+
+def task(root, wrong):
+    """Of its six test images, `wrong` have another colour's label."""
+    colours, seeds = list(tiny.COLOURS), iter(range(100))
+    for name, count in {"train800": 12, "val200": 6, "test": 6}.items():
+        lines = []
+        for n in range(count):
+            tiny.save(tiny.picture(next(seeds), colours[n % 3]), root / "images" / f"{name}{n}.png")
+            lines.append(f"images/{name}{n}.png {(n + (name == 'test' and n < wrong)) % 3}\n")
+        (root / f"{name}.txt").write_text("".join(lines))
+
+
+def test_a_folder_of_tasks_gives_group_means_and_resumes(cli):
+    for name, wrong in {"dtd": 0, "svhn": 3, "eurosat": 2, "mine": 6}.items():
+        task(Path("tasks", name), wrong)
+    command = ["probe", "tasks", "-o", "out", "--recipe", "vtab", "--head", "knn", "--seed", 0, *tiny.FLAGS]
+    result = cli(*command, "--json")
+    means = {name: (one["metrics"]["test"]["top1"], one["tasks"]) for name, one in result["groups"].items()}
+    assert means == {"natural": (0.75, 2), "specialized": (pytest.approx(4 / 6), 1)}
+    assert (result["mode"], len(Run.load(Path("out/dtd-seed0")).trained_on)) == ("cached", 18)
+
+    kept = tiny.contents(Path("out/dtd-seed0"))
+    task(Path("tasks/svhn"), 0)
+    assert "svhn-seed0 was made with other settings or files" in cli(*command, status=1).stderr
+    assert "Mean of 2 of the 7 natural tasks" in cli(*command, "--force").stdout
+    assert (
+        json.loads(Path("out/series.json").read_text())["groups"]["natural"]["metrics"]["test"]["top1"] == 1
+    )
+    assert tiny.contents(Path("out/dtd-seed0")) == kept
+    assert "Give one of its runs: out/dtd-seed0" in cli("export-onnx", "out", status=1).stderr
+
+
+def test_shots_are_nested_draws_with_a_mean_and_a_spread(digits):
+    result = mpcache.probe(digits, "out", head="knn", shots=[4, 1])
+    images = {(k, s): Run.load(Path(f"out/{k}shot-seed{s}")).trained_on for k in (1, 4) for s in range(3)}
+    assert all(len(drawn) == 10 * k for (k, _), drawn in images.items())
+    assert np.isin(images[1, 0], images[4, 0]).all()
+    assert not np.isin(images[1, 1], images[4, 0]).all()
+    assert np.bincount(tiny.weights("out/4shot-seed0")["labels"]).tolist() == [4] * 10
+    for row in result["results"]:
+        figures = [mpcache.evaluate(one["run"], digits)["metrics"]["test"]["top1"] for one in row["seeds"]]
+        assert row["metrics"]["test"]["top1"] == pytest.approx(statistics.mean(figures))
+        assert row["spread"]["test"]["top1"] == pytest.approx(statistics.stdev(figures))
+    assert result["metrics"] == result["results"][1]["metrics"]
+
+
+def test_too_few_images_for_the_shots_are_named(cache):
+    [warning] = mpcache.probe(cache, "run", head="knn", shots=13)["warnings"]
+    assert "fewer than 13 training images: blue, green, red" in warning
+
+
+def test_a_series_does_not_move_into_another_folder(cache, flat_images):
+    with pytest.raises(MpcacheError, match="is no series"):
+        mpcache.probe(cache, flat_images, seeds=2, force=True)

@@ -29,7 +29,7 @@ def command(as_json: bool, **arguments: Any) -> None:
     \b
     Examples:
       mpcache recall photos.zarr
-      mpcache recall photos/ --run photos-mp+
+      mpcache recall photos.zarr --run photos-mp+
     """
     show(mpcache.recall(**arguments), as_json, describe)
 

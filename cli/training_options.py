@@ -23,8 +23,13 @@ head = section(
     ),
     click.option("--groups", type=int, help="Into which mp and mhc3 split that width.  [default: 4]"),
     click.option("--layers", type=int, help="Of mlp.  [default: 3]"),
-    switch("--with-summary", "Give gap, gcp, bcnn or isqrt-cov a second classifier, on the summary."),
-    switch("--triangle", "Let gcp, bcnn or isqrt-cov read only the upper triangle of its matrix."),
+    switch(
+        "--with-summary/--no-with-summary",
+        "Give gap, gcp, bcnn or isqrt-cov a second classifier, on the summary.",
+    ),
+    switch(
+        "--triangle/--no-triangle", "Let gcp, bcnn or isqrt-cov read only the upper triangle of its matrix."
+    ),
     switch("--batch-norm/--no-batch-norm", "Standardise the summary before the classifier of linear or mp."),
     click.option("--init-std", type=float, metavar="X", help="Draw linear layers with this deviation."),
     switch("--mix/--no-mix", "Mix a linear probe into mp as validation advises.  [default: mix]"),
@@ -53,7 +58,7 @@ tuning = section(
         metavar="A|B|C|D",
         help="How they enter the attention.  [default: D]",
     ),
-    switch("--kv-separate", "Values get other prompts than keys."),
+    switch("--kv-separate/--no-kv-separate", "Values get other prompts than keys."),
     click.option("--kv-place", type=click.Choice(["before", "after"]), help="[default: before]"),
     click.option("--kv-init", type=click.Choice(["he", "normal"]), help="[default: he]"),
     click.option(
@@ -69,7 +74,7 @@ tuning = section(
         help="The same, within each prompt that is left.",
     ),
     click.option("--head-lr", type=float, metavar="X", help="The head's own rate.  [default: --lr if given]"),
-    switch("--grad-checkpointing", "Recompute activations, to save memory."),
+    switch("--grad-checkpointing/--no-grad-checkpointing", "Recompute activations, to save memory."),
 )
 
 schedule = together(

@@ -9,6 +9,7 @@ from mpcache.errors import MpcacheError
 DEFAULT_BACKBONE = "facebook/dinov2-small"
 
 CLASSIFICATION, MULTILABEL, REGRESSION = TASKS = ("classification", "multilabel", "regression")
+RUN_RECORD = "run.json"
 RESIZE_MODES = ("shortest", "longest", "squash")
 
 Json = dict[str, Any]

@@ -162,3 +162,31 @@ def test_a_refit_keeps_the_pruning_mask_and_resumes(images):
             mpcache.probe(images, "stopped", **options, **tiny.OPTIONS)
     mpcache.probe(images, "stopped", **options, **tiny.OPTIONS)
     assert tiny.same_weights("whole", "stopped")
+
+
+def test_a_stopped_refit_is_not_resumed_under_another_mask(images):
+    options = {"head": "linear", "tune": "vpt-deep", "epochs": 1, "refit": True, **tiny.OPTIONS}
+    for _ in ("training", "scores", "retraining", "refit"):
+        with tiny.stopped_after_a_save():
+            mpcache.probe(images, "run", prune_tokens=0.5, **options)
+    mpcache.probe(images, "run", **options)
+    assert all(values.all() for name, values in tiny.weights("run").items() if name.endswith("mask"))
+
+
+def test_a_refit_of_ridge_keeps_its_width_and_eval_knows_what_it_has_seen(cli, cache, images, monkeypatch):
+    monkeypatch.setattr("mpcache.heads.ridge.HELD_IMAGES", 40)
+    monkeypatch.setattr("mpcache.heads.ridge.WIDTH_FOR_MANY", 4)
+    mpcache.probe(cache, "run", head="ridge", refit=True)
+    assert tiny.weights("run")["axes"].shape[1] > 4
+    for source in (cache, images):
+        warnings = cli("eval", "run", source).stderr
+        assert "trained on 12 of the 12 val images" in warnings
+        assert "test images" not in warnings
+
+
+def test_a_folder_for_caches_counts_as_a_cache(images, run):
+    Path("r.toml").write_text("epochs = 1\n[when.cached]\ntrain_tokens = 5")
+    mpcache.probe(images, "run", recipe="r.toml", cache_dir="caches", head="gap", **tiny.OPTIONS)
+    assert settings("run")["train_tokens"] == 5
+    with pytest.raises(MpcacheError, match="--backbone test_vit"):
+        mpcache.extract(images, recipe=run)

@@ -1,4 +1,5 @@
 import json
+import shutil
 import statistics
 from pathlib import Path
 
@@ -34,7 +35,8 @@ def test_a_folder_of_tasks_gives_group_means_and_resumes(cli):
     kept = tiny.contents(Path("out/dtd-seed0"))
     task(Path("tasks/svhn"), 0)
     assert "svhn-seed0 was made with other settings or files" in cli(*command, status=1).stderr
-    assert "Mean of 2 of the 7 natural tasks" in cli(*command, "--force").stdout
+    shutil.rmtree("out/svhn-seed0")
+    assert "Mean of 2 of the 7 natural tasks" in cli(*command).stdout
     assert (
         json.loads(Path("out/series.json").read_text())["groups"]["natural"]["metrics"]["test"]["top1"] == 1
     )
@@ -64,3 +66,20 @@ def test_too_few_images_for_the_shots_are_named(cache):
 def test_a_series_does_not_move_into_another_folder(cache, flat_images):
     with pytest.raises(MpcacheError, match="is no series"):
         mpcache.probe(cache, flat_images, seeds=2, force=True)
+
+
+def test_a_series_is_replaced_only_with_force_and_a_refused_one_leaves_nothing(cache):
+    with pytest.raises(MpcacheError, match="multiple of --groups"):
+        mpcache.probe(cache, "out", seeds=2, width=30)
+    assert not Path("out").exists()
+    first = mpcache.probe(cache, "out", head="knn", seeds=2)
+    with pytest.raises(MpcacheError, match="other runs: seed0, seed1"):
+        mpcache.probe(cache, "out", head="knn", shots=[1, 2])
+    assert mpcache.probe(cache, "out", head="knn", seeds=2, force=True)["results"] != first["results"]
+
+
+def test_without_a_test_split_every_draw_is_scored_on_the_whole_validation_split(flat_images):
+    mpcache.extract(flat_images, "c.h5", val_fraction=0.5, **tiny.OPTIONS)
+    mpcache.probe("c.h5", "run", head="knn", shots=1)
+    assert "3 train, 3 val, 15 test images" in Path("run/report.html").read_text()
+    assert mpcache.evaluate("run", "c.h5")["splits"] == {"val": 15}

@@ -34,6 +34,8 @@ def test_imagenet_a_keeps_only_its_own_classes_logits(imagenet_run):
 
     assert top1("imagenet-a") == ("imagenet-a", 3)
     assert top1("imagenet-a", restrict="none") == (None, 1)
+    mpcache.extract("imagenet-a", "a.h5", val_fraction=0.4, **tiny.OPTIONS)
+    assert mpcache.evaluate(imagenet_run, "a.h5")["splits"] == {"test": 3}
     Path("imagenet-a").rename("other")
     assert top1("other") == (None, 1)
     assert top1("other", restrict="source") == ("source", 3)

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from mpcache.data.targets import Targets, names_in
 from mpcache.specs import CLASSIFICATION, REGRESSION
 
@@ -63,6 +65,11 @@ class Dataset:
     def split_sizes(self) -> dict[str, int]:
         sizes = Counter(item.split for item in self.items)
         return {split: sizes[split] for split in SPLITS if sizes[split]}
+
+
+def fingerprints(contents: Iterable[bytes]) -> np.ndarray:
+    """How a run remembers its training images."""
+    return np.frombuffer(b"".join(content[:8] for content in contents), "<u8")
 
 
 def sorted_labels(labels: Iterable[str]) -> list[str]:

@@ -7,6 +7,7 @@ import xxhash
 
 from mpcache.data.dataset import Dataset, Item
 from mpcache.errors import MpcacheError
+from mpcache.progress import log
 from mpcache.specs import CLASSIFICATION
 
 
@@ -17,13 +18,21 @@ def few_shots(dataset: Dataset, shots: int, seed: int) -> Dataset:
     """
     if dataset.task != CLASSIFICATION:
         raise MpcacheError(f"--shots counts the images of a class, and these are {dataset.task} targets.")
-    taken: Counter[tuple[str, str]] = Counter()
-    kept: set[Item] = set()
+    ranked: dict[tuple[str, str], list[Item]] = {}
     for item in sorted(dataset.items, key=lambda item: xxhash.xxh3_64_intdigest(item.content, seed)):
-        taken[item.split, item.label] += 1
-        if item.split == "test" or taken[item.split, item.label] <= shots:
-            kept.add(item)
-    return replace(dataset, items=[item for item in dataset.items if item in kept])
+        ranked.setdefault((item.split, item.label), []).append(item)
+    has_test = "test" in dataset.split_sizes
+    splits: dict[Item, str] = {}
+    if not has_test:
+        log.info("The whole validation split serves as the test split; choices use further training images.")
+    for (split, _), items in ranked.items():
+        if split == "test" or (split == "val" and not has_test):
+            splits |= dict.fromkeys(items, "test")
+        else:
+            splits |= dict.fromkeys(items[:shots], split)
+        if split == "train" and not has_test:
+            splits |= dict.fromkeys(items[shots : 2 * shots], "val")
+    return replace(dataset, items=[i._replace(split=splits[i]) for i in dataset.items if i in splits])
 
 
 def short_classes(dataset: Dataset, shots: int) -> list[str]:

@@ -50,7 +50,10 @@ class RidgeProbe(SolvedHead):
     @torch.no_grad()
     def solve(self, train: Examples, validation: Examples | None, objective: Objective, chosen: Json) -> Json:
         device, stride = self.axes.device, math.ceil(len(train) / HELD_IMAGES)
-        self._allocate(self._wanted_width or (WIDTH if stride == 1 else WIDTH_FOR_MANY))
+        width = self._wanted_width or (WIDTH if stride == 1 else WIDTH_FOR_MANY)
+        if chosen:  # keeping the search's width may mean holding the validation images too
+            width, stride = self.options["width"], math.ceil(len(train) / (2 * HELD_IMAGES))
+        self._allocate(width)
         self.to(device)
         inputs, moment_count = self.classifier.in_features, len(self.moment_mean)
         if stride > 1 and inputs > MAX_PRIMAL_INPUTS:

@@ -3,12 +3,13 @@
 from pathlib import Path
 
 from mpcache.cache.formats import is_cache_path
-from mpcache.errors import MpcacheError, require_choice, require_known_options
+from mpcache.errors import require_choice, require_known_options
 from mpcache.heads import HEADS
 from mpcache.heads.building import option_names
 from mpcache.heads.head import SolvedHead
 from mpcache.jobs.arguments import Arguments, field_names
 from mpcache.jobs.backbone_arguments import FIXED_BY_EXTRACT
+from mpcache.jobs.following import head_and_tuning
 from mpcache.jobs.recording import Model
 from mpcache.progress import log
 from mpcache.training.regimen import Augmentation, Overrides
@@ -23,12 +24,8 @@ NEED_TUNING = (*TUNING_OPTIONS, "prune_tokens", "prune_segments", "init", "head_
 
 def settle(arguments: Arguments) -> Model:
     """The model that is asked for. Afterwards, `arguments` holds only what applies to it."""
-    head, tuning = arguments.get("head", "mp"), arguments.get("tune")
-    require_choice("head", head, [*HEADS, "mp+"])
-    if head == "mp+":
-        if tuning not in (None, "psrp"):
-            raise MpcacheError(f"--head mp+ means --head mp --tune psrp. Use --head mp with --tune {tuning}.")
-        head, tuning = "mp", "psrp"
+    require_choice("head", arguments.get("head", "mp"), [*HEADS, "mp+"])
+    head, tuning = head_and_tuning(arguments.among(("head", "tune")))
     _settle_options(arguments, f"--head {head}", HEAD_OPTIONS, option_names(head))
     if tuning:
         from mpcache.tuning import TUNINGS  # training from a cache needs no timm

@@ -22,6 +22,7 @@ class Classifier(Protocol):
     accelerated: bool
     takes_features: bool
     reads_tokens: bool
+    trained_on: np.ndarray
 
     def from_pixels(self, pixels: np.ndarray) -> np.ndarray:
         """uint8 [batch, height, width, 3] → logits."""

@@ -20,7 +20,8 @@ from mpcache.errors import MpcacheError, require_choice, some_of
 from mpcache.files import StrPath
 from mpcache.jobs.arguments import Arguments
 from mpcache.jobs.classifiers import Classifier, classify_files, open_classifier
-from mpcache.jobs.shifts import corruption_errors, restriction
+from mpcache.jobs.held_out import dataset_of, leak_warnings, with_splits
+from mpcache.jobs.shifts import SUBSETS, corruption_errors, restriction
 from mpcache.progress import log
 from mpcache.specs import CLASSIFICATION, MULTILABEL, REGRESSION, Json, differences
 from mpcache.training.metrics import metrics_of, outcomes_of
@@ -52,14 +53,17 @@ def evaluate(
     classifier = open_classifier(Path(model), device, precision)
     task = classifier.task
     cache = Cache(Path(source)) if is_cache_path(Path(source)) else None
-    if cache:
-        dataset = replace(cache.catalog.dataset, skipped=[], root=Path(root or cache.catalog.dataset.root))
-    else:
-        dataset = _labelled_like(classifier, arguments.source()).read()
+    dataset = (
+        dataset_of(cache, arguments.get("root"))
+        if cache
+        else _labelled_like(classifier, arguments.source()).read()
+    )
     if dataset.task != task:
         raise MpcacheError(f"{source} has {dataset.task} targets, and {model} is a {task} model.")
-    items = _chosen_items(dataset, split, source)
     restricted_to, kept = restriction(restrict, dataset, classifier.classes)
+    if restricted_to in SUBSETS:  # all are test images, whatever `extract` has carved
+        dataset.items = [item._replace(split="test") for item in dataset.items]
+    items = _chosen_items(dataset, split, source)
     if task == REGRESSION:
         targets = _matched_values(dataset, items, classifier.classes, source)
     else:
@@ -79,15 +83,18 @@ def evaluate(
         parts.append(outcomes_of(task, outputs[:, kept], targets[positions]))
     refuse_skipped(dataset.root, skipped, strict=strict, any_left=bool(seen))
     report_skipped(skipped)
+    items = [items[position] for position in seen]
+    for warning in leak_warnings(dataset.root, items, classifier.trained_on):
+        log.warning("%s", warning)
 
-    outcomes, targets, splits = np.concatenate(parts), targets[seen], np.array([items[i].split for i in seen])
+    outcomes, targets, splits = np.concatenate(parts), targets[seen], np.array([item.split for item in items])
     masks = {name: mask for name in SPLITS if (mask := splits == name).any()}
     is_wrong = outcomes["place"] > 0 if task == CLASSIFICATION else None
     return {
         "metrics": {name: metrics_of(task, outcomes[mask], targets[mask]) for name, mask in masks.items()},
         "splits": {name: int(mask.sum()) for name, mask in masks.items()},
         "restricted_to": restricted_to,
-        **corruption_errors([items[i] for i in seen], is_wrong),
+        **corruption_errors(items, is_wrong),
         "skipped": [skip._asdict() for skip in skipped],
     }
 
@@ -106,7 +113,7 @@ def _labelled_like(classifier: Classifier, source: Source) -> Source:
 def _chosen_items(dataset: Dataset, split: str | None, source: StrPath) -> list[Item]:
     if not dataset.items[0].split:
         log.info("%s has no splits, so all its images count as test, even any that were trained on.", source)
-    items = [item if item.split else item._replace(split="test") for item in dataset.items]
+    items = with_splits(dataset.items)
     if split is None:
         return [item for item in items if item.split != "train"] or items
     require_choice("split", split, SPLITS)

@@ -41,9 +41,31 @@ def following_recipe(flags: Arguments) -> Arguments:
     for layer in layers:
         _check(layer)
     given = flags.among(setting_types())
-    facts = _facts(_merged([*(layer.settings for layer in layers if not layer.conditions), given]), flags)
-    holding = [layer.settings for layer in layers if not layer.conditions or layer.conditions & facts]
-    return flags.above(_merged([*holding, given]))
+    is_cache = is_cache_path(Path(flags.get("source")))
+
+    def where(facts: set[str]) -> Json:
+        return _merged(
+            [*(one.settings for one in layers if not one.conditions or one.conditions & facts), given]
+        )
+
+    head, tuning = head_and_tuning(where(set()))
+    facts = {head, tuning, "tuned"} if tuning else {head, "cached" if is_cache else "frozen"}
+    settings = where(facts | {"cached"} if not tuning and "cache_dir" in where(facts) else facts)
+    if layers[0].cached_backbone and not is_cache and "backbone" not in settings:
+        raise MpcacheError(
+            f"{layers[0].origin} was trained on a cache, and does not say how to extract one. Give a cache, "
+            f"or --backbone {layers[0].cached_backbone} with any other options that it had."
+        )
+    return flags.above(settings)
+
+
+def head_and_tuning(settings: Json) -> tuple[str, str | None]:
+    head, tuning = settings.get("head", "mp"), settings.get("tune")
+    if head != "mp+":
+        return head, tuning
+    if tuning not in (None, "psrp"):
+        raise MpcacheError(f"--head mp+ means --head mp --tune psrp. Use --head mp with --tune {tuning}.")
+    return "mp", "psrp"
 
 
 def _merged(layers: list[Json]) -> Json:
@@ -56,15 +78,6 @@ def _merged(layers: list[Json]) -> Json:
             displaced.add("tune")
         merged = {name: value for name, value in merged.items() if name not in displaced} | settings
     return merged
-
-
-def _facts(settings: Json, flags: Arguments) -> set[str]:
-    head, tuning = settings.get("head", "mp"), settings.get("tune")
-    if head == "mp+":
-        head, tuning = "mp", "psrp"
-    if tuning:
-        return {head, tuning, "tuned"}
-    return {head, "cached" if is_cache_path(Path(flags.get("source"))) else "frozen"}
 
 
 def _check(layer: Layer) -> None:

@@ -134,7 +134,7 @@ def _tune(live: LiveTraining, plan: Plan, head: Head) -> Trained:
         def fit(fitter: Fitter) -> dict[str, Fitted]:
             fitter.announce(f"{model.head} with {model.tuning}")
             if fitter.chosen:
-                return fitter.train({"": search.winner() if search else network})
+                return {"": search.refit(fitter)} if search else fitter.train({"": network})
             fitted = fitter.train({"": network})[""]
             return {"": search.run(fitter, fitted) if search else fitted}
 

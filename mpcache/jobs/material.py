@@ -9,7 +9,7 @@ import numpy as np
 
 from mpcache.cache.reader import Cache
 from mpcache.data.audit import audit
-from mpcache.data.dataset import Dataset, Item
+from mpcache.data.dataset import Dataset, Item, fingerprints
 from mpcache.data.few_shot import short_classes
 from mpcache.errors import MpcacheError, some_of
 from mpcache.report.standings import Contender, Trial
@@ -105,4 +105,4 @@ class Material:
 
 
 def _fingerprints(items: list[Item]) -> np.ndarray:
-    return np.frombuffer(b"".join(item.content[:8] for item in items), "<u8")
+    return fingerprints(item.content for item in items)

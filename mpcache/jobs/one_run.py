@@ -1,24 +1,23 @@
 """One source, one seed → one run."""
 
-import hashlib
-import json
 import time
 from pathlib import Path
 
 from mpcache import files
 from mpcache.cache.formats import is_cache_path
-from mpcache.devices import resolve_device, resolve_precision
+from mpcache.devices import resolve_precision
 from mpcache.jobs.arguments import Arguments
 from mpcache.jobs.backbone_arguments import FIXED_BY_EXTRACT
 from mpcache.jobs.following import setting_types
 from mpcache.jobs.material import Material
 from mpcache.jobs.recording import Model, Trained
 from mpcache.jobs.setup import Setup
+from mpcache.jobs.stamps import stamp, weights_stamp
 from mpcache.progress import log
 from mpcache.ranks import Ranks
 from mpcache.report import documents
 from mpcache.report.standings import Trial
-from mpcache.specs import Json
+from mpcache.specs import DEFAULT_BACKBONE, Json
 from mpcache.training.runs import require_room_for_run
 from mpcache.training.unfinished import Unfinished
 
@@ -31,8 +30,11 @@ def probe_once(arguments: Arguments, model: Model, path: Path, ranks: Ranks, mar
     started, setup = time.perf_counter(), Setup.of(arguments, ranks)
     ranks.on_first(lambda: require_room_for_run(path, arguments.get("force"), documents.NAMES))
     unfinished, source = Unfinished(path, ranks), Path(arguments.get("source"))
-    if arguments.get("cache_dir"):
-        source = _extracted(arguments, ranks)
+    if not is_cache_path(source):
+        marks = marks | {"backbone": arguments.get("backbone", DEFAULT_BACKBONE)}
+    if arguments.get("cache_dir"):  # the head may train in another precision than the one that made its cache
+        marks = marks | {"precision": resolve_precision(setup.precision, setup.device)}
+        source = _extracted(arguments, marks["precision"])
     if is_cache_path(source) and not model.tuning:
         trained = _probe_cache(setup.narrowed(Material.of_cache(source)), model, setup)
     else:
@@ -42,20 +44,20 @@ def probe_once(arguments: Arguments, model: Model, path: Path, ranks: Ranks, mar
     summary = trained.summary(time.perf_counter() - started)
     summary["warnings"] = arguments.notices + summary["warnings"]
     asked = arguments.among(name for name in setting_types() if name not in RESOLVED_AWAY)
-    run = trained.as_run(summary, asked | marks)
+    run = trained.as_run(summary, asked)
+    run.training["settings"] |= marks
     ranks.on_first(lambda: run.save(path, _report(trained, path, setup.seed)))
     unfinished.remove()
     return summary
 
 
-def _extracted(arguments: Arguments, ranks: Ranks) -> Path:
+def _extracted(arguments: Arguments, precision: str) -> Path:
     """The cache's name tells apart all that `extract` would refuse to mix, so that others are kept."""
     from mpcache.jobs.extract import extract
 
     source, options = Path(arguments.get("source")), arguments.among([*FIXED_BY_EXTRACT, "root"])
-    device = resolve_device(arguments.get("device"), ranks.local_rank)
-    options["precision"] = resolve_precision(arguments.get("precision", "auto"), device)
-    mark = hashlib.sha256(json.dumps([str(source.resolve()), options], sort_keys=True).encode()).hexdigest()
+    options["precision"] = precision
+    mark = stamp(str(source.resolve()), options, weights_stamp(arguments))
     cache = Path(arguments.get("cache_dir")) / files.named_after(source, f"-{mark[:8]}.zarr")
     extract(source, cache, **options, **arguments.among(("device", "workers", "strict")))
     return cache

@@ -12,6 +12,7 @@ class OnnxClassifier:
         if precision != "fp32":
             raise MpcacheError(f"--precision is for runs; that of {path} was fixed when it was exported.")
         self._path, self._model = path, OnnxModel(path, device)
+        self.trained_on = np.empty(0, np.uint64)  # the file does not say
         self.task = self._model.metadata.task
         self.classes = self._model.metadata.classes
         self.backbone = self._model.metadata.backbone

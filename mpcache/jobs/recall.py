@@ -1,6 +1,5 @@
 """How well summaries find images of their own class."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +18,7 @@ from mpcache.errors import MpcacheError, require_choice, require_seed
 from mpcache.files import StrPath
 from mpcache.jobs.arguments import Arguments
 from mpcache.jobs.classifiers import classify_files
+from mpcache.jobs.held_out import dataset_of, leak_warnings, with_splits
 from mpcache.jobs.run_classifier import RunEmbedder
 from mpcache.progress import log
 from mpcache.report.embeddings import embeddings_page
@@ -59,19 +59,20 @@ def recall(
     cache = Cache(source) if is_cache_path(source) else None
     if not (cache or run):
         raise MpcacheError(f"{source} is no cache. Run `mpcache extract` on it, or give a run with --run.")
-    dataset = cache.catalog.dataset if cache else arguments.source().read()
-    if cache:
-        dataset = replace(dataset, skipped=[], root=Path(root or dataset.root))
+    dataset = dataset_of(cache, arguments.get("root")) if cache else arguments.source().read()
     if dataset.task != CLASSIFICATION:
         raise MpcacheError(f"Recall needs one class for each image, and {source} has {dataset.task} targets.")
-    items = [item if item.split else item._replace(split="test") for item in dataset.items]
+    items = with_splits(dataset.items)
     split = split or ("test" if any(item.split == "test" for item in items) else "val")
     require_choice("split", split, ("val", "test"))
     if sum(item.split == split for item in items) < 2:
         raise MpcacheError(f"{source} has under two {split} images, so there is nothing to search.")
     items = [item for item in items if item.split in ("train", split)]
+    warnings = audit(dataset) if cache else []
     if run:
-        items, values = _embedded(RunEmbedder(Path(run), device, "fp32"), dataset, items, strict)
+        embedder = RunEmbedder(Path(run), device, "fp32")
+        items, values = _embedded(embedder, dataset, items, strict)
+        warnings += leak_warnings(dataset.root, items, embedder.trained_on) if embedder.is_tuned else []
     else:
         assert cache
         values = cache.gather("summary", cache.catalog.rows(items))
@@ -81,7 +82,6 @@ def recall(
     is_train = np.array([item.split == "train" for item in items])
     searched, kinds = summaries[~is_train], labels[~is_train]
     spaces = {"cosine": retrieval.Space(F.normalize(searched), retrieval.cosine_distances)}
-    warnings = audit(dataset) if cache else []
     if to_ball := retrieval.trained_map(summaries[is_train], labels[is_train], seed):
         spaces["poincare"] = retrieval.Space(to_ball(searched), retrieval.poincare_distances)
     else:

@@ -16,7 +16,9 @@ class RunClassifier:
         self._device = resolve_device(device)
         self._precision = resolve_precision(precision, self._device)
         self._head = restore_head(self._run).to(self._device)
-        self.takes_features = not self._run.tuning
+        self.is_tuned = bool(self._run.tuning)
+        self.takes_features = not self.is_tuned
+        self.trained_on = self._run.trained_on
         self.task = self._run.task
         self.classes = self._run.classes
         self.backbone = self._run.backbone

@@ -1,33 +1,31 @@
 """Several runs from one command: over seeds, numbers of shots, or a folder of VTAB-1k tasks."""
 
-import json
-from contextlib import suppress
+import os
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Self
 
-import xxhash
-
 from mpcache import files
-from mpcache.cache.formats import is_cache_path, store_at
-from mpcache.data.formats import UnreadableImageError
-from mpcache.data.image_files import checked_status
+from mpcache.cache.formats import is_cache_path
 from mpcache.data.published import vtab
-from mpcache.errors import MpcacheError, require_at_least, require_between, require_seed
+from mpcache.errors import MpcacheError, require_at_least, require_between, require_seed, some_of
 from mpcache.jobs.arguments import Arguments
 from mpcache.jobs.following import setting_types
 from mpcache.jobs.one_run import probe_once
 from mpcache.jobs.recording import Model
 from mpcache.jobs.setup import MAX_SEEDS
+from mpcache.jobs.stamps import data_stamp, stamp, weights_stamp
 from mpcache.progress import log
 from mpcache.ranks import Ranks
 from mpcache.report import series_report
-from mpcache.specs import Json, to_json
+from mpcache.specs import Json
 from mpcache.training.runs import RECORD, SERIES, Run
+from mpcache.version import __version__
 
 TRIALS_OF_SHOTS = 3
+UNFINISHED = b"{}\n"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,71 +53,69 @@ class Series:
         return not self.tasks and len(self.shots) < 2 and len(self.seeds) < 2
 
     def run(self, arguments: Arguments, model: Model, folder: Path, ranks: Ranks) -> Json:
-        groups = vtab.groups_of([task.name for task in self.tasks])
-        ranks.on_first(lambda: _require_room(folder))
-        source, rows = Path(arguments.get("source")), []
-        for task, shots in product(self.tasks or [source], self.shots or [0]):
-            own = arguments.changed(source=task, shots=shots or None, seeds=None)
-            data, name = ranks.on_first(partial(_data_stamp, own)), task.name if self.tasks else ""
-            prefix = f"{name}-" * bool(name) + f"{shots}shot-" * bool(shots)
-            trials = [
-                _trial(own.changed(seed=seed), model, folder / f"{prefix}seed{seed}", data, ranks)
-                for seed in self.seeds
-            ]
-            rows.append(series_report.row_of(name or None, groups.get(name), shots or None, trials))
+        groups, source = vtab.groups_of([task.name for task in self.tasks]), Path(arguments.get("source"))
+        tasks = {task.name: task for task in self.tasks} or {"": source}
+        lines = list(product(tasks, self.shots or [0]))
+        names = {_run_name(*line, seed) for line in lines for seed in self.seeds}
+        keeps_runs = ranks.on_first(lambda: _claim(folder, names, arguments.get("force")))
+        rows = []
+        try:
+            for task, shots in lines:
+                own = arguments.changed(source=tasks[task], shots=shots or None, seeds=None)
+                data, trials = ranks.on_first(partial(data_stamp, own)), []
+                for seed in self.seeds:
+                    path = folder / _run_name(task, shots, seed)
+                    trials.append(_trial(own.changed(seed=seed), model, path, data, keeps_runs, ranks))
+                rows.append(series_report.row_of(task or None, groups.get(task), shots or None, trials))
+        finally:
+            if ranks.is_first and os.listdir(folder) == [SERIES]:  # refused before its first run
+                files.remove(folder)
         results = {"head": model.head, "tuning": model.tuning, **series_report.results_of(rows)}
         ranks.on_first(lambda: _write(folder, series_report.documents(results)))
         return results
 
 
-def _trial(arguments: Arguments, model: Model, path: Path, data: str, ranks: Ranks) -> Json:
-    """A run that the same settings and files have already made is kept, even with --force."""
-    settings = json.dumps(arguments.among(setting_types()), sort_keys=True)
-    inputs = xxhash.xxh3_64_hexdigest((settings + data).encode())
+def _run_name(task: str, shots: int, seed: int) -> str:
+    return f"{task}-" * bool(task) + f"{shots}shot-" * bool(shots) + f"seed{seed}"
+
+
+def _claim(folder: Path, names: set[str], force: bool) -> bool:
+    """Whether runs that are up to date stay. With --force they do only in a series that was stopped."""
+    if not (folder / SERIES).exists():
+        if folder.is_file() or any(folder.glob("*")):
+            raise MpcacheError(f"{folder} exists, and is no series of runs. Choose another output with -o.")
+        _write(folder, {SERIES: UNFINISHED})
+    others = sorted({record.parent.name for record in folder.glob(f"[!.]*/{RECORD}")} - names)
+    if others and not force:
+        raise MpcacheError(
+            f"{folder} holds a series with other runs: {some_of(others, 3)}. Choose another output with -o, "
+            "or replace its report with --force."
+        )
+    is_redone = force and (folder / SERIES).read_bytes() != UNFINISHED
+    if is_redone:
+        _write(folder, {SERIES: UNFINISHED})
+    return not is_redone
+
+
+def _trial(arguments: Arguments, model: Model, path: Path, data: str, keeps: bool, ranks: Ranks) -> Json:
+    inputs = stamp(arguments.among(setting_types()), data, weights_stamp(arguments), __version__)
 
     def finished() -> Json | None:
-        record = Run.load(path).training if (path / RECORD).exists() else None
+        record = Run.load(path).training if keeps and (path / RECORD).exists() else None
         if record and record["settings"].get("inputs") == inputs:
             log.info("Keeping %s.", path)
             return record
         if record and not arguments.get("force"):
             raise MpcacheError(
-                f"{path} was made with other settings or files. Choose another output with -o, or replace "
-                "such runs with --force."
+                f"{path} was made with other settings or files. Remove it, choose another output with -o, "
+                "or replace the series with --force."
             )
-        if not (path.parent / SERIES).exists():
-            _write(path.parent, {SERIES: b"{}\n"})
         return None
 
     if (summary := ranks.on_first(finished)) is None:
         log.info("Starting %s.", path)
         summary = probe_once(arguments, model, path, ranks, {"inputs": inputs})
     return summary | {"seed": arguments.get("seed"), "run": str(path)}
-
-
-def _data_stamp(arguments: Arguments) -> str:
-    """Changes with any image, label, split or weights file, without reading one."""
-    source, stamp = Path(arguments.get("source")), xxhash.xxh3_64()
-    paths = [Path(arguments.get("weights", "")), Path(arguments.get("init", "")) / RECORD]
-    if is_cache_path(source):
-        catalog = store_at(source).read_catalog()
-        dataset = catalog.dataset
-        stamp.update(json.dumps([to_json(catalog.layout), to_json(catalog.views)]).encode())
-    else:
-        dataset = arguments.source().read()
-        paths += [dataset.root / item.path for item in dataset.items]
-    for item in dataset.items:
-        stamp.update(ascii((item.path, item.label, item.split, item.group, item.content)).encode())
-    for path in paths:
-        with suppress(OSError, UnreadableImageError):
-            status = checked_status(path)
-            stamp.update(ascii((path.name, status.st_size, status.st_mtime_ns)).encode())
-    return stamp.hexdigest()
-
-
-def _require_room(folder: Path) -> None:
-    if folder.exists() and not (folder / SERIES).exists() and (folder.is_file() or any(folder.iterdir())):
-        raise MpcacheError(f"{folder} exists, and is no series of runs. Choose another output with -o.")
 
 
 def _write(folder: Path, contents: dict[str, bytes]) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from mpcache.data.dataset import Item
-from mpcache.errors import MpcacheError
+from mpcache.errors import DivergedError, MpcacheError
 from mpcache.heads.head import Head
 from mpcache.heads.objectives import OBJECTIVES, Objective, Regression
 from mpcache.jobs.material import Material
@@ -101,7 +101,12 @@ class Workshop:
         """It keeps the first model's validation outputs: its own would be those of training images."""
         log.info("Refitting on the training and validation images, with the same choices.")
         both = self.open_split(self.material.items("train") + self.material.items("val"))
-        again = fit(replace(self._fitter(both, None, objective), chosen=first.choices))[key]
+        try:
+            again = fit(replace(self._fitter(both, None, objective), chosen=first.choices))[key]
+        except DivergedError:  # as a plain error, it leaves the saved search in place
+            raise MpcacheError(
+                "The refit diverged. The same command with --no-refit keeps the model of the search."
+            ) from None
         return replace(first, model=again.model, history=again.history, seconds=first.seconds + again.seconds)
 
     def _split(self, name: str) -> Split | None:

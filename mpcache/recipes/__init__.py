@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mpcache.errors import MpcacheError
-from mpcache.specs import Json
+from mpcache.specs import RUN_RECORD, Json
 
 BUILT_IN = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.toml"))}
-RUN_RECORD = "run.json"
 MAX_BYTES, MAX_DEPTH = 1_000_000, 16
 
 
@@ -20,14 +19,14 @@ class Layer(NamedTuple):
     origin: Path
     conditions: frozenset[str]
     settings: Json
+    cached_backbone: str | None = None  # of a run on a cache, which holds none of `extract`'s options
 
 
 def read_recipe(name: str, known: Collection[str], folder: Path = Path(), depth: int = 0) -> Iterator[Layer]:
     """`name` is a built-in recipe, a file or a run. Of a run's settings, only the `known` ones are taken."""
     path = BUILT_IN.get(name, folder / name)
     if (path / RUN_RECORD).is_file():
-        settings = _settings_of_run(path / RUN_RECORD)
-        yield Layer(path, frozenset(), {k: v for k, v in settings.items() if k in known and v is not None})
+        yield _layer_of_run(path, known)
         return
     if not path.is_file():
         raise MpcacheError(f"{path} is no recipe. Give a TOML file, a run, or one of: {', '.join(BUILT_IN)}.")
@@ -65,11 +64,13 @@ def _as_arguments(settings: Json, path: Path) -> Json:
     return named
 
 
-def _settings_of_run(path: Path) -> Json:
+def _layer_of_run(run: Path, known: Collection[str]) -> Layer:
     try:
-        record = json.loads(path.read_bytes())
+        record = json.loads((run / RUN_RECORD).read_bytes())
         head, tuning = record["head"], record["tuning"]
         model = {"head": head["name"], "tune": tuning["name"], **head["options"], **tuning["options"]}
-        return record["settings"] | model
+        settings = {k: v for k, v in (record["settings"] | model).items() if k in known and v is not None}
+        was_given_images = "backbone" in settings
+        return Layer(run, frozenset(), settings, None if was_given_images else record["backbone"]["name"])
     except (KeyError, TypeError, ValueError) as error:
-        raise MpcacheError(f"{path} is damaged ({type(error).__name__}: {error}).") from None
+        raise MpcacheError(f"The run {run} is damaged ({type(error).__name__}: {error}).") from None

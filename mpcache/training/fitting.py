@@ -72,7 +72,7 @@ class Fitter:
         return Fitted(model=head, seconds=seconds, validation_outputs=outputs, choices=choices)
 
     def train(
-        self, models: Mapping[Key, Any], linear: Fitted | None = None, stage: str | None = None
+        self, models: Mapping[Key, Any], linear: Fitted | None = None, stage: str = "training"
     ) -> dict[Key, Fitted]:
         """Train a copy of each model for each rate and decay, and keep the best.
 
@@ -81,6 +81,7 @@ class Fitter:
         rates, decays = self.regimen.lr, self.regimen.weight_decay
         if self.chosen:
             rates, decays = (self.chosen["learning_rate"],), (self.chosen["weight_decay"],)
+            stage += f"-again-{rates[0]}-{decays[0]}"
         candidates = {
             key: [
                 Trainee(clone(model.to(self.training.device)), rate, decay)
@@ -95,9 +96,7 @@ class Fitter:
             regimen=self.regimen,
             seed=self.seed,
             precision=self.precision,
-            stage=self.unfinished.stage(stage or ("refit" if self.chosen else "training"))
-            if self.unfinished
-            else None,
+            stage=self.unfinished.stage(stage) if self.unfinished else None,
             watch=self._watch if self.validation and self.training.is_live else None,
         ).train([trainee for trainees in candidates.values() for trainee in trainees])
         return {key: self._best(trainees, linear) for key, trainees in candidates.items()}

@@ -100,9 +100,10 @@ class PruningSearch:
         }
         return replace(best, seconds=seconds)
 
-    def winner(self) -> Network:
-        """After `run`: the untrained network under the best mask."""
-        return self._rewound(self._best_mask)
+    def refit(self, fitter: Fitter) -> Fitted:
+        """After `run`: train from the start under the best mask."""
+        stage = f"refit-{self.report['tokens']}-{self.report['segments']}"
+        return fitter.train({"": self._rewound(self._best_mask)}, stage=stage)[""]
 
     def _rewound(self, mask: Tensor) -> Network:
         network = clone(self.initial)

@@ -12,10 +12,10 @@ import safetensors.numpy
 
 from mpcache import files
 from mpcache.errors import MpcacheError, some_of
-from mpcache.specs import BackboneSpec, FeatureShape, Json, require_readable_version, to_json
+from mpcache.specs import RUN_RECORD, BackboneSpec, FeatureShape, Json, require_readable_version, to_json
 
 FORMAT_VERSION = 1
-RECORD = "run.json"
+RECORD = RUN_RECORD
 SERIES = "series.json"  # in a folder of runs
 WEIGHTS, BACKBONE, SAMPLES = "weights.safetensors", "backbone.safetensors", "samples.safetensors"
 

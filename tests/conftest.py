@@ -3,6 +3,7 @@ import json
 import logging
 import os
 import shutil
+from functools import cache as cache_results
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
@@ -31,6 +32,21 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@cache_results
+def shared_operator_tables():
+    from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+    return ONNXRegistry, staticmethod(cache_results(ONNXRegistry.from_torchlib))
+
+
+@pytest.fixture
+def shortcuts(monkeypatch):
+    """For files with many runs: no report, and one table of ONNX operators, which torch builds each time."""
+    registry, from_torchlib = shared_operator_tables()
+    monkeypatch.setattr(registry, "from_torchlib", from_torchlib)
+    monkeypatch.setattr("mpcache.jobs.one_run._report", lambda *_: {})
 
 
 @pytest.fixture

@@ -23,6 +23,8 @@ from mpcache.training.network import parameter_count
 from mpcache.training.restoring import restore_head
 from mpcache.training.runs import Run
 
+pytestmark = pytest.mark.usefixtures("shortcuts")
+
 VIT_B = FeatureShape(summary_width=768, tokens=196, token_width=768)
 
 

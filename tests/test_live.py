@@ -22,6 +22,8 @@ from mpcache.training.optimiser import Optimiser
 from mpcache.training.regimen import Augmentation
 from mpcache.training.step import Step
 
+pytestmark = pytest.mark.usefixtures("shortcuts")
+
 SMALL_MP = {"width": 16, "groups": 2, "batch_size": 12}
 LIVE = tiny.tunable("vit") | SMALL_MP | {"head": "mp+", "epochs": 1}
 EXACT = {"device": "cpu", "precision": "fp32"}

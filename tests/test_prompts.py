@@ -11,6 +11,8 @@ from mpcache.tuning.prompts.attention import AttentionPrompting, PromptedAttenti
 from mpcache.tuning.tuned import Tuned, tuning_named
 from mpcache.tuning.tuning import Start
 
+pytestmark = pytest.mark.usefixtures("shortcuts")
+
 VIT = {"embed_dim": 16, "depth": 2, "num_heads": 2}
 SWIN = {"embed_dim": 8, "depths": [2, 2], "num_heads": [2, 2], "window_size": 2}
 BACKBONES = {

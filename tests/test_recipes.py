@@ -10,6 +10,8 @@ import mpcache
 from mpcache import MpcacheError
 from mpcache.recipes import BUILT_IN
 
+pytestmark = pytest.mark.usefixtures("shortcuts")
+
 CPU = {"device": "cpu", "precision": "fp32"}
 
 
@@ -31,8 +33,7 @@ def settings(run):
         ("mae-linear", {"lr": [0.1 * 36 / 256], "optimiser": "lars", "batch_norm": True}),
     ],
 )
-def test_built_in_recipes_on_a_cache_say_what_cannot_apply(name, wanted, cache, monkeypatch):
-    monkeypatch.setattr("mpcache.jobs.one_run._report", lambda *_: {})
+def test_built_in_recipes_on_a_cache_say_what_cannot_apply(name, wanted, cache):
     result = mpcache.probe(cache, "run", recipe=name, epochs=1, **CPU)
     assert settings("run").items() >= (wanted | {"epochs": 1}).items()
     notices = " ".join(result["warnings"])

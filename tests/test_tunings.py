@@ -25,6 +25,8 @@ from mpcache.tuning import TUNINGS
 from mpcache.tuning.tuned import Tuned, tuning_named
 from mpcache.tuning.tuning import Start
 
+pytestmark = pytest.mark.usefixtures("shortcuts")
+
 ANYWHERE = ["bias", "partial", "sidetune", "full"]
 BESIDE_AN_MLP = ["psrp", "ssf", "adaptformer", "adapter", *ANYWHERE]
 SUPPORTED = {

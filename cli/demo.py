@@ -27,7 +27,7 @@ def command(as_json: bool, **arguments: Any) -> None:
 
 
 def describe(result: Json) -> Iterator[str]:
-    for step, module in {"extract": extract, "probe": probe, "export": export_onnx}.items():
+    for step, module in {"extract": extract, "probe": probe, "export_onnx": export_onnx}.items():
         *lines, _own_next_step = module.describe(result[step])
         yield from lines
-    yield next_step("predict", result["export"]["model"], f"{result['images']}/test/7")
+    yield next_step("predict", result["export_onnx"]["model"], f"{result['source']}/test/7")

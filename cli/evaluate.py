@@ -4,6 +4,7 @@ from typing import Any
 import click
 
 import mpcache
+from mpcache.choices import RESTRICTIONS
 from mpcache.cli import options
 from mpcache.cli.output import aligned, metrics_table, show
 from mpcache.figures import figure_text
@@ -16,7 +17,7 @@ from mpcache.specs import Json
 @click.option("--split", type=click.Choice(["train", "val", "test"]), help="[default: val and test]")
 @click.option(
     "--restrict",
-    type=click.Choice(["auto", "imagenet-a", "imagenet-r", "source", "none"]),
+    type=click.Choice(RESTRICTIONS),
     default="auto",
     help="Let the model choose only among these classes.  [default: ImageNet-A's or -R's, on those sets]",
 )
@@ -40,8 +41,9 @@ def command(as_json: bool, **arguments: Any) -> None:
 
 def describe(result: Json) -> Iterator[str]:
     yield from metrics_table(result["metrics"])
+    yield f"Scored {' and '.join(f'{count:,} {split}' for split, count in result['splits'].items())} images."
     if corruptions := result["corruptions"]:
         errors = [[name, figure_text("top1", one["error"])] for name, one in corruptions.items()]
         yield from aligned([["corruption", "error"], *errors])
     if result["mce"] is not None:
-        yield f"mCE: {result['mce']:.1f}"
+        yield f"mCE: {result['mce']:.1%}"

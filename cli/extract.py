@@ -4,6 +4,7 @@ from typing import Any
 import click
 
 import mpcache
+from mpcache.choices import STORAGE_TYPES
 from mpcache.cli import options
 from mpcache.cli.launch import spread_over_gpus
 from mpcache.cli.output import next_step, show
@@ -22,7 +23,7 @@ from mpcache.specs import Json
 @click.option("--seed", type=int, help="For the carved split and the views.  [default: 0]")
 @click.option(
     "--dtype",
-    type=click.Choice(["float16", "float32", "int8"]),
+    type=click.Choice(STORAGE_TYPES),
     default="float16",
     show_default=True,
     help="How tokens are stored.",

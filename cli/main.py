@@ -21,7 +21,7 @@ from mpcache.cli import (
     verify,
 )
 from mpcache.cli.output import StderrHandler, is_first_rank
-from mpcache.errors import MpcacheError
+from mpcache.errors import MpcacheError, is_out_of_memory
 from mpcache.figures import printable
 from mpcache.progress import log
 from mpcache.version import __version__
@@ -56,7 +56,7 @@ class Commands(click.Group):
             message = f"{where}{error.strerror or error}. {REMEDIES.get(error.errno or 0, '')}"
             raise click.ClickException(printable(message.strip())) from None
         except (MemoryError, RuntimeError) as error:
-            if not type(error).__name__.endswith("MemoryError"):  # torch's is known without importing it
+            if not is_out_of_memory(error):
                 raise
             raise click.ClickException(OUT_OF_MEMORY) from None
         except KeyboardInterrupt:

@@ -6,7 +6,8 @@ from typing import Any
 
 import click
 
-from mpcache.specs import DEFAULT_BACKBONE, RESIZE_MODES, TASKS, Json
+from mpcache.choices import LABEL_CASES, RESIZE_MODES
+from mpcache.specs import DEFAULT_BACKBONE, TASKS, Json
 
 Decorator = Callable[[Any], Any]
 
@@ -82,7 +83,7 @@ def label_table(root_help: str = "Where a table's paths start.  [default: its fo
         click.option("--root", metavar="FOLDER", help=root_help),
         click.option(
             "--label-case",
-            type=click.Choice(["error", "merge", "keep"]),
+            type=click.Choice(LABEL_CASES),
             help="What to do with labels that differ only in letter case.  [default: error]",
         ),
         column("path"),

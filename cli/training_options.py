@@ -2,6 +2,17 @@
 
 import click
 
+from mpcache.choices import (
+    CENTRINGS,
+    CRITERIA,
+    CROPS,
+    KV_INITS,
+    KV_PLACES,
+    KV_STRATEGIES,
+    OPTIMISERS,
+    READ_OUTS,
+    SCHEDULES,
+)
 from mpcache.cli.options import Numbers, switch, together
 from mpcache.cli.sections import section
 
@@ -15,7 +26,7 @@ head = section(
     ),
     click.option(
         "--centring",
-        type=click.Choice(["tokens", "scalar"]),
+        type=click.Choice(CENTRINGS),
         help="How mp and mhc3 centre their moments; scalar is the paper's.  [default: tokens]",
     ),
     click.option(
@@ -46,21 +57,23 @@ tuning = section(
     click.option("--init", metavar="RUN", help="Continue from this run."),
     click.option("--rank", type=int, help="[default: psrp and adaptformer 16, lora 8, adapter width / 8]"),
     click.option("--depth", type=int, help="The last blocks that partial trains.  [default: 1]"),
-    click.option("--side-backbone", metavar="NAME", help="Of sidetune.  [default: resnet18.a1_in1k]"),
+    click.option(
+        "--side-backbone", metavar="NAME", help="Of sidetune: a timm name.  [default: resnet18.a1_in1k]"
+    ),
     click.option("--prompts", type=int, metavar="M", help="Visual prompts.  [default: 10; vpt-shallow 50]"),
     click.option(
-        "--read-out", type=click.Choice(["own", "mae"]), help="A prompted ViT's summary.  [default: own]"
+        "--read-out", type=click.Choice(READ_OUTS), help="A prompted ViT's summary.  [default: own]"
     ),
     click.option("--kv-prompts", type=int, metavar="M", help="Key-value prompts of e2vpt.  [default: 5]"),
     click.option(
         "--kv-strategy",
-        type=click.Choice(["A", "B", "C", "D"], case_sensitive=False),
+        type=click.Choice(KV_STRATEGIES, case_sensitive=False),
         metavar="A|B|C|D",
         help="How they enter the attention.  [default: D]",
     ),
     switch("--kv-separate/--no-kv-separate", "Values get other prompts than keys."),
-    click.option("--kv-place", type=click.Choice(["before", "after"]), help="[default: before]"),
-    click.option("--kv-init", type=click.Choice(["he", "normal"]), help="[default: he]"),
+    click.option("--kv-place", type=click.Choice(KV_PLACES), help="[default: before]"),
+    click.option("--kv-init", type=click.Choice(KV_INITS), help="[default: he]"),
     click.option(
         "--prune-tokens",
         type=Numbers(float),
@@ -93,23 +106,19 @@ training = section(
     schedule,
     click.option("--accumulate", type=int, metavar="K", help="Take each batch in K passes, to save memory."),
     click.option("--ema", type=float, metavar="DECAY", help="Keep an average of the weights, such as 0.999."),
-    click.option("--optimiser", type=click.Choice(["adamw", "sgd", "lars"]), help="[default: adamw]"),
+    click.option("--optimiser", type=click.Choice(OPTIMISERS), help="[default: adamw]"),
     click.option("--base-lr", type=Numbers(float), metavar="X[,Y...]", help="As --lr, for a batch of 256."),
     click.option("--weight-decay", type=Numbers(float), metavar="X[,Y...]", help="[default: 0.05]"),
     click.option("--betas", type=Numbers(float), metavar="A,B", help="Of AdamW.  [default: 0.8,0.95]"),
     click.option("--label-smoothing", type=float, metavar="SHARE", help="[default: 0.1]"),
-    click.option(
-        "--schedule", type=click.Choice(["step", "epoch"]), help="When rates change.  [default: step]"
-    ),
+    click.option("--schedule", type=click.Choice(SCHEDULES), help="When rates change.  [default: step]"),
     click.option("--warmup", type=float, metavar="SHARE", help="Of the epochs.  [default: 0.1]"),
     click.option("--cooldown", type=float, metavar="SHARE", help="More epochs, at a rate of 1e-8."),
 )
 
 protocol = section(
     "Protocol",
-    click.option(
-        "--choose-by", type=click.Choice(["loss", "accuracy"]), help="On validation.  [default: loss]"
-    ),
+    click.option("--choose-by", type=click.Choice(CRITERIA), help="On validation.  [default: loss]"),
     switch("--refit/--no-refit", "After choosing, train again on the training and validation images."),
     click.option("--shots", type=Numbers(int), metavar="K[,L...]", help="Use K images of each class."),
     click.option(
@@ -124,7 +133,7 @@ augmentation = section(
     "Augmentation, in live training",
     click.option(
         "--crop",
-        type=click.Choice(["mild", "paper", "none"]),
+        type=click.Choice(CROPS),
         help="Random crops of at least half the area, of at least 8%, or none.  [default: mild]",
     ),
     click.option("--flip/--no-flip", default=None, help="Whether images may be mirrored.  [default: flip]"),

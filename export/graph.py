@@ -12,9 +12,9 @@ from onnxscript import ir
 from torch import Tensor, nn
 
 from mpcache.errors import MpcacheError
-from mpcache.export.metadata import Metadata, output_names
+from mpcache.export.metadata import Metadata, data_file_of, output_names
 from mpcache.features import Features
-from mpcache.heads.head import Served
+from mpcache.heads.served import Served
 from mpcache.specs import MULTILABEL, REGRESSION
 
 MAX_INLINE_BYTES = 2_000_000_000  # protobuf's limit is 2 GiB, and the graph needs room too
@@ -89,10 +89,6 @@ def write_graph(
     program.model.metadata_props.update(metadata.encode())
     size = sum(value.const_value.nbytes for value in graph.initializers.values() if value.const_value)
     ir.save(program.model, path, external_data=data_file_of(path).name if size > MAX_INLINE_BYTES else None)
-
-
-def data_file_of(path: Path) -> Path:
-    return path.with_name(f"{path.name}.data")
 
 
 @contextmanager

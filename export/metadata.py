@@ -2,13 +2,19 @@
 
 import json
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
-from mpcache.specs import REGRESSION, BackboneSpec, Preprocessing, to_json
+from mpcache.specs import REGRESSION, BackboneSpec, require_readable_version, to_json
 from mpcache.version import __version__
 
+FORMAT_VERSION = 1
 IMAGES = "images"
 FEATURES = ("summary", "tokens")
+
+
+def data_file_of(path: Path) -> Path:
+    return path.with_name(f"{path.name}.data")
 
 
 def output_names(task: str) -> list[str]:
@@ -24,17 +30,16 @@ class Metadata:
     reads_tokens: bool
     tuning: str | None
 
-    @property
-    def preprocessing(self) -> Preprocessing:
-        return self.backbone.preprocessing
-
     def encode(self) -> dict[str, str]:
         backbone = to_json(self.backbone)
+        if self.backbone.needs_embedding:  # its folder is no business of those who get the file
+            backbone["name"] = Path(self.backbone.name).name
         values = {
+            "format_version": FORMAT_VERSION,
             "classes": self.classes,
             "preprocessing": backbone.pop("preprocessing"),
             "task": self.task,
-            "tuning": self.tuning,
+            "tuning": {"name": self.tuning},
             "mpcache_version": __version__,
             "backbone": backbone,
             "head": {"name": self.head, "reads_tokens": self.reads_tokens},
@@ -42,7 +47,8 @@ class Metadata:
         return {name: json.dumps(value) for name, value in values.items()}
 
     @classmethod
-    def decode(cls, properties: dict[str, str]) -> Self:
+    def decode(cls, path: Path, properties: dict[str, str]) -> Self:
+        require_readable_version(path, json.loads(properties["format_version"]), FORMAT_VERSION)
         names = ("task", "classes", "preprocessing", "backbone", "head", "tuning")
         task, classes, preprocessing, backbone, head, tuning = (
             json.loads(properties[name]) for name in names
@@ -53,5 +59,5 @@ class Metadata:
             backbone=BackboneSpec.from_json(backbone | {"preprocessing": preprocessing}),
             head=head["name"],
             reads_tokens=head["reads_tokens"],
-            tuning=tuning,
+            tuning=tuning["name"],
         )

@@ -18,8 +18,6 @@ from mpcache.progress import log
 CPU, CUDA, TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
 FATAL_ONLY = 4
 
-VERSION: str = onnxruntime.__version__
-
 
 class OnnxModel:
     def __init__(self, path: Path, device: str = "auto") -> None:
@@ -33,7 +31,9 @@ class OnnxModel:
             self._session = _start(
                 os.fspath(path), CUDA if wants_cuda else CPU, options if wants_cuda else {}
             )
-            self.metadata = Metadata.decode(self._session.get_modelmeta().custom_metadata_map)
+            self.metadata = Metadata.decode(path, self._session.get_modelmeta().custom_metadata_map)
+        except MpcacheError:
+            raise
         except KeyError as error:
             raise MpcacheError(f"{path} was not exported by mpcache: its metadata lacks {error}.") from None
         except Exception as error:  # onnxruntime's exceptions share no base class

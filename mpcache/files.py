@@ -74,6 +74,12 @@ def scratch_beside(path: Path) -> Iterator[Path]:
         remove(folder)
 
 
+def write_whole(path: Path, content: bytes) -> None:
+    with scratch_beside(path) as scratch:
+        scratch.write_bytes(content)
+        publish(scratch, path)
+
+
 @contextmanager
 def sole_writer(path: Path) -> Iterator[None]:
     """Refuse a second writer. The system releases the lock when its process dies."""
@@ -93,6 +99,8 @@ def sole_writer(path: Path) -> Iterator[None]:
             f"Another mpcache process is writing {path}. Wait for it, or choose another output with -o."
         )
     try:
+        if not path.exists() and beside(path, "replaced").exists():  # killed between the renames of `publish`
+            beside(path, "replaced").rename(path.resolve())
         yield
     finally:
         if os.name != "nt":  # there, an open file cannot be removed, and filelock removes it itself
@@ -100,9 +108,13 @@ def sole_writer(path: Path) -> Iterator[None]:
         lock.release()
 
 
+def is_vacant(path: Path) -> bool:
+    """Nothing is there, or an empty folder."""
+    return not path.exists() or (path.is_dir() and not any(path.iterdir()))
+
+
 def refuse_to_overwrite(path: Path, force: bool) -> None:
-    is_empty_folder = path.is_dir() and not any(path.iterdir())
-    if path.exists() and not is_empty_folder and not force:
+    if not (force or is_vacant(path)):
         raise MpcacheError(f"{path} exists. Choose another output with -o, or replace it with --force.")
 
 

@@ -41,6 +41,10 @@ class Ranks:
             dist.all_gather_object(values, value)
         return values
 
+    def require_same(self, value: str, what: str) -> None:
+        if len(set(self.gather(value))) > 1:
+            raise MpcacheError(f"The ranks loaded different {what}. Give each the same.")
+
     def each(self, work: Callable[[], T]) -> list[T]:
         """Run `work` on every rank and gather the results. One rank's refusal is raised on all."""
         outcome: T | MpcacheError

@@ -10,7 +10,6 @@ DEFAULT_BACKBONE = "facebook/dinov2-small"
 
 CLASSIFICATION, MULTILABEL, REGRESSION = TASKS = ("classification", "multilabel", "regression")
 RUN_RECORD = "run.json"
-RESIZE_MODES = ("shortest", "longest", "squash")
 
 Json = dict[str, Any]
 
@@ -43,6 +42,10 @@ class Preprocessing(PixelRule):
     crop_offset: Literal["floor", "round"]
     mean: tuple[float, ...]
     std: tuple[float, ...]
+
+    @property
+    def mean_colour(self) -> tuple[int, ...]:
+        return tuple(round(255 * value) for value in self.mean)
 
     @classmethod
     def from_json(cls, fields: Json) -> Self:

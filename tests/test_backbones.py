@@ -155,6 +155,18 @@ def test_weights_that_do_not_fit_are_named(flat_images, tmp_path):
     assert not (tmp_path / "c.h5").exists()
 
 
+def test_weights_for_another_patch_size_are_not_resampled(flat_images):
+    safetensors.torch.save_file(timm_model("vit_base_patch32_224", VIT, 64).state_dict(), "w.safetensors")
+    with pytest.raises(MpcacheError, match=r"Wrong shape.*patch_embed\.proj\.weight"):
+        mpcache.extract(
+            flat_images,
+            backbone="vit_base_patch16_224",
+            weights="w.safetensors",
+            backbone_args=VIT,
+            img_size=64,
+        )
+
+
 def test_a_pickle_runs_no_code(flat_images, tmp_path):
     class Payload:
         def __reduce__(self):
@@ -182,11 +194,13 @@ def test_mistaken_backbones(options, message, flat_images):
         mpcache.extract(flat_images, "c.h5", **options)
 
 
-def test_a_folder_in_timms_format(flat_images, tmp_path):
+@pytest.mark.parametrize("is_flat", [False, True])
+def test_a_folder_in_timms_format(is_flat, flat_images, tmp_path):
     model = timm_model("test_resnet", {}, 64)
     (folder := tmp_path / "saved").mkdir()
     safetensors.torch.save_file(model.state_dict(), folder / "model.safetensors")
-    config = {"architecture": "test_resnet", "pretrained_cfg": {"input_size": [3, 64, 64], "mean": [0.1] * 3}}
+    own = {"input_size": [3, 64, 64], "mean": [0.1] * 3}
+    config = {"architecture": "test_resnet"} | (own if is_flat else {"pretrained_cfg": own})
     (folder / "config.json").write_text(json.dumps(config))
     files, summary = extracted(flat_images, tmp_path, backbone=folder)
     with torch.no_grad():

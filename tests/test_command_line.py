@@ -139,7 +139,7 @@ def test_demo(tmp_path, cli):
     result = cli("demo", "--json")
     assert result["probe"]["metrics"]["test"]["top1"] > 0.9
     assert [path.name for path in tmp_path.iterdir()] == ["mpcache-demo"]
-    served = mpcache.evaluate(result["export"]["model"], f"{result['images']}/test")["metrics"]["test"]
+    served = mpcache.evaluate(result["export_onnx"]["model"], f"{result['source']}/test")["metrics"]["test"]
     assert served["top1"] == pytest.approx(result["probe"]["metrics"]["test"]["top1"], abs=0.015)
 
 
@@ -150,7 +150,7 @@ def test_the_wheel_holds_every_module_and_no_bare_names(tmp_path):
     names = zipfile.ZipFile(next((tmp_path / "dist").glob("*.whl"))).namelist()
     wanted = {
         "mpcache/" + str(path.relative_to(project)).removeprefix("mpcache/")
-        for top in ("mpcache", "cli", "export")
+        for top in ("mpcache", "cli", "export_onnx")
         for path in (project / top).rglob("*.py")
     }
     assert {name for name in names if name.endswith(".py")} == wanted

@@ -12,6 +12,8 @@ from PIL import Image
 
 import mpcache
 from mpcache import MpcacheError
+from mpcache.data.geometry import augment
+from mpcache.specs import Preprocessing
 
 RGB = np.asarray(tiny.picture(0, size=(50, 30)))
 GREY = RGB[:, :, 0]
@@ -144,3 +146,48 @@ def test_too_many_pixels_are_refused_from_the_header(side, folder):
     assert result["skipped"] == [
         {"path": "a/huge.png", "reason": "too large: the limit is 250,000,000 pixels"}
     ]
+
+
+def test_a_fourth_band_in_a_png_is_no_alpha_once_bands_are_given(folder, assert_shows):
+    Image.fromarray(np.roll(np.dstack([RGB, GREY // 2]), 1, axis=2)).save(folder / "tile.png")
+    assert_shows(RGB, bands=(2, 3, 4))
+
+
+def test_a_window_applies_to_the_stored_values_or_is_refused(folder, assert_shows):
+    twelve_bit = RGB.astype(np.uint16) * 4
+    (folder / "scan.jp2").write_bytes(
+        imagecodecs.jpeg2k_encode(twelve_bit, bitspersample=12, reversible=True)
+    )
+    assert_shows(RGB, window=(0, 1020))
+    (folder / "scan.pgm").write_bytes(b"P5 50 30 4095\n" + twelve_bit[:, :, 0].astype(">u2").tobytes())
+    with pytest.raises(MpcacheError, match=r"scan\.pgm: --window cannot apply"):
+        mpcache.extract(folder.parent, "other.h5", window=(0, 1020), **tiny.OPTIONS)
+
+
+def test_files_that_hold_more_than_their_first_picture_are_named(folder):
+    with tifffile.TiffWriter(folder / "with-thumbnail.tif") as tiff:
+        tiff.write(RGB)
+        tiff.write(RGB[::2, ::2], subfiletype=1)
+    tifffile.imwrite(folder / "camera.NEF", RGB)
+    for name, mode, size in [("fax.tif", "1", (50, 30)), ("sizes.tif", "RGB", (9, 9))]:
+        first = Image.fromarray(RGB).convert(mode)
+        first.save(folder / name, save_all=True, append_images=[first.resize(size)])
+    result = mpcache.extract(folder.parent, **tiny.OPTIONS)
+    assert [skip["path"] for skip in result["skipped"]] == ["a/camera.NEF", "a/fax.tif", "a/sizes.tif"]
+
+
+def test_a_multi_band_tiff_is_found_without_a_suffix(folder, assert_shows):
+    cube = np.dstack([RGB, RGB]).astype(np.uint16) * 257
+    tifffile.imwrite(folder / "tile", cube, photometric="minisblack", planarconfig="contig")
+    assert_shows(RGB, bands=(1, 2, 3))
+
+
+def test_views_of_a_letterboxed_image_are_letterboxed():
+    spec = Preprocessing(
+        resize_mode="longest", resize=32, crop=32, interpolation="bicubic", crop_offset="round",
+        mean=(0, 0, 0), std=(1, 1, 1),
+    )  # fmt: skip
+    for seed in range(10):
+        view = augment(Image.new("RGB", (200, 50), "white"), spec, seed)
+        assert view[16].all()
+        assert not view[:8].any()

@@ -2,6 +2,7 @@ import json
 import shutil
 
 import numpy as np
+import onnx
 import pytest
 import tifffile
 import tiny
@@ -51,7 +52,7 @@ def test_runs_and_models_score_alike_on_images_and_caches(run, model, images, ca
     assert mpcache.evaluate(model, images, split="train")["splits"] == {"train": 36}
 
 
-def test_classes_are_matched_by_name(model, flat_images, caplog):
+def test_classes_are_matched_by_name(model, flat_images):
     shutil.rmtree(flat_images / "blue")
     assert mpcache.evaluate(model, flat_images)["metrics"]["test"]["top1"] == 1
     (flat_images / "red").rename(flat_images / "RED")
@@ -59,10 +60,11 @@ def test_classes_are_matched_by_name(model, flat_images, caplog):
         mpcache.evaluate(model, flat_images)
     assert mpcache.evaluate(model, flat_images, label_case="merge")["metrics"]["test"]["top1"] == 1
     (flat_images / "RED").rename(flat_images / "crimson")
-    figures = mpcache.evaluate(model, flat_images)["metrics"]["test"]
+    result = mpcache.evaluate(model, flat_images)
+    figures = result["metrics"]["test"]
     assert figures.pop("macro_f1") == 1 / 3  # of green, crimson and red
     assert set(figures.values()) == {0.5}
-    assert "count as wrong: crimson" in caplog.text
+    assert "count as wrong: crimson" in result["warnings"][0]
     shutil.rmtree(flat_images / "green")
     with pytest.raises(MpcacheError, match="matched by name"):
         mpcache.evaluate(model, flat_images)
@@ -83,3 +85,23 @@ def test_damaged_and_newer_runs_are_refused(run, images, tmp_path):
     (copy / "run.json").write_text(json.dumps({"format_version": 2}))
     with pytest.raises(MpcacheError, match="format version 2, from a newer mpcache"):
         mpcache.predict(copy, images)
+
+
+def test_a_tables_options_are_refused_on_a_cache(run, cache, cli):
+    for command in (["eval", run], ["recall"]):
+        assert "--label-column was fixed" in cli(*command, cache, "--label-column", "other", status=1).stderr
+
+
+def test_a_newer_onnx_file_is_refused(model, images):
+    proto = onnx.load(model)
+    next(entry for entry in proto.metadata_props if entry.key == "format_version").value = "2"
+    onnx.save(proto, "newer.onnx")
+    with pytest.raises(MpcacheError, match=r"^newer\.onnx has format version 2"):
+        mpcache.predict("newer.onnx", images)
+
+
+def test_a_run_comes_back_after_a_kill_while_it_was_being_replaced(run, cache):
+    shutil.copytree(run, ".run.replaced")
+    with pytest.raises(MpcacheError, match="run exists"):
+        mpcache.probe(cache, "run")
+    assert tiny.same_weights("run", run)

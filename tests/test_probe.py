@@ -91,7 +91,7 @@ def test_the_mix_rescues_a_poor_mp_and_is_part_of_the_saved_head(digits):
 
 def test_several_rates_give_the_run_of_the_best_one(digits, cli):
     result = cli("probe", digits, "-o", "many", "--lr", "1e-7,3e-3,1e30", "--epochs", 3, "--no-mix", "--json")
-    assert result["choices"] == {"learning_rate": 3e-3, "weight_decay": 0.05}
+    assert result["choices"] == {"lr": 3e-3, "weight_decay": 0.05}
     mpcache.probe(digits, "one", lr=3e-3, epochs=3, mix=False)
     assert same_weights("many", "one")
     with pytest.raises(MpcacheError, match="lower --lr"):

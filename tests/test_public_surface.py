@@ -6,7 +6,9 @@ from pathlib import Path
 
 import mpcache
 from mpcache.cli.main import main
+from mpcache.heads import HEADS
 from mpcache.recipes import BUILT_IN
+from mpcache.tuning import TUNINGS
 
 
 def surface():
@@ -14,12 +16,18 @@ def surface():
     return {
         "names": " ".join(mpcache.__all__),
         "recipes": " ".join(sorted(BUILT_IN)),
+        "heads": " ".join(HEADS),
+        "tunings": " ".join(TUNINGS),
         "functions": {name: arguments_of(job) for name, job in functions.items()},
         "commands": {
-            name: " ".join(sorted(flag for p in command.params for flag in p.opts + p.secondary_opts))
-            for name, command in main.commands.items()
+            name: " ".join(sorted(map(spelled, command.params))) for name, command in main.commands.items()
         },
     }
+
+
+def spelled(option):
+    choices = getattr(option.type, "choices", ())
+    return "/".join(option.opts + option.secondary_opts) + f"={'|'.join(choices)}" * bool(choices)
 
 
 def arguments_of(job):

@@ -34,7 +34,7 @@ def test_recall_is_scikit_learns_and_is_found_in_bounded_blocks(digits, monkeypa
     summaries, labels = tiny.examples(digits, "test")
     neighbours = NearestNeighbors(metric="cosine").fit(summaries).kneighbors(n_neighbors=8)[1]
     wanted = {f"recall_at_{k}": (labels == labels[neighbours[:, :k]].T).any(0).mean() for k in (1, 2, 4, 8)}
-    assert mpcache.recall(digits)["metrics"]["cosine"] == pytest.approx(wanted)
+    assert mpcache.recall(digits)["recall"]["cosine"] == pytest.approx(wanted)
 
     def watched(rows, columns):
         sizes.append(len(rows) * len(columns))
@@ -60,7 +60,7 @@ def test_a_runs_backbone_is_used_with_its_tuning(cli, digits, monkeypatch):
     mpcache.probe(digits, "tuned", head="linear", tune="full", epochs=2, lr=3e-3, workers=0)
     mpcache.probe(digits, "frozen", head="knn")
     cached, frozen, tuned = (
-        cli("recall", digits, *flags, "--split", "val", "--force", "--json")["metrics"]["cosine"]
+        cli("recall", digits, *flags, "--split", "val", "--force", "--json")["recall"]["cosine"]
         for flags in ([], ["--run", "frozen"], ["--run", "tuned"])
     )
     assert cached == frozen != tuned

@@ -8,7 +8,10 @@ from sklearn.linear_model import LogisticRegression
 
 import mpcache
 from mpcache import MpcacheError
-from mpcache.recipes import BUILT_IN
+from mpcache.heads import HEADS
+from mpcache.jobs.following import MODES
+from mpcache.recipes import BUILT_IN, read_recipe
+from mpcache.tuning import TUNINGS
 
 pytestmark = pytest.mark.usefixtures("shortcuts")
 
@@ -41,6 +44,11 @@ def test_built_in_recipes_on_a_cache_say_what_cannot_apply(name, wanted, cache):
     assert "live training: crop, flip" in notices
     assert mpcache.info("run")["backbone"] == mpcache.info(cache)["backbone"]
     assert len(BUILT_IN) == 10  # these and vtab
+
+
+def test_the_conditions_of_built_in_recipes_exist():
+    layers = [layer for name in BUILT_IN for layer in read_recipe(name, ())]
+    assert {name for layer in layers for name in layer.conditions} <= {*MODES, *HEADS, *TUNINGS}
 
 
 def test_flags_override_a_file_which_overrides_what_it_extends(cli, cache):
@@ -139,7 +147,7 @@ def test_a_refit_equals_training_on_both_splits_with_the_chosen_settings(images)
     options = {"recipe": "vtab", "head": "linear", "tune": "e2vpt", "seed": 0, "epochs": 2, "batch_size": 12}
     grid = {"base_lr": [5, 0.5], "weight_decay": [0.01, 0]}
     chosen = mpcache.probe(merged, "refitted", **grid, **options, **tiny.OPTIONS)["choices"]
-    one = {"lr": chosen["learning_rate"], "weight_decay": chosen["weight_decay"], "val_fraction": 0}
+    one = {"lr": chosen["lr"], "weight_decay": chosen["weight_decay"], "val_fraction": 0}
     mpcache.probe("merged/both.csv", "direct", **one, **options, **tiny.OPTIONS)
     assert tiny.same_weights("refitted", "direct")
     assert settings("refitted").items() >= {"optimiser": "sgd", "crop": "none", "flip": False}.items()
@@ -150,7 +158,7 @@ def test_a_refit_equals_training_on_both_splits_with_the_chosen_settings(images)
 def test_ties_in_accuracy_go_to_the_lower_rate(cache):
     options = {"head": "linear", "optimiser": "adamw", "epochs": 10, "lr": [0.3, 0.1, 0.2], **CPU}
     by_accuracy = mpcache.probe(cache, "run", choose_by="accuracy", **options)
-    assert (by_accuracy["metrics"]["val"]["top1"], by_accuracy["choices"]["learning_rate"]) == (1, 0.1)
+    assert (by_accuracy["metrics"]["val"]["top1"], by_accuracy["choices"]["lr"]) == (1, 0.1)
 
 
 def test_a_refit_keeps_the_pruning_mask_and_resumes(images):

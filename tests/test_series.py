@@ -83,3 +83,13 @@ def test_without_a_test_split_every_draw_is_scored_on_the_whole_validation_split
     mpcache.probe("c.h5", "run", head="knn", shots=1)
     assert "3 train, 3 val, 15 test images" in Path("run/report.html").read_text()
     assert mpcache.evaluate("run", "c.h5")["splits"] == {"val": 15}
+
+
+def test_shots_and_their_validation_share_no_group(flat_images):
+    rows = [
+        f"{p},{p.parent.name},{p.parent.name}{n % 2}" for n, p in enumerate(sorted(flat_images.glob("*/*")))
+    ]
+    Path("t.csv").write_text("\n".join(["path,label,patient", *rows]))
+    result = mpcache.probe("t.csv", "out", head="knn", shots=1, seeds=3, val_fraction=0, **tiny.OPTIONS)
+    assert result["metrics"].keys() == {"val"}
+    assert result["warnings"] == []

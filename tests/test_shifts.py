@@ -64,8 +64,15 @@ def test_imagenet_c_gives_each_corruptions_error_and_the_mce(cli, imagenet_run):
     result = cli("eval", imagenet_run, "c", "--json")
     errors = {name: one["error"] for name, one in result["corruptions"].items() if one["error"]}
     assert errors == {"fog": 0.4, "contrast": 0.2, "spatter": 1}
-    assert result["mce"] == pytest.approx(100 * (0.4 / 0.819324 + 0.2 / 0.853204) / 15)
+    assert result["mce"] == pytest.approx((0.4 / 0.819324 + 0.2 / 0.853204) / 15)
     shutil.rmtree("c/snow/2")
     partial = cli("eval", imagenet_run, "c")
     assert "mCE" not in partial.stdout
     assert "lack some of the five severities: snow" in partial.stderr
+
+
+def test_a_split_copy_of_imagenet_a_is_not_scored_on_its_training_images(imagenet_run):
+    for seed, split in enumerate(["train", "train", "test"]):
+        tiny.save(tiny.picture(seed), Path("imagenet-a", split, STINGRAY, f"{seed}.png"))
+    result = mpcache.evaluate(imagenet_run, "imagenet-a")
+    assert (result["restricted_to"], result["splits"]) == ("imagenet-a", {"test": 1})

@@ -14,12 +14,20 @@ FIXTURES = tiny.REPOSITORY / "tests/fixtures/v1"
 EXPECTED = json.loads((FIXTURES / "expected.json").read_text())
 
 
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    """A run of each head, tuning and task; the caches of the other tasks; and an ONNX file."""
+    folder = tmp_path_factory.mktemp("v1")
+    shutil.unpack_archive(FIXTURES / "models.zip", folder)
+    return folder
+
+
 @pytest.mark.parametrize("name", ["cache.zarr", "cache.h5"])
-def test_a_version_1_cache_verifies_trains_and_grows(name, tmp_path):
+def test_a_version_1_cache_verifies_trains_and_grows(name, stored, tmp_path):
     copy = shutil.copytree(FIXTURES, tmp_path / "v1")
     assert mpcache.verify(copy / name)["ok"]
     assert mpcache.info(copy / name)["splits"] == {"train": 6, "val": 3}
-    metrics = mpcache.evaluate(copy / "run", copy / name)["metrics"]
+    metrics = mpcache.evaluate(stored / "mp", copy / name)["metrics"]
     assert metrics["val"].items() >= EXPECTED["metrics"]["val"].items()
     assert mpcache.probe(copy / name, epochs=1)["metrics"].keys() == {"val"}
     tiny.save(tiny.picture(99), copy / "images/red/new.png")
@@ -29,9 +37,23 @@ def test_a_version_1_cache_verifies_trains_and_grows(name, tmp_path):
     assert (result["reused"], result["extracted"]) == (9, 1)
 
 
-def test_a_version_1_run_predicts_the_same():
-    found = tiny.probabilities(mpcache.predict(FIXTURES / "run", FIXTURES / "images", device="cpu"))
-    np.testing.assert_allclose(found, EXPECTED["probabilities"], atol=1e-4)
+@pytest.mark.parametrize("name", EXPECTED["outputs"])
+def test_a_version_1_model_predicts_the_same(name, stored):
+    [found] = mpcache.predict(stored / name, FIXTURES / "images/red/0.png", device="cpu")["predictions"]
+    assert found.get("values", found.get("probabilities")) == pytest.approx(
+        EXPECTED["outputs"][name], abs=1e-4
+    )
+
+
+@pytest.mark.parametrize("task", ["multilabel", "regression"])
+def test_a_version_1_cache_keeps_its_targets(task, stored):
+    found = mpcache.evaluate(stored / task, stored / f"{task}.h5")["metrics"]["val"]
+    assert found == pytest.approx(mpcache.info(stored / task)["metrics"]["val"], rel=1e-4)
+
+
+def test_a_version_1_run_is_a_recipe_that_repeats_it(stored):
+    again = mpcache.probe(FIXTURES / "cache.zarr", "again", recipe=stored / "mp", device="cpu")
+    assert again["choices"] == pytest.approx(mpcache.info(stored / "mp")["choices"], rel=1e-4)
 
 
 def test_the_documented_way_to_read_a_cache(cache, tmp_path):

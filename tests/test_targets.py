@@ -14,6 +14,7 @@ from sklearn.linear_model import Ridge
 
 import mpcache
 from mpcache import MpcacheError
+from mpcache.training.metrics import squared_errors
 
 CHANNELS = ["blue", "green", "red"]
 LEVELS = np.random.default_rng(0).uniform(0, 1, (90, 3)).round(3)
@@ -198,3 +199,19 @@ def test_a_regression_is_continued_in_its_own_units(table):
     result = mpcache.probe("few.csv", "next", head="attentive", tune="lora", init="run", epochs=0, **options)
     np.testing.assert_allclose(predicted("next", table), predicted("run", table), rtol=1e-4)
     assert "was trained on 2 of the 2 val images" in result["warnings"][0]
+
+
+def test_one_target_is_not_scored_against_another(table):
+    for name in ("price", "weight"):
+        mpcache.extract(table, f"{name}.h5", task="regression", label_column=name, **tiny.OPTIONS)
+    mpcache.probe("price.h5", "run", head="linear")
+    with pytest.raises(MpcacheError, match="lacks the model's targets price"):
+        mpcache.evaluate("run", "weight.h5")
+
+
+def test_a_balanced_brier_score_weighs_presence_as_much_as_absence():
+    targets, sure_of_absence = np.array([[1.0], [0], [0], [0]]), np.full((4, 1), -50.0)
+    found = [
+        squared_errors("multilabel", sure_of_absence, targets, balanced).mean() for balanced in (False, True)
+    ]
+    assert found == pytest.approx([1 / 4, 3 / 4])

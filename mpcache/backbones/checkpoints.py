@@ -15,6 +15,7 @@ from mpcache.errors import MpcacheError, some_of
 State = dict[str, Tensor]
 
 WRAPPER_KEYS = ("state_dict", "model", "model_state_dict", "model_state")
+PATCH_KERNELS = ("patch_embed.proj.weight", "visual.conv1.weight", "visual.trunk.patch_embed.proj.weight")
 MOCO_PREFIX = "base_encoder."
 MAE_DECODER_PREFIXES = ("decoder_", "mask_token")
 
@@ -67,7 +68,7 @@ def to_timm_layout(state: State, model: nn.Module) -> State:
         state = {key.removeprefix(MOCO_PREFIX): v for key, v in state.items() if key.startswith(MOCO_PREFIX)}
     if any(key.startswith("decoder_") for key in state):
         state = {key: value for key, value in state.items() if not key.startswith(MAE_DECODER_PREFIXES)}
-    if not any(_misfits(state, model).values()):
+    if not any(_misfits(state, model).values()) or _has_other_patches(state, model):
         return state
     convert = getattr(sys.modules[type(model).__module__], "checkpoint_filter_fn", None)
     try:
@@ -95,6 +96,14 @@ def load_strictly(model: nn.Module, state: State, origin: object, name: str) -> 
 def serialise(model: nn.Module) -> bytes:
     state = without_classifier(model.state_dict(), model)
     return safetensors.torch.save({key: value.cpu().contiguous().clone() for key, value in state.items()})
+
+
+def _has_other_patches(state: State, model: nn.Module) -> bool:
+    """timm would resample the kernel, and so load ViT-B/32's weights into ViT-B/16."""
+    own = model.state_dict().get(PATCH_KERNELS[0])
+    return own is not None and any(
+        key in state and state[key].shape[2:] not in (own.shape[2:], ()) for key in PATCH_KERNELS
+    )
 
 
 def _misfits(state: State, model: nn.Module) -> dict[str, list[str]]:

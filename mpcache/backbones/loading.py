@@ -12,13 +12,14 @@ from torch import nn
 from mpcache.backbones import checkpoints, timm_models, transformers_format
 from mpcache.backbones.backbone import Backbone
 from mpcache.backbones.repository import Repository
+from mpcache.choices import RESIZE_MODES
 from mpcache.errors import MpcacheError, require_at_least, require_choice
 from mpcache.progress import log
-from mpcache.specs import DEFAULT_BACKBONE, RESIZE_MODES, BackboneSpec, Json, PixelRule, Preprocessing
+from mpcache.specs import DEFAULT_BACKBONE, BackboneSpec, Json, PixelRule, Preprocessing
 
 RANDOM = "none"
 MAX_IMG_SIZE = 4096
-DINOV2_IMG_SIZE = 224  # timm's default of 518 would give 1,369 tokens an image
+DINOV2_IMG_SIZE, DINOV2_IN_TIMM = 224, 518  # the latter would give 1,369 tokens an image
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +63,8 @@ def load_backbone(choice: BackboneChoice) -> Backbone:
     repository = Repository(name)
     config = repository.json("config.json")
     if "architecture" in config:  # timm's own format
-        timm_config = timm_models.pretrained_config(config["architecture"]) | config.get("pretrained_cfg", {})
+        own = config.get("pretrained_cfg", config)  # older files have no such level
+        timm_config = timm_models.pretrained_config(config["architecture"]) | own
         return _from_timm(
             choice, config["architecture"], timm_config, config.get("model_args", {}), repository
         )
@@ -101,8 +103,10 @@ def _from_timm(
     choice: BackboneChoice, architecture: str, config: Json, defaults: Json, repository: Repository | None
 ) -> Backbone:
     arguments = defaults | choice.arguments
-    native = DINOV2_IMG_SIZE if "dinov2" in architecture else min(config["input_size"][1:])
-    side = choice.side or native
+    native = min(config["input_size"][1:])
+    side = choice.side or (
+        DINOV2_IMG_SIZE if "dinov2" in architecture and native == DINOV2_IN_TIMM else native
+    )
     if config.get("fixed_input_size") or "img_size" in arguments:
         arguments["img_size"] = side
     preprocessing = timm_models.preprocessing(config, side)

@@ -16,7 +16,7 @@ from mpcache.specs import Json, Preprocessing
 
 # These make timm load other files, or build something that is not a classifier of RGB images.
 RESERVED_ARGUMENTS = ("pretrained", "checkpoint_path", "features_only", "in_chans", "cache_dir")
-RESIZE_MODES: Json = {"center": "shortest", "squash": "squash", "border": "longest"}
+CROP_MODES: Json = {"center": "shortest", "squash": "squash", "border": "longest"}
 POSITION_TABLES = ("pos_embed", "rel_pos", "relative_position", "attention_biases")
 
 
@@ -38,7 +38,7 @@ def pretrained_config(name: str) -> Json:
 
 def preprocessing(config: Json, side: int) -> Preprocessing:
     return Preprocessing(
-        resize_mode=RESIZE_MODES[config.get("crop_mode") or "center"],
+        resize_mode=CROP_MODES[config.get("crop_mode") or "center"],
         resize=math.floor(side / (config.get("crop_pct") or timm.data.DEFAULT_CROP_PCT)),
         crop=side,
         interpolation=config.get("interpolation") or "bicubic",

@@ -23,7 +23,7 @@ ESCAPED = "percent-encoded:"
 CONTENT_BYTES = 16
 
 RowKey = tuple[bytes, int]  # an image's content hash, and a view of it
-Columns = dict[str, np.ndarray | list[str]]
+Tables = dict[str, np.ndarray | list[str]]
 
 
 class DamagedCatalogError(MpcacheError):
@@ -83,7 +83,7 @@ class Catalog:
             item for item in self.dataset.items if any((item.content, v) in keys for v in self.views.of(item))
         ]
 
-    def encode(self) -> tuple[Json, Columns]:
+    def encode(self) -> tuple[Json, Tables]:
         items, skipped = self.dataset.items, self.dataset.skipped
         header = {
             "format_version": FORMAT_VERSION,
@@ -95,7 +95,7 @@ class Catalog:
             "views": to_json(self.views),
             "weights_checksum": self.weights_checksum,
         }
-        columns: Columns = {
+        columns: Tables = {
             "images/path": [_escape(item.path) for item in items],
             "images/label": [_escape(item.label) for item in items],
             "images/split": [item.split for item in items],
@@ -114,7 +114,7 @@ class Catalog:
         return header | {"checksum": _checksum(header, columns), "mpcache_version": __version__}, columns
 
     @classmethod
-    def decode(cls, path: Path, header: Json, columns: Columns) -> Self:
+    def decode(cls, path: Path, header: Json, columns: Tables) -> Self:
         if header.get("checksum") != _checksum(header, columns):
             raise DamagedCatalogError(path, "its checksum differs")
 
@@ -153,7 +153,7 @@ def require_known_format(path: Path, header: Json) -> None:
     require_readable_version(path, header["format_version"], FORMAT_VERSION)
 
 
-def _checksum(header: Json, columns: Columns) -> str:
+def _checksum(header: Json, columns: Tables) -> str:
     covered = {name: value for name, value in header.items() if name not in ("checksum", "mpcache_version")}
     digest = xxhash.xxh3_64(json.dumps(covered, sort_keys=True).encode())
     for name, values in sorted(columns.items()):

@@ -16,7 +16,7 @@ import h5py
 import numpy as np
 
 from mpcache import files
-from mpcache.cache.catalog import Catalog, Columns
+from mpcache.cache.catalog import Catalog, Tables
 from mpcache.cache.layout import CHECKSUMS, RowArray
 from mpcache.cache.store import HEADER, TABLES, WEIGHTS, Chunk, Store
 from mpcache.cache.undo_journal import PAGE, DraftFile, journal_of, roll_back
@@ -38,7 +38,7 @@ class Hdf5Store(Store):
         with self._reading() as file:
             return json.loads(file.attrs[HEADER]) if HEADER in file.attrs else None
 
-    def read_columns(self) -> Columns:
+    def read_columns(self) -> Tables:
         with self._reading() as file:
             return {
                 f"{table}/{name}": [v.decode() for v in column[...]]

@@ -8,7 +8,6 @@ import numpy as np
 
 from mpcache.specs import BackboneSpec, FeatureShape, Json, differences, to_json
 
-STORAGE_TYPES = ("float16", "float32", "int8")
 MAX_CHUNK_ROWS = 256  # the checksums of one chunk then fill exactly one 4 KiB page
 MAX_CHUNK_BYTES = 128 * 2**20
 CHECKSUMS = "checksums"

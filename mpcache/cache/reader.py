@@ -42,14 +42,11 @@ class Cache:
         array = self.layout.features[name]
         return np.empty((rows, *array.shape), array.dtype)
 
-    def gather(
-        self, name: str, rows: np.ndarray, tokens: np.ndarray | None = None, out: np.ndarray | None = None
-    ) -> np.ndarray:
+    def gather(self, name: str, rows: np.ndarray, tokens: np.ndarray | None = None) -> np.ndarray:
         """These rows of an array, in this order. `tokens` [rows, kept] picks some tokens of each."""
-        if out is None:
-            array = self.layout.features[name]
-            shape = (len(rows), *array.shape) if tokens is None else (*tokens.shape, *array.shape[1:])
-            out = np.empty(shape, array.dtype)
+        array = self.layout.features[name]
+        shape = (len(rows), *array.shape) if tokens is None else (*tokens.shape, *array.shape[1:])
+        out = np.empty(shape, array.dtype)
         chunk_rows, checked = self._files.chunk_rows, self._checked[name]
         for position, row in enumerate(rows.tolist()):
             values = self._chunk(name, row // chunk_rows)[row % chunk_rows]
@@ -63,14 +60,11 @@ class Cache:
 
     def read_into(self, name: str, rows: np.ndarray, out: np.ndarray) -> np.ndarray:
         """Like `gather`, by one read for each run of consecutive rows. For data that is not in memory."""
-        if not len(rows):
-            return out
-        breaks = np.flatnonzero((np.diff(rows) != 1) | (rows[1:] % self._files.chunk_rows == 0)) + 1
-        for start, stop in zip([0, *breaks.tolist()], [*breaks.tolist(), len(rows)], strict=True):
-            first = int(rows[start])
+        for part in self._files.stretches(rows):
+            first = int(rows[part.start])
             if self._files.chunks[name] is not None:
                 self._require_same_file(self._files.place(name, first)[0])
-            self._files.read(name, first, first + stop - start, out[start:stop])
+            self._files.read(name, first, first + len(rows[part]), out[part])
         for position in np.flatnonzero(~self._checked[name][rows]).tolist():
             self._check(name, int(rows[position]), out[position])
         return out

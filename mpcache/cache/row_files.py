@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from itertools import pairwise, starmap
 from pathlib import Path
 
 import numpy as np
@@ -33,6 +34,11 @@ class RowFiles:
         """The first row and the end of each chunk."""
         for start in range(0, self.count, self.chunk_rows):
             yield start, min(start + self.chunk_rows, self.count)
+
+    def stretches(self, rows: np.ndarray) -> Iterator[slice]:
+        """Cuts `rows` into parts that each lie side by side in one chunk."""
+        breaks = np.flatnonzero((np.diff(rows) != 1) | (rows[1:] % self.chunk_rows == 0)) + 1
+        return starmap(slice, pairwise([0, *breaks.tolist(), len(rows)] if len(rows) else []))
 
     def place(self, name: str, row: int) -> tuple[Path, int]:
         chunks = self.chunks[name]
@@ -97,10 +103,9 @@ class RowFiles:
         """Store blocks of (ascending rows, features). Their records follow only once they are on disk."""
         touched = set()
         for rows, features in blocks:
-            breaks = np.flatnonzero((np.diff(rows) != 1) | (rows[1:] % self.chunk_rows == 0)) + 1
-            for start, stop in zip([0, *breaks], [*breaks, len(rows)], strict=True):
+            for part in self.stretches(rows):
                 for name, values in features.items():
-                    touched.add(self.write(name, int(rows[start]), values[start:stop]))
+                    touched.add(self.write(name, int(rows[part.start]), values[part]))
         keys = self.catalog.row_keys
         records = [checksums.records([keys[row] for row in rows], features) for rows, features in blocks]
         for path in touched:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from mpcache.cache.catalog import Catalog, Columns, DamagedCatalogError, require_known_format
+from mpcache.cache.catalog import Catalog, DamagedCatalogError, Tables, require_known_format
 from mpcache.cache.layout import RowArray
 from mpcache.errors import MpcacheError
 from mpcache.specs import Json
@@ -70,7 +70,7 @@ class Store(ABC):
     def read_header(self) -> Json | None: ...
 
     @abstractmethod
-    def read_columns(self) -> Columns: ...
+    def read_columns(self) -> Tables: ...
 
     @abstractmethod
     def read_array(self, name: str, rows: slice) -> np.ndarray:

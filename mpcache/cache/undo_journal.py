@@ -79,14 +79,12 @@ class DraftFile(io.RawIOBase):
         overwritten = [page for page in sorted(self._pages) if page * PAGE < old_size]
         old_bytes = b"".join(self._real_bytes(page * PAGE, PAGE) for page in overwritten)
         journal = journal_of(self.path)
-        with files.scratch_beside(journal) as scratch:
-            saved: dict[str, np.ndarray] = {
-                "size": np.array([old_size], np.int64),
-                "pages": np.array(overwritten, np.int64),
-                "bytes": np.frombuffer(old_bytes, np.uint8).reshape(-1, PAGE),
-            }
-            scratch.write_bytes(safetensors.numpy.save(saved))
-            files.publish(scratch, journal)
+        saved: dict[str, np.ndarray] = {
+            "size": np.array([old_size], np.int64),
+            "pages": np.array(overwritten, np.int64),
+            "bytes": np.frombuffer(old_bytes, np.uint8).reshape(-1, PAGE),
+        }
+        files.write_whole(journal, safetensors.numpy.save(saved))
         try:
             _write_pages(self.path, self._pages, size)
         except BaseException:

@@ -13,7 +13,7 @@ import numpy as np
 import zarr
 
 from mpcache import files
-from mpcache.cache.catalog import Catalog, Columns
+from mpcache.cache.catalog import Catalog, Tables
 from mpcache.cache.layout import CHECKSUMS, FEATURE_ARRAYS, RowArray
 from mpcache.cache.store import HEADER, TABLES, WEIGHTS, Chunk, Store
 from mpcache.errors import MpcacheError, some_of
@@ -31,8 +31,8 @@ class ZarrStore(Store):
             return None
         return json.loads((self.path / METADATA).read_bytes()).get("attributes", {}).get(HEADER)
 
-    def read_columns(self) -> Columns:
-        columns: Columns = {}
+    def read_columns(self) -> Tables:
+        columns: Tables = {}
         for table in TABLES:
             for name, array in zarr.open_group(self.path / table, mode="r").arrays():
                 values = np.asarray(array[...])

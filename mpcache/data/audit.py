@@ -3,7 +3,9 @@
 import re
 from collections.abc import Callable, Hashable
 
-from mpcache.data.dataset import Dataset, Item
+import numpy as np
+
+from mpcache.data.dataset import Dataset, Item, short_hashes
 from mpcache.data.splits import group_key
 from mpcache.data.targets import names_in
 from mpcache.errors import some_of
@@ -26,6 +28,19 @@ def audit(dataset: Dataset) -> list[str]:
         groups = [f"{a.group} ({a.split} and {b.split})" for a, b in shared]
         warnings.append(f"Groups are in more than one split, which leaks: {some_of(groups)}.")
     return warnings if dataset.task == REGRESSION else warnings + _odd_classes(dataset)
+
+
+def seen_before(items: list[Item], trained_on: np.ndarray, run: str) -> list[str]:
+    """Warnings of held-out images that `run` was trained on."""
+    warnings = []
+    for split in ("val", "test"):
+        hashes = short_hashes(item.content for item in items if item.split == split)
+        if seen := np.isin(hashes, trained_on).sum():
+            warnings.append(
+                f"{run} was trained on {seen:,} of the {len(hashes):,} {split} images, so their figures are "
+                "too good."
+            )
+    return warnings
 
 
 def _odd_classes(dataset: Dataset) -> list[str]:

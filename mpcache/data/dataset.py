@@ -67,7 +67,7 @@ class Dataset:
         return {split: sizes[split] for split in SPLITS if sizes[split]}
 
 
-def fingerprints(contents: Iterable[bytes]) -> np.ndarray:
+def short_hashes(contents: Iterable[bytes]) -> np.ndarray:
     """How a run remembers its training images."""
     return np.frombuffer(b"".join(content[:8] for content in contents), "<u8")
 

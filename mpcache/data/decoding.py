@@ -45,13 +45,21 @@ def decode(data: bytes, rule: PixelRule) -> Decoded:
 
             values = np.atleast_3d(imagecodecs.png_decode(data))
             return _from_values(values, values.shape[2] in (2, 4), _orientation(image), rule)
+        if rule.window and image.format == "JPEG2000":
+            import imagecodecs  # Pillow stretches deep values to its own types
+
+            if (values := np.atleast_3d(imagecodecs.jpeg2k_decode(data))).dtype != np.uint8:
+                return _from_values(values, values.shape[2] in (2, 4), _orientation(image), rule)
+        if rule.window and _is_stretched_pnm(image):
+            raise MpcacheError("--window cannot apply to a deep PNM file like this. Save it as PNG or TIFF.")
         if image.mode.startswith(("I", "F")):
             values = np.asarray(image)
             if image.format == "PPM" and image.mode == "I":  # 16 bits, which Pillow widens
                 values = values.astype(np.uint16)
             return _from_values(np.atleast_3d(values), False, _orientation(image), rule)
         ImageOps.exif_transpose(image, in_place=True)
-        image = _on_white(image)
+        if not (rule.bands and image.mode == "RGBA"):  # the fourth band may be infrared
+            image = _on_white(image)
         return _from_values(np.asarray(image), False, 1, rule) if rule.bands else Decoded(image)
 
 
@@ -83,6 +91,13 @@ def _open_with_pillow(data: bytes) -> Image.Image:
     if image.width * image.height > MAX_PIXELS:
         raise _too_large()
     return image
+
+
+def _is_stretched_pnm(image: Any) -> bool:
+    """Pillow scales the values by the file's stated maximum, unless they are grey and fill 16 bits."""
+    if image.format != "PPM" or not isinstance(settings := image.tile[0].args, tuple):
+        return False
+    return settings[-1] > 255 and (image.mode, settings[-1]) != ("I", 65535)
 
 
 def _orientation(image: Image.Image) -> int:
@@ -142,7 +157,11 @@ def _tiff_layout(tiff: Any, rule: PixelRule) -> _TiffLayout | None:
     if pixels > MAX_PIXELS or series.size > MAX_VALUES:
         raise _too_large()
     bands = series.size // pixels
-    if page.photometric.name not in ("MINISBLACK", "RGB") or page.bitspersample < 8:
+    is_for_pillow = page.photometric.name not in ("MINISBLACK", "RGB") or page.bitspersample < 8
+    others = [other.keyframe for other in tiff.series[1:]]
+    if any(not (p.is_reduced or p.is_mask) for p in others) or (is_for_pillow and series.size > page.size):
+        raise UnreadableImageError("its pages are separate pictures; save each in a file of its own")
+    if is_for_pillow:
         if page.bitspersample > 8:
             raise UnreadableImageError(f"deep {page.photometric.name} TIFF images are not supported")
         return None

@@ -2,10 +2,12 @@
 
 from collections import Counter
 from dataclasses import replace
+from itertools import islice
 
 import xxhash
 
 from mpcache.data.dataset import Dataset, Item
+from mpcache.data.splits import group_key
 from mpcache.errors import MpcacheError
 from mpcache.progress import log
 from mpcache.specs import CLASSIFICATION
@@ -30,9 +32,17 @@ def few_shots(dataset: Dataset, shots: int, seed: int) -> Dataset:
             splits |= dict.fromkeys(items, "test")
         else:
             splits |= dict.fromkeys(items[:shots], split)
-        if split == "train" and not has_test:
-            splits |= dict.fromkeys(items[shots : 2 * shots], "val")
+    if not has_test:
+        taken = {tie for item, split in splits.items() if split == "train" for tie in _ties(item)}
+        for (split, _), items in ranked.items():
+            free = (item for item in items if split == "train" and taken.isdisjoint(_ties(item)))
+            splits |= dict.fromkeys(islice(free, shots), "val")
     return replace(dataset, items=[i._replace(split=splits[i]) for i in dataset.items if i in splits])
+
+
+def _ties(item: Item) -> list[bytes | str]:
+    """Images that share one of these must not lie on both sides."""
+    return [item.content, group_key(item)] if item.group else [item.content]
 
 
 def short_classes(dataset: Dataset, shots: int) -> list[str]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from mpcache.data.dataset import MAX_IMAGES, SPLIT_NAMES, Dataset, Item, Skipped
-from mpcache.data.formats import is_image
+from mpcache.data.formats import has_image_suffix, starts_as_image
 from mpcache.errors import MpcacheError, some_of
 from mpcache.progress import log
 
@@ -26,7 +26,9 @@ def find_images(folder: Path, prefix: str = "", ancestors: tuple[Path, ...] = ()
         if entry.is_dir():
             if not entry.name.lower().endswith(".zarr"):  # a cache kept among its images
                 yield from find_images(folder / entry.name, f"{prefix}{entry.name}/", (*ancestors, real))
-        elif is_image(folder, entry.name) if entry.is_file() else entry.is_symlink():
+        elif has_image_suffix(entry.name) or (
+            starts_as_image(folder / entry.name) if entry.is_file() else entry.is_symlink()
+        ):
             # A broken link may have been a whole class, so it is passed on to be reported.
             yield prefix + entry.name
 

@@ -13,8 +13,9 @@ PILLOW_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "J
 TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 READABLE_SUFFIXES = ".jpg .jpeg .jpe .jfif .png .webp .bmp .gif .tif .tiff .ppm .pgm .pbm .pnm .avif .jp2"
 # Pictures that we cannot read count as images too, so that they are reported rather than overlooked.
-OTHER_PICTURE_SUFFIXES = ".heic .heif .jxl .dcm .svg .psd .dng .cr2 .nef .arw .exr"
-IMAGE_SUFFIXES = frozenset(f"{READABLE_SUFFIXES} {OTHER_PICTURE_SUFFIXES}".split())
+OTHER_PICTURE_SUFFIXES = ".heic .heif .jxl .dcm .svg .psd .exr"
+RAW_SUFFIXES = (".dng", ".cr2", ".nef", ".arw")  # they would open as TIFF files, and give their thumbnails
+IMAGE_SUFFIXES = frozenset([*READABLE_SUFFIXES.split(), *OTHER_PICTURE_SUFFIXES.split(), *RAW_SUFFIXES])
 
 # Pillow's own limit is lower than the largest phone photos.
 if Image.MAX_IMAGE_PIXELS is not None:
@@ -29,13 +30,11 @@ def has_image_suffix(name: str) -> bool:
     return name[name.rfind(".") :].lower() in IMAGE_SUFFIXES
 
 
-def is_image(folder: Path, name: str) -> bool:
-    """By the suffix, or else by the first bytes: downloaded files often have no suffix."""
-    if has_image_suffix(name):
-        return True
+def starts_as_image(path: Path) -> bool:
+    """Downloaded files often have no suffix."""
     try:
-        with Image.open(folder / name, formats=PILLOW_FORMATS):
-            return True
+        with path.open("rb") as file:
+            return file.read(4) in TIFF_SIGNATURES or Image.open(file, formats=PILLOW_FORMATS) is not None
     except Image.DecompressionBombError:
         return True
     except (OSError, ValueError):

@@ -9,7 +9,7 @@ from PIL import Image
 from mpcache.specs import Preprocessing
 
 MAX_ASPECT_RATIO = 64
-VIEW_AREA = (0.5, 1.0)  # of the usual crop; short trainings lose accuracy with stronger crops
+VIEW_AREA = (0.5, 1.0)  # short trainings lose accuracy with stronger crops
 VIEW_ASPECT = (3 / 4, 4 / 3)
 
 
@@ -28,7 +28,7 @@ def fit(image: Image.Image, spec: Preprocessing) -> np.ndarray:
     )
     if min(size) >= spec.crop:
         return np.asarray(image.crop((left, top, left + spec.crop, top + spec.crop)))
-    canvas = Image.new("RGB", (spec.crop, spec.crop), tuple(round(255 * value) for value in spec.mean))
+    canvas = Image.new("RGB", (spec.crop, spec.crop), spec.mean_colour)
     canvas.paste(image, (-left, -top))
     return np.asarray(canvas)
 
@@ -38,12 +38,18 @@ def augment(image: Image.Image, spec: Preprocessing, seed: int, flip: bool = Tru
     draw = random.Random(seed).random  # the one method whose sequence Python promises to keep
     area = VIEW_AREA[0] + draw() * (VIEW_AREA[1] - VIEW_AREA[0])
     aspect = VIEW_ASPECT[0] * (VIEW_ASPECT[1] / VIEW_ASPECT[0]) ** draw()
-    usual = image.size if spec.resize_mode == "squash" else (min(image.size),) * 2
+    usual = (min(image.size),) * 2 if spec.resize_mode == "shortest" else image.size
     width = min(image.width, usual[0] * math.sqrt(area * aspect))
     height = min(image.height, usual[1] * math.sqrt(area / aspect))
     left, top = draw() * (image.width - width), draw() * (image.height - height)
     box = (left, top, min(left + width, image.width), min(top + height, image.height))
-    view = image.resize((spec.crop, spec.crop), Image.Resampling[spec.interpolation.upper()], box)
+    resampling = Image.Resampling[spec.interpolation.upper()]
+    if spec.resize_mode == "longest":  # letterboxed, as the plain image is
+        view = Image.fromarray(
+            fit(image.resize((math.ceil(width), math.ceil(height)), resampling, box), spec)
+        )
+    else:
+        view = image.resize((spec.crop, spec.crop), resampling, box)
     return np.asarray(view.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if flip and draw() < 0.5 else view)
 
 

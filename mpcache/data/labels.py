@@ -3,13 +3,13 @@
 import unicodedata
 from collections import Counter, defaultdict
 
+from mpcache.choices import LABEL_CASES
 from mpcache.data.dataset import MAX_CLASSES, Dataset
 from mpcache.data.targets import label_of, names_in
 from mpcache.errors import MpcacheError, require_choice, some_of
 from mpcache.progress import log
 from mpcache.specs import CLASSIFICATION
 
-LABEL_CASES = ("error", "merge", "keep")
 MAX_TARGET_VALUES = 1_000_000_000  # several labels an image are held as a matrix
 
 

@@ -20,9 +20,8 @@ from mpcache.data.dataset import Dataset
 from mpcache.data.decoding import decode
 from mpcache.data.formats import UnreadableImageError
 from mpcache.data.geometry import augment, fit
-from mpcache.data.image_files import read_image
+from mpcache.data.image_files import MisfitImageError, content_hash, read_image, reading
 from mpcache.data.intensity import UsedRange, widest
-from mpcache.data.survey import MisfitImageError, content_hash, reading
 from mpcache.errors import MpcacheError
 from mpcache.specs import Preprocessing
 
@@ -39,7 +38,7 @@ class Request(NamedTuple):
     view: int = 0  # 0 is the plain image; others are augmented
 
 
-class Batch(NamedTuple):
+class Loaded(NamedTuple):
     pixels: np.ndarray  # uint8 [readable images, height, width, 3]
     failures: dict[int, str]  # position among the requests → reason
     used_range: UsedRange | None
@@ -52,7 +51,7 @@ class Loader(NamedTuple):
     augment: Augment = augment
     rule_is_fixed: bool = False  # by a trained model: an image that needs another rule is then just skipped
 
-    def load(self, requests: Sequence[Request]) -> Batch:
+    def load(self, requests: Sequence[Request]) -> Loaded:
         side = self.preprocessing.crop
         pixels = np.empty((len(requests), side, side, 3), np.uint8)
         failures: dict[int, str] = {}
@@ -67,7 +66,7 @@ class Loader(NamedTuple):
                 if not self.rule_is_fixed:
                     raise
                 failures[position] = error.reason.rstrip(".")
-        return Batch(pixels[: len(requests) - len(failures)], failures, widest(ranges))
+        return Loaded(pixels[: len(requests) - len(failures)], failures, widest(ranges))
 
     def _load_one(self, request: Request) -> tuple[np.ndarray, UsedRange | None]:
         path = self.root / request.path
@@ -96,7 +95,7 @@ class Decoders:
         if self._pool:
             self._pool.shutdown(wait=True, kill_workers=error_type is not None)
 
-    def load_ahead(self, loader: Loader, batches: Iterable[Sequence[Request]]) -> Iterator[Batch]:
+    def load_ahead(self, loader: Loader, batches: Iterable[Sequence[Request]]) -> Iterator[Loaded]:
         """The batches, in order."""
         batches = iter(batches)
         first = list(islice(batches, BATCHES_WORTH_WORKERS))
@@ -108,7 +107,7 @@ class Decoders:
         self._pool = self._pool or loky.ProcessPoolExecutor(
             self.count, initializer=_follow_parent, initargs=(os.getpid(),)
         )
-        waiting: deque[Future[Batch]] = deque()
+        waiting: deque[Future[Loaded]] = deque()
         try:
             for requests in chain(first, batches):
                 waiting.append(self._pool.submit(loader.load, requests))

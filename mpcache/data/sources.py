@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from mpcache.data.columns import Columns
 from mpcache.data.dataset import Dataset
 from mpcache.data.folders import read_folders
 from mpcache.data.labels import unify_labels
 from mpcache.data.published import read_published
-from mpcache.data.table_rows import Columns
 from mpcache.data.tables import read_table
 from mpcache.errors import MpcacheError, require_choice
 from mpcache.specs import CLASSIFICATION, MULTILABEL, TASKS

@@ -13,7 +13,7 @@ import xxhash
 
 from mpcache.data.dataset import Dataset, Item
 from mpcache.data.targets import strata
-from mpcache.errors import MpcacheError, some_of
+from mpcache.errors import require_share, some_of
 from mpcache.progress import log
 from mpcache.specs import CLASSIFICATION
 
@@ -24,8 +24,7 @@ class Carving:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        if not 0 <= self.fraction < 1:
-            raise MpcacheError(f"--val-fraction must be at least 0 and below 1, not {self.fraction}.")
+        require_share(val_fraction=self.fraction)
 
 
 def group_key(item: Item) -> str:

@@ -3,12 +3,12 @@
 import csv
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
+from mpcache.data.columns import USUAL_NAMES, Columns
 from mpcache.data.dataset import SPLIT_NAMES
 from mpcache.data.formats import has_image_suffix
 from mpcache.errors import MpcacheError, some_of
@@ -18,13 +18,6 @@ MAX_TABLE_BYTES = 4_000_000_000
 MAX_LINE_LENGTH = 1_000_000
 HEADER_SEARCH_LINES = 100
 SEPARATORS = ",;\t|"
-USUAL_NAMES = {
-    "path": "path filepath imagepath imgpath relativepath file filename imagefile imagefilename "
-    "imagename image img fname imageid",
-    "label": "label labels class classname labelname category target",
-    "split": "split set subset partition",
-    "group": "group groupid patient patientid subject subjectid site siteid video videoid",
-}
 
 UNNAMED_LABEL = "label"  # the column of a list, which has no header
 
@@ -40,57 +33,6 @@ class Record(NamedTuple):
     group: str = ""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Columns:
-    """The user's names for columns. None looks for a usual name; "none" does without the column."""
-
-    path: str | None = None
-    label: str | None = None
-    split: str | None = None
-    group: str | None = None
-
-    def matching(self, role: str, header: Iterable[str]) -> list[str]:
-        given = getattr(self, role)
-        if given == "none":
-            return []
-        wanted = [_plain(given)] if given else USUAL_NAMES[role].split()
-        if given and role == "label":
-            wanted += map(_plain, given.split(","))
-        return [name for name in header if _plain(name) in wanted]
-
-    def locate(self, table: Path, header: list[str]) -> tuple[dict[str, str], list[str]]:
-        """Role → column name; and apart from these, the label columns."""
-        given: list[str | None] = [self.label]
-        if self.label and _plain(self.label) not in map(_plain, header):
-            given = [name.strip() for name in self.label.split(",") if name.strip()] or [*given]
-        found = {role: self._find(role, table, header) for role in USUAL_NAMES if role != "label"}
-        labels = [Columns(label=name)._find("label", table, header) for name in given]
-        # A label that is called `video` is not also the group, unless the user says so.
-        others = {
-            role: name
-            for role, name in found.items()
-            if name and (name not in labels or role == "path" or getattr(self, role))
-        }
-        return others, list(dict.fromkeys(labels))
-
-    def _find(self, role: str, table: Path, header: list[str]) -> str:
-        names, given = self.matching(role, header), getattr(self, role)
-        # A column that is called just `label` outranks `category`, and any name outranks an id.
-        names = [name for name in names if _plain(name) == _plain(given or role)] or names
-        names = [name for name in names if _plain(name) != "imageid"] or names
-        if len(names) > 1:
-            raise MpcacheError(
-                f"{table}: any of {some_of(names)} could be the {role} column. "
-                f"Choose one with --{role}-column, or rename the others."
-            )
-        if not names and (role in ("path", "label") or given not in (None, "none")):
-            raise MpcacheError(
-                f"{table} has no {role} column{f' named {given!r}' if given else ''}. Its columns are "
-                f"{some_of(header, 12)}. Name the right one with --{role}-column."
-            )
-        return names[0] if names else ""
-
-
 def read_records(table: Path, columns: Columns) -> Iterator[Record]:
     """Each row that is not empty. Cells stay text."""
     if table.stat().st_size > MAX_TABLE_BYTES:
@@ -104,10 +46,6 @@ def read_records(table: Path, columns: Columns) -> Iterator[Record]:
         raise MpcacheError(
             f"{table} is not UTF-8 text. Save it as UTF-8 (in a spreadsheet: CSV UTF-8)."
         ) from None
-
-
-def _plain(name: str) -> str:
-    return re.sub(r"[\s_\-]", "", name).casefold()
 
 
 def _bounded_lines(table: Path, readline: Callable[[int], str]) -> Iterator[str]:

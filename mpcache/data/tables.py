@@ -7,10 +7,11 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
+from mpcache.data.columns import Columns
 from mpcache.data.dataset import MAX_CLASSES, MAX_IMAGES, SPLIT_NAMES, Dataset, Item, Skipped
 from mpcache.data.formats import has_image_suffix
 from mpcache.data.label_cells import LabelCells, listed_labels, marked_labels, numeric_labels, single_labels
-from mpcache.data.table_rows import Columns, Record, read_records
+from mpcache.data.table_rows import Record, read_records
 from mpcache.data.targets import label_of, names_in
 from mpcache.errors import MpcacheError, some_of
 from mpcache.progress import log

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from mpcache.features import Features
-from mpcache.heads.head import Head, zero_classifier
+from mpcache.heads.head import Head
+from mpcache.heads.layers import zero_classifier
 from mpcache.specs import TASKS, FeatureShape
 
 QUERIES = 32

@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mpcache.features import Features
-from mpcache.heads.head import Examples, Labelled, SolvedHead, standardiser, zero_classifier
+from mpcache.heads.head import Examples, Labelled, SolvedHead
+from mpcache.heads.layers import standardiser, zero_classifier
 from mpcache.heads.lbfgs import minimise
 from mpcache.heads.objectives import Objective
 from mpcache.specs import TASKS, FeatureShape, Json

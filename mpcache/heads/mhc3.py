@@ -7,9 +7,11 @@ next is scaled to unit columns, and two strided convolutions shrink these matric
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mpcache.choices import CENTRINGS
 from mpcache.errors import MpcacheError, require_between, require_choice
 from mpcache.features import Features
-from mpcache.heads.head import Head, full_precision, require_covariance, zero_classifier
+from mpcache.heads.head import Head
+from mpcache.heads.layers import full_precision, require_covariance, zero_classifier
 from mpcache.heads.strided_conv import StridedConv
 from mpcache.specs import FeatureShape
 
@@ -30,7 +32,7 @@ class Mhc3(Head):
         groups: int = 4,
     ) -> None:
         super().__init__()
-        require_choice("centring", centring, CENTRED_AXES)
+        require_choice("centring", centring, CENTRINGS)
         require_covariance(shape)
         require_between(2, MAX_GROUPS, groups=groups)
         require_between(NARROWEST_GROUP * groups, MAX_WIDTH, width=width)

@@ -4,7 +4,8 @@ from torch import Tensor, nn
 
 from mpcache.errors import require_between
 from mpcache.features import Features
-from mpcache.heads.head import Head, zero_classifier
+from mpcache.heads.head import Head
+from mpcache.heads.layers import zero_classifier
 from mpcache.specs import FeatureShape
 
 DROPOUT = 0.1

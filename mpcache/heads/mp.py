@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from mpcache.features import Features
-from mpcache.heads.head import full_precision, standardiser, zero_classifier
+from mpcache.heads.layers import full_precision, standardiser, zero_classifier
 from mpcache.heads.mhc3 import Mhc3
 from mpcache.specs import TASKS, FeatureShape
 

@@ -5,7 +5,8 @@ from torch import Tensor, nn
 
 from mpcache.errors import require_between
 from mpcache.features import Features
-from mpcache.heads.head import Head, full_precision, require_covariance, zero_classifier
+from mpcache.heads.head import Head
+from mpcache.heads.layers import full_precision, require_covariance, zero_classifier
 from mpcache.specs import FeatureShape
 
 MAX_MATRIX_SIDE = 512

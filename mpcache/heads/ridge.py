@@ -14,7 +14,8 @@ from torch import Tensor
 
 from mpcache.errors import MpcacheError, require_between
 from mpcache.features import Batch, Features
-from mpcache.heads.head import Examples, SolvedHead, require_covariance, zero_classifier
+from mpcache.heads.head import Examples, SolvedHead
+from mpcache.heads.layers import require_covariance, zero_classifier
 from mpcache.heads.least_squares import Dual, Primal, Rows, best_fit
 from mpcache.heads.matrix_root import unit_root
 from mpcache.heads.objectives import Objective

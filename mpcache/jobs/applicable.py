@@ -6,7 +6,6 @@ from mpcache.cache.formats import is_cache_path
 from mpcache.errors import require_choice, require_known_options
 from mpcache.heads import HEADS
 from mpcache.heads.building import option_names
-from mpcache.heads.head import SolvedHead
 from mpcache.jobs.arguments import Arguments, field_names
 from mpcache.jobs.backbone_arguments import FIXED_BY_EXTRACT
 from mpcache.jobs.following import head_and_tuning
@@ -37,6 +36,8 @@ def settle(arguments: Arguments) -> Model:
         arguments.refuse(NEED_TUNING, "needs a tuning", "Give --tune NAME, or --head mp+.")
         _settle_solved(arguments, head)
     _settle_source(arguments, is_tuned=bool(tuning))
+    if arguments.get("mix") and (head != "mp" or tuning or arguments.get("batch_norm")):
+        arguments.refuse(["mix"], "is for mp on a frozen backbone, with no --batch-norm", "Leave it out.")
     if arguments.get("init"):
         arguments.refuse(["init_std"], "is for a new head", "--init continues from a trained one.")
     if arguments.get("shots") and arguments.get("refit"):
@@ -53,8 +54,7 @@ def _settle_options(arguments: Arguments, owner: str, every: tuple[str, ...], ow
 
 
 def _settle_solved(arguments: Arguments, head: str) -> None:
-    kind = HEADS[head]
-    if not (issubclass(kind, SolvedHead) and kind.is_solved_with(arguments.get("optimiser"))):
+    if not HEADS[head].is_solved_with(arguments.get("optimiser")):
         return
     reason = f"is for gradient steps, and {head} is solved exactly"
     arguments.leave_out([*field_names(Overrides), "init_std"], reason)

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from mpcache.data.columns import Columns
 from mpcache.data.sources import Source
-from mpcache.data.table_rows import Columns
 from mpcache.errors import MpcacheError, flag
 from mpcache.progress import log
 from mpcache.specs import Json

@@ -18,8 +18,9 @@ from mpcache.cache.layout import Layout
 from mpcache.cache.row_files import RowFiles
 from mpcache.cache.store import Store, weights_checksum
 from mpcache.data.dataset import Dataset
+from mpcache.data.skipped import refuse_skipped
 from mpcache.data.splits import Carving, announce_splits
-from mpcache.data.survey import refuse_skipped, survey
+from mpcache.data.survey import survey
 from mpcache.errors import MpcacheError
 from mpcache.progress import log
 
@@ -98,7 +99,7 @@ def finish_update(store: Store, catalog: Catalog, unreadable: dict[bytes, str]) 
 
 def _reusable_catalog(store: Store, wishes: Wishes) -> Catalog | None:
     """--force starts afresh, unless the same command left the cache unfinished: then it resumes."""
-    if not store.path.exists() or (store.path.is_dir() and not any(store.path.iterdir())):
+    if files.is_vacant(store.path):
         return None
     if not wishes.force:
         return store.read_catalog()

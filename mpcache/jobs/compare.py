@@ -17,8 +17,8 @@ from mpcache.progress import log
 from mpcache.ranks import Ranks, is_launched
 from mpcache.report import documents
 from mpcache.report.standings import Contender, best_of
-from mpcache.specs import Json
-from mpcache.training.runs import RECORD, require_room_for_run
+from mpcache.specs import RUN_RECORD, Json
+from mpcache.training.runs import require_room_for_run
 
 DEFAULT_HEADS = ("linear", "knn", "mp", "attentive", "ridge")
 
@@ -104,14 +104,14 @@ def _prefixes(caches: list[Path]) -> list[str]:
 def _require_room(path: Path, force: bool) -> None:
     """--force replaces a comparison, and nothing that someone has put into it."""
     files.refuse_to_overwrite(path, force)
-    if not path.exists() or (path.is_dir() and not any(path.iterdir())):
+    if files.is_vacant(path):
         return
     try:
         rows = json.loads((path / documents.RESULTS_JSON).read_bytes())["results"]
         runs = {Path(trial["run"]).name for row in rows for trial in row["seeds"]}
     except (KeyError, OSError, TypeError, ValueError):
         runs = set()
-    if not runs or (path / RECORD).exists():  # a run has results too
+    if not runs or (path / RUN_RECORD).exists():  # a run has results too
         raise MpcacheError(
             f"{path} is not a comparison, so --force does not replace it. Choose another output."
         )

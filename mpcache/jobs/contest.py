@@ -54,7 +54,7 @@ class Contest:
             trials.setdefault(name, []).append(Trial(seed, str(self.folder / run), result))
             if name in self.names:
                 trained = Trained(self.material, Model(name, {}, None, {}), result)
-                trained.as_run(trained.summary(result.fitted.seconds), {}).save(scratch / run)
+                trained.as_run(trained.summary(result.fitted.seconds), {}, {}).save(scratch / run)
         contenders = {name: self.material.contender(name, None, found) for name, found in trials.items()}
         return [(contenders[name], contenders[REFERENCE]) for name in self.names]
 

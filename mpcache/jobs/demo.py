@@ -30,4 +30,4 @@ def demo(output: StrPath = "mpcache-demo", *, device: str = "auto", force: bool 
     probed = probe(cache, run, device=device, force=True)
     log.info("[3/3] mpcache export-onnx %s -o %s", run, model)
     exported = export_onnx(run, model, device="cpu" if device == "mps" else device, force=True)
-    return {"images": str(images), "extract": extracted, "probe": probed, "export": exported}
+    return {"source": str(images), "extract": extracted, "probe": probed, "export_onnx": exported}

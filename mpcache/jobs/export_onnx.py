@@ -7,8 +7,8 @@ import torch
 
 from mpcache import files
 from mpcache.errors import MpcacheError, require_at_least
-from mpcache.export.graph import Deployed, data_file_of, write_graph
-from mpcache.export.metadata import FEATURES, IMAGES, Metadata
+from mpcache.export.graph import Deployed, write_graph
+from mpcache.export.metadata import FEATURES, IMAGES, Metadata, data_file_of
 from mpcache.export.runtime import require_device
 from mpcache.export.verification import BATCH_SIZES, check_export
 from mpcache.files import StrPath

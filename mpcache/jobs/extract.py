@@ -8,13 +8,14 @@ from pathlib import Path
 from mpcache import files
 from mpcache.backbones.loading import load_backbone
 from mpcache.cache.formats import store_at
-from mpcache.cache.layout import STORAGE_TYPES, Layout
+from mpcache.cache.layout import Layout
 from mpcache.cache.row_files import RowFiles
+from mpcache.choices import STORAGE_TYPES
 from mpcache.data.audit import audit
 from mpcache.data.intensity import warn_if_narrow, widest
-from mpcache.data.survey import report_skipped
+from mpcache.data.skipped import report_skipped
 from mpcache.devices import resolve_device, resolve_precision
-from mpcache.errors import MpcacheError, require_at_least, require_choice, require_seed
+from mpcache.errors import MpcacheError, require_between, require_choice, require_seed
 from mpcache.files import StrPath
 from mpcache.jobs.arguments import Arguments
 from mpcache.jobs.backbone_arguments import FIXED_BY_EXTRACT, backbone_choice
@@ -72,10 +73,8 @@ def extract(
     """
     arguments, started = Arguments(locals()), time.perf_counter()
     require_choice("storage type", dtype, STORAGE_TYPES)
-    require_at_least(0, views=views)
+    require_between(0, MAX_VIEWS, views=views)
     require_seed(seed)
-    if views and views > MAX_VIEWS:
-        raise MpcacheError(f"--views is limited to {MAX_VIEWS}.")
     planned = following_recipe(Arguments(arguments.among(["source", "recipe", "root", *FIXED_BY_EXTRACT])))
     images, choice = planned.source(), backbone_choice(planned)
     store = store_at(Path(output) if output else files.named_after(images.path, ".zarr"))
@@ -97,8 +96,7 @@ def extract(
             dtype=dtype,
             summary_only=bool(summary_only),
         )
-        if len(set(ranks.gather(model.spec.weights_hash))) > 1:
-            raise MpcacheError(f"The ranks loaded different weights for {choice.name}. Give each the same.")
+        ranks.require_same(model.spec.weights_hash, f"weights for {choice.name}")
         wishes = Wishes(
             layout=layout,
             keep_precision=precision == "auto",

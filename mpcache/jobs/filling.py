@@ -18,7 +18,7 @@ from mpcache.data.dataset import Skipped
 from mpcache.data.geometry import augment
 from mpcache.data.intensity import UsedRange, widest
 from mpcache.data.loader import Decoders, Loader, Request, default_workers
-from mpcache.data.survey import refuse_skipped
+from mpcache.data.skipped import refuse_skipped
 from mpcache.devices import backbone_batch_size
 from mpcache.errors import require_at_least
 from mpcache.jobs.encoder import Encoder

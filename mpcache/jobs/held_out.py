@@ -5,16 +5,26 @@ from pathlib import Path
 
 import numpy as np
 
+from mpcache.cache.formats import is_cache_path
 from mpcache.cache.reader import Cache
-from mpcache.data.dataset import Dataset, Item, fingerprints
-from mpcache.data.image_files import read_image
-from mpcache.data.survey import content_hash
+from mpcache.data.audit import seen_before
+from mpcache.data.dataset import Dataset, Item
+from mpcache.data.image_files import content_hash, read_image
+from mpcache.data.sources import Source
+from mpcache.jobs.arguments import Arguments
 
 
-def dataset_of(cache: Cache, root: str | None) -> Dataset:
-    """Without the files that were skipped when it was extracted."""
-    dataset = cache.catalog.dataset
-    return replace(dataset, skipped=[], root=Path(root or dataset.root))
+def open_labelled(arguments: Arguments, source: Source) -> tuple[Cache | None, Dataset]:
+    """A cache's dataset comes without the files that were skipped when it was extracted."""
+    if not is_cache_path(source.path):
+        return None, source.read()
+    arguments.refuse(
+        ["path_column", "label_column", "split_column", "label_separator"],
+        f"was fixed when {source.path} was extracted",
+        "To change it, give the table instead.",
+    )
+    cache = Cache(source.path)
+    return cache, replace(cache.catalog.dataset, skipped=[], root=source.root or cache.catalog.dataset.root)
 
 
 def with_splits(items: list[Item]) -> list[Item]:
@@ -23,12 +33,8 @@ def with_splits(items: list[Item]) -> list[Item]:
 
 def leak_warnings(root: Path, items: list[Item], trained_on: np.ndarray) -> list[str]:
     """`items` have been read, so their files are sound."""
-    warnings = []
-    for split in ("val", "test") if len(trained_on) else ():
-        contents = [i.content or content_hash(read_image(root / i.path)) for i in items if i.split == split]
-        if seen := np.isin(fingerprints(contents), trained_on).sum():
-            warnings.append(
-                f"The run was trained on {seen:,} of the {len(contents):,} {split} images, so their figures "
-                "are too good."
-            )
-    return warnings
+    if not len(trained_on):
+        return []
+    held_out = (item for item in items if item.split != "train")
+    hashed = [i._replace(content=i.content or content_hash(read_image(root / i.path))) for i in held_out]
+    return seen_before(hashed, trained_on, "The run")

@@ -8,14 +8,14 @@ from mpcache.cache.row_files import RowFiles
 from mpcache.data.audit import audit
 from mpcache.errors import MpcacheError
 from mpcache.files import StrPath
-from mpcache.specs import Json, to_json
-from mpcache.training.runs import RECORD, Run, unfinished_folder
+from mpcache.specs import RUN_RECORD, Json, to_json
+from mpcache.training.runs import Run, unfinished_folder
 
 
 def info(path: StrPath) -> Json:
     """Describe a cache, a run or an ONNX file. `kind` says which it is."""
     path = Path(path)
-    if (path / RECORD).exists() or unfinished_folder(path).is_dir():
+    if (path / RUN_RECORD).exists() or unfinished_folder(path).is_dir():
         facts = _run_facts(path)
     elif not path.exists():
         raise MpcacheError(f"{path} does not exist.")
@@ -25,9 +25,9 @@ def info(path: StrPath) -> Json:
         facts = _onnx_facts(path)
     else:
         raise MpcacheError(
-            f"{path} is not a cache (.zarr, .h5), a run (a folder with {RECORD}) or an .onnx file."
+            f"{path} is not a cache (.zarr, .h5), a run (a folder with {RUN_RECORD}) or an .onnx file."
         )
-    return {"path": str(path), **facts, "bytes": files.size_on_disk(path)}
+    return {"path": str(path), "bytes": files.size_on_disk(path), **facts}
 
 
 def _cache_facts(path: Path) -> Json:
@@ -65,6 +65,7 @@ def _run_facts(path: Path) -> Json:
 
 
 def _onnx_facts(path: Path) -> Json:
+    from mpcache.export.metadata import data_file_of
     from mpcache.export.runtime import OnnxModel
 
     model = OnnxModel(path, "cpu")
@@ -77,4 +78,5 @@ def _onnx_facts(path: Path) -> Json:
         "classes": metadata.classes,
         "backbone": to_json(metadata.backbone),
         "inputs": model.inputs,
+        "bytes": files.size_on_disk(path) + files.size_on_disk(data_file_of(path)),
     }

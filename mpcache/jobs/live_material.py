@@ -9,8 +9,9 @@ from mpcache.backbones.backbone import Backbone
 from mpcache.backbones.loading import load_backbone, restore_backbone
 from mpcache.data.dataset import Dataset
 from mpcache.data.loader import sample_images
+from mpcache.data.skipped import refuse_skipped, report_skipped
 from mpcache.data.splits import Carving, announce_splits, assign_splits
-from mpcache.data.survey import refuse_skipped, report_skipped, survey
+from mpcache.data.survey import survey
 from mpcache.errors import MpcacheError, some_of
 from mpcache.jobs.arguments import Arguments
 from mpcache.jobs.backbone_arguments import backbone_choice
@@ -28,8 +29,7 @@ def from_images(arguments: Arguments, ranks: Ranks, check: Check) -> tuple[Mater
     backbone = load_backbone(choice)
     check(backbone)
     shape, spec = backbone.measure(), backbone.spec
-    if len(set(ranks.gather(spec.weights_hash))) > 1:
-        raise MpcacheError(f"The ranks loaded different weights for {choice.name}. Give each the same.")
+    ranks.require_same(spec.weights_hash, f"weights for {choice.name}")
 
     def checked() -> Dataset:
         dataset = survey(listed, spec.preprocessing, decodes=True)  # no epoch should meet a broken file

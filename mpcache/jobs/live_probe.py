@@ -12,7 +12,7 @@ from mpcache.cache.formats import is_cache_path
 from mpcache.errors import MpcacheError
 from mpcache.figures import HEADLINES
 from mpcache.heads import HEADS
-from mpcache.heads.head import Head, SolvedHead
+from mpcache.heads.head import Head
 from mpcache.jobs import live_material
 from mpcache.jobs.arguments import Arguments
 from mpcache.jobs.live_training import LiveTraining
@@ -100,7 +100,7 @@ def _plan(arguments: Arguments, model: Model) -> Plan:
 def _on_frozen_backbone(live: LiveTraining, model: Model, head: Head) -> Trained:
     described = {"head": model.head, "head_options": head.options, "init_std": model.init_std}
     with live.workshop(head, described, is_frozen=True) as workshop:
-        if isinstance(head, SolvedHead) and head.is_solved_with(workshop.regimen.optimiser):
+        if head.is_solved_with(workshop.regimen.optimiser):
             log.info("The %s head is solved on the plain images, with no augmentation.", model.head)
         result = workshop.fit_head(model.head, head, live.setup.mix)
     return Trained(live.material, model, result, mode="live")

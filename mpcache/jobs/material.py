@@ -8,8 +8,8 @@ from typing import Self
 import numpy as np
 
 from mpcache.cache.reader import Cache
-from mpcache.data.audit import audit
-from mpcache.data.dataset import Dataset, Item, fingerprints
+from mpcache.data.audit import audit, seen_before
+from mpcache.data.dataset import Dataset, Item, short_hashes
 from mpcache.data.few_shot import short_classes
 from mpcache.errors import MpcacheError, some_of
 from mpcache.report.standings import Contender, Trial
@@ -59,7 +59,7 @@ class Material:
         return [item for item in self.dataset.items if item.split == split]
 
     def trained_on(self, is_refitted: bool) -> np.ndarray:
-        own = _fingerprints(self.items("train") + self.items("val") * is_refitted)
+        own = short_hashes(item.content for item in self.items("train") + self.items("val") * is_refitted)
         return np.union1d(own, self.earlier.trained_on) if self.earlier else np.unique(own)
 
     def warnings(self) -> list[str]:
@@ -68,15 +68,8 @@ class Material:
             warnings.append(f"These classes have fewer than {self.shots} training images: {some_of(short)}.")
         if not self.items("val"):
             warnings.append("There is no validation split to choose settings or to calibrate on.")
-        for split in ("val", "test"):
-            if (
-                self.earlier
-                and (seen := np.isin(_fingerprints(self.items(split)), self.earlier.trained_on)).any()
-            ):
-                warnings.append(
-                    f"The run given to --init was trained on {seen.sum():,} of the {len(seen):,} {split} "
-                    "images, which leaks: their figures are too good."
-                )
+        if self.earlier:
+            warnings += seen_before(self.dataset.items, self.earlier.trained_on, "The run given to --init")
         return warnings
 
     def report_warnings(self) -> list[str]:
@@ -102,7 +95,3 @@ class Material:
                     f"{name} varies by only {values.std():.3g} around {values.mean():.10g}, which a float32 "
                     "model cannot tell apart. Subtract a constant from it in the table."
                 )
-
-
-def _fingerprints(items: list[Item]) -> np.ndarray:
-    return fingerprints(item.content for item in items)

@@ -44,11 +44,10 @@ def probe_once(arguments: Arguments, model: Model, path: Path, ranks: Ranks, mar
     summary = trained.summary(time.perf_counter() - started)
     summary["warnings"] = arguments.notices + summary["warnings"]
     asked = arguments.among(name for name in setting_types() if name not in RESOLVED_AWAY)
-    run = trained.as_run(summary, asked)
-    run.training["settings"] |= marks
+    run = trained.as_run(summary, asked, marks)
     ranks.on_first(lambda: run.save(path, _report(trained, path, setup.seed)))
     unfinished.remove()
-    return summary
+    return summary | {"skipped": [skip._asdict() for skip in trained.material.dataset.skipped]}
 
 
 def _extracted(arguments: Arguments, precision: str) -> Path:

@@ -9,7 +9,7 @@ import numpy as np
 from mpcache.data.dataset import Skipped
 from mpcache.data.folders import find_images
 from mpcache.data.loader import Request
-from mpcache.data.survey import refuse_skipped, report_skipped
+from mpcache.data.skipped import refuse_skipped, report_skipped
 from mpcache.errors import MpcacheError, require_at_least
 from mpcache.files import StrPath
 from mpcache.jobs.classifiers import classify_files, open_classifier

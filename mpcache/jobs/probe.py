@@ -36,7 +36,7 @@ def probe(
     init: StrPath | None = None,
     rank: int | None = None,
     depth: int | None = None,
-    side_backbone: StrPath | None = None,
+    side_backbone: str | None = None,
     prompts: int | None = None,
     read_out: str | None = None,
     kv_prompts: int | None = None,

@@ -8,17 +8,16 @@ import torch.nn.functional as F
 
 from mpcache import files
 from mpcache.cache.formats import is_cache_path
-from mpcache.cache.reader import Cache
 from mpcache.data.audit import audit
 from mpcache.data.dataset import Dataset, Item
 from mpcache.data.loader import Request
-from mpcache.data.survey import refuse_skipped, report_skipped
+from mpcache.data.skipped import refuse_skipped, report_skipped
 from mpcache.devices import resolve_device
 from mpcache.errors import MpcacheError, require_choice, require_seed
 from mpcache.files import StrPath
 from mpcache.jobs.arguments import Arguments
 from mpcache.jobs.classifiers import classify_files
-from mpcache.jobs.held_out import dataset_of, leak_warnings, with_splits
+from mpcache.jobs.held_out import leak_warnings, open_labelled, with_splits
 from mpcache.jobs.run_classifier import RunEmbedder
 from mpcache.progress import log
 from mpcache.report.embeddings import embeddings_page
@@ -56,10 +55,9 @@ def recall(
     if path.suffix.lower() != ".html" or path.is_dir():
         raise MpcacheError(f"The report is one .html file, and cannot be {path}.")
     files.refuse_to_overwrite(path, force)
-    cache = Cache(source) if is_cache_path(source) else None
-    if not (cache or run):
+    if not (is_cache_path(source) or run):
         raise MpcacheError(f"{source} is no cache. Run `mpcache extract` on it, or give a run with --run.")
-    dataset = dataset_of(cache, arguments.get("root")) if cache else arguments.source().read()
+    cache, dataset = open_labelled(arguments, arguments.source())
     if dataset.task != CLASSIFICATION:
         raise MpcacheError(f"Recall needs one class for each image, and {source} has {dataset.task} targets.")
     items = with_splits(dataset.items)
@@ -94,13 +92,11 @@ def recall(
         "report": str(path),
         "split": split,
         "images": len(kinds),
-        "metrics": {name: retrieval.recall_at_k(space, kinds) for name, space in spaces.items()},
+        "recall": {name: retrieval.recall_at_k(space, kinds) for name, space in spaces.items()},
         "warnings": warnings,
         "skipped": [skip._asdict() for skip in dataset.skipped],
     }
-    with files.scratch_beside(path) as scratch:
-        scratch.write_bytes(embeddings_page(results, str(run or source), spaces, kinds, dataset.classes))
-        files.publish(scratch, path)
+    files.write_whole(path, embeddings_page(results, str(run or source), spaces, kinds, dataset.classes))
     return results
 
 

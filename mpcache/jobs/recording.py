@@ -58,7 +58,8 @@ class Trained:
             "seconds": {"train": fitted.seconds, "total": total_seconds},
         }
 
-    def as_run(self, summary: Json, asked: Json) -> Run:
+    def as_run(self, summary: Json, asked: Json, marks: Json) -> Run:
+        """The run's settings are those `asked` for, under those that were used, under the `marks`."""
         material, fitted = self.material, self.result.fitted
         head, state, unreached = fitted.model, {}, []
         if isinstance(fitted.model, Network):
@@ -78,7 +79,7 @@ class Trained:
             shift=self.result.rescaling[1],
             training={
                 **summary,
-                "settings": self._settings(asked),
+                "settings": self._settings(asked) | marks,
                 "history": fitted.history,
                 "versions": {"mpcache": __version__, "torch": str(torch.__version__)},
             },
@@ -93,7 +94,7 @@ class Trained:
     def _settings(self, asked: Json) -> Json:
         """Those that played a part. With the head and the tuning, they are a recipe that repeats the run."""
         settings = {"source": str(self.material.path), **asked, **self.result.settings}
-        rate, idle = self.result.fitted.choices.get("learning_rate"), []
+        rate, idle = self.result.fitted.choices.get("lr"), []
         settings["lr"] = settings["lr"] or [rate]
         if rate is None:
             idle += field_names(Regimen)

@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import product
 from pathlib import Path
 from typing import Self
@@ -20,8 +20,8 @@ from mpcache.jobs.stamps import data_stamp, stamp, weights_stamp
 from mpcache.progress import log
 from mpcache.ranks import Ranks
 from mpcache.report import series_report
-from mpcache.specs import Json
-from mpcache.training.runs import RECORD, SERIES, Run
+from mpcache.specs import RUN_RECORD, Json
+from mpcache.training.runs import SERIES, Run
 from mpcache.version import __version__
 
 TRIALS_OF_SHOTS = 3
@@ -58,11 +58,11 @@ class Series:
         lines = list(product(tasks, self.shots or [0]))
         names = {_run_name(*line, seed) for line in lines for seed in self.seeds}
         keeps_runs = ranks.on_first(lambda: _claim(folder, names, arguments.get("force")))
-        rows = []
+        rows, data_of = [], cache(lambda task: data_stamp(arguments.changed(source=tasks[task])))
         try:
             for task, shots in lines:
                 own = arguments.changed(source=tasks[task], shots=shots or None, seeds=None)
-                data, trials = ranks.on_first(partial(data_stamp, own)), []
+                data, trials = ranks.on_first(partial(data_of, task)), []
                 for seed in self.seeds:
                     path = folder / _run_name(task, shots, seed)
                     trials.append(_trial(own.changed(seed=seed), model, path, data, keeps_runs, ranks))
@@ -82,10 +82,10 @@ def _run_name(task: str, shots: int, seed: int) -> str:
 def _claim(folder: Path, names: set[str], force: bool) -> bool:
     """Whether runs that are up to date stay. With --force they do only in a series that was stopped."""
     if not (folder / SERIES).exists():
-        if folder.is_file() or any(folder.glob("*")):
+        if not files.is_vacant(folder):
             raise MpcacheError(f"{folder} exists, and is no series of runs. Choose another output with -o.")
-        _write(folder, {SERIES: UNFINISHED})
-    others = sorted({record.parent.name for record in folder.glob(f"[!.]*/{RECORD}")} - names)
+        files.write_whole(folder / SERIES, UNFINISHED)
+    others = sorted({record.parent.name for record in folder.glob(f"[!.]*/{RUN_RECORD}")} - names)
     if others and not force:
         raise MpcacheError(
             f"{folder} holds a series with other runs: {some_of(others, 3)}. Choose another output with -o, "
@@ -93,7 +93,7 @@ def _claim(folder: Path, names: set[str], force: bool) -> bool:
         )
     is_redone = force and (folder / SERIES).read_bytes() != UNFINISHED
     if is_redone:
-        _write(folder, {SERIES: UNFINISHED})
+        files.write_whole(folder / SERIES, UNFINISHED)
     return not is_redone
 
 
@@ -101,7 +101,7 @@ def _trial(arguments: Arguments, model: Model, path: Path, data: str, keeps: boo
     inputs = stamp(arguments.among(setting_types()), data, weights_stamp(arguments), __version__)
 
     def finished() -> Json | None:
-        record = Run.load(path).training if keeps and (path / RECORD).exists() else None
+        record = Run.load(path).training if keeps and (path / RUN_RECORD).exists() else None
         if record and record["settings"].get("inputs") == inputs:
             log.info("Keeping %s.", path)
             return record
@@ -120,6 +120,4 @@ def _trial(arguments: Arguments, model: Model, path: Path, data: str, keeps: boo
 
 def _write(folder: Path, contents: dict[str, bytes]) -> None:
     for name, content in contents.items():
-        with files.scratch_beside(folder / name) as scratch:
-            scratch.write_bytes(content)
-            files.publish(scratch, folder / name)
+        files.write_whole(folder / name, content)

@@ -1,19 +1,18 @@
 """ImageNet's test sets of distribution shift: the classes that -A and -R keep, and the errors of -C."""
 
 import re
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 
+from mpcache.choices import IMAGENET_SUBSETS, RESTRICTIONS
 from mpcache.data.dataset import Dataset, Item
 from mpcache.data.published import imagenet_c
 from mpcache.errors import MpcacheError, require_choice, some_of
 from mpcache.progress import log
 from mpcache.specs import CLASSIFICATION, Json
-
-SUBSETS = ("imagenet-a", "imagenet-r")
-RESTRICTIONS = ("auto", *SUBSETS, "source", "none")
 
 
 def restriction(asked: str, dataset: Dataset, classes: list[str]) -> tuple[str | None, np.ndarray]:
@@ -53,7 +52,7 @@ def corruption_errors(items: list[Item], is_wrong: np.ndarray | None) -> Json:
         log.warning("There is no mCE, since these lack some of the five severities: %s.", some_of(missing))
         return {"corruptions": corruptions, "mce": None}
     ratios = [corruptions[name]["error"] / reference for name, reference in references.items()]
-    return {"corruptions": corruptions, "mce": 100 * float(np.mean(ratios))}
+    return {"corruptions": corruptions, "mce": float(np.mean(ratios))}
 
 
 def _recognised(dataset: Dataset) -> str:
@@ -61,12 +60,13 @@ def _recognised(dataset: Dataset) -> str:
     if dataset.task != CLASSIFICATION or not all(re.fullmatch(r"n\d{8}", c) for c in dataset.classes):
         return "none"
     classes, folder = set(dataset.classes), re.sub(r"[\W_]", "", dataset.root.name.lower())
-    for name in SUBSETS:
+    for name in IMAGENET_SUBSETS:
         if classes == _synsets(name) or (classes < _synsets(name) and folder == name.replace("-", "")):
             return name
     return "none"
 
 
+@cache
 def _synsets(name: str) -> set[str]:
     """timm ships the lists. Importing it would import torch, which an ONNX file does not need."""
     timm = find_spec("timm")

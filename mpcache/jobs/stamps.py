@@ -19,7 +19,7 @@ def stamp(*facts: object) -> str:
 
 
 def weights_stamp(arguments: Arguments) -> str:
-    places = map(Path, arguments.among(("backbone", "weights", "side_backbone", "init")).values())
+    places = map(Path, arguments.among(("backbone", "weights", "init")).values())
     return _files_stamp(path for place in places for path in (place, *sorted(place.glob("*"))))
 
 

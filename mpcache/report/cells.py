@@ -74,8 +74,8 @@ def series_cells(results: Json) -> list[list[str]]:
 
 
 def recall_cells(results: Json) -> list[list[str]]:
-    titles = [name.replace("recall_at_", "Recall@") for name in results["metrics"]["cosine"]]
-    lines = ([SPACES[space], *starmap(figure_text, row.items())] for space, row in results["metrics"].items())
+    titles = [name.replace("recall_at_", "Recall@") for name in results["recall"]["cosine"]]
+    lines = ([SPACES[space], *starmap(figure_text, row.items())] for space, row in results["recall"].items())
     return [["distance", *titles], *lines]
 
 

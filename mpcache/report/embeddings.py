@@ -6,7 +6,7 @@ from torch import Tensor
 
 from mpcache.report import charts
 from mpcache.report.cells import SPACES, recall_cells
-from mpcache.report.page import TEMPLATES
+from mpcache.report.templates import TEMPLATES
 from mpcache.specs import Json
 from mpcache.training.retrieval import Space
 

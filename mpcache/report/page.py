@@ -3,29 +3,17 @@
 import shlex
 from collections.abc import Sequence
 
-import jinja2
-
-from mpcache.figures import HEADLINES, TITLES, figure_text, printable
+from mpcache.figures import HEADLINES
 from mpcache.report import charts
-from mpcache.report.cells import model_name, series_cells, table_cells
+from mpcache.report.cells import model_name, table_cells
 from mpcache.report.diagnosis import by_class, confused_pairs, worst_mistakes
 from mpcache.report.standings import Contender
+from mpcache.report.templates import TEMPLATES
 from mpcache.report.thumbnails import thumbnail
 from mpcache.specs import REGRESSION, Json
-from mpcache.version import __version__
 
 OPEN_CLASSES, MOST_CLASSES = 12, 2000
 MOST_SCATTERS = 4
-
-TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader("mpcache.report", ""),
-    autoescape=True,
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
-TEMPLATES.filters["text"] = printable
-TEMPLATES.globals |= {"figure": figure_text, "titles": TITLES, "version": __version__}
 
 
 def page(results: Json, contenders: Sequence[Contender], chosen: Contender, pruning: Json | None) -> bytes:
@@ -46,18 +34,6 @@ def page(results: Json, contenders: Sequence[Contender], chosen: Contender, prun
         validation_chart=charts.validation_curve(history, metric) if has_curve else None,
         pruning=pruning and pruning | {"chart": charts.pruning_mask(pruning["mask"])},
         detail=_detail(chosen, chosen.split) if chosen.split else None,
-    )
-    return html.encode()
-
-
-def series_page(results: Json) -> bytes:
-    rows = results["results"]
-    has_curve = len(rows) > 1 and rows[0]["shots"] != rows[-1]["shots"] and results["metrics"]
-    html = TEMPLATES.get_template("series.html").render(
-        name=model_name(results),
-        warnings=results["warnings"],
-        table=series_cells(results),
-        curve=charts.against_shots(rows) if has_curve else None,
     )
     return html.encode()
 

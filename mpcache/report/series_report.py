@@ -1,14 +1,13 @@
 """A series of runs as means and spreads over its seeds."""
 
 import json
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from mpcache.data.published.vtab import GROUPS
 from mpcache.report.documents import PAGE, RESULTS_CSV
-from mpcache.report.spreadsheets import as_csv
+from mpcache.report.spreadsheets import as_csv, by_split
+from mpcache.report.standings import reduced
 from mpcache.specs import Json
 from mpcache.training.runs import SERIES
 
@@ -21,8 +20,8 @@ def row_of(dataset: str | None, group: str | None, shots: int | None, trials: li
         "dataset": dataset,
         "group": group,
         "shots": shots,
-        "metrics": _over(metrics, np.mean),
-        "spread": _over(metrics, lambda values: np.std(values, ddof=1)) if len(trials) > 1 else None,
+        "metrics": reduced(metrics, np.mean),
+        "spread": reduced(metrics, lambda values: np.std(values, ddof=1)) if len(trials) > 1 else None,
         "seeds": [{name: trial[name] for name in OF_A_SEED} for trial in trials],
     }
 
@@ -34,10 +33,10 @@ def results_of(rows: list[Json]) -> Json:
     return {
         "mode": trials[-1]["mode"],
         "trainable_parameters": trials[-1]["trainable_parameters"],
-        "metrics": _over([row["metrics"] for row in rows if row["shots"] == rows[-1]["shots"]], np.mean),
+        "metrics": reduced([row["metrics"] for row in rows if row["shots"] == rows[-1]["shots"]], np.mean),
         "results": rows,
         "groups": {
-            group: {"metrics": _over(found, np.mean), "tasks": len(found), "of": len(GROUPS[group])}
+            group: {"metrics": reduced(found, np.mean), "tasks": len(found), "of": len(GROUPS[group])}
             for group, found in members.items()
             if found
         },
@@ -54,12 +53,12 @@ def results_of(rows: list[Json]) -> Json:
 
 
 def documents(results: Json) -> dict[str, bytes]:
-    from mpcache.report.page import series_page  # matplotlib is slow to import
+    from mpcache.report.series_page import series_page  # matplotlib is slow to import
 
     flat = [
         {name: row[name] for name in ("dataset", "group", "shots")}
         | {name: trial[name] for name in ("seed", "run")}
-        | {f"{split}_{name}": v for split, figures in trial["metrics"].items() for name, v in figures.items()}
+        | by_split(trial["metrics"])
         for row in results["results"]
         for trial in row["seeds"]
     ]
@@ -67,17 +66,4 @@ def documents(results: Json) -> dict[str, bytes]:
         PAGE: series_page(results),
         RESULTS_CSV: as_csv(flat),
         SERIES: json.dumps(results, indent=2).encode() + b"\n",
-    }
-
-
-def _over(metrics: list[Json], reduce: Callable[[list[float]], Any]) -> Json:
-    """Of the figures that all have: only tasks of two classes have an AUROC."""
-    return {
-        split: {
-            name: float(reduce([one[split][name] for one in metrics]))
-            for name in figures
-            if all(name in one[split] for one in metrics)
-        }
-        for split, figures in metrics[0].items()
-        if all(split in one for one in metrics)
     }

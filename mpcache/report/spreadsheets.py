@@ -22,10 +22,14 @@ def as_csv(rows: list[Json]) -> bytes:
     return file.getvalue().encode(errors="backslashreplace")  # file names need not be text
 
 
+def by_split(metrics: Json) -> Json:
+    """As columns, such as test_top1."""
+    return {f"{split}_{name}": value for split, figures in metrics.items() for name, value in figures.items()}
+
+
 def _flat(row: Json, is_best: bool) -> Json:
     flat = {name: row[name] for name in ("cache", "backbone", "head", "tuning", "run")} | {"best": is_best}
-    for split, figures in row["metrics"].items():
-        flat |= {f"{split}_{name}": value for name, value in figures.items()}
+    flat |= by_split(row["metrics"])
     flat["low"], flat["high"] = row["interval"] or (None, None)
     for name in ("versus_linear", "versus_best"):
         versus = row[name] or {}

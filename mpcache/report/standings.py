@@ -1,16 +1,16 @@
 """The table of results: one row for each model, whose figures are means over its seeds."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mpcache.data.dataset import Dataset, Item
 from mpcache.data.splits import group_key
 from mpcache.report.intervals import Estimate, difference_interval, estimate, interval
-from mpcache.specs import CLASSIFICATION, REGRESSION, BackboneSpec, Json
+from mpcache.specs import REGRESSION, BackboneSpec, Json
 from mpcache.training.metrics import squared_errors
 from mpcache.training.network import parameter_count
 from mpcache.training.results import Result
@@ -70,10 +70,7 @@ class Contender:
             "head": self.head,
             "tuning": self.tuning,
             "run": self.shipped.run,
-            "metrics": {
-                split: {name: float(np.mean([s["metrics"][split][name] for s in seeds])) for name in figures}
-                for split, figures in seeds[0]["metrics"].items()
-            },
+            "metrics": reduced([one["metrics"] for one in seeds], np.mean),
             "interval": interval(self.estimate) if self.split else None,
             "versus_linear": self._versus(linear),
             "versus_best": self._versus(best),
@@ -96,6 +93,19 @@ class Contender:
         return {"difference": difference, "interval": bounds, "verdict": verdict}
 
 
+def reduced(metrics: list[Json], reduce: Callable[[list[float]], Any]) -> Json:
+    """Of the figures that all have: only tasks of two classes have an AUROC."""
+    return {
+        split: {
+            name: float(reduce([one[split][name] for one in metrics]))
+            for name in figures
+            if all(name in one[split] for one in metrics)
+        }
+        for split, figures in metrics[0].items()
+        if all(split in one for one in metrics)
+    }
+
+
 def best_of(contenders: Sequence[Contender]) -> Contender:
     """The lowest calibrated Brier score on validation, which is far less noisy than accuracy there."""
     return min(contenders, key=lambda contender: contender.validation_error)
@@ -103,7 +113,5 @@ def best_of(contenders: Sequence[Contender]) -> Contender:
 
 def _validation_error(trial: Trial) -> float:
     scored = trial.result.splits["val"]
-    errors = squared_errors(scored.task, scored.outcomes, scored.targets).astype(float)
-    if trial.result.settings["balance"] and scored.task == CLASSIFICATION:
-        return float(np.average(errors, weights=1 / np.bincount(scored.targets)[scored.targets]))
-    return float(errors.mean())
+    balanced = trial.result.settings["balance"]
+    return float(squared_errors(scored.task, scored.outcomes, scored.targets, balanced).mean(dtype=float))

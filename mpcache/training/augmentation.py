@@ -40,8 +40,7 @@ def _strong_view(settings: Augmentation, image: Image.Image, spec: Preprocessing
             view = geometry.augment if settings.crop == "mild" else geometry.mirror
             image = Image.fromarray(view(image, spec, seed, settings.flip))
         if settings.randaugment:
-            fill = tuple(round(255 * value) for value in spec.mean)
-            limits = {"translate_const": int(TRANSLATION * spec.crop), "img_mean": fill}
+            limits = {"translate_const": int(TRANSLATION * spec.crop), "img_mean": spec.mean_colour}
             image = rand_augment_transform(RANDAUGMENT, limits)(image)
     return np.asarray(image)
 

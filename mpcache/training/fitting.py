@@ -80,7 +80,7 @@ class Fitter:
         """
         rates, decays = self.regimen.lr, self.regimen.weight_decay
         if self.chosen:
-            rates, decays = (self.chosen["learning_rate"],), (self.chosen["weight_decay"],)
+            rates, decays = (self.chosen["lr"],), (self.chosen["weight_decay"],)
             stage += f"-again-{rates[0]}-{decays[0]}"
         candidates = {
             key: [
@@ -121,7 +121,7 @@ class Fitter:
         if self.validation:
             best, share, outputs = self._choose(alive, linear.validation_outputs if linear else None)
         seconds = sum(trainee.seconds for trainee in trainees) + time.perf_counter() - started
-        choices = {"learning_rate": best.learning_rate, "weight_decay": best.weight_decay}
+        choices = {"lr": best.learning_rate, "weight_decay": best.weight_decay}
         if linear and isinstance(best.model, MomentProbe):
             best.model.mix_in(linear.model.classifier, share)
             choices = linear.choices | {"linear_share": share} | choices

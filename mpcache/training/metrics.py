@@ -89,12 +89,21 @@ def calibration_error(bins: np.ndarray) -> float:
     return float(np.average(np.abs(bins[:, 1] - bins[:, 2]), weights=bins[:, 0]))
 
 
-def squared_errors(task: str, outcomes: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """Each image's Brier score or, for regression, its squared error in units of the targets' variance."""
+def squared_errors(
+    task: str, outcomes: np.ndarray, targets: np.ndarray, balanced: bool = False
+) -> np.ndarray:
+    """Each image's Brier score or, for regression, its squared error in units of the targets' variance.
+
+    `balanced` weights them as --balance weights the loss.
+    """
     if task == CLASSIFICATION:
-        return outcomes["brier"]
+        weights = 1 / np.bincount(targets)[targets] if balanced else np.ones(1)
+        return outcomes["brier"] * (weights / weights.mean())
     if task == MULTILABEL:
-        return np.square(probabilities_of(task, outcomes) - targets).sum(axis=1)
+        present = targets.sum(axis=0)
+        of_presence = (len(targets) - present).clip(1) / present.clip(1) if balanced else 1
+        errors = np.square(probabilities_of(task, outcomes) - targets)
+        return (errors * np.where(targets > 0, of_presence, 1)).sum(axis=1)
     return (np.square(outcomes - targets) / np.where(np.ptp(targets, axis=0), targets.var(axis=0), 1)).sum(1)
 
 

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, fields
 
+from mpcache.choices import CRITERIA, CROPS, OPTIMISERS, SCHEDULES
 from mpcache.errors import MpcacheError, flag, require_at_least, require_choice, require_share
 
 EPOCHS = 8
@@ -12,8 +13,6 @@ BATCH_SIZES = {0: 32, 4_000: 64, 16_000: 128, 64_000: 256}  # from this many tra
 TOKEN_SHARE, FEWEST_TOKENS, MOST_TOKENS = 1 / 12, 24, 96
 BASE_BATCH = 256  # the batch that --base-lr is the rate for
 FIRST_RATE, LOWEST_RATE = 1e-7, 1e-8
-OPTIMISERS, SCHEDULES, CRITERIA = ("adamw", "sgd", "lars"), ("step", "epoch"), ("loss", "accuracy")
-CROPS = ("mild", "paper", "none")
 
 
 @dataclass(frozen=True, kw_only=True)

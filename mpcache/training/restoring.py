@@ -7,7 +7,7 @@ from torch import nn
 
 from mpcache.errors import MpcacheError, some_of
 from mpcache.heads.building import build_head
-from mpcache.heads.head import Served
+from mpcache.heads.served import Served
 from mpcache.training.network import BACKBONE_PREFIX
 from mpcache.training.runs import Run
 

@@ -15,7 +15,6 @@ from mpcache.errors import MpcacheError, some_of
 from mpcache.specs import RUN_RECORD, BackboneSpec, FeatureShape, Json, require_readable_version, to_json
 
 FORMAT_VERSION = 1
-RECORD = RUN_RECORD
 SERIES = "series.json"  # in a folder of runs
 WEIGHTS, BACKBONE, SAMPLES = "weights.safetensors", "backbone.safetensors", "samples.safetensors"
 
@@ -59,7 +58,7 @@ class Run:
             **self.training,
             "sha256": {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()},
         }
-        contents[RECORD] = json.dumps(record, indent=2).encode() + b"\n"
+        contents[RUN_RECORD] = json.dumps(record, indent=2).encode() + b"\n"
         with files.scratch_beside(path) as scratch:
             scratch.mkdir()
             for name, content in (contents | (documents or {})).items():
@@ -68,16 +67,16 @@ class Run:
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        if not (path / RECORD).is_file():
-            what = f"is not a run: it has no {RECORD}" if path.exists() else "does not exist"
+        if not (path / RUN_RECORD).is_file():
+            what = f"is not a run: it has no {RUN_RECORD}" if path.exists() else "does not exist"
             if unfinished_folder(path).is_dir():
                 raise MpcacheError(f"{path} is unfinished. Run the same `mpcache probe` command again.")
             if (path / SERIES).is_file():
-                runs = sorted(str(record.parent) for record in path.glob(f"*/{RECORD}"))
+                runs = sorted(str(record.parent) for record in path.glob(f"*/{RUN_RECORD}"))
                 raise MpcacheError(f"{path} is a series. Give one of its runs: {some_of(runs, 3)}.")
             raise MpcacheError(f"{path} {what}. Make a run with `mpcache probe`.")
         try:
-            record = json.loads((path / RECORD).read_bytes())
+            record = json.loads((path / RUN_RECORD).read_bytes())
             require_readable_version(path, record.pop("format_version"), FORMAT_VERSION)
             head, tuning, output, hashes = map(record.pop, ("head", "tuning", "output", "sha256"))
             backbone = BackboneSpec.from_json(record.pop("backbone"))
@@ -89,7 +88,7 @@ class Run:
                 return content
 
             samples = safetensors.numpy.load(checked(SAMPLES))
-            run = cls(
+            return cls(
                 task=record.pop("task"),
                 backbone=backbone,
                 shape=FeatureShape(**record.pop("shape")),
@@ -104,7 +103,7 @@ class Run:
                 training=record,
                 weights=safetensors.numpy.load(checked(WEIGHTS)),
                 samples=samples["images"],
-                trained_on=samples.get("trained_on", np.empty(0, np.uint64)),
+                trained_on=samples["trained_on"],
                 embedded_backbone=checked(BACKBONE) if backbone.needs_embedding else None,
             )
         except (AttributeError, FileNotFoundError, KeyError, TypeError, ValueError) as error:
@@ -112,7 +111,6 @@ class Run:
                 f"The run {path} is damaged ({type(error).__name__}: {error}). "
                 "Restore it from a copy, or run `mpcache probe` again."
             ) from None
-        return run
 
 
 def unfinished_folder(run: Path) -> Path:
@@ -122,8 +120,8 @@ def unfinished_folder(run: Path) -> Path:
 def require_room_for_run(path: Path, force: bool, documents: Sequence[str] = ()) -> None:
     """--force replaces a run, and never a folder of something else."""
     files.refuse_to_overwrite(path, force)
-    if path.exists() and not (path.is_dir() and ((path / RECORD).exists() or not any(path.iterdir()))):
+    if not (files.is_vacant(path) or (path / RUN_RECORD).exists()):
         raise MpcacheError(f"{path} is not a run, so --force does not replace it. Choose another output.")
-    ours = (RECORD, WEIGHTS, BACKBONE, SAMPLES, *documents)
+    ours = (RUN_RECORD, WEIGHTS, BACKBONE, SAMPLES, *documents)
     if path.is_dir() and (others := [entry.name for entry in path.iterdir() if entry.name not in ours]):
         raise MpcacheError(f"{path} also holds {others[0]}, which --force would delete. Move it away first.")

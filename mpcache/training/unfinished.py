@@ -87,9 +87,7 @@ class Stage:
                 (scratch / SETTINGS).write_text(json.dumps(self.folder.settings, indent=2))
                 files.publish(scratch, self.folder.path)
         on_host = {name: values.detach().cpu().contiguous() for name, values in tensors.items()}
-        with files.scratch_beside(self.path) as scratch:
-            scratch.write_bytes(safetensors.torch.save(on_host, {"facts": json.dumps(facts)}))
-            files.publish(scratch, self.path)
+        files.write_whole(self.path, safetensors.torch.save(on_host, {"facts": json.dumps(facts)}))
 
     def _read_into(self, tensors: dict[str, Tensor]) -> Json | None:
         if not self.path.exists():

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mpcache.backbones.backbone import Backbone
-from mpcache.tuning.families import WITH_MLP, PerToken, Site, sites_of
+from mpcache.tuning.families import WITH_MLP, Site, sites_of
+from mpcache.tuning.per_token import PerToken
 from mpcache.tuning.tuning import Start, Tuning, require_size
 
 REDUCTION = 8

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from mpcache.backbones.backbone import Backbone
 from mpcache.backbones.training_mode import TuningDropout
-from mpcache.tuning.families import CONVNEXT, WITH_MLP, PerToken, family_of, sites_of
+from mpcache.tuning.families import CONVNEXT, WITH_MLP, family_of, sites_of
+from mpcache.tuning.per_token import PerToken
 from mpcache.tuning.tuning import Start, Tuning, require_size
 
 SCALE = 0.1

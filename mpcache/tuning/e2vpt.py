@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
+from mpcache.choices import KV_INITS, KV_PLACES, KV_STRATEGIES
 from mpcache.errors import require_choice
-from mpcache.tuning.prompts.attention import INITIALISATIONS, PLACES, STRATEGIES, AttentionPrompting
+from mpcache.tuning.prompts.attention import AttentionPrompting
 from mpcache.tuning.tuning import require_size
 from mpcache.tuning.vpt import VptDeep
 
@@ -19,9 +20,9 @@ class E2vpt(VptDeep):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_size(0, kv_prompts=self.kv_prompts)
-        require_choice("strategy", self.kv_strategy, STRATEGIES)
-        require_choice("place", self.kv_place, PLACES)
-        require_choice("initialisation", self.kv_init, INITIALISATIONS)
+        require_choice("strategy", self.kv_strategy, KV_STRATEGIES)
+        require_choice("place", self.kv_place, KV_PLACES)
+        require_choice("initialisation", self.kv_init, KV_INITS)
 
     def attention_prompting(self) -> AttentionPrompting:
         return AttentionPrompting(

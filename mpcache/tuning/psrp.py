@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from mpcache.backbones.backbone import Backbone
-from mpcache.tuning.families import CONVNEXT, WITH_ATTENTION, WITH_MLP, PerToken, Site, family_of, sites_of
+from mpcache.tuning.families import CONVNEXT, WITH_ATTENTION, WITH_MLP, Site, family_of, sites_of
+from mpcache.tuning.per_token import PerToken
 from mpcache.tuning.tuning import Start, Tuning, require_size
 
 

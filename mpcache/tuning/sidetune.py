@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 
+import timm
 import torch
 from torch import Tensor, nn
 
 from mpcache.backbones.backbone import Backbone
 from mpcache.backbones.loading import RANDOM, BackboneChoice, load_backbone
+from mpcache.errors import MpcacheError
 from mpcache.features import Features
 from mpcache.tuning.full import Full
 from mpcache.tuning.tuning import Start, Tuning
@@ -17,6 +19,10 @@ class Sidetune(Tuning):
     learning_rate = 1e-4
 
     side_backbone: str = "resnet18.a1_in1k"
+
+    def __post_init__(self) -> None:
+        if not timm.is_model(self.side_backbone):  # a run holds its weights, and only the name of the rest
+            raise MpcacheError(f"--side-backbone takes a timm name, and {self.side_backbone!r} is none.")
 
     def apply(self, backbone: Backbone, start: Start) -> nn.Module:
         needs_no_weights = start is Start.STORED or backbone.spec.origin == "random"

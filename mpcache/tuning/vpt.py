@@ -6,6 +6,7 @@ from typing import ClassVar
 from torch import nn
 
 from mpcache.backbones.backbone import Backbone
+from mpcache.choices import READ_OUTS
 from mpcache.errors import MpcacheError, require_choice
 from mpcache.tuning.families import VIT, WITH_ATTENTION, family_of, sites_of
 from mpcache.tuning.prompts.attention import AttentionPrompting
@@ -13,8 +14,6 @@ from mpcache.tuning.prompts.swin import PromptedSwin
 from mpcache.tuning.prompts.visual import VisualPrompts
 from mpcache.tuning.prompts.vit import PromptedVit, use_mae_read_out
 from mpcache.tuning.tuning import Start, Tuning, require_size
-
-READ_OUTS = ("own", "mae")
 
 
 @dataclass(frozen=True, kw_only=True)

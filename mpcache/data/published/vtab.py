@@ -3,9 +3,9 @@
 import re
 from pathlib import Path
 
+from mpcache.data.columns import Columns
 from mpcache.data.dataset import Dataset
 from mpcache.data.published.parts import has_layout
-from mpcache.data.table_rows import Columns
 from mpcache.data.tables import read_table
 from mpcache.errors import MpcacheError, some_of
 from mpcache.specs import CLASSIFICATION

@@ -18,10 +18,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-STRATEGIES = ("A", "B", "C", "D")
-PLACES = ("before", "after")
-INITIALISATIONS = ("he", "normal")
-
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionPrompting:

@@ -1,0 +1,71 @@
+"""Which column of a label table holds the path, the label, the split and the group."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from mpcache.errors import MpcacheError, some_of
+
+USUAL_NAMES = {
+    "path": "path filepath imagepath imgpath relativepath file filename imagefile imagefilename "
+    "imagename image img fname imageid",
+    "label": "label labels class classname labelname category target",
+    "split": "split set subset partition",
+    "group": "group groupid patient patientid subject subjectid site siteid video videoid",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Columns:
+    """The user's names for columns. None looks for a usual name; "none" does without the column."""
+
+    path: str | None = None
+    label: str | None = None
+    split: str | None = None
+    group: str | None = None
+
+    def matching(self, role: str, header: Iterable[str]) -> list[str]:
+        given = getattr(self, role)
+        if given == "none":
+            return []
+        wanted = [_plain(given)] if given else USUAL_NAMES[role].split()
+        if given and role == "label":
+            wanted += map(_plain, given.split(","))
+        return [name for name in header if _plain(name) in wanted]
+
+    def locate(self, table: Path, header: list[str]) -> tuple[dict[str, str], list[str]]:
+        """Role → column name; and apart from these, the label columns."""
+        given: list[str | None] = [self.label]
+        if self.label and _plain(self.label) not in map(_plain, header):
+            given = [name.strip() for name in self.label.split(",") if name.strip()] or [*given]
+        found = {role: self._find(role, table, header) for role in USUAL_NAMES if role != "label"}
+        labels = [Columns(label=name)._find("label", table, header) for name in given]
+        # A label that is called `video` is not also the group, unless the user says so.
+        others = {
+            role: name
+            for role, name in found.items()
+            if name and (name not in labels or role == "path" or getattr(self, role))
+        }
+        return others, list(dict.fromkeys(labels))
+
+    def _find(self, role: str, table: Path, header: list[str]) -> str:
+        names, given = self.matching(role, header), getattr(self, role)
+        # A column that is called just `label` outranks `category`, and any name outranks an id.
+        names = [name for name in names if _plain(name) == _plain(given or role)] or names
+        names = [name for name in names if _plain(name) != "imageid"] or names
+        if len(names) > 1:
+            raise MpcacheError(
+                f"{table}: any of {some_of(names)} could be the {role} column. "
+                f"Choose one with --{role}-column, or rename the others."
+            )
+        if not names and (role in ("path", "label") or given not in (None, "none")):
+            raise MpcacheError(
+                f"{table} has no {role} column{f' named {given!r}' if given else ''}. Its columns are "
+                f"{some_of(header, 12)}. Name the right one with --{role}-column."
+            )
+        return names[0] if names else ""
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_\-]", "", name).casefold()

@@ -1,0 +1,28 @@
+"""Files that cannot be used: when that is an error, and how they are reported."""
+
+from pathlib import Path
+
+from mpcache.data.dataset import Skipped
+from mpcache.errors import MpcacheError
+from mpcache.progress import log
+
+SKIPS_NAMED = 20
+
+
+def refuse_skipped(root: Path, skipped: list[Skipped], *, strict: bool, any_left: bool) -> None:
+    """Skipping is an error under --strict, and when it leaves nothing."""
+    if skipped and (strict or not any_left):
+        remedy = (
+            "Mend or remove such files, or leave out --strict to skip them."
+            if any_left
+            else "No image is left. If a table's paths start from another folder, give it with --root."
+        )
+        others = f" ({len(skipped) - 1:,} more cannot be used either)" if len(skipped) > 1 else ""
+        raise MpcacheError(f"{root / skipped[0].path}: {skipped[0].reason}{others}. {remedy}")
+
+
+def report_skipped(skipped: list[Skipped]) -> None:
+    for path, reason in skipped[:SKIPS_NAMED]:
+        log.warning("Skipped %s: %s.", path, reason)
+    if len(skipped) > SKIPS_NAMED:
+        log.warning("Skipped %s files in all; --json lists them.", f"{len(skipped):,}")

@@ -1,0 +1,60 @@
+"""A dataset's labels as the targets of a model that was trained elsewhere. They are matched by name."""
+
+import numpy as np
+
+from mpcache.data.dataset import Dataset, Item
+from mpcache.data.table_rows import UNNAMED_LABEL
+from mpcache.data.targets import Targets, label_of, names_in
+from mpcache.errors import MpcacheError, some_of
+from mpcache.files import StrPath
+from mpcache.specs import CLASSIFICATION, MULTILABEL
+
+
+def matched_values(
+    dataset: Dataset, items: list[Item], quantities: list[str], is_named: bool, source: StrPath
+) -> np.ndarray:
+    """A single column may have another name if the user has named it, or if either has no name."""
+    values = dataset.targets.encode([item.label for item in items])
+    names = [*quantities, *dataset.quantities]
+    if len(names) == 2 and (is_named or UNNAMED_LABEL in names):
+        return values
+    columns = [name.casefold() for name in dataset.quantities]
+    if missing := [name for name in quantities if name.casefold() not in columns]:
+        raise MpcacheError(
+            f"{source} lacks the model's targets {some_of(missing)}. They are matched by name."
+        )
+    return values[:, [columns.index(name.casefold()) for name in quantities]]
+
+
+def matched_labels(
+    task: str, items: list[Item], classes: list[str], label_case: str, source: StrPath
+) -> tuple[np.ndarray, list[str]]:
+    """The targets, and warnings."""
+    warnings, by_case = [], {name.casefold(): name for name in classes}
+    found = {name for item in items for name in names_in(task, item.label)}
+    unknown = sorted(found - set(classes))
+    respelled = {name: by_case[name.casefold()] for name in unknown if name.casefold() in by_case}
+    if respelled and label_case == "error":
+        raise MpcacheError(
+            f"These labels of {source} differ from the model's only in letter case: {some_of(respelled)}. "
+            "Correct them, or give --label-case merge."
+        )
+    respelled = respelled if label_case == "merge" else {}
+    unknown = [name for name in unknown if name not in respelled]
+    if len(unknown) == len(found):
+        raise MpcacheError(
+            f"No class of {source} ({some_of(unknown)}) is one of the model's ({some_of(classes)}). "
+            "Classes are matched by name."
+        )
+    if unknown:
+        effect = "their images count as wrong" if task == CLASSIFICATION else "the figures leave them out"
+        warnings.append(f"The model lacks these classes, so {effect}: {some_of(unknown)}.")
+    if task == MULTILABEL and (absent := sorted(set(classes) - found - set(respelled.values()))):
+        warnings.append(
+            f"No image here has these labels, so predicting one counts as wrong: {some_of(absent)}. If they "
+            "have columns, add those to --label-column."
+        )
+    labels = [label_of(task, (respelled.get(n, n) for n in names_in(task, item.label))) for item in items]
+    if task == CLASSIFICATION:
+        return Targets(task, classes).encode(labels), warnings
+    return Targets(task, classes + unknown).encode(labels)[:, : len(classes)], warnings

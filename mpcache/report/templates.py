@@ -1,0 +1,16 @@
+"""The pages' templates, in which all text is escaped."""
+
+import jinja2
+
+from mpcache.figures import TITLES, figure_text, printable
+from mpcache.version import __version__
+
+TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("mpcache.report", ""),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+TEMPLATES.filters["text"] = printable
+TEMPLATES.globals |= {"figure": figure_text, "titles": TITLES, "version": __version__}

@@ -164,6 +164,10 @@ def test_cifar_trains_live_and_is_evaluated_in_place():
         (cifar, "test.bin", lambda data: data[:-1], "test.bin is not as published"),
         (cifar, "fine_label_names.txt", None, "lacks fine_label_names.txt"),
         (vpt, "test.json", lambda data: b'[["a.jpg", 1]]', "must be one object"),
+        (vpt, "train.json", lambda data: b"", "train.json is not as published"),
+        (vpt, "train.json", lambda data: b'{"a.jpg": null}', "must be one object"),
+        (vpt, "train.json", lambda data: b'{"a.jpg": 1.5}', "must be one object"),
+        (cub, "classes.txt", lambda data: data[10:], "lacks the classes 1"),
     ],
 )
 def test_a_broken_download_is_refused(write, name, edit, message):

@@ -106,3 +106,14 @@ def test_live_training_on_two_ranks_equals_one_process(images, cli):
     assert errors[0] == pytest.approx(errors[1], abs=1e-5)
     one, two = tiny.weights("one"), tiny.weights("two")
     assert max(abs(one[name] - two[name]).max() for name in one) < 1e-4
+
+
+def test_a_series_with_a_search_and_a_refit_on_two_ranks_equals_one_process(images, cli):
+    command = ["probe", images, "--recipe", "vtab", *tiny.FLAGS, "--epochs", 2, "--batch-size", 12, "--json"]
+    command += ["--seeds", 2, "--width", 32, "--no-mix", "--workers", 0]
+    first, second = start_ranks(*command, "-o", "two")
+    found, errors = first.communicate(timeout=120)
+    assert (first.returncode, second.communicate(timeout=120)[0]) == (0, ""), errors
+    assert json.loads(found)["metrics"] == cli(*command, "-o", "one")["metrics"]
+    one, two = tiny.weights("one/seed1"), tiny.weights("two/seed1")
+    assert tiny.relative_error(two["second_order.weight"], one["second_order.weight"]) < 1e-3

@@ -25,6 +25,8 @@ def read(root: Path) -> Dataset | None:
         names = (
             {int(key): name for key, name in _values(root / NAMES).items()} if (root / NAMES).exists() else {}
         )
+    if (root / NAMES).exists() and (unnamed := sorted(set(numbers.values()) - names.keys())):
+        raise MpcacheError(f"{root / NAMES} lacks the classes {some_of(unnamed)}. Download it again.")
     labels = class_labels(set(numbers.values()), names)
     return Dataset(root, [Item(f"images/{paths[key]}", labels[numbers[key]], splits[key]) for key in paths])
 

@@ -10,17 +10,19 @@ from mpcache.data.published.parts import parsing
 from mpcache.errors import MpcacheError
 
 IMAGE_FOLDERS = ("", "images/", "Images/")  # where the paths start, in one dataset or another
-FIRST_ENTRY = re.compile(r'\s*\{\s*"([^"]+)"\s*:\s*["\d]')
+FIRST_ENTRY = re.compile(r'[^"]*"([^"]+)"\s*:\s*[^\s{\[]')
 
 
 def read(root: Path) -> Dataset | None:
-    if not _lists_images(root / "train.json"):  # other tools write a train.json too
+    is_listed = any(_lists_images(root / f"{split}.json") for split in SPLITS)
+    if not (is_listed and (root / "train.json").is_file()):  # other tools write a train.json too
         return None
     items = []
     for split in SPLITS:
         if (path := root / f"{split}.json").exists():
             with parsing(path):
-                pairs = json.loads(path.read_text("utf-8-sig"), object_pairs_hook=tuple, parse_int=str)
+                text = path.read_text("utf-8-sig")
+                pairs = json.loads(text, object_pairs_hook=tuple, parse_int=str, parse_float=_whole)
             if not (isinstance(pairs, tuple) and all(isinstance(label, str) and label for _, label in pairs)):
                 raise MpcacheError(
                     f"{path} must be one object that gives each path a whole number or a name."
@@ -30,6 +32,10 @@ def read(root: Path) -> Dataset | None:
     return Dataset(
         root, [item._replace(path=Path(start, item.path).as_posix()) for item in dict.fromkeys(items)]
     )
+
+
+def _whole(number: str) -> str | None:
+    return str(int(float(number))) if float(number).is_integer() else None
 
 
 def _lists_images(path: Path) -> bool:

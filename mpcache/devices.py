@@ -69,10 +69,8 @@ def upload(values: np.ndarray, device: torch.device) -> torch.Tensor:
 
 def computing_in(precision: str, device: torch.device) -> AbstractContextManager[object]:
     """Matrix products run in `precision`; norms, softmax and residual sums stay in float32."""
-    if precision != "fp32":
-        return torch.autocast(
-            device.type, dtype=PRECISIONS[precision], cache_enabled=False
-        )  # as CUDA graphs need
+    if precision != "fp32":  # CUDA graphs need the cache of casts to be off
+        return torch.autocast(device.type, dtype=PRECISIONS[precision], cache_enabled=False)
     if device.type == "cuda":  # cuDNN would otherwise convolve in TF32, with 10 bits of mantissa
         cudnn = torch.backends.cudnn
         return cudnn.flags(enabled=cudnn.enabled, deterministic=cudnn.deterministic, allow_tf32=False)

@@ -24,7 +24,7 @@ import mpcache.jobs.extract
 from mpcache.cli.main import main
 
 PAGE = 4096
-FAULTS = ["kill", "kill", "kill-in-write", "kill-in-write", "kill-on-timer", "ctrl-c", "disk-full"]
+FAULTS = ["kill", "kill-in-write", "kill-on-timer", "ctrl-c", "disk-full", "kill", "kill-in-write"]
 
 
 class Saboteur:

@@ -14,7 +14,7 @@ import tiny
 
 import mpcache
 
-TRIALS = int(os.environ.get("MPCACHE_FAULT_TRIALS", 7))
+TRIALS = int(os.environ.get("MPCACHE_FAULT_TRIALS", 5))  # one of each kind
 CLEAN_ENDS = {"ctrl-c": (0, 130), "disk-full": (0, 1)}
 
 

@@ -113,7 +113,7 @@ class ZarrStore(Store):
                 f"{self.path} holds {some_of(others)}, which is no part of a cache and would be deleted. "
                 "Move that away, or choose another output with -o."
             )
-        if self.path.is_dir() and any(self.path.iterdir()) and not (self.path / METADATA).exists():
+        if self.path.is_dir() and not (files.is_vacant(self.path) or (self.path / METADATA).exists()):
             raise MpcacheError(f"{self.path} is a folder of other files. Choose another output with -o.")
         if self.path.exists():
             with files.scratch_beside(self.path) as scratch:

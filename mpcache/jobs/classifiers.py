@@ -14,6 +14,8 @@ from mpcache.errors import MpcacheError
 from mpcache.progress import progress
 from mpcache.specs import BackboneSpec
 
+BATCH_ON_GPU, BATCH_ON_CPU = 64, 8  # `devices` would import torch, which an ONNX file does not need
+
 
 class Classifier(Protocol):
     task: str
@@ -47,7 +49,7 @@ def classify_files(
     classifier: Classifier, root: Path, requests: Sequence[Request], skipped: list[Skipped]
 ) -> Iterator[tuple[list[int], np.ndarray]]:
     """Positions among the requests, with their logits. Unreadable files are added to `skipped`."""
-    batch_size = 64 if classifier.accelerated else 8
+    batch_size = BATCH_ON_GPU if classifier.accelerated else BATCH_ON_CPU
     starts = range(0, len(requests), batch_size)
     loader = Loader(root, classifier.backbone.preprocessing, rule_is_fixed=True)
     used_range = None

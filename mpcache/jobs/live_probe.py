@@ -1,7 +1,6 @@
 """`probe` without a cache, or with a tuning, whose features no cache can hold."""
 
 from dataclasses import replace
-from datetime import timedelta
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,19 +14,19 @@ from mpcache.heads import HEADS
 from mpcache.heads.head import Head
 from mpcache.jobs import live_material
 from mpcache.jobs.arguments import Arguments
+from mpcache.jobs.estimate import announce_cost
 from mpcache.jobs.live_training import LiveTraining
 from mpcache.jobs.material import Material
 from mpcache.jobs.recording import Model, Trained
 from mpcache.jobs.setup import Setup
 from mpcache.jobs.warm_start import WarmStart
-from mpcache.jobs.workshop import Workshop
 from mpcache.progress import log
 from mpcache.specs import Json, to_json
 from mpcache.training.fitting import Fitted, Fitter
 from mpcache.training.network import Network, trainable
 from mpcache.training.pruning import PruningSearch, Ratios, pruning_of
 from mpcache.training.regimen import Augmentation, Overrides
-from mpcache.training.rehearsal import Cost, rehearse
+from mpcache.training.rehearsal import rehearse
 from mpcache.training.unfinished import Unfinished
 from mpcache.tuning.tuned import Tuned, require_supported, tuning_named
 from mpcache.tuning.tuning import Start, Tuning
@@ -128,7 +127,7 @@ def _tune(live: LiveTraining, plan: Plan, head: Head) -> Trained:
             raise MpcacheError(
                 f"--tune {model.tuning}, with these options, trains nothing that the {model.head} head reads."
             )
-        _announce_cost(workshop, cost, search, setup.ranks.count)
+        announce_cost(workshop, cost, search, setup.ranks.count)
         cached = _cached_head(material, model._replace(head_options=head.options, init_std=None), setup)
 
         def fit(fitter: Fitter) -> dict[str, Fitted]:
@@ -159,27 +158,6 @@ def _checkpoint_blocks(backbone: Backbone) -> None:
         raise MpcacheError(
             f"timm has no --grad-checkpointing for {backbone.spec.name}. Use --accumulate."
         ) from None
-
-
-def _announce_cost(workshop: Workshop, cost: Cost, search: PruningSearch | None, ranks: int) -> None:
-    train, val, test = (len(workshop.material.items(split)) / ranks for split in ("train", "val", "test"))
-    epochs, rates = workshop.regimen.all_epochs, workshop.regimen.candidates
-    one = epochs * train * cost.training + (epochs + 1) * val * cost.scoring
-    seconds = rates * one + test * cost.scoring
-    if workshop.refit and val:
-        seconds += epochs * (train + val) * cost.training
-    if search:
-        seconds += search.retrainings * one + search.scoring_passes * train * cost.training
-        log.info(
-            "Pruning adds passes for scores (%d) and whole retrainings (%d).",
-            search.scoring_passes,
-            search.retrainings,
-        )
-    log.info(
-        "Estimated time: %s, at %.1f images a second.",
-        timedelta(seconds=round(seconds)),
-        ranks / cost.training,
-    )
 
 
 def _cached_head(material: Material, model: Model, setup: Setup) -> Json | None:

@@ -123,9 +123,8 @@ class Loop:
         if not math.isfinite(loss + weights.square().sum().item()):
             trainee.diverged_in = number
             return
-        self.source.ranks.copy_from_first(
-            list(trainee.model.buffers())
-        )  # each rank's BatchNorm saw its share
+        # Each rank's BatchNorm saw only its share.
+        self.source.ranks.copy_from_first(list(trainee.model.buffers()))
         watched = self.watch(trainee.model.eval()) if self.watch else {}
         trainee.history.append({"epoch": number, "loss": loss, **watched})
         if self.source.is_live:

@@ -1,5 +1,7 @@
+import itertools
 import json
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -148,3 +150,11 @@ def test_only_force_replaces_a_run_and_it_replaces_nothing_else(cache, tmp_path)
         with pytest.raises(MpcacheError, match="--force"):
             mpcache.probe(cache, folder, head="linear", force=True)
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
+
+
+def test_the_candidates_of_a_search_count_their_shared_reading_once(cache):
+    rates = [n / 1000 for n in range(1, 41)]
+    ticks = itertools.count()
+    with mock.patch("time.perf_counter", lambda: next(ticks)):
+        seconds = mpcache.probe(cache, "run", head="gap", lr=rates, epochs=2)["seconds"]
+    assert 0 < seconds["train"] < seconds["total"]

@@ -120,7 +120,8 @@ class Fitter:
         best, share, outputs = alive[0], self.chosen.get("linear_share", 0.0), None
         if self.validation:
             best, share, outputs = self._choose(alive, linear.validation_outputs if linear else None)
-        seconds = sum(trainee.seconds for trainee in trainees) + time.perf_counter() - started
+        seconds = time.perf_counter() - started + max(trainee.reading_seconds for trainee in trainees)
+        seconds += sum(trainee.seconds for trainee in trainees)
         choices = {"lr": best.learning_rate, "weight_decay": best.weight_decay}
         if linear and isinstance(best.model, MomentProbe):
             best.model.mix_in(linear.model.classifier, share)

@@ -30,7 +30,8 @@ class Trainee:
     learning_rate: float
     weight_decay: float
     history: list[Json] = field(default_factory=list)  # one entry for each epoch
-    seconds: float = 0.0  # its own steps, and all of the reading that it shared
+    seconds: float = 0.0  # of its own steps
+    reading_seconds: float = 0.0  # which it shares with the others
     diverged_in: int | None = None  # the epoch
 
 
@@ -113,7 +114,8 @@ class Loop:
         own_seconds = [stopwatch.read() for stopwatch in stopwatches]
         reading = max(0.0, time.perf_counter() - started - sum(own_seconds))
         for (trainee, step), seconds in zip(running, own_seconds, strict=True):
-            trainee.seconds += seconds + reading
+            trainee.seconds += seconds
+            trainee.reading_seconds += reading
             self._close_epoch(epoch + 1, trainee, step)
 
     def _close_epoch(self, number: int, trainee: Trainee, step: Step) -> None:

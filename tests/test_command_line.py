@@ -150,7 +150,7 @@ def test_the_wheel_holds_every_module_and_no_bare_names(tmp_path):
     names = zipfile.ZipFile(next((tmp_path / "dist").glob("*.whl"))).namelist()
     wanted = {
         "mpcache/" + str(path.relative_to(project)).removeprefix("mpcache/")
-        for top in ("mpcache", "cli", "export_onnx")
+        for top in ("mpcache", "cli", "export")
         for path in (project / top).rglob("*.py")
     }
     assert {name for name in names if name.endswith(".py")} == wanted

@@ -169,11 +169,20 @@ def test_files_that_hold_more_than_their_first_picture_are_named(folder):
         tiff.write(RGB)
         tiff.write(RGB[::2, ::2], subfiletype=1)
     tifffile.imwrite(folder / "camera.NEF", RGB)
-    for name, mode, size in [("fax.tif", "1", (50, 30)), ("sizes.tif", "RGB", (9, 9))]:
+    for name, mode, size in [
+        ("fax.tif", "1", (50, 30)),
+        ("sizes.tif", "RGB", (9, 9)),
+        ("two.tif", "RGB", (50, 30)),
+    ]:
         first = Image.fromarray(RGB).convert(mode)
         first.save(folder / name, save_all=True, append_images=[first.resize(size)])
     result = mpcache.extract(folder.parent, **tiny.OPTIONS)
-    assert [skip["path"] for skip in result["skipped"]] == ["a/camera.NEF", "a/fax.tif", "a/sizes.tif"]
+    assert [skip["path"] for skip in result["skipped"]] == [
+        "a/camera.NEF",
+        "a/fax.tif",
+        "a/sizes.tif",
+        "a/two.tif",
+    ]
 
 
 def test_a_multi_band_tiff_is_found_without_a_suffix(folder, assert_shows):

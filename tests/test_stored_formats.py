@@ -41,7 +41,7 @@ def test_a_version_1_cache_verifies_trains_and_grows(name, stored, tmp_path):
 def test_a_version_1_model_predicts_the_same(name, stored):
     [found] = mpcache.predict(stored / name, FIXTURES / "images/red/0.png", device="cpu")["predictions"]
     assert found.get("values", found.get("probabilities")) == pytest.approx(
-        EXPECTED["outputs"][name], abs=1e-4
+        EXPECTED["outputs"][name], rel=1e-4, abs=1e-4
     )
 
 

@@ -29,15 +29,15 @@ class Columns:
         given = getattr(self, role)
         if given == "none":
             return []
-        wanted = [_plain(given)] if given else USUAL_NAMES[role].split()
+        wanted = [plain_name(given)] if given else USUAL_NAMES[role].split()
         if given and role == "label":
-            wanted += map(_plain, given.split(","))
-        return [name for name in header if _plain(name) in wanted]
+            wanted += map(plain_name, given.split(","))
+        return [name for name in header if plain_name(name) in wanted]
 
     def locate(self, table: Path, header: list[str]) -> tuple[dict[str, str], list[str]]:
         """Role → column name; and apart from these, the label columns."""
         given: list[str | None] = [self.label]
-        if self.label and _plain(self.label) not in map(_plain, header):
+        if self.label and plain_name(self.label) not in map(plain_name, header):
             given = [name.strip() for name in self.label.split(",") if name.strip()] or [*given]
         found = {role: self._find(role, table, header) for role in USUAL_NAMES if role != "label"}
         labels = [Columns(label=name)._find("label", table, header) for name in given]
@@ -52,8 +52,8 @@ class Columns:
     def _find(self, role: str, table: Path, header: list[str]) -> str:
         names, given = self.matching(role, header), getattr(self, role)
         # A column that is called just `label` outranks `category`, and any name outranks an id.
-        names = [name for name in names if _plain(name) == _plain(given or role)] or names
-        names = [name for name in names if _plain(name) != "imageid"] or names
+        names = [name for name in names if plain_name(name) == plain_name(given or role)] or names
+        names = [name for name in names if plain_name(name) != "imageid"] or names
         if len(names) > 1:
             raise MpcacheError(
                 f"{table}: any of {some_of(names)} could be the {role} column. "
@@ -67,5 +67,5 @@ class Columns:
         return names[0] if names else ""
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     return re.sub(r"[\s_\-]", "", name).casefold()

@@ -15,6 +15,7 @@ from mpcache.errors import MpcacheError
 from mpcache.specs import PixelRule
 
 PNG_DEPTH_OFFSET = 24
+SLIDE_EXTRAS = ("Thumbnail", "Label", "Macro")  # tifffile's names for the side pictures of a scanned slide
 MAX_VALUES = 4 * MAX_PIXELS  # over all bands of a TIFF
 
 
@@ -30,7 +31,7 @@ def check_header(data: bytes, rule: PixelRule) -> None:
             with _open_tiff(data) as tiff:
                 _tiff_layout(tiff, rule)
         else:
-            _open_with_pillow(data)
+            _open_with_pillow(data, rule)
 
 
 def decode(data: bytes, rule: PixelRule) -> Decoded:
@@ -39,24 +40,23 @@ def decode(data: bytes, rule: PixelRule) -> Decoded:
             with _open_tiff(data) as tiff:
                 if layout := _tiff_layout(tiff, rule):
                     return _decode_tiff(tiff, layout, rule)
-        image = _open_with_pillow(data)
+        image = _open_with_pillow(data, rule)
         if image.format == "PNG" and data[PNG_DEPTH_OFFSET] == 16:
             import imagecodecs  # Pillow keeps only the high byte of a 16-bit colour PNG
 
             values = np.atleast_3d(imagecodecs.png_decode(data))
             return _from_values(values, values.shape[2] in (2, 4), _orientation(image), rule)
-        if rule.window and image.format == "JPEG2000":
+        if image.format == "JPEG2000" and (rule.window or image.mode.startswith("I")):
             import imagecodecs  # Pillow stretches deep values to its own types
 
             if (values := np.atleast_3d(imagecodecs.jpeg2k_decode(data))).dtype != np.uint8:
                 return _from_values(values, values.shape[2] in (2, 4), _orientation(image), rule)
-        if rule.window and _is_stretched_pnm(image):
-            raise MpcacheError("--window cannot apply to a deep PNM file like this. Save it as PNG or TIFF.")
         if image.mode.startswith(("I", "F")):
-            values = np.asarray(image)
+            is_stretched, values = _is_stretched_pnm(image), np.asarray(image)
             if image.format == "PPM" and image.mode == "I":  # 16 bits, which Pillow widens
                 values = values.astype(np.uint16)
-            return _from_values(np.atleast_3d(values), False, _orientation(image), rule)
+            decoded = _from_values(np.atleast_3d(values), False, _orientation(image), rule)
+            return Decoded(decoded.image) if is_stretched else decoded  # its range would suggest a window
         ImageOps.exif_transpose(image, in_place=True)
         if not (rule.bands and image.mode == "RGBA"):  # the fourth band may be infrared
             image = _on_white(image)
@@ -86,10 +86,12 @@ def _too_large() -> UnreadableImageError:
     return UnreadableImageError(f"too large: the limit is {MAX_PIXELS:,} pixels")
 
 
-def _open_with_pillow(data: bytes) -> Image.Image:
+def _open_with_pillow(data: bytes, rule: PixelRule) -> Image.Image:
     image = Image.open(io.BytesIO(data), formats=PILLOW_FORMATS)
     if image.width * image.height > MAX_PIXELS:
         raise _too_large()
+    if rule.window and _is_stretched_pnm(image):
+        raise MpcacheError("--window cannot apply to a deep PNM file like this. Save it as PNG or TIFF.")
     return image
 
 
@@ -158,8 +160,11 @@ def _tiff_layout(tiff: Any, rule: PixelRule) -> _TiffLayout | None:
         raise _too_large()
     bands = series.size // pixels
     is_for_pillow = page.photometric.name not in ("MINISBLACK", "RGB") or page.bitspersample < 8
-    others = [other.keyframe for other in tiff.series[1:]]
-    if any(not (p.is_reduced or p.is_mask) for p in others) or (is_for_pillow and series.size > page.size):
+    others = [other.keyframe for other in tiff.series[1:] if other.name not in SLIDE_EXTRAS]
+    has_colour_pages = page.photometric.name == "RGB" and not rule.bands
+    if any(not (p.is_reduced or p.is_mask) for p in others) or (
+        series.size > page.size and (is_for_pillow or has_colour_pages)
+    ):
         raise UnreadableImageError("its pages are separate pictures; save each in a file of its own")
     if is_for_pillow:
         if page.bitspersample > 8:

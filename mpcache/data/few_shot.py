@@ -37,6 +37,8 @@ def few_shots(dataset: Dataset, shots: int, seed: int) -> Dataset:
         for (split, _), items in ranked.items():
             free = (item for item in items if split == "train" and taken.isdisjoint(_ties(item)))
             splits |= dict.fromkeys(islice(free, shots), "val")
+        if "val" not in splits.values() and any(item.group for item in dataset.items):
+            log.warning("The shots take every group, and leave no validation split. See --group-column none.")
     return replace(dataset, items=[i._replace(split=splits[i]) for i in dataset.items if i in splits])
 
 

@@ -34,7 +34,8 @@ def starts_as_image(path: Path) -> bool:
     """Downloaded files often have no suffix."""
     try:
         with path.open("rb") as file:
-            return file.read(4) in TIFF_SIGNATURES or Image.open(file, formats=PILLOW_FORMATS) is not None
+            is_tiff = not path.suffix and file.read(4) in TIFF_SIGNATURES  # GDAL's .ovr files are no images
+            return is_tiff or Image.open(file, formats=PILLOW_FORMATS) is not None
     except Image.DecompressionBombError:
         return True
     except (OSError, ValueError):

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from mpcache.data.columns import plain_name
 from mpcache.data.dataset import Dataset, Item
 from mpcache.data.table_rows import UNNAMED_LABEL
 from mpcache.data.targets import Targets, label_of, names_in
@@ -18,12 +19,13 @@ def matched_values(
     names = [*quantities, *dataset.quantities]
     if len(names) == 2 and (is_named or UNNAMED_LABEL in names):
         return values
-    columns = [name.casefold() for name in dataset.quantities]
-    if missing := [name for name in quantities if name.casefold() not in columns]:
+    columns = [plain_name(name) for name in dataset.quantities]
+    if missing := [name for name in quantities if plain_name(name) not in columns]:
         raise MpcacheError(
-            f"{source} lacks the model's targets {some_of(missing)}. They are matched by name."
+            f"{source} lacks the model's targets {some_of(missing)}. They are matched by name; for a single "
+            "one, give the table and name its column with --label-column."
         )
-    return values[:, [columns.index(name.casefold()) for name in quantities]]
+    return values[:, [columns.index(plain_name(name)) for name in quantities]]
 
 
 def matched_labels(

@@ -21,8 +21,11 @@ class Sidetune(Tuning):
     side_backbone: str = "resnet18.a1_in1k"
 
     def __post_init__(self) -> None:
-        if not timm.is_model(self.side_backbone):  # a run holds its weights, and only the name of the rest
-            raise MpcacheError(f"--side-backbone takes a timm name, and {self.side_backbone!r} is none.")
+        # A run holds its weights, and only the name of the rest.
+        if not timm.is_model(self.side_backbone):
+            raise MpcacheError(
+                f"--side-backbone takes a plain timm name, such as resnet18, not {self.side_backbone!r}."
+            )
 
     def apply(self, backbone: Backbone, start: Start) -> nn.Module:
         needs_no_weights = start is Start.STORED or backbone.spec.origin == "random"

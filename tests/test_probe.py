@@ -154,7 +154,6 @@ def test_only_force_replaces_a_run_and_it_replaces_nothing_else(cache, tmp_path)
 
 def test_the_candidates_of_a_search_count_their_shared_reading_once(cache):
     rates = [n / 1000 for n in range(1, 41)]
-    ticks = itertools.count()
-    with mock.patch("time.perf_counter", lambda: next(ticks)):
+    with mock.patch("time.perf_counter", itertools.count().__next__):  # a clock that ticks when it is read
         seconds = mpcache.probe(cache, "run", head="gap", lr=rates, epochs=2)["seconds"]
     assert 0 < seconds["train"] < seconds["total"]

@@ -13,6 +13,8 @@ import zarr
 import mpcache
 from mpcache import MpcacheError
 
+pytestmark = pytest.mark.usefixtures("shortcuts")
+
 ROW_BYTES = 16 * 64 * 2
 
 

@@ -14,6 +14,8 @@ from tiny import same_weights, weights
 import mpcache
 from mpcache import MpcacheError
 
+pytestmark = pytest.mark.usefixtures("shortcuts")
+
 
 def test_it_works_with_no_flags(cache, cli):
     result = cli("probe", cache)

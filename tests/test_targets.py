@@ -14,6 +14,8 @@ from sklearn.linear_model import Ridge
 
 import mpcache
 from mpcache import MpcacheError
+from mpcache.data.dataset import Dataset, Item
+from mpcache.jobs.matching import matched_values
 from mpcache.training.metrics import squared_errors
 
 CHANNELS = ["blue", "green", "red"]
@@ -215,3 +217,8 @@ def test_a_balanced_brier_score_weighs_presence_as_much_as_absence():
         squared_errors("multilabel", sure_of_absence, targets, balanced).mean() for balanced in (False, True)
     ]
     assert found == pytest.approx([1 / 4, 3 / 4])
+
+
+def test_targets_with_like_names_keep_their_own_columns():
+    dataset = Dataset(Path(), [Item("a.png", "[1, 2]", "test")], task="regression", quantities=["x-1", "x1"])
+    assert matched_values(dataset, dataset.items, ["x1", "x-1"], False, "t.csv").tolist() == [[2, 1]]

@@ -19,13 +19,14 @@ def matched_values(
     names = [*quantities, *dataset.quantities]
     if len(names) == 2 and (is_named or UNNAMED_LABEL in names):
         return values
-    columns = [plain_name(name) for name in dataset.quantities]
-    if missing := [name for name in quantities if plain_name(name) not in columns]:
+    exact = {name: column for column, name in enumerate(dataset.quantities)}
+    loose = {plain_name(name): column for name, column in reversed(exact.items())}
+    if missing := [name for name in quantities if plain_name(name) not in loose]:
         raise MpcacheError(
             f"{source} lacks the model's targets {some_of(missing)}. They are matched by name; for a single "
             "one, give the table and name its column with --label-column."
         )
-    return values[:, [columns.index(plain_name(name)) for name in quantities]]
+    return values[:, [exact.get(name, loose[plain_name(name)]) for name in quantities]]
 
 
 def matched_labels(

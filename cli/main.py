@@ -55,13 +55,14 @@ class Commands(click.Group):
             where = f"{error.filename}: " if error.filename else ""
             message = f"{where}{error.strerror or error}. {REMEDIES.get(error.errno or 0, '')}"
             raise click.ClickException(printable(message.strip())) from None
-        except (MemoryError, RuntimeError) as error:
+        except (KeyboardInterrupt, MemoryError, RuntimeError) as error:
+            # Ctrl-C just inside a wait for a thread comes out as "cannot release un-acquired lock".
+            if isinstance(error, KeyboardInterrupt) or isinstance(error.__context__, KeyboardInterrupt):
+                click.echo("\nInterrupted. Run the same command again; cached features are kept.", err=True)
+                ctx.exit(INTERRUPTED)
             if not is_out_of_memory(error):
                 raise
             raise click.ClickException(OUT_OF_MEMORY) from None
-        except KeyboardInterrupt:
-            click.echo("\nInterrupted. Run the same command again; cached features are kept.", err=True)
-            ctx.exit(INTERRUPTED)
         finally:
             log.removeHandler(handler)
             log.setLevel(level)

@@ -2,6 +2,7 @@ import inspect
 import json
 import re
 import shutil
+import threading
 import zipfile
 
 import pytest
@@ -103,6 +104,16 @@ def test_mistakes_get_one_short_message(arguments, message, images, cache, run, 
 @pytest.mark.parametrize("arguments", ["extract", "extract x --backbone-args [1]", "probe x --lr fast"])
 def test_usage_errors_have_status_2(arguments, cli):
     assert "Usage" in cli(*arguments.split(), status=2).stderr
+
+
+def test_ctrl_c_that_breaks_a_lock_is_still_an_interruption(monkeypatch, cli):
+    def wait(*_, **__):
+        with (lock := threading.RLock()):
+            lock.release()
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(mpcache, "verify", wait)
+    assert "Interrupted" in cli("verify", "c.zarr", status=130).stderr
 
 
 def test_users_text_does_not_act_on_the_terminal(flat_images, cli):

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from functools import partial
 
 import psutil
@@ -33,6 +34,13 @@ def test_a_stopped_command_resumes_to_the_same_bytes(suffix, scenario):
             assert trial["redone"] <= trial["wreck"]["missing"], trial
 
 
+def workers_of(process):
+    for child in psutil.Process(process.pid).children():
+        with suppress(psutil.NoSuchProcess):
+            if "LokyProcess" in " ".join(child.cmdline()):
+                yield child
+
+
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
 def test_a_real_command_keeps_its_work_and_leaves_no_workers(stop, tmp_path):
     root = tiny.class_folders(tmp_path / "data", 150)
@@ -43,13 +51,15 @@ def test_a_real_command_keeps_its_work_and_leaves_no_workers(stop, tmp_path):
         command, stderr=subprocess.PIPE, text=True, start_new_session=True, preexec_fn=heed
     ) as process:
         records = tmp_path / "c.zarr/checksums/c.0.0"
-        while not (records.exists() and any(records.read_bytes())):
+        workers = set()
+        while len(workers) < 2 or not (records.exists() and any(records.read_bytes())):
             assert process.poll() is None
+            for worker in set(workers_of(process)) - workers:  # deaf to Ctrl-C even while they start
+                worker.send_signal(signal.SIGINT)
+                workers.add(worker)
             time.sleep(0.005)
-        workers = psutil.Process(process.pid).children()
         (os.killpg if stop == signal.SIGINT else os.kill)(process.pid, stop)
         errors = process.stderr.read()  # ends only once every worker has closed it too
-    assert len(workers) >= 2
     assert "Traceback" not in errors
     with pytest.raises(mpcache.MpcacheError, match=r"incomplete.*same `mpcache extract` command"):
         mpcache.probe("c.zarr")

@@ -6,8 +6,9 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import BrokenExecutor, Future
+from concurrent.futures import BrokenExecutor, Future, ThreadPoolExecutor
 from itertools import chain, islice
+from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -102,15 +103,11 @@ class Decoders:
         if self.count == 0 or (len(first) < BATCHES_WORTH_WORKERS and not self._pool):
             yield from map(loader.load, chain(first, batches))
             return
-        # loky's workers are fresh interpreters that do not import the user's script: they hold no torch,
-        # no CUDA state and no lock of ours, and scripts need no __main__ guard.
-        self._pool = self._pool or loky.ProcessPoolExecutor(
-            self.count, initializer=_follow_parent, initargs=(os.getpid(),)
-        )
         waiting: deque[Future[Loaded]] = deque()
         try:
+            pool = self._pool or self._start()
             for requests in chain(first, batches):
-                waiting.append(self._pool.submit(loader.load, requests))
+                waiting.append(pool.submit(loader.load, requests))
                 if len(waiting) > 2 * self.count:
                     yield waiting.popleft().result()
             while waiting:
@@ -119,6 +116,14 @@ class Decoders:
             raise MpcacheError(
                 "A process that decodes images died, most likely for lack of memory. Try fewer --workers."
             ) from None
+
+    def _start(self) -> loky.ProcessPoolExecutor:
+        # loky's workers are fresh interpreters that do not import the user's script: they hold no torch,
+        # no CUDA state and no lock of ours, and scripts need no __main__ guard.
+        self._pool = loky.ProcessPoolExecutor(self.count, initializer=_follow_parent, initargs=(os.getpid(),))
+        with ThreadPoolExecutor(1) as thread:  # which Ctrl-C cannot stop halfway through a worker's launch
+            thread.submit(_launch_workers, self._pool).result()
+        return self._pool
 
 
 def sample_images(dataset: Dataset, preprocessing: Preprocessing) -> np.ndarray:
@@ -136,6 +141,14 @@ def default_workers(accelerated: bool) -> int:
     """A GPU needs nearly every core to feed it; on a CPU the backbone needs them itself."""
     cores = max(1, loky.cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
     return min(MAX_WORKERS, max(1, cores - 1 if accelerated else cores // 4))
+
+
+def _launch_workers(pool: loky.ProcessPoolExecutor) -> None:
+    """With Ctrl-C blocked. They inherit that from this thread, so it covers their imports too."""
+    if os.name != "nt":
+        resource_tracker.ensure_running()  # first, since its own launch unblocks Ctrl-C
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    pool.submit(int)  # the first task starts them all
 
 
 def _follow_parent(parent: int) -> None:

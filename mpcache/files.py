@@ -50,7 +50,7 @@ def remove(path: Path) -> None:
 
 
 def publish(finished: Path, path: Path) -> None:
-    """Put a finished file or folder in the place of `path`."""
+    """Put a finished file or folder in the place of `path`. It must lie in a `scratch_beside`."""
     path = path.resolve()
     sync_tree(finished)
     replaced = beside(path, "replaced")
@@ -59,7 +59,8 @@ def publish(finished: Path, path: Path) -> None:
         path.rename(replaced)
     finished.replace(path)
     sync(path.parent)
-    remove(replaced)
+    if replaced.exists():  # removed under this name, its remains could be restored by `sole_writer`
+        replaced.rename(finished)
 
 
 @contextmanager

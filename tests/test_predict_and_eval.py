@@ -1,5 +1,6 @@
 import json
 import shutil
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -98,6 +99,20 @@ def test_a_newer_onnx_file_is_refused(model, images):
     onnx.save(proto, "newer.onnx")
     with pytest.raises(MpcacheError, match=r"^newer\.onnx has format version 2"):
         mpcache.predict("newer.onnx", images)
+
+
+def test_a_replaced_run_does_not_come_back_after_a_stop_while_it_was_being_removed(run, cache):
+    def stopping(folder, remove=shutil.rmtree):
+        if old := list(folder.rglob("weights.safetensors")):
+            old[0].unlink()
+            raise KeyboardInterrupt
+        remove(folder)
+
+    shutil.copytree(run, "run")
+    with mock.patch.object(shutil, "rmtree", stopping), pytest.raises(KeyboardInterrupt):
+        mpcache.probe(cache, "run", head="knn", force=True)
+    shutil.rmtree("run")
+    assert mpcache.probe(cache, "run", head="knn")["head"] == "knn"
 
 
 def test_a_run_comes_back_after_a_kill_while_it_was_being_replaced(run, cache):

@@ -93,3 +93,12 @@ def test_shots_and_their_validation_share_no_group(flat_images):
     result = mpcache.probe("t.csv", "out", head="knn", shots=1, seeds=3, val_fraction=0, **tiny.OPTIONS)
     assert result["metrics"].keys() == {"val"}
     assert result["warnings"] == []
+
+
+def test_a_class_whose_shots_take_its_only_group_is_named(flat_images, cli):
+    rows = [
+        f"{p},{p.parent.name},{p.stem if p.parent.name != 'red' else 'x'}" for p in flat_images.glob("*/*")
+    ]
+    Path("t.csv").write_text("\n".join(["path,label,patient", *rows]))
+    result = cli("probe", "t.csv", "--head", "knn", "--shots", 1, "--val-fraction", 0, *tiny.FLAGS)
+    assert "leave none for validation: red." in result.stderr

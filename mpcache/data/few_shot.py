@@ -8,7 +8,7 @@ import xxhash
 
 from mpcache.data.dataset import Dataset, Item
 from mpcache.data.splits import group_key
-from mpcache.errors import MpcacheError
+from mpcache.errors import MpcacheError, some_of
 from mpcache.progress import log
 from mpcache.specs import CLASSIFICATION
 
@@ -37,9 +37,19 @@ def few_shots(dataset: Dataset, shots: int, seed: int) -> Dataset:
         for (split, _), items in ranked.items():
             free = (item for item in items if split == "train" and taken.isdisjoint(_ties(item)))
             splits |= dict.fromkeys(islice(free, shots), "val")
-        if "val" not in splits.values() and any(item.group for item in dataset.items):
-            log.warning("The shots take every group, and leave no validation split. See --group-column none.")
+        if any(item.group for item in dataset.items):
+            _warn_of_thin_validation(splits)
     return replace(dataset, items=[i._replace(split=splits[i]) for i in dataset.items if i in splits])
+
+
+def _warn_of_thin_validation(splits: dict[Item, str]) -> None:
+    trained, validated = ({item.label for item in splits if splits[item] == s} for s in ("train", "val"))
+    if lacking := sorted(trained - validated):
+        log.warning(
+            "The shots take every group of these classes, and leave none for validation: %s. "
+            "See --group-column none.",
+            some_of(lacking),
+        )
 
 
 def _ties(item: Item) -> list[bytes | str]:

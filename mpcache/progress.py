@@ -3,13 +3,18 @@
 import logging
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
 log = logging.getLogger("mpcache")
 
 SECONDS_BETWEEN_LINES = 10
+
+
+def warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        log.warning("%s", warning)
 
 
 @contextmanager

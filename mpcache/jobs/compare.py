@@ -13,7 +13,7 @@ from mpcache.jobs.arguments import Arguments
 from mpcache.jobs.comparable import comparable_caches
 from mpcache.jobs.contest import Contest
 from mpcache.jobs.setup import MAX_SEEDS, Setup
-from mpcache.progress import log
+from mpcache.progress import warn
 from mpcache.ranks import Ranks, is_launched
 from mpcache.report import documents
 from mpcache.report.standings import Contender, best_of
@@ -61,8 +61,7 @@ def compare(
     warnings = list(
         dict.fromkeys(warning for material in materials for warning in material.report_warnings())
     )
-    for warning in warnings:
-        log.warning("%s", warning)
+    warn(warnings)
 
     with files.sole_writer(path):
         _require_room(path, force)

@@ -22,7 +22,7 @@ from mpcache.jobs.classifiers import Classifier, classify_files, open_classifier
 from mpcache.jobs.held_out import leak_warnings, open_labelled, with_splits
 from mpcache.jobs.matching import matched_labels, matched_values
 from mpcache.jobs.shifts import corruption_errors, restriction
-from mpcache.progress import log
+from mpcache.progress import log, warn
 from mpcache.specs import CLASSIFICATION, REGRESSION, Json, differences
 from mpcache.training.metrics import metrics_of, outcomes_of
 
@@ -65,6 +65,7 @@ def evaluate(
     else:
         classes = list(compress(classifier.classes, kept)) or classifier.classes
         targets, warnings = matched_labels(task, items, classes, label_case or "error", source)
+    warn(warnings)  # before the long part
 
     skipped = list(dataset.skipped)
     if cache and classifier.takes_features:
@@ -80,9 +81,7 @@ def evaluate(
     refuse_skipped(dataset.root, skipped, strict=strict, any_left=bool(seen))
     report_skipped(skipped)
     items = [items[position] for position in seen]
-    warnings += leak_warnings(dataset.root, items, classifier.trained_on)
-    for warning in warnings:
-        log.warning("%s", warning)
+    warn(leaks := leak_warnings(dataset.root, items, classifier.trained_on))
 
     outcomes, targets, splits = np.concatenate(parts), targets[seen], np.array([item.split for item in items])
     masks = {name: mask for name in SPLITS if (mask := splits == name).any()}
@@ -92,7 +91,7 @@ def evaluate(
         "splits": {name: int(mask.sum()) for name, mask in masks.items()},
         "restricted_to": restricted_to,
         **corruption_errors(items, is_wrong),
-        "warnings": warnings,
+        "warnings": warnings + leaks,
         "skipped": [skip._asdict() for skip in skipped],
     }
 

@@ -22,7 +22,7 @@ from mpcache.jobs.backbone_arguments import FIXED_BY_EXTRACT, backbone_choice
 from mpcache.jobs.cache_update import Wishes, Work, begin_update, finish_update
 from mpcache.jobs.filling import Filled, Machinery, fill_rows
 from mpcache.jobs.following import following_recipe
-from mpcache.progress import log
+from mpcache.progress import warn
 from mpcache.ranks import launched_ranks
 from mpcache.specs import Json
 
@@ -122,8 +122,7 @@ def extract(
     if ranks.is_first:
         report_skipped(stored.skipped)
         warn_if_narrow(widest(share.used_range for share in shares))
-        for warning in warnings:
-            log.warning("%s", warning)
+        warn(warnings)
     extracted = len(catalog.items_in(work.pending))
     return {
         "cache": str(store.path),

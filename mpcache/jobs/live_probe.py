@@ -20,7 +20,7 @@ from mpcache.jobs.material import Material
 from mpcache.jobs.recording import Model, Trained
 from mpcache.jobs.setup import Setup
 from mpcache.jobs.warm_start import WarmStart
-from mpcache.progress import log
+from mpcache.progress import log, warn
 from mpcache.specs import Json, to_json
 from mpcache.training.fitting import Fitted, Fitter
 from mpcache.training.network import Network, trainable
@@ -74,8 +74,7 @@ def probe_live(arguments: Arguments, model: Model, setup: Setup, unfinished: Unf
         unfinished=unfinished,
         force=arguments.get("force"),
     )
-    for warning in material.warnings():
-        log.warning("%s", warning)
+    warn(material.warnings())
     return _tune(live, plan, head) if plan.tuning else _on_frozen_backbone(live, model, head)
 
 

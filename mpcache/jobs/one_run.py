@@ -13,7 +13,7 @@ from mpcache.jobs.material import Material
 from mpcache.jobs.recording import Model, Trained
 from mpcache.jobs.setup import Setup
 from mpcache.jobs.stamps import stamp, weights_stamp
-from mpcache.progress import log
+from mpcache.progress import warn
 from mpcache.ranks import Ranks
 from mpcache.report import documents
 from mpcache.report.standings import Trial
@@ -65,8 +65,7 @@ def _extracted(arguments: Arguments, precision: str) -> Path:
 def _probe_cache(material: Material, model: Model, setup: Setup) -> Trained:
     head = model.new_head(material, setup.seed)
     workshop = setup.on_cache(material, [head])
-    for warning in material.warnings():
-        log.warning("%s", warning)
+    warn(material.warnings())
     return Trained(material, model, workshop.fit_head(model.head, head, setup.mix))
 
 

@@ -19,7 +19,7 @@ from mpcache.jobs.arguments import Arguments
 from mpcache.jobs.classifiers import classify_files
 from mpcache.jobs.held_out import leak_warnings, open_labelled, with_splits
 from mpcache.jobs.run_classifier import RunEmbedder
-from mpcache.progress import log
+from mpcache.progress import warn
 from mpcache.report.embeddings import embeddings_page
 from mpcache.specs import CLASSIFICATION, Json
 from mpcache.training import retrieval
@@ -86,8 +86,7 @@ def recall(
         warnings.append("The map into the Poincaré ball needs two training images of two classes.")
     if alone := int((np.bincount(kinds) == 1).sum()):
         warnings.append(f"{alone:,} {split} images are the only ones of their class, and count as misses.")
-    for warning in warnings:
-        log.warning("%s", warning)
+    warn(warnings)
     results = {
         "report": str(path),
         "split": split,

@@ -67,6 +67,8 @@ def test_every_option_is_an_argument_of_its_job_with_the_same_default():
         ("probe {cache} --head svm", "Choose from: linear, knn, mp"),
         ("probe {cache} --head linear --width 8", "--width"),
         ("probe {cache} --width 30", "multiple of --groups"),
+        ("probe {cache} --head gap --mix", "--mix is for mp on a frozen backbone"),
+        ("probe {cache} --tune sidetune --side-backbone a/b", "takes a plain timm name"),
         ("probe {cache} --rank 4", "--rank needs a tuning"),
         ("probe {cache} --mixup 0.8", "--mixup is for live training"),
         ("probe {cache} --head mp+ --img-size 32", "--img-size was fixed"),
@@ -114,6 +116,11 @@ def test_ctrl_c_that_breaks_a_lock_is_still_an_interruption(monkeypatch, cli):
 
     monkeypatch.setattr(mpcache, "verify", wait)
     assert "Interrupted" in cli("verify", "c.zarr", status=130).stderr
+
+
+def test_a_refused_allocation_gets_a_remedy(monkeypatch, cli):
+    monkeypatch.setattr(mpcache, "verify", lambda **_: torch.empty(2**60, dtype=torch.uint8))
+    assert "Out of memory. Use a smaller --batch-size" in cli("verify", "c.zarr", status=1).stderr
 
 
 def test_users_text_does_not_act_on_the_terminal(flat_images, cli):

@@ -95,6 +95,7 @@ def test_pooled_tokens_and_external_data(images, tmp_path, monkeypatch):
     assert mpcache.export_onnx("run", "out/big.onnx", opset=20)["external_data"] == "out/big.onnx.data"
     moved = (tmp_path / "out").rename(tmp_path / "moved")
     assert sorted(path.name for path in moved.iterdir()) == ["big.onnx", "big.onnx.data"]
+    assert mpcache.info(moved / "big.onnx")["bytes"] == sum(path.stat().st_size for path in moved.iterdir())
     assert mpcache.evaluate(moved / "big.onnx", images)["metrics"] == wanted
 
 

@@ -2,7 +2,10 @@
 
 import inspect
 import json
+import re
 from pathlib import Path
+
+import tiny
 
 import mpcache
 from mpcache.cli.main import main
@@ -38,3 +41,29 @@ def arguments_of(job):
 
 def test_the_public_surface_is_the_recorded_one():
     assert surface() == json.loads(Path(__file__).with_name("public_surface.json").read_text())
+
+
+def test_results_have_the_documented_keys(images, cache, run, shortcuts):
+    results = {
+        "extract": mpcache.extract(images, "c.h5", **tiny.OPTIONS),
+        "probe": mpcache.probe(cache, "run", head="knn"),
+        "series": mpcache.probe(cache, "series", head="knn", seeds=2),
+        "compare": mpcache.compare(cache, heads="knn"),
+        "export_onnx": mpcache.export_onnx("run", head_only=True, device="cpu"),
+        "predict": mpcache.predict(run, images / "val"),
+        "evaluate": mpcache.evaluate(run, cache),
+        "recall": mpcache.recall(cache),
+        "verify": mpcache.verify(cache),
+        "compact": mpcache.compact("c.h5"),
+        "info": mpcache.info(run),
+        "doctor": mpcache.doctor(),
+    }
+    manual = (tiny.REPOSITORY / "docs/python.md").read_text()
+    rows = re.findall(r"^\| `(\w+)(\(|`, for \[a series).*? \| (.*) \|$", manual, re.MULTILINE)
+    documented = {
+        name if call == "(" else "series": re.sub(r"\(.*?\)", "", keys) for name, call, keys in rows
+    }
+    assert documented.keys() == {*results, "demo"}
+    for name, result in results.items():
+        keys = set(re.findall(r"`(\w+)`", documented[name]))
+        assert keys <= result.keys() if name == "info" else keys == result.keys(), name

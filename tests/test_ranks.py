@@ -63,10 +63,9 @@ def test_a_killed_rank_is_made_up_for_by_another_number_of_ranks(single, cache_p
     first, second = start_ranks(
         "extract", single, "-o", cache_path, *EXTRACT, "--batch-size", 1, machines=machines
     )
-    while not cache_path.exists():
+    while not cache_path.exists() or len(mpcache.verify(cache_path)["damaged"]) == 600:
         assert first.poll() is None, first.communicate()
         time.sleep(0.005)
-    time.sleep(0.3)
     second.kill()
     second.communicate()
     assert "Another rank stopped" in first.communicate(timeout=120)[1]

@@ -9,6 +9,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from mpcache.errors import MpcacheError
+from mpcache.interrupts import ctrl_c_deferred
 
 StrPath = str | os.PathLike[str]
 
@@ -54,13 +55,14 @@ def publish(finished: Path, path: Path) -> None:
     path = path.resolve()
     sync_tree(finished)
     replaced = beside(path, "replaced")
-    if path.is_dir():  # a rename cannot replace a folder
-        remove(replaced)
-        path.rename(replaced)
-    finished.replace(path)
-    sync(path.parent)
-    if replaced.exists():  # removed under this name, its remains could be restored by `sole_writer`
-        replaced.rename(finished)
+    with ctrl_c_deferred():
+        if path.is_dir():  # a rename cannot replace a folder
+            remove(replaced)
+            path.rename(replaced)
+        finished.replace(path)
+        sync(path.parent)
+        if replaced.exists():  # removed under this name, its remains could be restored by `sole_writer`
+            replaced.rename(finished)
 
 
 @contextmanager

@@ -5,9 +5,11 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from contextlib import suppress
 from functools import partial
+from itertools import count
 
 import psutil
 import pytest
@@ -32,6 +34,26 @@ def test_a_stopped_command_resumes_to_the_same_bytes(suffix, scenario):
         assert trial["wreck"]["opens"] == trial["wreck"]["sound"], trial
         if trial["wreck"]["missing"] and scenario != "compact":
             assert trial["redone"] <= trial["wreck"]["missing"], trial
+
+
+@pytest.mark.parametrize("folder", [1, 16])
+def test_ctrl_c_while_zarr_writes_on_its_threads_leaves_nothing(folder, images, tmp_path, monkeypatch, cli):
+    made, mkdir = count(1), os.mkdir
+
+    def interrupting(path, *arguments):
+        if threading.current_thread() is not threading.main_thread() and next(made) == folder:
+            os.kill(os.getpid(), signal.SIGINT)
+            time.sleep(0.1)
+        mkdir(path, *arguments)
+
+    monkeypatch.setattr(os, "mkdir", interrupting)
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        cli("extract", images, "-o", "c.zarr", *tiny.FLAGS, status=130)
+    finally:
+        signal.signal(signal.SIGINT, earlier)
+    time.sleep(0.2)  # for any thread that is still writing
+    assert not list(tmp_path.iterdir())
 
 
 def workers_of(process):

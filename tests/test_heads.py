@@ -200,7 +200,7 @@ def test_each_head_learns_reloads_and_exports(head, digits):
 def test_the_page_on_adding_a_head(cache):
     page = (tiny.REPOSITORY / "docs/new-head.md").read_text()
     module, registration, commands = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)
-    shutil.copytree(tiny.REPOSITORY / "mpcache", "mpcache")
+    shutil.copytree(tiny.REPOSITORY / "mpcache", "mpcache", ignore=shutil.ignore_patterns("__pycache__"))
     shutil.copytree(cache, "photos.zarr")
     Path(re.search(r"Save this as `(.*?)`", page)[1]).write_text(module)
     registry, (first, entry) = Path("mpcache/heads/__init__.py"), registration.split("\n\n")

@@ -98,6 +98,7 @@ def test_each_strategy_with_a_padding_mask(strategy, separate, place):
 
 
 def test_both_initialisations():
+    torch.manual_seed(0)
     he, normal = (
         PromptedAttention(AttentionPrompting(length=5, initialisation=name), 12, 64, 0).keys
         for name in ("he", "normal")

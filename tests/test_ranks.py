@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 
+import psutil
 import pytest
 import safetensors.numpy
 import tiny
@@ -63,10 +64,16 @@ def test_a_killed_rank_is_made_up_for_by_another_number_of_ranks(single, cache_p
     first, second = start_ranks(
         "extract", single, "-o", cache_path, *EXTRACT, "--batch-size", 1, machines=machines
     )
+    ranks = [psutil.Process(rank.pid) for rank in (first, second)]
     while not cache_path.exists() or len(mpcache.verify(cache_path)["damaged"]) == 600:
         assert first.poll() is None, first.communicate()
-        time.sleep(0.005)
+        for rank in ranks:
+            rank.resume()
+        time.sleep(0.02)
+        for rank in ranks:  # or they might finish while the cache is looked at
+            rank.suspend()
     second.kill()
+    ranks[0].resume()
     second.communicate()
     assert "Another rank stopped" in first.communicate(timeout=120)[1]
     assert first.returncode == 1

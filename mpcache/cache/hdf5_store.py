@@ -6,8 +6,7 @@ which is committed through an undo journal.
 
 import json
 import math
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -21,6 +20,7 @@ from mpcache.cache.layout import CHECKSUMS, RowArray
 from mpcache.cache.store import HEADER, TABLES, WEIGHTS, Chunk, Store
 from mpcache.cache.undo_journal import PAGE, DraftFile, journal_of, roll_back
 from mpcache.errors import MpcacheError
+from mpcache.interrupts import ctrl_c_deferred
 from mpcache.specs import Json
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
@@ -123,10 +123,9 @@ def _chunk_extents(dataset: h5py.Dataset) -> list[tuple[int, int]]:
 
 def _edit(path: Path, mode: str, catalog: Catalog, weights: bytes | None) -> None:
     chunks = math.ceil(len(catalog.row_keys) / catalog.layout.chunk_rows)
-
     old_size = path.stat().st_size
-
-    def fill(draft: DraftFile) -> None:
+    # An exception in one of HDF5's calls to the draft can crash it.
+    with ctrl_c_deferred(), DraftFile(path, old_size) as draft:
         with h5py.File(
             draft,
             mode,
@@ -147,9 +146,6 @@ def _edit(path: Path, mode: str, catalog: Catalog, weights: bytes | None) -> Non
             if offset < old_size:  # space that an old table has left is not blank
                 draft.seek(offset)
                 draft.write(bytes(min(size, old_size - offset)))
-
-    with DraftFile(path, old_size) as draft:
-        _shielded_from_ctrl_c(lambda: fill(draft))
         draft.commit()
 
 
@@ -168,12 +164,6 @@ def _room_for_indexes(file: h5py.File, new_chunks: int) -> Iterator[None]:
     del file["spacers"]
     yield
     del file["fence"]
-
-
-def _shielded_from_ctrl_c(work: Callable[[], None]) -> None:
-    """An exception in one of HDF5's calls to the draft can crash it; only main threads get signals."""
-    with ThreadPoolExecutor(1) as thread:
-        thread.submit(work).result()
 
 
 def _write_tables(file: h5py.File, catalog: Catalog, weights: bytes | None) -> None:

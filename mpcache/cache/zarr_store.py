@@ -17,6 +17,7 @@ from mpcache.cache.catalog import Catalog, Tables
 from mpcache.cache.layout import CHECKSUMS, FEATURE_ARRAYS, RowArray
 from mpcache.cache.store import HEADER, TABLES, WEIGHTS, Chunk, Store
 from mpcache.errors import MpcacheError, some_of
+from mpcache.interrupts import ctrl_c_deferred
 from mpcache.specs import Json
 
 METADATA = "zarr.json"
@@ -120,6 +121,7 @@ class ZarrStore(Store):
                 self.path.resolve().rename(scratch)
 
 
+@ctrl_c_deferred()  # Zarr's threads would go on writing into a folder that is being removed
 def _write_group(path: Path, catalog: Catalog, weights: bytes | None) -> None:
     header, columns = catalog.encode()
     group = zarr.create_group(path, attributes={HEADER: header}, zarr_format=3)

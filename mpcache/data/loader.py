@@ -6,7 +6,8 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import BrokenExecutor, Future, ThreadPoolExecutor
+from concurrent.futures import BrokenExecutor, Future
+from contextlib import contextmanager
 from itertools import chain, islice
 from multiprocessing import resource_tracker
 from pathlib import Path
@@ -24,6 +25,7 @@ from mpcache.data.geometry import augment, fit
 from mpcache.data.image_files import MisfitImageError, content_hash, read_image, reading
 from mpcache.data.intensity import UsedRange, widest
 from mpcache.errors import MpcacheError
+from mpcache.interrupts import ctrl_c_deferred
 from mpcache.specs import Preprocessing
 
 BATCHES_WORTH_WORKERS = 3
@@ -117,12 +119,13 @@ class Decoders:
                 "A process that decodes images died, most likely for lack of memory. Try fewer --workers."
             ) from None
 
+    @ctrl_c_deferred()
     def _start(self) -> loky.ProcessPoolExecutor:
         # loky's workers are fresh interpreters that do not import the user's script: they hold no torch,
         # no CUDA state and no lock of ours, and scripts need no __main__ guard.
         self._pool = loky.ProcessPoolExecutor(self.count, initializer=_follow_parent, initargs=(os.getpid(),))
-        with ThreadPoolExecutor(1) as thread:  # which Ctrl-C cannot stop halfway through a worker's launch
-            thread.submit(_launch_workers, self._pool).result()
+        with _ctrl_c_blocked_in_new_processes():
+            self._pool.submit(int)  # the first task starts them all
         return self._pool
 
 
@@ -143,12 +146,18 @@ def default_workers(accelerated: bool) -> int:
     return min(MAX_WORKERS, max(1, cores - 1 if accelerated else cores // 4))
 
 
-def _launch_workers(pool: loky.ProcessPoolExecutor) -> None:
-    """With Ctrl-C blocked. They inherit that from this thread, so it covers their imports too."""
-    if os.name != "nt":
-        resource_tracker.ensure_running()  # first, since its own launch unblocks Ctrl-C
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
-    pool.submit(int)  # the first task starts them all
+@contextmanager
+def _ctrl_c_blocked_in_new_processes() -> Iterator[None]:
+    """They inherit this thread's mask, so it covers their imports too. Windows has no masks."""
+    if os.name == "nt":
+        yield
+        return
+    resource_tracker.ensure_running()  # first, since its own launch unblocks Ctrl-C
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _follow_parent(parent: int) -> None:

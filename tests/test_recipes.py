@@ -1,3 +1,4 @@
+import re
 import shutil
 from pathlib import Path
 
@@ -46,6 +47,15 @@ def test_built_in_recipes_on_a_cache_say_what_cannot_apply(name, wanted, cache):
     assert len(BUILT_IN) == 10  # these and vtab
 
 
+def test_too_few_images_for_lars_get_a_warning_whose_advice_works(digits, cli):
+    command = ["probe", digits, "--recipe", "mae-linear", "--force", "--json"]
+    starved = cli(*command)
+    factor = int(re.search(r"random start.* by about (\d+)", starved["warnings"][-1])[1])
+    advised = cli(*command, "--base-lr", 0.1 * factor)
+    assert "random start" not in " ".join(advised["warnings"])
+    assert advised["metrics"]["val"]["top1"] > starved["metrics"]["val"]["top1"] + 0.2
+
+
 def test_the_conditions_of_built_in_recipes_exist():
     layers = [layer for name in BUILT_IN for layer in read_recipe(name, ())]
     assert {name for layer in layers for name in layer.conditions} <= {*MODES, *HEADS, *TUNINGS}
@@ -91,7 +101,7 @@ def test_a_faulty_recipe_is_refused(text, message, cache):
     [
         {"recipe": "paper", "epochs": 2, "seed": 3, "shots": 5, "width": 32, "lr": [0.01, 0.1]},
         {"head": "ridge", "refit": True},
-        {"recipe": "mae-linear", "epochs": 2, "batch_size": 12, **tiny.OPTIONS},
+        {"recipe": "mae-linear", "epochs": 2, "batch_size": 12, "lr": 100, **tiny.OPTIONS},
         {"recipe": "paper", "head": "mp+", "epochs": 1, "rank": 2, **tiny.OPTIONS},
     ],
 )

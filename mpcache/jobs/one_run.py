@@ -41,6 +41,7 @@ def probe_once(arguments: Arguments, model: Model, path: Path, ranks: Ranks, mar
         from mpcache.jobs.live_probe import probe_live  # training from a cache needs no timm
 
         trained = probe_live(arguments, model, setup, unfinished)
+    warn(trained.training_warnings())
     summary = trained.summary(time.perf_counter() - started)
     summary["warnings"] = arguments.notices + summary["warnings"]
     asked = arguments.among(name for name in setting_types() if name not in RESOLVED_AWAY)
@@ -73,5 +74,7 @@ def _report(trained: Trained, path: Path, seed: int) -> dict[str, bytes]:
     material, model = trained.material, trained.model
     contender = material.contender(model.head, model.tuning, [Trial(seed, str(path), trained.result)])
     row = contender.row()
-    results = documents.results_of([row], row, contender, material.report_warnings())
+    results = documents.results_of(
+        [row], row, contender, material.report_warnings() + trained.training_warnings()
+    )
     return documents.documents(results, [contender], contender, trained.more.get("pruning"))

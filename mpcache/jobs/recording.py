@@ -1,5 +1,6 @@
 """From a scored model to a run."""
 
+import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -13,10 +14,13 @@ from mpcache.jobs.arguments import field_names
 from mpcache.jobs.material import Material
 from mpcache.specs import Json
 from mpcache.training.network import BACKBONE_PREFIX, Network, parameter_count
+from mpcache.training.optimiser import lars_reach
 from mpcache.training.regimen import Regimen
 from mpcache.training.results import Result
 from mpcache.training.runs import Run
 from mpcache.version import __version__
+
+LEAST_REACH = 2  # on EuroSAT, validation accuracy falls steeply below this, and peaks near twice this
 
 
 class Model(NamedTuple):
@@ -54,9 +58,22 @@ class Trained:
             "cached": None,
             "pruning": None,
             **self.more,
-            "warnings": self.material.warnings(),
+            "warnings": self.material.warnings() + self.training_warnings(),
             "seconds": {"train": fitted.seconds, "total": total_seconds},
         }
+
+    def training_warnings(self) -> list[str]:
+        settings, rate = self.result.settings, self.result.fitted.choices.get("lr")
+        if not (rate and self.model.init_std and settings["optimiser"] == "lars"):
+            return []
+        steps = settings["epochs"] * math.ceil(len(self.material.items("train")) / settings["batch_size"])
+        reach = lars_reach(settings["head_lr"] or rate, steps)
+        if reach >= LEAST_REACH:
+            return []
+        return [
+            f"In {steps:,} steps at this rate, LARS leaves much of the head's random start, so the figures "
+            f"understate the backbone. Multiply the rate or --epochs by about {2 * LEAST_REACH / reach:,.0f}."
+        ]
 
     def as_run(self, summary: Json, asked: Json, marks: Json) -> Run:
         """The run's settings are those `asked` for, under those that were used, under the `marks`."""

@@ -14,6 +14,11 @@ FIRST_LOSS_SCALE = 2.0**12
 LOSS_SCALE_GROWTH = 2 ** (1 / 2000)  # each good step; an overflow halves the scale and skips the step
 
 
+def lars_reach(peak_rate: float, steps: int) -> float:
+    """About how many times its own size LARS can move a matrix. The schedules' mean is half their peak."""
+    return peak_rate / 2 * steps * LARS_TRUST / (1 - MOMENTUM)
+
+
 class Optimiser:
     """Uses the functional forms: the first optimiser object imports the compiler, which takes seconds."""
 

@@ -21,9 +21,7 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks $(if $(DATA),--data "$(DATA)") $(ARGS)
 
 gpu: $(INSTALLED)
-	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'no CUDA GPU'"
-	$(BIN)/pytest -m cuda
-	$(BIN)/python -m benchmarks --device cuda $(if $(DATA),--data "$(DATA)") $(ARGS)
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv

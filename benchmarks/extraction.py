@@ -11,20 +11,16 @@ import torch
 from PIL import Image
 
 import mpcache
-from benchmarks.harness import Bench, row
-from mpcache.backbones.loading import BackboneChoice, load_backbone
+from benchmarks.harness import SUFFIX, Bench, build_backbone
 from mpcache.cache.row_files import RowFiles
 from mpcache.data.folders import find_images
 from mpcache.data.loader import default_workers
 from mpcache.devices import backbone_batch_size, computing_in, fastest_precision
-from mpcache.specs import DEFAULT_BACKBONE
-
-GPU_BACKBONE = "google/vit-base-patch16-224-in21k"
 
 
 class Files(torch.utils.data.Dataset):
-    def __init__(self, paths: list[Path]) -> None:
-        self.paths, self.transform = paths, timm.data.create_transform(224, interpolation="bicubic")
+    def __init__(self, paths: list[Path], side: int) -> None:
+        self.paths, self.transform = paths, timm.data.create_transform(side, interpolation="bicubic")
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -36,32 +32,36 @@ class Files(torch.utils.data.Dataset):
 def steady_extraction(bench: Bench) -> None:
     """Each rate runs from the end of the first batch to the end of the last."""
     device, on_gpu = bench.device, bench.device.type == "cuda"
-    name, batch = GPU_BACKBONE if on_gpu else DEFAULT_BACKBONE, backbone_batch_size(device)
-    paths = _distinct_copies(bench, batch * (200 if on_gpu else 9))
-    backbone = load_backbone(BackboneChoice(name=name)).to(device)
+    options, batch = bench.sizes.extraction_backbone, backbone_batch_size(device)
+    paths = _distinct_copies(bench, batch * bench.sizes.extraction_batches)
+    backbone = build_backbone(options).to(device)
+    name, side = backbone.spec.name, backbone.spec.preprocessing.crop
 
     def ours() -> float:
-        commits, commit = [], RowFiles.commit
+        commits: list[tuple[float, int]] = []
+        commit = RowFiles.commit
 
         def timed(row_files: RowFiles, blocks: list) -> None:
-            commit(row_files, blocks)
-            commits.append((time.perf_counter(), sum(len(rows) for rows, _ in blocks)))
+            # The first batch is committed alone, since it starts the clock.
+            for group in [blocks] if commits else filter(None, [blocks[:1], blocks[1:]]):
+                commit(row_files, group)
+                commits.append((time.perf_counter(), sum(len(rows) for rows, _ in group)))
 
         with mock.patch.object(RowFiles, "commit", timed):
-            cache = bench.work / "steady.zarr"
+            cache = bench.work / f"steady{SUFFIX}"
             mpcache.extract(
                 bench.work / "copies/labels.csv",
                 cache,
-                backbone=name,
                 device=str(device),
                 force=True,
                 val_fraction=0,
+                **options,
             )
         return sum(count for _, count in commits[1:]) / (commits[-1][0] - commits[0][0])
 
     @torch.inference_mode()
     def bare() -> float:
-        pixels, batches = torch.randn(batch, 3, 224, 224, device=device), len(paths) // batch - 1
+        pixels, batches = torch.randn(batch, 3, side, side, device=device), len(paths) // batch - 1
         with computing_in(fastest_precision(device), device):
             backbone.model.forward_features(pixels)
             seconds = bench.seconds(
@@ -73,15 +73,15 @@ def steady_extraction(bench: Bench) -> None:
     def usual() -> float:
         workers, kept, ends = default_workers(on_gpu), [], []
         for pixels in torch.utils.data.DataLoader(
-            Files(paths), batch, num_workers=workers, pin_memory=on_gpu
+            Files(paths, side), batch, num_workers=workers, pin_memory=on_gpu
         ):
             kept.append(backbone.model.forward_features(pixels.to(device)).half().cpu())
             ends.append(time.perf_counter())
         return (len(paths) - batch) / (ends[-1] - ends[0])
 
     extracting, forward, script = bench.in_turns(ours, bare, usual)
-    row(f"`extract` against the bare forward pass, {name}", "images/s", extracting, forward)
-    row("`extract` against a timm and DataLoader loop in float32", "images/s", extracting, script)
+    bench.row(f"`extract` against the bare forward pass, {name}", "images/s", extracting, forward)
+    bench.row("`extract` against a timm and DataLoader loop in float32", "images/s", extracting, script)
 
 
 def _distinct_copies(bench: Bench, count: int) -> list[Path]:

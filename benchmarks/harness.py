@@ -1,15 +1,29 @@
 """What the benchmarks share: their settings, a clock, and the table's rows."""
 
+import json
 import statistics
+import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 
 import mpcache
+from benchmarks.sizes import Sizes
+from mpcache.backbones.backbone import Backbone
+from mpcache.backbones.loading import load_backbone
+from mpcache.errors import flag
+from mpcache.jobs.arguments import Arguments
+from mpcache.jobs.backbone_arguments import backbone_choice
+from mpcache.specs import Json
+
+# Zarr is the default format, but the GPU check must also run where it is not installed.
+FORMATS = {"Zarr": ".zarr", "HDF5": ".h5"} if find_spec("zarr") else {"HDF5": ".h5"}
+SUFFIX = next(iter(FORMATS.values()))
 
 
 @dataclass
@@ -17,13 +31,15 @@ class Bench:
     data: Path
     work: Path
     device: torch.device
-    repeats: int
+    sizes: Sizes
+    rows: list[Json] = field(default_factory=list)
 
     @cached_property
     def cache(self) -> Path:
-        """The dataset with the default backbone. It is reused if `work` is kept."""
-        mpcache.extract(self.data, self.work / "default.zarr", device=str(self.device))
-        return self.work / "default.zarr"
+        """The dataset's features. They are reused if `work` is kept."""
+        path = self.work / f"default{SUFFIX}"
+        mpcache.extract(self.data, path, device=str(self.device), **self.sizes.backbone)
+        return path
 
     def seconds(self, work: Callable[[], object]) -> float:
         self.wait()
@@ -38,8 +54,19 @@ class Bench:
 
     def in_turns(self, *contestants: Callable[[], float]) -> list[list[float]]:
         """Each one's figures. They take turns, so that drift in the machine's speed hits all alike."""
-        rounds = [[contestant() for contestant in contestants] for _ in range(self.repeats)]
+        rounds = [[contestant() for contestant in contestants] for _ in range(self.sizes.repeats)]
         return [list(figures) for figures in zip(*rounds, strict=True)]
+
+    def row(self, title: str, unit: str, ours: list[float], baseline: list[float] | None = None) -> None:
+        """Print and keep one row. The ratio is how many times faster ours is, round by round."""
+        cells, ratios = [title, unit, spread(ours), "", ""], None
+        if baseline:
+            ratios = [a / b if unit.endswith("/s") else b / a for a, b in zip(ours, baseline, strict=True)]
+            cells[3:] = spread(baseline), spread(ratios)
+        self.rows.append(
+            {"what": title, "unit": unit, "mpcache": ours, "baseline": baseline, "ratio": ratios}
+        )
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def spread(values: list[float]) -> str:
@@ -49,10 +76,13 @@ def spread(values: list[float]) -> str:
     return f"{short(statistics.median(values))} ({short(min(values))} to {short(max(values))})"
 
 
-def row(title: str, unit: str, ours: list[float], baseline: list[float] | None = None) -> None:
-    """The ratio is how many times faster ours is, round by round."""
-    cells = [title, unit, spread(ours), "", ""]
-    if baseline:
-        ratios = [a / b if unit.endswith("/s") else b / a for a, b in zip(ours, baseline, strict=True)]
-        cells[3:] = spread(baseline), spread(ratios)
-    print(f"| {' | '.join(cells)} |", flush=True)
+def build_backbone(options: Json) -> Backbone:
+    return load_backbone(backbone_choice(Arguments(options)))
+
+
+def mpcache_command(*words: object, **options: object) -> list[str]:
+    """The command line for these words and keyword arguments."""
+    command = [sys.executable, "-m", "mpcache", *map(str, words)]
+    for name, value in options.items():
+        command += [flag(name), json.dumps(value) if isinstance(value, dict) else str(value)]
+    return command

@@ -6,36 +6,39 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import synthetic
-from benchmarks.harness import Bench, row
+from benchmarks.harness import FORMATS, Bench
 from benchmarks.training import training_rate
 from mpcache.cache.reader import Cache
 from mpcache.training.cached_split import CachedSplit
 
-ALLOWED_BYTES = 400_000_000  # the cache has 1.8 GB
+ALLOWED_SHARE = 0.22  # of the cache: 0.4 of 1.8 GB
 
 
 def warm_batches(bench: Bench) -> None:
-    for name, suffix in (("Zarr", ".zarr"), ("HDF5", ".h5")):
-        row(f"Shuffled batches from a warm {name} cache", "images/s", *_warm_rates(bench, suffix))
+    for name, suffix in FORMATS.items():
+        bench.row(f"Shuffled batches from a warm {name} cache", "images/s", *_warm_rates(bench, suffix))
 
 
 def _warm_rates(bench: Bench, suffix: str) -> list[list[float]]:
     cache = Cache(synthetic.noise_cache(bench, suffix))
-    in_ram = cache.gather("tokens", np.arange(synthetic.IMAGES))
-    order = np.concatenate([np.random.default_rng(seed).permutation(synthetic.IMAGES) for seed in range(4)])
-    batches = order.reshape(-1, 64)
+    in_ram = cache.gather("tokens", np.arange(bench.sizes.noise_images))
+    order = np.concatenate(
+        [np.random.default_rng(seed).permutation(bench.sizes.noise_images) for seed in range(4)]
+    )
+    batches = order[: len(order) // 64 * 64].reshape(-1, 64)
     return bench.in_turns(
-        lambda: len(order) / bench.seconds(lambda: [cache.gather("tokens", rows).size for rows in batches]),
-        lambda: len(order) / bench.seconds(lambda: [in_ram[rows].size for rows in batches]),
+        lambda: batches.size / bench.seconds(lambda: [cache.gather("tokens", rows).size for rows in batches]),
+        lambda: batches.size / bench.seconds(lambda: [in_ram[rows].size for rows in batches]),
     )
 
 
 def larger_than_memory(bench: Bench) -> None:
     path = synthetic.noise_cache(bench)
-    chunks = sorted((path / "tokens").glob("c.*"))
+    chunks = sorted((path / "tokens").glob("c.*")) if path.is_dir() else [path]
+    allowed = int(ALLOWED_SHARE * bench.sizes.noise_images * Cache(path).layout.row_bytes)
 
     def streamed() -> float:
-        split = synthetic.whole_split(bench, path, ALLOWED_BYTES)
+        split = synthetic.whole_split(bench, path, allowed)
         assert split.is_streamed
         _read_once(split)
         _evict(chunks)
@@ -51,7 +54,7 @@ def larger_than_memory(bench: Bench) -> None:
                     while file.readinto(buffer):
                         pass
 
-        return synthetic.IMAGES / bench.seconds(read)
+        return bench.sizes.noise_images / bench.seconds(read)
 
     def in_memory() -> float:
         split = synthetic.whole_split(bench, path)
@@ -59,9 +62,9 @@ def larger_than_memory(bench: Bench) -> None:
         return training_rate(bench, split)
 
     ours, disk, memory = bench.in_turns(streamed, sequential, in_memory)
-    row("An epoch streamed from a cold disk", "images/s", ours, list(map(min, disk, memory)))
-    row("Its bounds: a cold sequential read", "images/s", disk)
-    row("And the epoch in memory", "images/s", memory)
+    bench.row("An epoch streamed from a cold disk", "images/s", ours, list(map(min, disk, memory)))
+    bench.row("Its bounds: a cold sequential read", "images/s", disk)
+    bench.row("And the epoch in memory", "images/s", memory)
 
 
 def _read_once(split: CachedSplit) -> None:

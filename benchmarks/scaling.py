@@ -1,7 +1,6 @@
 """How extraction's time and memory grow with the number of images, with a backbone that costs little."""
 
 import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -9,33 +8,25 @@ import numpy as np
 import psutil
 from PIL import Image
 
-from benchmarks.harness import Bench, row
-
-SIZES = (10_000, 100_000)
-TINY = ["--backbone", "test_vit", "--weights", "none", "--img-size", "32", "--backbone-args", '{"depth": 1}']
+from benchmarks.harness import FORMATS, Bench, mpcache_command
+from benchmarks.sizes import TINY_BACKBONE
 
 
 def growth(bench: Bench) -> None:
-    for size in SIZES:
+    for size in bench.sizes.scaling_images:
         source = _noise_images(bench.work / f"noise-{size}", size)
-        for suffix in (".zarr", ".h5"):
-            command = [
-                sys.executable,
-                "-m",
-                "mpcache",
-                "extract",
-                str(source),
-                "-o",
-                f"{source}{suffix}",
-                *TINY,
-            ]
-            command += ["--device", str(bench.device)]
-            seconds, megabytes = zip(
-                *(_watch([*command, "--force"]) for _ in range(bench.repeats)), strict=True
+        for suffix in list(FORMATS.values())[: bench.sizes.scaling_formats]:
+            command = mpcache_command(
+                "extract", source, output=f"{source}{suffix}", device=bench.device, **TINY_BACKBONE
             )
-            row(f"{size:,} images to {suffix}", "s", list(seconds))
-            row("Peak memory outside the page cache", "MB", list(megabytes))
-            row("Again, with nothing to do", "s", [_watch(command)[0] for _ in range(bench.repeats)])
+            seconds, megabytes = zip(
+                *(_watch([*command, "--force"]) for _ in range(bench.sizes.repeats)), strict=True
+            )
+            bench.row(f"{size:,} images to {suffix}", "s", list(seconds))
+            bench.row("Peak memory outside the page cache", "MB", list(megabytes))
+            bench.row(
+                "Again, with nothing to do", "s", [_watch(command)[0] for _ in range(bench.sizes.repeats)]
+            )
 
 
 def _noise_images(root: Path, count: int) -> Path:

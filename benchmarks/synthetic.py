@@ -1,36 +1,48 @@
-"""Caches of ViT-B/16's shape filled with noise, for timings that do not depend on the values."""
+"""Made-up photos, and caches filled with noise, for timings that do not depend on the values."""
 
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
-from benchmarks.harness import Bench
+from benchmarks.harness import SUFFIX, Bench
 from mpcache.cache.formats import store_at
 from mpcache.cache.reader import Cache
 from mpcache.cache.row_files import RowFiles
 from mpcache.data.dataset import Dataset, Item
 from mpcache.ranks import Ranks
-from mpcache.specs import FeatureShape
 from mpcache.training.cached_split import CachedSplit
 
-SHAPE = FeatureShape(summary_width=768, tokens=196, token_width=768)
-IMAGES, CLASSES = 6000, 100
+CLASSES = 100
+PHOTO_CLASSES, PHOTO_SIZE = 5, (320, 256)
 
 
-def noise_cache(bench: Bench, suffix: str = ".zarr") -> Path:
+def made_up_photos(root: Path, count: int) -> Path:
+    """Split folders of blotchy JPEGs. Each class has its own tint, which even random weights can tell."""
+    random = np.random.default_rng(0)
+    tints = random.uniform(40, 215, (PHOTO_CLASSES, 3))
+    for number in range(0 if root.exists() else count):
+        label, split = number % PHOTO_CLASSES, {0: "val", 1: "test"}.get(number // PHOTO_CLASSES % 5, "train")
+        blotches = (tints[label] + random.normal(0, 25, (16, 20, 3))).clip(0, 255).astype(np.uint8)
+        (folder := root / split / f"class{label}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(blotches).resize(PHOTO_SIZE).save(folder / f"{number}.jpg")
+    return root
+
+
+def noise_cache(bench: Bench, suffix: str = SUFFIX) -> Path:
     path = bench.work / f"noise{suffix}"
     if path.exists():
         return path
-    template = Cache(bench.cache).catalog
-    items = [Item(str(n), str(n * CLASSES // IMAGES), "train", content=n.to_bytes(16)) for n in range(IMAGES)]
+    template, images = Cache(bench.cache).catalog, bench.sizes.noise_images
+    items = [Item(str(n), str(n * CLASSES // images), "train", content=n.to_bytes(16)) for n in range(images)]
     catalog = replace(
         template,
-        layout=replace(template.layout, shape=SHAPE),
+        layout=replace(template.layout, shape=bench.sizes.noise_shape),
         dataset=Dataset(bench.work, items),
         row_keys=[(item.content, 0) for item in items],
     )
-    store_at(path).write_catalog(catalog, None)
+    store_at(path).write_catalog(catalog, Cache(bench.cache).embedded_weights())
     row_files, random = RowFiles(store_at(path), catalog), np.random.default_rng(0)
     noise = {
         name: random.standard_normal((row_files.chunk_rows, *array.shape), np.float32).astype(array.dtype)

@@ -3,15 +3,13 @@
 import json
 import math
 import subprocess
-import sys
 from dataclasses import replace
 
-import timm
 import torch
 
 import mpcache
 from benchmarks import synthetic
-from benchmarks.harness import Bench, row
+from benchmarks.harness import Bench, build_backbone, mpcache_command
 from benchmarks.plain import PlainTrainer
 from mpcache.cache.reader import Cache
 from mpcache.devices import training_precision
@@ -19,11 +17,12 @@ from mpcache.heads import HEADS
 from mpcache.heads.head import Head
 from mpcache.heads.objectives import Classification
 from mpcache.ranks import Ranks
+from mpcache.specs import Json
 from mpcache.training.cached_split import CachedSplit
 from mpcache.training.loop import Loop, Trainee
 from mpcache.training.regimen import Overrides, Regimen
 
-PLAIN_BATCH, PLAIN_EPOCHS = 64, 20
+PLAIN_BATCH = 64
 
 
 def default_probe(bench: Bench) -> None:
@@ -40,31 +39,24 @@ def default_probe(bench: Bench) -> None:
         return [torch.from_numpy(array).to(bench.device) for array in arrays]
 
     training, (test_summary, test_tokens, test_labels) = in_memory("train"), in_memory("test")
-    images, reports, plain_accuracies = len(training[0]), [], []
+    images, epochs = len(training[0]), bench.sizes.plain_epochs
+    reports: list[Json] = []
+    plain_accuracies: list[float] = []
 
     def command() -> float:
-        flags = [
-            "-o",
-            bench.work / "run",
-            "--seed",
-            len(reports),
-            "--device",
-            bench.device,
-            "--force",
-            "--json",
-        ]
-        words = [sys.executable, "-m", "mpcache", "probe", *map(str, [bench.cache, *flags])]
+        options = {"output": bench.work / "run", "seed": len(reports), "device": bench.device}
+        words = mpcache_command("probe", bench.cache, "--force", "--json", **options)
         return bench.seconds(
             lambda: reports.append(json.loads(subprocess.run(words, capture_output=True, check=True).stdout))
         )
 
     def plain() -> float:
         torch.manual_seed(len(plain_accuracies))
-        steps = PLAIN_EPOCHS * math.ceil(images / PLAIN_BATCH)
+        steps = epochs * math.ceil(images / PLAIN_BATCH)
         trainer = PlainTrainer(cache.layout.shape.token_width, len(dataset.classes), steps, bench.device)
 
         def fit() -> None:
-            for _ in range(PLAIN_EPOCHS):
+            for _ in range(epochs):
                 for batch in torch.randperm(images, device=bench.device).split(PLAIN_BATCH):
                     trainer.step(*(values[batch] for values in training))
 
@@ -75,52 +67,57 @@ def default_probe(bench: Bench) -> None:
         return seconds
 
     wall, baseline = bench.in_turns(command, plain)
-    row(
+    bench.row(
         "Default `probe`, training and search",
         "s",
         [report["seconds"]["train"] for report in reports],
         baseline,
     )
-    row("The whole command, with start-up and test split", "s", wall)
-    row("Its test top-1", "%", [100 * report["metrics"]["test"]["top1"] for report in reports])
-    row("The baseline's test top-1", "%", plain_accuracies)
+    bench.row("The whole command, with start-up and test split", "s", wall)
+    bench.row("Its test top-1", "%", [100 * report["metrics"]["test"]["top1"] for report in reports])
+    bench.row("The baseline's test top-1", "%", plain_accuracies)
 
 
 def training_rate(bench: Bench, split: CachedSplit, epochs: int = 1) -> float:
     """Images a second with the default settings."""
-    regimen = replace(Overrides().regimen_for(len(split), synthetic.SHAPE.tokens, 1), epochs=epochs)
-    head = HEADS["mp"](synthetic.SHAPE, synthetic.CLASSES)
+    shape = bench.sizes.noise_shape
+    regimen = replace(Overrides().regimen_for(len(split), shape.tokens, 1), epochs=epochs)
+    head = HEADS["mp"](shape, synthetic.CLASSES)
     precision = training_precision("auto", bench.device, is_live=False)
     seconds = bench.seconds(lambda: _train(head, split, regimen, precision))
     return epochs * len(split) / seconds
 
 
 def cached_epoch(bench: Bench) -> None:
-    on_gpu = bench.device.type == "cuda"
-    path = synthetic.noise_cache(bench)
+    sizes, path = bench.sizes, synthetic.noise_cache(bench)
     split = synthetic.whole_split(bench, path)
-    backbone = timm.create_model("vit_base_patch16_224", num_classes=0).requires_grad_(False).to(bench.device)
-    trainer = PlainTrainer(768, synthetic.CLASSES, 10_000, bench.device)
-    pixels = torch.randn(PLAIN_BATCH, 3, 224, 224, device=bench.device)
-    labels = torch.randint(synthetic.CLASSES, (PLAIN_BATCH,), device=bench.device)
+    backbone = build_backbone(sizes.large_backbone).to(bench.device)
+    name, side = backbone.spec.name, backbone.spec.preprocessing.crop
+    trainer = PlainTrainer(sizes.noise_shape.token_width, synthetic.CLASSES, 10_000, bench.device)
+    pixels = torch.randn(sizes.live_batch, 3, side, side, device=bench.device)
+    labels = torch.randint(synthetic.CLASSES, (sizes.live_batch,), device=bench.device)
 
-    def live(steps: int = 20 if on_gpu else 1, batch: int = PLAIN_BATCH) -> float:
+    def live(steps: int = sizes.live_steps, batch: int = sizes.live_batch) -> float:
         def run() -> None:
             for _ in range(steps):
-                output = backbone.forward_features(pixels[:batch])
+                output = backbone.model.forward_features(pixels[:batch])
                 trainer.step(output[:, 0], output[:, 1:], labels[:batch])
 
         return steps * batch / bench.seconds(run)
 
-    live(1, PLAIN_BATCH if on_gpu else 4), training_rate(bench, split)
-    figures = bench.in_turns(lambda: training_rate(bench, split, 20 if on_gpu else 1), live)
-    row("A cached MP epoch against a live one, ViT-B/16", "images/s", *figures)
-    if on_gpu:
-        options = {"epochs": 100, "device": str(bench.device), "force": True}
-        [seconds] = bench.in_turns(
-            lambda: mpcache.probe(path, bench.work / "long", **options)["seconds"]["train"]
+    def long_training() -> float:
+        run = mpcache.probe(
+            path, bench.work / "long", epochs=sizes.long_epochs, device=str(bench.device), force=True
         )
-        row("100 epochs of 6,000 images, ViT-B/16", "s", seconds)
+        return run["seconds"]["train"]
+
+    live(1, sizes.live_batch if bench.device.type == "cuda" else 4)  # to warm up
+    training_rate(bench, split)
+    figures = bench.in_turns(lambda: training_rate(bench, split, sizes.cached_epochs), live)
+    bench.row(f"A cached MP epoch against a live one, {name}", "images/s", *figures)
+    if sizes.long_epochs:
+        title = f"{sizes.long_epochs} epochs of {sizes.noise_images:,} images, {name}"
+        bench.row(title, "s", *bench.in_turns(long_training))
 
 
 def profile_step(bench: Bench) -> None:
@@ -136,7 +133,7 @@ def profile_step(bench: Bench) -> None:
         _train(head, split, regimen, "fp32")
 
     run()
-    row(
+    bench.row(
         f"One float32 step of {regimen.batch_size} images",
         "ms",
         *bench.in_turns(lambda: 1000 * bench.seconds(run) / steps),
@@ -145,10 +142,10 @@ def profile_step(bench: Bench) -> None:
         run()
     clock = "self_device_time_total" if bench.device.type == "cuda" else "self_cpu_time_total"
     for event in sorted(profile.key_averages(), key=lambda event: -getattr(event, clock))[:12]:
-        print(f"| Of which `{event.key[:60]}` | ms | {getattr(event, clock) / steps / 1000:.2f} | | |")
+        bench.row(f"Of which `{event.key[:60]}`", "ms", [getattr(event, clock) / steps / 1000])
 
 
 def _train(head: Head, split: CachedSplit, regimen: Regimen, precision: str) -> None:
     objective = Classification(split.targets, int(split.targets.max()) + 1, balanced=False)
     loop = Loop(source=split, objective=objective, regimen=regimen, seed=0, precision=precision)
-    loop.train([Trainee(head.to(split.device), head.learning_rate, *regimen.weight_decay)])
+    loop.train([Trainee(head.to(split.device), head.learning_rate, regimen.weight_decay[0])])

@@ -8,9 +8,8 @@ from functools import partial
 import psutil
 import torch
 
-from benchmarks.harness import Bench, row
+from benchmarks.harness import Bench, build_backbone
 from mpcache.allocator import keep_freed_memory
-from mpcache.backbones.loading import RANDOM, BackboneChoice, load_backbone
 from mpcache.devices import training_precision
 from mpcache.features import Batch
 from mpcache.heads.building import build_head
@@ -33,20 +32,22 @@ CLASSES = 1000
 
 
 def live_steps(bench: Bench) -> None:
-    batch, steps = (64, 20) if bench.device.type == "cuda" else (16, 2)
+    batch, steps = bench.sizes.tuning_batch, bench.sizes.tuning_steps
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])  # imported once, and not by each process
     megabytes: dict[str, list[float]] = {name: [] for name in METHODS}
 
     def milliseconds(name: str) -> float:
         """A process of its own, because a peak of memory cannot be forgotten."""
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with ProcessPoolExecutor(1, context) as pool:
             seconds, peak = pool.submit(_measure, bench, name, batch, steps).result()
         megabytes[name].append(peak / 1e6)
         return 1000 * seconds
 
     times = dict(zip(METHODS, bench.in_turns(*(partial(milliseconds, n) for n in METHODS)), strict=True))
     for name in METHODS:
-        row(f"{name}: a step of {batch} images, against full tuning", "ms", times[name], times["Full"])
-        row(f"{name}: peak memory", "MB", megabytes[name], megabytes["Full"])
+        bench.row(f"{name}: a step of {batch} images, against full tuning", "ms", times[name], times["Full"])
+        bench.row(f"{name}: peak memory", "MB", megabytes[name], megabytes["Full"])
 
 
 def _measure(bench: Bench, name: str, batch_size: int, steps: int) -> tuple[float, int]:
@@ -54,12 +55,12 @@ def _measure(bench: Bench, name: str, batch_size: int, steps: int) -> tuple[floa
     keep_freed_memory()
     (head_name, tuning), device = METHODS[name], bench.device
     idle = psutil.Process().memory_info().rss
-    backbone = load_backbone(BackboneChoice(name="vit_base_patch16_224", weights=RANDOM))
-    shape = backbone.measure()
+    backbone = build_backbone(bench.sizes.large_backbone)
+    shape, side = backbone.measure(), backbone.spec.preprocessing.crop
     body = Tuned(backbone, tuning_named(tuning, {}), Start.FRESH) if tuning else backbone
     network = Network(body, build_head(head_name, shape, CLASSES, {})).to(device).train()
     batch = Batch(
-        torch.randint(256, (batch_size, 224, 224, 3), dtype=torch.uint8, device=device),
+        torch.randint(256, (batch_size, side, side, 3), dtype=torch.uint8, device=device),
         torch.randint(CLASSES, (batch_size,), device=device),
     )
     step = Step(
@@ -70,8 +71,13 @@ def _measure(bench: Bench, name: str, batch_size: int, steps: int) -> tuple[floa
         training_precision("auto", device, is_live=True),
         Ranks(),
     )
+
+    def run() -> None:
+        for _ in range(steps):
+            step(batch)
+
     step(batch)
-    seconds = bench.seconds(lambda: [step(batch) for _ in range(steps)]) / steps
+    seconds = bench.seconds(run) / steps
     if device.type == "cuda":
         return seconds, torch.cuda.max_memory_allocated(device)
     return seconds, 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - idle

@@ -19,6 +19,7 @@ from mpcache.specs import Json
 @options.device()
 @options.precision("auto")
 @training_options.max_memory
+@training_options.samples
 @options.force
 @options.as_json
 def command(as_json: bool, **arguments: Any) -> None:

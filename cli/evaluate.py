@@ -6,7 +6,7 @@ import click
 import mpcache
 from mpcache.choices import RESTRICTIONS
 from mpcache.cli import options
-from mpcache.cli.output import aligned, metrics_table, show
+from mpcache.cli.output import aligned, metrics_table, show, targets_table
 from mpcache.figures import figure_text
 from mpcache.specs import Json
 
@@ -22,6 +22,7 @@ from mpcache.specs import Json
     help="Let the model choose only among these classes.  [default: ImageNet-A's or -R's, on those sets]",
 )
 @options.label_table()
+@options.decimal_mark
 @options.device()
 @options.precision("fp32")
 @options.strict
@@ -41,6 +42,7 @@ def command(as_json: bool, **arguments: Any) -> None:
 
 def describe(result: Json) -> Iterator[str]:
     yield from metrics_table(result["metrics"])
+    yield from targets_table(result["metrics_by_target"])
     yield f"Scored {' and '.join(f'{count:,} {split}' for split, count in result['splits'].items())} images."
     if corruptions := result["corruptions"]:
         errors = [[name, figure_text("top1", one["error"])] for name, one in corruptions.items()]

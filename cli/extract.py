@@ -18,17 +18,18 @@ from mpcache.specs import Json
 @options.backbone
 @options.task
 @options.label_table()
+@options.decimal_mark
 @options.column("group")
 @options.val_fraction
 @click.option("--seed", type=int, help="For the carved split and the views.  [default: 0]")
 @click.option(
     "--dtype",
     type=click.Choice(STORAGE_TYPES),
-    default="float16",
-    show_default=True,
-    help="How tokens are stored.",
+    help="How tokens are stored.  [default: float16]",
 )
-@click.option("--summary-only", is_flag=True, help="Store no tokens: enough for the linear head.")
+@click.option(
+    "--summary-only", is_flag=True, default=None, help="Store no tokens: enough for the linear head."
+)
 @click.option("--views", type=int, metavar="K", help="Also cache K augmented views of each training image.")
 @click.option("--flip/--no-flip", default=None, help="Whether views may be mirrored.  [default: flip]")
 @options.device("auto, cpu, cuda, cuda:N, cuda:all or mps.")
@@ -43,7 +44,7 @@ def command(as_json: bool, device: str, **arguments: Any) -> None:
 
     SOURCE is a folder of class folders, with or without train/, val/ and test/ above them, or a label
     table (CSV, TSV, JSON Lines, or `path label` lines). Run it again to resume, or to follow changes
-    to the images: only what is new is computed.
+    to the images: only what is new is computed, and the cache's settings need not be repeated.
 
     \b
     Examples:

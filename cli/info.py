@@ -36,6 +36,8 @@ def describe(result: Json) -> Iterator[str]:
         ),
     }
     facts |= _cache_facts(result) if result["kind"] == "cache" else {"head": model_name(result)}
+    if samples := result.get("samples"):
+        facts["samples"] = f"{samples} of your images, for the export's check; mind them when you share this"
     if pruning := result.get("pruning"):
         facts["pruned"] = f"{pruning['share']:.1%} of the visual prompts"
     yield from (f"{name:<10}{value}" for name, value in facts.items())

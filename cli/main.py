@@ -27,6 +27,7 @@ from mpcache.progress import log
 from mpcache.version import __version__
 
 INTERRUPTED = 130
+RESUMABLE = ("extract", "probe", "demo")
 OUT_OF_MEMORY = "Out of memory. Use a smaller --batch-size or --max-memory, or a --device with more free."
 REMEDIES = {
     errno.ENOSPC: "Free some space and run the same command again; finished work is kept.",
@@ -58,7 +59,8 @@ class Commands(click.Group):
         except (KeyboardInterrupt, MemoryError, RuntimeError) as error:
             # Ctrl-C just inside a wait for a thread comes out as "cannot release un-acquired lock".
             if isinstance(error, KeyboardInterrupt) or isinstance(error.__context__, KeyboardInterrupt):
-                click.echo("\nInterrupted. Run the same command again; cached features are kept.", err=True)
+                advice = " Run the same command again; finished work is kept."
+                click.echo(f"\nInterrupted.{advice if ctx.invoked_subcommand in RESUMABLE else ''}", err=True)
                 ctx.exit(INTERRUPTED)
             if not is_out_of_memory(error):
                 raise

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from mpcache.choices import LABEL_CASES, RESIZE_MODES
+from mpcache.choices import DECIMAL_MARKS, LABEL_CASES, RESIZE_MODES
 from mpcache.specs import DEFAULT_BACKBONE, TASKS, Json
 
 Decorator = Callable[[Any], Any]
@@ -110,6 +110,11 @@ def _json_object(ctx: click.Context, param: click.Parameter, text: str | None) -
         raise click.BadParameter("""it must be a JSON object, such as '{"depth": 6}'.""") from None
 
 
+decimal_mark = click.option(
+    "--decimal-mark",
+    type=click.Choice(list(DECIMAL_MARKS)),
+    help="The decimal mark of a regression's targets. The other mark may then lie between thousands.",
+)
 task = click.option(
     "--task", type=click.Choice(TASKS), help="What a table's labels are.  [default: classification]"
 )

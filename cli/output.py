@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import click
 
-from mpcache.figures import TITLES, figure_text, printable
+from mpcache.figures import PLAIN_NUMBERS, TITLES, figure_text, printable
 from mpcache.specs import Json
 
 
@@ -23,13 +23,16 @@ def is_first_rank() -> bool:
 
 
 def show(result: Json, as_json: bool, describe: Callable[[Json], Iterable[str]]) -> None:
-    if not is_first_rank():
-        return
-    if as_json:
+    if not as_json:
+        print_lines(describe(result))
+    elif is_first_rank():
         click.echo(json.dumps(result))
-        return
-    for line in describe(result):
-        click.echo(printable(line))
+
+
+def print_lines(lines: Iterable[str]) -> None:
+    if is_first_rank():
+        for line in lines:
+            click.echo(printable(line))
 
 
 def next_step(*words: str) -> str:
@@ -51,3 +54,15 @@ def metrics_table(metrics: Json) -> Iterator[str]:
         yield "split" + "".join(f"{TITLES[name]:>10}" for name in names)
     for split, figures in metrics.items():
         yield f"{split:<5}" + "".join(f"{figure_text(name, figures.get(name)):>10}" for name in names)
+
+
+def targets_table(metrics_by_target: Json | None) -> Iterator[str]:
+    """A regression's figures for each target, if it has several."""
+    rows = [
+        [target, split, *(figure_text(name, figures[name]) for name in PLAIN_NUMBERS)]
+        for split, targets in (metrics_by_target or {}).items()
+        for target, figures in targets.items()
+        if len(targets) > 1
+    ]
+    if rows:
+        yield from aligned([["target", "split", *(TITLES[name] for name in PLAIN_NUMBERS)], *rows], 2)

@@ -1,25 +1,32 @@
 from collections.abc import Iterator
-from typing import Any
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
 import mpcache
 from mpcache.cli import options
-from mpcache.cli.output import show
-from mpcache.specs import Json
+from mpcache.cli.output import print_lines, show
+from mpcache.specs import REGRESSION, Json
+
+if TYPE_CHECKING:
+    from mpcache.jobs.predictor import Prediction
 
 
 @click.command("predict")
 @click.argument("model")
 @click.argument("images", metavar="IMAGE|FOLDER...", nargs=-1, required=True)
+@options.output("Write one row for each image to this .csv or .jsonl file, as the images are finished.")
 @click.option(
     "--top-k", type=int, metavar="K", help="Classes to give.  [default: the predicted; with --json, all]"
 )
 @options.device()
 @options.precision("fp32")
 @options.strict
+@options.force
 @options.as_json
-def command(as_json: bool, top_k: int | None, **arguments: Any) -> None:
+def command(as_json: bool, model: str, output: str | None, force: bool, **arguments: Any) -> None:
     """Classify images with a run or an ONNX file.
 
     Folders are searched recursively.
@@ -27,17 +34,29 @@ def command(as_json: bool, top_k: int | None, **arguments: Any) -> None:
     \b
     Examples:
       mpcache predict model.onnx photo.jpg --top-k 3
-      mpcache predict run inbox/ --json > predictions.json
+      mpcache predict run inbox/ -o predictions.csv
     """
-    show(mpcache.predict(top_k=top_k, **arguments), as_json, lambda result: describe(result, top_k))
+    if as_json or output is not None:
+        show(mpcache.predict(model, output=output, force=force, **arguments), as_json, describe)
+        return
+    from mpcache.jobs.predictor import Predictor  # it imports NumPy, which --help does without
+
+    predictor = Predictor(Path(model), **arguments)
+    with closing(predictor.batches()) as batches:
+        for batch in batches:
+            print_lines(_line(prediction, predictor.top_k) for prediction in batch)
 
 
-def describe(result: Json, top_k: int | None) -> Iterator[str]:
-    for prediction in result["predictions"]:
-        if "values" in prediction:
-            parts = [f"{name} {value:.7g}" for name, value in prediction["values"].items()]
-        else:
-            shares = prediction["probabilities"]
-            names = list(shares)[:top_k] if top_k else prediction.get("labels", [prediction.get("label")])
-            parts = [f"{name} {shares[name]:.1%}" for name in names]
-        yield f"{prediction['path']}  {', '.join(parts) or '(no label)'}"
+def describe(result: Json) -> Iterator[str]:
+    yield f"Wrote {result['output']}: {result['images']:,} images, {len(result['skipped']):,} skipped."
+
+
+def _line(prediction: "Prediction", top_k: int | None) -> str:
+    if prediction.task == REGRESSION:
+        parts = [f"{name} {value:.7g}" for name, value in prediction.as_json(None)["values"].items()]
+    else:
+        parts = [
+            f"{name} {share:.1%}"
+            for name, share in prediction.ranked(top_k or len(prediction.labels)).items()
+        ]
+    return f"{prediction.path}  {', '.join(parts) or '(no label)'}"

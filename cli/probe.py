@@ -6,11 +6,16 @@ import click
 import mpcache
 from mpcache.cli import options, training_options
 from mpcache.cli.launch import spread_over_gpus
-from mpcache.cli.output import aligned, metrics_table, next_step, show
+from mpcache.cli.output import aligned, metrics_table, next_step, show, targets_table
 from mpcache.cli.sections import SectionedCommand, section
 from mpcache.figures import TITLES, figure_text
 from mpcache.report.cells import model_name, series_cells
 from mpcache.specs import Json
+
+SHARING_NOTE = (
+    "Before you share the run: it holds up to eight of your images, and its report shows more. "
+    "--no-samples leaves them all out."
+)
 
 
 @click.command("probe", cls=SectionedCommand)
@@ -21,6 +26,7 @@ from mpcache.specs import Json
 @options.precision(None)
 @training_options.max_memory
 @options.workers
+@training_options.samples
 @options.force
 @options.as_json
 @training_options.head
@@ -33,6 +39,7 @@ from mpcache.specs import Json
     options.backbone,
     options.task,
     options.label_table("Where a table's paths start, or where a cache's images are now."),
+    options.decimal_mark,
     options.column("group"),
     options.val_fraction,
     options.strict,
@@ -65,6 +72,7 @@ def describe(result: Json) -> Iterator[str]:
         yield next_step("export-onnx", result["results"][-1]["seeds"][0]["run"])
         return
     yield from metrics_table(result["metrics"])
+    yield from targets_table(result["metrics_by_target"])
     if share := result["choices"].get("linear_share"):
         yield f"On validation's advice, {share:.0%} of this head is the linear probe."
     if cached := result["cached"]:
@@ -89,4 +97,6 @@ def describe(result: Json) -> Iterator[str]:
         f"Wrote {result['run']}: {model_name(result)}, {result['trainable_parameters']:,} parameters, "
         f"trained in {result['seconds']['train']:.1f} s. Report: {result['report']}"
     )
+    if result["samples"]:
+        yield SHARING_NOTE
     yield next_step("export-onnx", result["run"])

@@ -147,3 +147,8 @@ augmentation = section(
 max_memory = click.option(
     "--max-memory", type=float, metavar="GB", help="Stream cached tokens that need more.  [default: free]"
 )
+samples = switch(
+    "--samples/--no-samples",
+    "Keep eight of your images in the run for the export's check, and thumbnails in its report. Use "
+    "--no-samples for a run that you will share.  [default: samples]",
+)

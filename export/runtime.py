@@ -14,6 +14,7 @@ import onnxruntime
 from mpcache.errors import MpcacheError
 from mpcache.export.metadata import IMAGES, Metadata, output_names
 from mpcache.progress import log
+from mpcache.specs import check_outputs
 
 CPU, CUDA, TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
 FATAL_ONLY = 4
@@ -46,6 +47,12 @@ class OnnxModel:
                 raise MpcacheError(f"The device {device} was asked for, but {problem}, or use --device cpu.")
             log.warning("%s. Using the CPU.", problem)
         self.inputs: dict[str, list[int | str]] = {i.name: i.shape for i in self._session.get_inputs()}
+        try:
+            self._check_metadata()
+        except ValueError as error:
+            raise MpcacheError(
+                f"The metadata of {path} does not fit its graph: {error}. Undo any edit, or export it again."
+            ) from None
 
     @property
     def takes_images(self) -> bool:
@@ -56,6 +63,15 @@ class OnnxModel:
         return self._session.run(
             output_names(self.metadata.task), {name: inputs[name] for name in self.inputs}
         )
+
+    def _check_metadata(self) -> None:
+        task, crop = self.metadata.task, self.metadata.backbone.preprocessing.crop
+        outputs = {output.name: output.shape for output in self._session.get_outputs()}
+        if missing := [name for name in output_names(task) if name not in outputs]:
+            raise ValueError(f"its task is {task}, but the model has no output called {missing[0]}")
+        check_outputs(task, self.metadata.classes, outputs[output_names(task)[0]][-1])
+        if self.takes_images and self.inputs[IMAGES][1:3] != [crop, crop]:
+            raise ValueError(f"it crops to {crop} pixels, but the model takes {self.inputs[IMAGES][1]}")
 
 
 def require_device(device: str) -> None:
@@ -82,11 +98,12 @@ def listed_providers() -> list[str]:
 
 
 def provider_starts(provider: str, model: bytes) -> bool:
+    if provider != CPU and not has_nvidia_driver():
+        return False
     return _start(model, provider, {}).get_providers()[0] == provider
 
 
 def _start(model: str | bytes, provider: str, provider_options: dict[str, int]) -> Any:
-    onnxruntime.set_default_logger_severity(FATAL_ONLY)
     options = onnxruntime.SessionOptions()
     options.log_severity_level = FATAL_ONLY
     providers: list[Any] = [CPU]

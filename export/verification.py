@@ -6,16 +6,33 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
+from mpcache.data.formats import pillow_settings
+from mpcache.data.geometry import augment
 from mpcache.errors import MpcacheError
 from mpcache.export.graph import Deployed
 from mpcache.export.runtime import OnnxModel
-from mpcache.specs import CLASSIFICATION, REGRESSION, Json
+from mpcache.progress import log
+from mpcache.specs import CLASSIFICATION, REGRESSION, Json, Preprocessing
 
 BATCH_SIZES = (1, 3, 8)
 TOLERANCE, FP16_TOLERANCE = 1e-3, 2e-2
 TIMED_RUNS = 3
+
+
+def check_images(samples: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
+    """The largest batch of the check: a run's samples or, if it has none, crops of two stock photos."""
+    count = max(BATCH_SIZES)
+    if len(samples):
+        return samples[np.arange(count) % len(samples)]
+    from sklearn.datasets import load_sample_images
+
+    log.info("The run holds none of your images, so the check uses scikit-learn's two sample photos.")
+    with pillow_settings():
+        photos = [Image.fromarray(photo) for photo in load_sample_images().images]
+        return np.stack([augment(photos[seed % 2], preprocessing, seed) for seed in range(count)])
 
 
 def check_export(path: Path, model: Deployed, inputs: dict[str, Tensor], *, fp16: bool, device: str) -> Json:

@@ -3,6 +3,7 @@
 CENTRINGS = ("tokens", "scalar")
 CRITERIA = ("loss", "accuracy")
 CROPS = ("mild", "paper", "none")
+DECIMAL_MARKS = {".": ".", ",": ",", "point": ".", "comma": ","}
 IMAGENET_SUBSETS = ("imagenet-a", "imagenet-r")
 KV_INITS = ("he", "normal")
 KV_PLACES = ("before", "after")

@@ -8,13 +8,15 @@ import torch
 
 from mpcache.errors import MpcacheError, require_choice
 from mpcache.onednn import faster_inference
+from mpcache.progress import log
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def resolve_device(name: str, local_rank: int | None = None) -> torch.device:
     """The device to use. Under a launcher, `local_rank` gives each process its own GPU."""
-    if name == "auto":
+    is_auto = name == "auto"
+    if is_auto:
         name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
     if not re.fullmatch(r"cpu|mps|cuda(:\d+)?", name):
         raise MpcacheError(f"Unknown device {name!r}. Choose from: auto, cpu, cuda, cuda:N, mps.")
@@ -29,7 +31,35 @@ def resolve_device(name: str, local_rank: int | None = None) -> torch.device:
             "devices. Run `mpcache doctor` to see why, or use --device cpu."
         )
     torch.cuda.set_device(index)
-    return torch.device("cuda", index)
+    device = torch.device("cuda", index)
+    if _has_kernels_for(device):
+        return device
+    problem = (
+        f"This build of PyTorch has no kernels for {torch.cuda.get_device_name(index)} ({device}). "
+        "Install one that supports this GPU"
+    )
+    if not is_auto:
+        raise MpcacheError(f"{problem}, or use --device cpu.")
+    log.warning("%s. Using the CPU.", problem)
+    return torch.device("cpu")
+
+
+def _has_kernels_for(gpu: torch.device) -> bool:
+    """PyTorch calls any GPU with a driver available, so only running a kernel tells."""
+    try:
+        torch.ones(1, device=gpu).item()
+    except RuntimeError as error:
+        if "no kernel image" not in str(error):
+            raise
+        return False
+    return True
+
+
+def own_random_numbers(device: torch.device) -> AbstractContextManager[object]:
+    """Restores the random generators of the CPU and of this device when the block ends."""
+    if device.type == "cpu":
+        return torch.random.fork_rng(devices=[])
+    return torch.random.fork_rng(devices=[device], device_type=device.type)
 
 
 def backbone_batch_size(device: torch.device) -> int:

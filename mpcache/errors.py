@@ -1,7 +1,10 @@
 """The exception that users see, and the checks and wording that its messages share."""
 
+import errno
 from collections.abc import Collection, Iterable
 from itertools import islice
+
+DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS)
 
 
 class MpcacheError(Exception):

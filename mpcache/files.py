@@ -1,17 +1,19 @@
 """Writing files and folders so that a crash leaves the old state or the new one."""
 
+import errno
 import os
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from mpcache.errors import MpcacheError
 from mpcache.interrupts import ctrl_c_deferred
+from mpcache.progress import log
 
 StrPath = str | os.PathLike[str]
+NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP)
 
 
 def named_after(source: Path, ending: str) -> Path:
@@ -88,37 +90,50 @@ def sole_writer(path: Path) -> Iterator[None]:
     """Refuse a second writer. The system releases the lock when its process dies."""
     lock_path = beside(path, "lock")
     lock_path.parent.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(lock_path)
-    with lock_path.open("ab") as seen:
+    with lock_path.open("ab") as lock:
+        if not _acquire(lock.fileno(), lock_path):
+            raise MpcacheError(
+                f"Another mpcache process is writing {path}. Wait for it, or choose another output with -o."
+            )
         try:
-            lock.acquire(blocking=False)
-            # The last writer removes the file as it ends; a lock on a removed file would exclude nobody.
-            is_ours = os.path.samestat(os.fstat(seen.fileno()), lock_path.stat())
-        except (Timeout, FileNotFoundError):
-            is_ours = False
-    if not is_ours:
-        lock.release()
-        raise MpcacheError(
-            f"Another mpcache process is writing {path}. Wait for it, or choose another output with -o."
-        )
+            replaced = beside(path, "replaced")
+            if not path.exists() and replaced.exists():  # killed between the renames of `publish`
+                replaced.rename(path.resolve())
+            yield
+        finally:
+            if os.name != "nt":  # there, an open file cannot be removed
+                lock_path.unlink(missing_ok=True)
+
+
+def _acquire(descriptor: int, lock_path: Path) -> bool:
+    """Whether this process may write. filelock would take our own file for a rival's where flock fails."""
     try:
-        if not path.exists() and beside(path, "replaced").exists():  # killed between the renames of `publish`
-            beside(path, "replaced").rename(path.resolve())
-        yield
-    finally:
-        if os.name != "nt":  # there, an open file cannot be removed, and filelock removes it itself
-            lock_path.unlink(missing_ok=True)
-        lock.release()
+        if sys.platform == "win32":
+            import msvcrt
+
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        else:
+            import fcntl
+
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        # The last writer removes the file as it ends; a lock on a removed file would exclude nobody.
+        return os.path.samestat(os.fstat(descriptor), lock_path.stat())
+    except (BlockingIOError, FileNotFoundError, PermissionError):
+        return False
+    except OSError as error:
+        if error.errno not in NO_LOCKS:
+            raise
+    log.warning(
+        "The file system of %s has no file locks, so mpcache cannot keep a second writer out. "
+        "Run only one command at a time on this output.",
+        lock_path.parent,
+    )
+    return True
 
 
 def is_vacant(path: Path) -> bool:
     """Nothing is there, or an empty folder."""
     return not path.exists() or (path.is_dir() and not any(path.iterdir()))
-
-
-def refuse_to_overwrite(path: Path, force: bool) -> None:
-    if not (force or is_vacant(path)):
-        raise MpcacheError(f"{path} exists. Choose another output with -o, or replace it with --force.")
 
 
 def require_free_space(path: Path, needed: int, remedy: str) -> None:

@@ -18,13 +18,18 @@ def warn(warnings: Iterable[str]) -> None:
 
 
 @contextmanager
-def progress(title: str, total: int, unit: str = "images") -> Iterator[Callable[[int], None]]:
-    """Yield a function that counts finished work. A terminal gets a bar; a log gets a line now and then."""
+def progress(title: str, total: int | None, unit: str = "images") -> Iterator[Callable[[int], None]]:
+    """Yield a function that counts finished work. A terminal gets a bar; a log gets a line now and then.
+
+    `total` is None where the amount of work is not known beforehand.
+    """
     started = reported = time.monotonic()
     done = 0
 
     def status() -> str:
         rate = done / max(time.monotonic() - started, 1e-9)
+        if total is None:
+            return f"{done:,} {unit}, {timedelta(seconds=round(time.monotonic() - started))} so far"
         left = timedelta(seconds=round((total - done) / rate)) if done else "?"
         return f"{done:,}/{total:,} {unit}, {rate:,.1f}/s, {left} left"
 
@@ -33,7 +38,9 @@ def progress(title: str, total: int, unit: str = "images") -> Iterator[Callable[
         from rich.progress import BarColumn, Progress
 
         columns = (title, BarColumn(), "{task.description}")
-        with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        with Progress(
+            *columns, console=Console(stderr=True), transient=True, redirect_stdout=sys.stdout.isatty()
+        ) as bar:
             task = bar.add_task("", total=total)
 
             def advance_bar(count: int) -> None:

@@ -70,7 +70,8 @@ class Ranks:
 
     def joined(self, parts: list[np.ndarray]) -> np.ndarray:
         """The rows of every rank's share, in order, on every rank."""
-        return np.concatenate([part for share in self.gather(parts) for part in share])
+        every = [part for share in self.gather(parts) for part in share]
+        return every[0] if len(every) == 1 else np.concatenate(every)
 
     @torch.no_grad()
     def copy_from_first(self, tensors: list[Tensor]) -> None:

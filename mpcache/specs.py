@@ -25,7 +25,7 @@ class PixelRule:
         if self.bands is not None and (len(self.bands) not in (1, 3) or min(self.bands) < 1):
             raise MpcacheError("--bands takes one or three band numbers, counted from 1, such as 4,3,2.")
         if self.window is not None and not (
-            len(self.window) == 2 and 0 < self.window[1] - self.window[0] < float("inf")
+            len(self.window) == 2 and -1e30 <= self.window[0] < self.window[1] <= 1e30
         ):
             raise MpcacheError("--window takes a low and a higher value, such as 0,4095.")
 
@@ -98,6 +98,18 @@ def differences(recorded: Json, wanted: Json) -> list[str]:
 def to_json(spec: Any) -> Json:
     """A dataclass as JSON would give it back: tuples become lists."""
     return json.loads(json.dumps(asdict(spec)))
+
+
+def check_outputs(task: object, classes: object, outputs: int | None) -> None:
+    """Raise ValueError unless a stored task and class list describe a model with this many outputs."""
+    if task not in TASKS:
+        raise ValueError(f"its task is {task!r}, which is none of: {', '.join(TASKS)}")
+    if not (isinstance(classes, list) and all(isinstance(name, str) for name in classes)):
+        raise ValueError("its classes are not a list of names")
+    if outputs is not None and len(classes) != outputs:
+        raise ValueError(f"it lists {len(classes):,} classes, but the model has {outputs:,} outputs")
+    if len(set(classes)) < len(classes):
+        raise ValueError("it lists a class twice")
 
 
 def require_readable_version(what: object, found: int, newest: int) -> None:

@@ -25,7 +25,7 @@ gc.set_threshold(100_000)  # an export makes millions of objects
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+    if item.get_closest_marker("cuda") and tiny.GPU != "cpu" and not torch.cuda.is_available():
         pytest.skip("no CUDA GPU")
 
 
@@ -63,6 +63,8 @@ def cli():
 
 @pytest.fixture(params=[".zarr", ".h5"])
 def cache_path(request, tmp_path):
+    if request.param == ".zarr":
+        pytest.importorskip("zarr")
     return tmp_path / f"cache{request.param}"
 
 
@@ -79,8 +81,8 @@ def images(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def cache(images):
-    mpcache.extract(images, images.with_suffix(".zarr"), **tiny.OPTIONS)
-    return images.with_suffix(".zarr")
+    mpcache.extract(images, images.with_suffix(tiny.SUFFIX), **tiny.OPTIONS)
+    return images.with_suffix(tiny.SUFFIX)
 
 
 @pytest.fixture(scope="session")
@@ -103,8 +105,8 @@ def digits(tmp_path_factory):
     for path in root.rglob("*.png"):
         if int(path.stem) >= 500:
             path.unlink()
-    mpcache.extract(root, root.with_suffix(".zarr"), **tiny.OPTIONS)
-    return root.with_suffix(".zarr")
+    mpcache.extract(root, root.with_suffix(tiny.SUFFIX), **tiny.OPTIONS)
+    return root.with_suffix(tiny.SUFFIX)
 
 
 @pytest.fixture(scope="session")
@@ -114,5 +116,5 @@ def shuffled_digits(digits):
     files = sorted((root / "test").rglob("*.png"))
     for file, other in zip(files, np.random.default_rng(0).permutation(files), strict=True):
         file.rename(other.with_name(file.name))
-    mpcache.extract(root, shutil.copytree(digits, root.with_suffix(".zarr")), **tiny.OPTIONS)
-    return root.with_suffix(".zarr")
+    mpcache.extract(root, shutil.copytree(digits, root.with_suffix(tiny.SUFFIX)), **tiny.OPTIONS)
+    return root.with_suffix(tiny.SUFFIX)

@@ -11,7 +11,7 @@ from mpcache.ranks import Ranks
 from mpcache.training import memory, token_stores
 from mpcache.training.cached_split import CachedSplit
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+DEVICES = ["cpu", pytest.param(tiny.GPU, marks=pytest.mark.cuda, id="gpu")]
 
 
 @pytest.fixture(scope="module")

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import mpcache
 from mpcache import MpcacheError
+from mpcache.cache.reader import Cache
 
 EXACT = tiny.OPTIONS | {"dtype": "float32"}
 CHANGES = st.tuples(
@@ -163,3 +164,50 @@ def test_a_folder_of_other_files_is_never_replaced(force, images, cache_path):
     with pytest.raises(MpcacheError):
         mpcache.extract(images, cache_path, force=force, **tiny.OPTIONS)
     assert tiny.contents(cache_path) == {"thesis.txt": b"precious"}
+
+
+@pytest.mark.parametrize("repeated", [{}, {"backbone": "test_vit"}, {"img_size": 64}, {"weights": "none"}])
+@pytest.mark.parametrize("storage", [{"dtype": "int8", "pool": 2}, {"summary_only": True}])
+def test_an_update_needs_no_flag_repeated(storage, repeated, flat_images):
+    options = tiny.OPTIONS | storage | {"mean": (0, 0, 0), "crop_pct": 0.7, "resize_mode": "squash"}
+    mpcache.extract(flat_images, "c.h5", **options)
+    tiny.save(tiny.picture(99), flat_images / "red/new.png")
+    assert mpcache.extract(flat_images, "c.h5", **repeated)["extracted"] == 1
+    mpcache.extract(flat_images, "fresh.h5", **options)
+    found, wanted = (tiny.features(Path(name), "summary")["red/new.png"] for name in ("c.h5", "fresh.h5"))
+    assert tiny.relative_error(found, wanted) < 1e-4
+
+
+def test_an_update_keeps_the_tables_options_until_others_are_given(flat_images, cli):
+    rows = [f"{p.parent.name}/{p.name},{p.parent.name},{int(p.stem) % 2}" for p in flat_images.glob("*/*")]
+    Path("t.csv").write_text("\n".join(["path,colour,label", *rows]))
+    cli("extract", "t.csv", "--root", flat_images, "--label-column", "colour", "--dtype", "int8", *tiny.FLAGS)
+    assert cli("extract", "t.csv", "--json")["classes"] == list(tiny.COLOURS)
+    assert cli("extract", "t.csv", "--label-column", "label", "--json")["classes"] == ["0", "1"]
+
+
+@pytest.mark.parametrize("is_read_first", [False, True])
+def test_compacting_under_a_reader_is_not_called_damage(is_read_first, flat_images, cache_path):
+    mpcache.extract(flat_images, cache_path, **tiny.OPTIONS)
+    shutil.rmtree(flat_images / "blue")
+    mpcache.extract(flat_images, cache_path)
+    cache = Cache(cache_path)
+    rows = cache.catalog.rows(cache.catalog.dataset.items)
+    reads = [
+        lambda: cache.read_into("summary", rows, cache.empty("summary", 20)),
+        lambda: cache.gather("tokens", rows),
+    ]
+    if is_read_first:
+        reads[0]()
+    mpcache.compact(cache_path)
+    for read in reads:
+        with pytest.raises(MpcacheError, match="rewritten by another command, such as `mpcache compact`"):
+            read()
+
+
+def test_links_that_lead_to_themselves_are_skipped(flat_images):
+    for name in ("red/loop", "red/loop.png", "circle"):
+        (flat_images / name).symlink_to(flat_images / name)
+    result = mpcache.extract(flat_images, "c.h5", **tiny.OPTIONS)
+    assert result["images"] == 30
+    assert [skip["path"] for skip in result["skipped"]] == ["circle", "red/loop", "red/loop.png"]

@@ -118,7 +118,10 @@ def test_force_replaces_only_a_comparison(cache, run):
     mpcache.compare(cache, "out", heads="knn", force=True)
     assert not Path("out/linear").exists()
     Path("out/knn/model.onnx").write_text("precious")
-    for folder, message in (("out", "holds model.onnx"), (shutil.copytree(run, "run"), "not a comparison")):
+    for folder, message in (
+        ("out", "holds knn/model.onnx"),
+        (shutil.copytree(run, "run"), "not a comparison"),
+    ):
         with pytest.raises(MpcacheError, match=message):
             mpcache.compare(cache, folder, heads="knn", force=True)
 

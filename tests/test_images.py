@@ -200,3 +200,19 @@ def test_views_of_a_letterboxed_image_are_letterboxed():
         view = augment(Image.new("RGB", (200, 50), "white"), spec, seed)
         assert view[16].all()
         assert not view[:8].any()
+
+
+@pytest.mark.parametrize(("mode", "most_bytes_a_pixel"), [("RGBA", 10), ("I;16", 10), ("RGB", 6)])
+def test_a_large_image_is_not_copied_over_and_over(mode, most_bytes_a_pixel):
+    Image.new(mode, (5000, 5000)).save("large.png", compress_level=1)
+    script = """
+import re, imagecodecs
+from pathlib import Path
+from mpcache.data.decoding import decode
+from mpcache.specs import PixelRule
+peak = lambda: 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
+before = peak()
+decode(Path("large.png").read_bytes(), PixelRule())
+print((peak() - before) / 5000**2)
+"""
+    assert float(tiny.python("-c", script)) < most_bytes_a_pixel

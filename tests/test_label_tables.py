@@ -152,3 +152,67 @@ def test_slips_of_spreadsheets_and_a_single_group_are_reported(extract, caplog):
 
 def test_a_group_across_given_splits_is_reported(extract):
     assert "p1 (train and test)" in extract(lines("{},x{},{},p1", "path,label,split,patient"))["warnings"][0]
+
+
+def json_lines(labels):
+    return "".join(f'{{"path": "{row[0]}", "label": {y}}}\n' for row, y in zip(ROWS, labels, strict=True))
+
+
+def test_equal_json_numbers_are_one_class_and_nan_is_no_label(extract):
+    result = extract(json_lines(["1", "1.0", "2e0", "NaN"]), "labels.jsonl")
+    assert result["classes"] == ["1", "2"]
+    assert result["skipped"] == [{"path": "img/d.png", "reason": "no label on line 4"}]
+    # Runs of the first release have such classes, and must still match their tables.
+    assert extract(json_lines(["1.0", "1.0", "2.0", '"NaN"']), "labels.jsonl")["classes"] == [
+        "1.0",
+        "2.0",
+        "NaN",
+    ]
+    with pytest.raises(MpcacheError, match="line 2: label is infinite"):
+        extract(json_lines(["1", "-Infinity", "1", "1"]), "labels.jsonl")
+
+
+def test_equal_json_numbers_are_one_label_in_lists_and_one_group(extract, tmp_path):
+    text = json_lines(
+        ['[1, 2], "group": 7', '[1.0, NaN], "group": 7.0', '[2], "group": 8', '[2], "group": 8']
+    )
+    assert extract(text, "labels.jsonl", task="multilabel")["classes"] == ["1", "2"]
+    assert set(tiny.column(tmp_path / "c.h5", "group").values()) == {"7", "8"}
+
+
+@pytest.mark.parametrize("mark", ["\u200b", "\ufeff", "\u00ad", "\u200e", "\u2060"])
+@pytest.mark.parametrize("name", ["clean.csv", "lines.jsonl"])
+def test_invisible_characters_change_nothing(name, mark, extract, tmp_path):
+    text = SAVED_AS[name]
+    for word in ("label", "ice", "NA", "val", "b.png"):
+        text = text.replace(word, word + mark, 1)
+    assert extract(text, name)["skipped"] == []
+    assert tiny.column(tmp_path / "c.h5", "label") == {path: label for path, label, _ in ROWS}
+    assert tiny.column(tmp_path / "c.h5", "split") == {path: split for path, _, split in ROWS}
+
+
+def test_a_joiner_stays_in_a_name_but_makes_no_second_class(extract):
+    labels = json.dumps("cat"), json.dumps("cat\u200d"), *[json.dumps("a\u200cb")] * 2
+    assert extract(json_lines(labels), "labels.jsonl")["classes"] == ["a\u200cb", "cat"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN + "Total,4,\n",
+        CLEAN + "GRAND TOTAL:,,\n",
+        CLEAN.replace("img/c", "train Total,2,\nimg/c"),
+        lines("1,{},{},{}", "id,path,label,split") + "Summe,4,,\n",
+        lines("{} {}") + "Total 4\n",
+        lines("{},{}") + "Total,4\n",
+    ],
+)
+def test_a_row_of_totals_is_left_out(text, extract, caplog):
+    result = extract(text, strict=True)
+    assert (result["images"], len(result["classes"])) == (4, 4)
+    assert "row of totals" in caplog.text
+
+
+def test_an_image_may_be_called_total(extract, tmp_path):
+    tiny.save(tiny.picture(9), tmp_path / "data/total.png")
+    assert extract(CLEAN + "total,NA,train\n")["images"] == 5

@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -120,3 +121,33 @@ def test_a_run_comes_back_after_a_kill_while_it_was_being_replaced(run, cache):
     with pytest.raises(MpcacheError, match="run exists"):
         mpcache.probe(cache, "run")
     assert tiny.same_weights("run", run)
+
+
+CLASS_EDITS = [
+    ({"classes": ["blue", "green"]}, "lists 2 classes, but the model has 3 outputs"),
+    ({"classes": ["a", "b", "c", "d"]}, "lists 4 classes, but the model has 3 outputs"),
+    ({"classes": ["a", "a", "c"]}, "a class twice"),
+    ({"classes": "abc"}, "not a list of names"),
+    ({"task": "regression"}, "regression"),
+    ({"task": "detection"}, "detection"),
+]
+
+
+@pytest.mark.parametrize(("edit", "message"), CLASS_EDITS)
+def test_edited_metadata_is_checked_against_the_weights_and_the_graph(edit, message, run, model, images):
+    record = shutil.copytree(run, Path("run")) / "run.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | edit))
+    proto = onnx.load(model)
+    for entry in proto.metadata_props:
+        entry.value = json.dumps(edit[entry.key]) if entry.key in edit else entry.value
+    onnx.save(proto, "m.onnx")
+    for path in ("run", "m.onnx"):
+        for job in (mpcache.info, lambda path: mpcache.predict(path, images)):
+            with pytest.raises(MpcacheError, match=message):
+                job(path)
+
+
+def test_classes_may_be_renamed_in_a_run(run, images):
+    record = shutil.copytree(run, Path("run")) / "run.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"classes": ["b", "g", "r"]}))
+    assert {row["label"] for row in mpcache.predict("run", images / "val/red")["predictions"]} == {"r"}

@@ -1,6 +1,7 @@
 import itertools
 import json
 import shutil
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -13,6 +14,7 @@ from tiny import same_weights, weights
 
 import mpcache
 from mpcache import MpcacheError
+from mpcache.heads import objectives
 
 pytestmark = pytest.mark.usefixtures("shortcuts")
 
@@ -159,3 +161,53 @@ def test_the_candidates_of_a_search_count_their_shared_reading_once(cache):
     with mock.patch("time.perf_counter", itertools.count().__next__):  # a clock that ticks when it is read
         seconds = mpcache.probe(cache, "run", head="gap", lr=rates, epochs=2)["seconds"]
     assert 0 < seconds["train"] < seconds["total"]
+
+
+@pytest.mark.parametrize("head", ["linear", "knn", "mp"])
+def test_a_class_found_only_in_validation_changes_no_choice_and_no_temperature(head, digits):
+    root = shutil.copytree(digits.with_suffix(""), Path("data"))
+    for path in sorted(root.glob("train/*/*"))[::4]:
+        (root / "val" / path.parent.name).mkdir(parents=True, exist_ok=True)
+        path.rename(root / "val" / path.parent.name / path.name)
+    shutil.rmtree(root / "train/9")
+    shutil.rmtree(root / "test/9")
+    cache, results = shutil.copytree(digits, Path("c.zarr")), []
+    for name in ("with", "without"):
+        mpcache.extract(root, cache)
+        results.append(mpcache.probe(cache, name, head=head, **{"width": 32} if head == "mp" else {}))
+        shutil.rmtree(root / "val/9", ignore_errors=True)
+    found, wanted = results
+    assert found["calibration"]["temperature"] == pytest.approx(
+        wanted["calibration"]["temperature"], rel=0.15
+    )
+    assert found["choices"] == pytest.approx(wanted["choices"], abs=0.11)
+
+
+def test_scoring_in_parts_gives_the_same_figures(digits, monkeypatch):
+    whole = mpcache.probe(digits, "whole", epochs=2, width=32)
+    monkeypatch.setattr(objectives, "OUTPUTS_AT_A_TIME", 70)
+    parts = mpcache.probe(digits, "parts", epochs=2, width=32)
+    assert (parts["metrics"], parts["choices"]) == (whole["metrics"], whole["choices"])
+    assert parts["calibration"]["temperature"] == pytest.approx(whole["calibration"]["temperature"], rel=1e-3)
+
+
+def test_validation_is_scored_without_copies_of_its_logits():
+    script = """
+import re, torch
+from pathlib import Path
+from mpcache.heads.objectives import Classification
+from mpcache.training.fitting import Fitted
+from mpcache.training.results import score
+targets, logits = torch.arange(10_000) % 4000, torch.randn(10_000, 4000)
+peak = lambda: 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
+before = peak()
+fitted = Fitted(model=None, seconds=0, validation_outputs=logits)
+score("classification", [fitted], Classification(targets, 4000, False), targets, None, {})
+print((peak() - before) / logits.nbytes)
+"""
+    assert float(tiny.python("-c", script)) < 0.75
+
+
+def test_a_long_linear_solve_shows_progress(cache, monkeypatch, cli):
+    monkeypatch.setattr("mpcache.progress.SECONDS_BETWEEN_LINES", 0)
+    assert "Solving linear: 2 passes over the images" in cli("probe", cache, "--head", "linear").stderr

@@ -209,3 +209,9 @@ def test_a_folder_for_caches_counts_as_a_cache(images, run):
     assert settings("run")["train_tokens"] == 5
     with pytest.raises(MpcacheError, match="--backbone test_vit"):
         mpcache.extract(images, recipe=run)
+
+
+def test_the_lars_warning_counts_the_steps_of_a_refit(cache):
+    options = {"recipe": "mae-linear", "epochs": 2, "batch_size": 12, **CPU}
+    assert "In 6 steps" in mpcache.probe(cache, "search", **options)["warnings"][-1]
+    assert "In 8 steps" in mpcache.probe(cache, "refit", refit=True, **options)["warnings"][-1]

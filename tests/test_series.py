@@ -102,3 +102,18 @@ def test_a_class_whose_shots_take_its_only_group_is_named(flat_images, cli):
     Path("t.csv").write_text("\n".join(["path,label,patient", *rows]))
     result = cli("probe", "t.csv", "--head", "knn", "--shots", 1, "--val-fraction", 0, *tiny.FLAGS)
     assert "leave none for validation: red." in result.stderr
+
+
+def test_the_vtab_recipe_searches_once(digits):
+    [row] = mpcache.probe(digits, "out", recipe="vtab", head="gap", epochs=2)["results"]
+    chosen = row["seeds"][0]["choices"]["lr"]
+    tried = [mpcache.info(one["run"])["settings"]["lr"] for one in row["seeds"]]
+    assert tried == [[1e-3, 3e-3, 1e-2], [chosen], [chosen]]
+    assert not tiny.same_weights("out/seed1", "out/seed2")
+
+
+def test_later_seeds_of_a_refit_keep_the_first_seeds_pruning(images, shortcuts):
+    options = tiny.tunable("vit") | {"head": "linear", "tune": "vpt-deep", "epochs": 1, "refit": True}
+    mpcache.probe(images, "out", seeds=2, prune_tokens=[0.3, 0.7], **options)
+    first, second = (mpcache.info(f"out/seed{seed}")["pruning"] for seed in range(2))
+    assert (len(first["tried"]), len(second["tried"]), second["tokens"]) == (2, 1, first["tokens"])

@@ -100,3 +100,14 @@ def test_intervals_cover_the_truth_95_times_in_100(task, images, group_size, ski
         pairs = zip(bounds, (first, first - second), strict=True)
         covered.append([low <= truth <= high for (low, high), truth in pairs])
     np.testing.assert_allclose(np.mean(covered, axis=0), 0.95, atol=0.025)
+
+
+@pytest.mark.parametrize("images", [2, 3, 4])
+def test_the_difference_of_two_accuracies_stays_within_100_points(images):
+    right, wrong = np.zeros(images, OUTCOME), np.ones(images, OUTCOME)
+    one, other = (
+        estimate("classification", [o], np.zeros(images), np.arange(images)) for o in (right, wrong)
+    )
+    for pair in ((one, other), (one, one), (other, one)):
+        low, high = difference_interval(*pair)
+        assert -1 <= low < high <= 1

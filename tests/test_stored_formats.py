@@ -37,6 +37,14 @@ def test_a_version_1_cache_verifies_trains_and_grows(name, stored, tmp_path):
     assert (result["reused"], result["extracted"]) == (9, 1)
 
 
+@pytest.mark.parametrize("name", ["cache.zarr", "cache.h5"])
+def test_a_version_1_cache_grows_with_no_flags_and_is_known_to_force(name, tmp_path):
+    copy = shutil.copytree(FIXTURES, tmp_path / "v1")
+    tiny.save(tiny.picture(99), copy / "images/red/new.png")
+    assert mpcache.extract(copy / "images", copy / name)["extracted"] == 1
+    assert mpcache.extract(copy / "images", copy / name, force=True, **tiny.OPTIONS)["extracted"] == 10
+
+
 @pytest.mark.parametrize("name", EXPECTED["outputs"])
 def test_a_version_1_model_predicts_the_same(name, stored):
     [found] = mpcache.predict(stored / name, FIXTURES / "images/red/0.png", device="cpu")["predictions"]

@@ -1,7 +1,9 @@
 """Multi-label and regression targets, from the table to the ONNX file."""
 
+import csv
 import json
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -222,3 +224,64 @@ def test_a_balanced_brier_score_weighs_presence_as_much_as_absence():
 def test_targets_with_like_names_keep_their_own_columns():
     dataset = Dataset(Path(), [Item("a.png", "[1, 2]", "test")], task="regression", quantities=["x-1", "x1"])
     assert matched_values(dataset, dataset.items, ["x1", "x-1"], False, "t.csv").tolist() == [[2, 1]]
+
+
+@pytest.mark.parametrize("separator", [";", "\t", "|"])
+def test_points_that_may_lie_between_thousands_are_refused(separator, table):
+    with pytest.raises(MpcacheError, match=r"line 3: target is 1\.250, which is ambiguous.*--decimal-mark"):
+        labels_read(table, "path;target\nA;950\nB;1.250".replace(";", separator), "regression")
+
+
+@pytest.mark.parametrize(
+    ("text", "mark", "wanted"),
+    [
+        ("path;target\nA;950\nB;12.500", ",", [950, 12_500]),
+        ("path;target\nA;950\nB;12.500", ".", [950, 12.5]),
+        ("path;target\nA;-1.250.000,5\nB;1,250", "comma", [-1_250_000.5, 1.25]),
+        ('path,target\nA,"1,250.5"\nB,"1,250"', "point", [1250.5, 1250]),
+        ("path;target\nA;0.950\nB;12.500", None, [0.95, 12.5]),
+        ("path,target\nA,1.125\nB,12.500", None, [1.125, 12.5]),
+        ('{"path": "A", "target": 1.250}\n{"path": "B", "target": "1.250"}', ",", [1.25, 1250]),
+        ('{"path": "A", "target": 950}\n{"path": "B", "target": 1.250}', None, [950, 1.25]),
+    ],
+)
+def test_the_decimal_mark_decides(text, mark, wanted, table):
+    assert labels_read(table, text, "regression", decimal_mark=mark) == [[value] for value in wanted]
+
+
+def test_a_number_that_contradicts_the_decimal_mark_is_refused(table):
+    with pytest.raises(MpcacheError, match=r"line 3: target is '1\.25'"):
+        labels_read(table, "path;target\nA;950\nB;1.25", "regression", decimal_mark=",")
+
+
+def test_each_target_has_its_own_figures(table, cli):
+    result = mpcache.probe(table.with_name("regression.zarr"), "run", head="linear")
+    errors = metrics.mean_absolute_error(
+        TRUTH["regression"][70:], predicted("run", table), multioutput="raw_values"
+    )
+    for figures in (result, mpcache.evaluate("run", table)):
+        found = {name: one["mae"] for name, one in figures["metrics_by_target"]["test"].items()}
+        assert found == pytest.approx(dict(zip(("price", "weight"), errors, strict=True)), rel=0.02)
+    assert re.search(r"weight +test +\d", cli("eval", "run", table).stdout)
+
+
+@pytest.mark.parametrize("task", COLUMNS)
+def test_their_predictions_as_csv(task, table):
+    mpcache.probe(table.with_name(f"{task}.zarr"), "run", head="linear")
+    wanted = mpcache.predict("run", table.parent / "test")["predictions"]
+    for _ in range(2):
+        mpcache.predict("run", table.parent / "test", "p.csv", force=True)
+    for row, one in zip(csv.DictReader(Path("p.csv").read_text().splitlines()), wanted, strict=True):
+        if task == "regression":
+            assert {name: float(row[f"predicted_{name}"]) for name in one["values"]} == one["values"]
+        else:
+            assert row["labels"] == ";".join(one["labels"])
+            assert float(row["confidence"]) == min(max(p, 1 - p) for p in one["probabilities"].values())
+
+
+@pytest.mark.parametrize("task", COLUMNS)
+def test_an_update_reads_the_table_as_before(task, table):
+    cache = shutil.copytree(table.with_name(f"{task}.zarr"), Path("c.zarr"))
+    before = tiny.column(cache, "label")
+    assert mpcache.extract(table, cache)["extracted"] == 0
+    assert tiny.column(cache, "label") == before

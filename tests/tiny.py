@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from unittest import mock
 
@@ -11,13 +12,15 @@ import h5py
 import numpy as np
 import pytest
 import safetensors.numpy
-import zarr
 from PIL import Image
 
 from mpcache.jobs.classifiers import open_classifier
 from mpcache.training.unfinished import Stage
 
 REPOSITORY = Path(__file__).parents[1]
+# The CUDA tests also run where zarr is not installed, and are rehearsed on the CPU; see benchmarks/gpu.py.
+SUFFIX = ".zarr" if find_spec("zarr") else ".h5"
+GPU = os.environ.get("MPCACHE_TEST_DEVICE", "cuda")
 COLOURS = {"blue": (40, 60, 200), "green": (40, 190, 60), "red": (200, 50, 40)}
 BACKBONE = {"backbone": "test_vit", "weights": "none", "img_size": 64, "backbone_args": {"depth": 1}}
 OPTIONS = {**BACKBONE, "device": "cpu", "precision": "fp32", "workers": 0}
@@ -70,6 +73,8 @@ def split_folders(root):
 
 def stock(cache, name):
     if cache.suffix == ".zarr":
+        import zarr
+
         return zarr.open_group(cache, mode="r")[name][...]
     with h5py.File(cache, "r") as file:
         return file[name].asstr()[...] if file[name].dtype.kind == "S" else file[name][...]

@@ -4,13 +4,19 @@ import json
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import RemoteEntryNotFoundError
+from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
 
 from mpcache.backbones.checkpoints import State, read_checkpoint
-from mpcache.errors import MpcacheError
+from mpcache.errors import DISK_ERRORS, MpcacheError
 from mpcache.specs import Json
 
 WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
+
+
+class DownloadError(MpcacheError):
+    def __init__(self, message: str, is_offline: bool = False) -> None:
+        super().__init__(message)
+        self.is_offline = is_offline
 
 
 class Repository:
@@ -28,11 +34,14 @@ class Repository:
             path = Path(hf_hub_download(self.name, filename, revision=self.revision))
         except RemoteEntryNotFoundError:
             return None
-        except (OSError, ValueError) as error:
-            raise MpcacheError(
+        except Exception as error:  # the Hub's client, its HTTP library and Xet share no base class
+            if isinstance(error, OSError) and error.errno in DISK_ERRORS:
+                raise
+            raise DownloadError(
                 f"{self.name} is not a folder here, and its {filename} cannot be fetched from the Hugging "
-                f"Face Hub ({type(error).__name__}). Check the name and the connection; for a private "
-                "model, set HF_TOKEN."
+                f"Face Hub ({type(error).__name__}). Check the name and the connection, and run the command "
+                "again; for a private model, set HF_TOKEN.",
+                is_offline=isinstance(error, LocalEntryNotFoundError),
             ) from None
         self.revision = self.revision or path.parent.name  # the Hub's cache names the folder by commit
         return path
@@ -49,12 +58,22 @@ class Repository:
             raise MpcacheError(f"{path} is not a JSON object: {error}.") from None
 
     def weights(self) -> State:
+        path = self._weights_file()
+        if path.suffix != ".json":
+            return read_checkpoint(path)
+        state: State = {}
+        for shard in sorted(set(self.json(path.name)["weight_map"].values())):
+            state |= read_checkpoint(self.file(shard) or Path(self.name, shard))
+        return state
+
+    def _weights_file(self) -> Path:
+        unreachable = None
         for filename in WEIGHT_FILES:
-            if path := self.file(filename):
-                if path.suffix != ".json":
-                    return read_checkpoint(path)
-                state: State = {}
-                for shard in sorted(set(self.json(filename)["weight_map"].values())):
-                    state |= read_checkpoint(self.file(shard) or Path(self.name, shard))
-                return state
-        raise MpcacheError(f"{self.name} has no weights: none of {', '.join(WEIGHT_FILES)}.")
+            try:
+                if path := self.file(filename):
+                    return path
+            except DownloadError as error:
+                if not error.is_offline:
+                    raise
+                unreachable = unreachable or error  # the Hub's local cache may hold one of the others
+        raise unreachable or MpcacheError(f"{self.name} has no weights: none of {', '.join(WEIGHT_FILES)}.")

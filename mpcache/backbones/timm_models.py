@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from mpcache.backbones.checkpoints import State, hash_state, without_classifier
-from mpcache.errors import MpcacheError
+from mpcache.errors import DISK_ERRORS, MpcacheError
 from mpcache.specs import Json, Preprocessing
 
 # These make timm load other files, or build something that is not a classifier of RGB images.
@@ -65,14 +65,18 @@ def create(architecture: str, arguments: Json, *, pretrained: bool = False) -> n
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             return timm.create_model(architecture, pretrained=pretrained, **keywords)
-    except OSError as error:
-        raise MpcacheError(
-            f"The weights of {architecture} cannot be fetched from the Hugging Face Hub "
-            f"({type(error).__name__}). Check the connection, or give them with --weights FILE."
-        ) from None
     except (ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:
         reason = " ".join(str(error).split())[:600]
         raise MpcacheError(f"timm cannot build {architecture} with {arguments}: {reason}") from None
+    except Exception as error:  # the errors of a download share no base class
+        is_local = isinstance(error, MemoryError) or getattr(error, "errno", None) in DISK_ERRORS
+        if is_local or not pretrained:
+            raise
+        raise MpcacheError(
+            f"The weights of {architecture} cannot be fetched from the Hugging Face Hub "
+            f"({type(error).__name__}). Check the connection and run the command again, or give them with "
+            "--weights FILE."
+        ) from None
 
 
 def hash_pretrained(model: Any) -> str:

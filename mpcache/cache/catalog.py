@@ -2,7 +2,7 @@
 
 import json
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -30,7 +30,7 @@ class DamagedCatalogError(MpcacheError):
     def __init__(self, path: Path, cause: object) -> None:
         super().__init__(
             f"The image table of {path} cannot be read ({cause}), which touches every image. If this is a "
-            "cache, it is truncated or damaged: restore it from a copy, or extract again with --force."
+            "cache, it is truncated or damaged: restore it from a copy, or remove it and extract again."
         )
 
 
@@ -59,6 +59,7 @@ class Catalog:
     row_keys: list[RowKey]
     samples: np.ndarray  # uint8 [up to 8, height, width, 3], for the export's self-check
     weights_checksum: str | None  # of the embedded backbone
+    source: Json = field(default_factory=dict)  # the source's path, and the options that it was read with
 
     @cached_property
     def row_of(self) -> dict[RowKey, int]:
@@ -89,6 +90,7 @@ class Catalog:
             "format_version": FORMAT_VERSION,
             "task": self.dataset.task,
             **({"quantities": self.dataset.quantities} if self.dataset.quantities else {}),
+            **({"source": self.source} if self.source else {}),
             "layout": to_json(self.layout),
             "root": _escape(str(self.dataset.root)),
             "carving": to_json(self.carving),
@@ -146,6 +148,7 @@ class Catalog:
             row_keys=row_keys,
             samples=np.asarray(columns["images/samples"]),
             weights_checksum=header["weights_checksum"],
+            source=header.get("source", {}),
         )
 
 

@@ -9,15 +9,17 @@ from mpcache import files
 from mpcache.cache.formats import store_at
 from mpcache.cache.reader import Cache
 from mpcache.cache.row_files import RowFiles
+from mpcache.overwriting import refuse_to_delete
 from mpcache.progress import progress
 
 
 def rewrite_used_rows(path: Path) -> tuple[int, int]:
     """The number of rows before and after. The old cache stays whole until the new one is."""
     old = Cache(path)
+    refuse_to_delete(path, old.store.lost_in_rewrite(), "compacting")
     kept = np.flatnonzero(old.catalog.used_rows())
     catalog = replace(old.catalog, row_keys=[old.catalog.row_keys[row] for row in kept])
-    weights = old.store.embedded_weights(old.catalog)
+    weights = old.embedded_weights()
     needed = len(kept) * old.layout.row_bytes + len(weights or b"")
     files.require_free_space(path, needed, "Compacting writes a new copy before it removes the old one.")
     with files.scratch_beside(path) as scratch, progress("Compacting", len(kept), "rows") as advance:

@@ -17,9 +17,8 @@ import numpy as np
 from mpcache import files
 from mpcache.cache.catalog import Catalog, Tables
 from mpcache.cache.layout import CHECKSUMS, RowArray
-from mpcache.cache.store import HEADER, TABLES, WEIGHTS, Chunk, Store
+from mpcache.cache.store import ARRAYS, GROUPS, HEADER, TABLES, WEIGHTS, Chunk, Store
 from mpcache.cache.undo_journal import PAGE, DraftFile, journal_of, roll_back
-from mpcache.errors import MpcacheError
 from mpcache.interrupts import ctrl_c_deferred
 from mpcache.specs import Json
 
@@ -31,6 +30,16 @@ SPACER_BYTES, CHUNKS_PER_SPACER = 60_000, 500  # an attribute this small counts 
 
 class Hdf5Store(Store):
     safe_across_machines = False  # network file systems do not merge writes to one file from several clients
+
+    @property
+    def header_file(self) -> Path:
+        return self.path
+
+    def foreign_entries(self) -> list[str]:
+        with self._reading() as file:
+            names = [*file, *(f"{group}/{name}" for group in GROUPS for name in file.get(group, ()))]
+            attributes = [f"the attribute {name}" for name in file.attrs if name != HEADER]
+        return [name for name in names if name not in (*GROUPS, *ARRAYS)] + attributes
 
     def read_header(self) -> Json | None:
         if not self.path.is_file():
@@ -90,9 +99,7 @@ class Hdf5Store(Store):
         roll_back(self.path)
 
     def delete(self) -> None:
-        if self.path.is_dir():
-            raise MpcacheError(f"{self.path} is a folder. Choose another output with -o.")
-        self.path.resolve().unlink(missing_ok=True)
+        files.remove(self.path.resolve())
         self.recover()
 
     @contextmanager

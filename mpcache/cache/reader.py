@@ -1,6 +1,8 @@
 """Reading features. Chunks are memory-mapped, and each row is checked the first time that it is read."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 
@@ -19,24 +21,32 @@ class Cache:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.store = store_at(path)
-        self.catalog = self.store.read_catalog()
-        self.layout = self.catalog.layout
-        self._files = RowFiles(self.store, self.catalog)
-        self._records = self._files.read_records()
+        self._revision = self.store.revision()
+        with self.store.reading(self._revision):
+            self.catalog = self.store.read_catalog()
+            self._files = RowFiles(self.store, self.catalog)
+            self._records = self._files.read_records()
+            self._require_complete()
+            self.layout = self.catalog.layout
         self._checked = {name: np.zeros(self._files.count, bool) for name in self.layout.features}
         self._inodes: dict[Path, int] = {}
         is_mappable = None not in self._files.chunks.values()
         self._chunk = lru_cache(_open_file_budget() if is_mappable else 8)(self._open_chunk)
 
+    def _require_complete(self) -> None:
         used, sealed = self.catalog.used_rows(), checksums.sealed(self._records)
         if (lost := used & sealed & ~self._files.present()).any():
             raise self._damaged(np.flatnonzero(lost))
         if (missing := used & ~sealed).any():
             raise MpcacheError(
-                f"{path} is incomplete: {len(self.catalog.items_in(np.flatnonzero(missing))):,} of "
+                f"{self.path} is incomplete: {len(self.catalog.items_in(np.flatnonzero(missing))):,} of "
                 f"{len(self.catalog.dataset.items):,} images have no features yet. "
                 "Run the same `mpcache extract` command again to finish it."
             )
+
+    def embedded_weights(self) -> bytes | None:
+        with self.store.reading(self._revision):
+            return self.store.embedded_weights(self.catalog)
 
     def empty(self, name: str, rows: int) -> np.ndarray:
         array = self.layout.features[name]
@@ -62,9 +72,8 @@ class Cache:
         """Like `gather`, by one read for each run of consecutive rows. For data that is not in memory."""
         for part in self._files.stretches(rows):
             first = int(rows[part.start])
-            if self._files.chunks[name] is not None:
-                self._require_same_file(self._files.place(name, first)[0])
-            self._files.read(name, first, first + len(rows[part]), out[part])
+            with self._from_same_file(name, first):
+                self._files.read(name, first, first + len(rows[part]), out[part])
         for position in np.flatnonzero(~self._checked[name][rows]).tolist():
             self._check(name, int(rows[position]), out[position])
         return out
@@ -90,27 +99,42 @@ class Cache:
         self._checked[name][row] = True
 
     def _damaged(self, rows: np.ndarray) -> MpcacheError:
+        self.store.require_revision(self._revision)
         paths = [item.path for item in self.catalog.items_in(rows)]
         return MpcacheError(
             f"{self.path} is damaged: the features of {some_of(paths)} are not those that were written. "
             f"Run `mpcache verify --repair {self.path}`."
         )
 
-    def _require_same_file(self, path: Path) -> os.stat_result:
-        status = path.stat()
-        if self._inodes.setdefault(path, status.st_ino) != status.st_ino:
-            raise MpcacheError(f"{self.path} was replaced while it was being read. Run the command again.")
-        return status
+    @contextmanager
+    def _from_same_file(self, name: str, row: int) -> Iterator[None]:
+        """A row is checked only once, so its file must still be the one that it was first read from."""
+
+        def require_same_file() -> None:
+            if self._files.chunks[name] is None:
+                self.store.require_revision(self._revision)
+                return
+            path, _ = self._files.place(name, row)
+            inode = path.stat().st_ino
+            if self._inodes.setdefault(path, inode) != inode:
+                raise MpcacheError(f"{path} was replaced while it was being read. Run the command again.")
+
+        with self.store.reading(self._revision):
+            require_same_file()
+            yield
+            require_same_file()
 
     def _open_chunk(self, name: str, chunk: int) -> np.ndarray:
         start = chunk * self._files.chunk_rows
         rows = min(self._files.chunk_rows, self._files.count - start)
-        if self._files.chunks[name] is None:
-            return self._files.read(name, start, start + rows)
-        array = self.layout.features[name]
-        path, offset = self._files.place(name, start)
-        rows = min(rows, (self._require_same_file(path).st_size - offset) // array.row_bytes)
-        return np.asarray(np.memmap(path, array.dtype, "r", offset, (rows, *array.shape)))
+        with self._from_same_file(name, start):
+            if self._files.chunks[name] is None:
+                return self._files.read(name, start, start + rows)
+            array = self.layout.features[name]
+            path, offset = self._files.place(name, start)
+            if (present := (path.stat().st_size - offset) // array.row_bytes) < rows:
+                self.store.require_revision(self._revision)
+            return np.asarray(np.memmap(path, array.dtype, "r", offset, (min(rows, present), *array.shape)))
 
 
 def _open_file_budget() -> int:

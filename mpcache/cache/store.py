@@ -1,6 +1,8 @@
 """What a storage format must provide. Its library writes the metadata; rows are plain byte ranges."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,13 +10,21 @@ import numpy as np
 import xxhash
 
 from mpcache.cache.catalog import Catalog, DamagedCatalogError, Tables, require_known_format
-from mpcache.cache.layout import RowArray
+from mpcache.cache.layout import CHECKSUMS, FEATURE_ARRAYS, RowArray
 from mpcache.errors import MpcacheError
+from mpcache.overwriting import refuse_to_delete, require_replaceable
 from mpcache.specs import Json
 
 HEADER = "mpcache"
 WEIGHTS = "backbone/weights"
-TABLES = ("images", "rows", "skipped")
+COLUMNS = {
+    "images": ("path", "label", "split", "group", "row", "carved", "stamp", "samples"),
+    "rows": ("content", "view"),
+    "skipped": ("path", "reason"),
+}
+TABLES = tuple(COLUMNS)
+GROUPS = (*TABLES, "backbone")
+ARRAYS = (CHECKSUMS, *FEATURE_ARRAYS, WEIGHTS, *(f"{t}/{name}" for t in TABLES for name in COLUMNS[t]))
 
 
 class Chunk(NamedTuple):
@@ -36,6 +46,10 @@ class Store(ABC):
                 f"{self.path} is incomplete: an update is running or was cut short. "
                 "Run the same mpcache command again to finish it."
             )
+        with self.reading(self.revision()):
+            return self._decode_catalog()
+
+    def _decode_catalog(self) -> Catalog:
         try:
             header = self.read_header()
             if header is None:
@@ -65,6 +79,57 @@ class Store(ABC):
                 "Run its `mpcache extract` command again, which stores them anew and keeps the features."
             )
         return weights
+
+    def require_replaceable(self) -> None:
+        """Refuse unless this is a cache, with nothing of the user's inside it."""
+        require_replaceable(self.path, True, "a cache", lambda _: self._is_cache())
+        if self._is_cache():
+            refuse_to_delete(self.path, self.foreign_entries())
+
+    def revision(self) -> tuple[int, int] | None:
+        """A value that changes whenever a writer replaces the tables."""
+        try:
+            status = self.header_file.stat()
+        except OSError:
+            return None
+        return None if self.is_mid_update() else (status.st_ino, status.st_mtime_ns)
+
+    def require_revision(self, revision: tuple[int, int] | None) -> None:
+        """Readers take no lock, so what looks like damage may be the work of a writer."""
+        if self.revision() != revision:
+            raise MpcacheError(
+                f"{self.path} was rewritten by another command, such as `mpcache compact`, while it was "
+                "being read. Run this command again when that one has finished."
+            ) from None
+
+    @contextmanager
+    def reading(self, revision: tuple[int, int] | None) -> Iterator[None]:
+        """If the block fails because the cache is no longer at this revision, say so instead."""
+        try:
+            yield
+        except (MpcacheError, OSError, ValueError):
+            self.require_revision(revision)
+            raise
+
+    def _is_cache(self) -> bool:
+        try:
+            return self.read_header() is not None
+        except PermissionError:
+            raise
+        except Exception:  # the libraries raise all kinds on other files
+            return False
+
+    @property
+    @abstractmethod
+    def header_file(self) -> Path: ...
+
+    @abstractmethod
+    def foreign_entries(self) -> list[str]:
+        """The files, arrays and root attributes that someone else has put into this cache."""
+
+    def lost_in_rewrite(self) -> list[str]:
+        """Those of the foreign entries that `replace_with` would not keep."""
+        return self.foreign_entries()
 
     @abstractmethod
     def read_header(self) -> Json | None: ...
@@ -100,7 +165,8 @@ class Store(ABC):
         """Finish or undo an update that was cut short. Only the holder of the lock may call this."""
 
     @abstractmethod
-    def delete(self) -> None: ...
+    def delete(self) -> None:
+        """Call `require_replaceable` first."""
 
 
 def weights_checksum(weights: bytes) -> str:

@@ -6,6 +6,7 @@ the committed folder, and its entries are then moved into place; moving can be r
 
 import json
 import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -14,23 +15,37 @@ import zarr
 
 from mpcache import files
 from mpcache.cache.catalog import Catalog, Tables
-from mpcache.cache.layout import CHECKSUMS, FEATURE_ARRAYS, RowArray
-from mpcache.cache.store import HEADER, TABLES, WEIGHTS, Chunk, Store
-from mpcache.errors import MpcacheError, some_of
+from mpcache.cache.layout import RowArray
+from mpcache.cache.store import ARRAYS, GROUPS, HEADER, TABLES, WEIGHTS, Chunk, Store
 from mpcache.interrupts import ctrl_c_deferred
+from mpcache.overwriting import foreign_files
 from mpcache.specs import Json
 
 METADATA = "zarr.json"
 STAGED, COMMITTED = ".staged", ".committed"
+OWN_FILE = re.compile(
+    rf"(({'|'.join((*GROUPS, *ARRAYS))})/)?zarr\.json"
+    rf"|({'|'.join(ARRAYS)})/c([./]\d+)*"  # a chunk
+    rf"|({STAGED}|{COMMITTED})/.*"
+)
 
 
 class ZarrStore(Store):
     safe_across_machines = True  # ranks share no file
 
+    @property
+    def header_file(self) -> Path:
+        return self.path / METADATA
+
     def read_header(self) -> Json | None:
-        if not (self.path / METADATA).is_file():
-            return None
-        return json.loads((self.path / METADATA).read_bytes()).get("attributes", {}).get(HEADER)
+        return self._attributes().get(HEADER)
+
+    def foreign_entries(self) -> list[str]:
+        attributes = [f"the attribute {name}" for name in self._attributes() if name != HEADER]
+        return foreign_files(self.path, lambda name: bool(OWN_FILE.fullmatch(name))) + attributes
+
+    def lost_in_rewrite(self) -> list[str]:
+        return [name for name in self.foreign_entries() if name.partition("/")[0] in (*GROUPS, *ARRAYS)]
 
     def read_columns(self) -> Tables:
         columns: Tables = {}
@@ -79,6 +94,8 @@ class ZarrStore(Store):
         }
 
     def replace_with(self, other: Path) -> None:
+        if kept := {name: value for name, value in self._attributes().items() if name != HEADER}:
+            zarr.open_group(other, mode="r+").update_attributes(kept)
         files.sync_tree(other)
         other.rename(self.path / COMMITTED)
         files.sync(self.path)
@@ -107,18 +124,14 @@ class ZarrStore(Store):
         files.sync(self.path)
 
     def delete(self) -> None:
-        ours = {METADATA, CHECKSUMS, *FEATURE_ARRAYS, *TABLES, WEIGHTS.partition("/")[0]}
-        entries = self.path.iterdir() if self.path.is_dir() else []
-        if others := [entry.name for entry in entries if entry.name not in ours and entry.name[0] != "."]:
-            raise MpcacheError(
-                f"{self.path} holds {some_of(others)}, which is no part of a cache and would be deleted. "
-                "Move that away, or choose another output with -o."
-            )
-        if self.path.is_dir() and not (files.is_vacant(self.path) or (self.path / METADATA).exists()):
-            raise MpcacheError(f"{self.path} is a folder of other files. Choose another output with -o.")
         if self.path.exists():
             with files.scratch_beside(self.path) as scratch:
                 self.path.resolve().rename(scratch)
+
+    def _attributes(self) -> Json:
+        if not self.header_file.is_file():
+            return {}
+        return json.loads(self.header_file.read_bytes()).get("attributes", {})
 
 
 @ctrl_c_deferred()  # Zarr's threads would go on writing into a folder that is being removed

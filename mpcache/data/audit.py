@@ -12,8 +12,8 @@ from mpcache.errors import some_of
 from mpcache.specs import CLASSIFICATION, REGRESSION
 
 MANY_CLASSES = 20
-SPREADSHEET_ERRORS = {"#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!"}
-EMPTY_LISTS = {"nan", "NaN", "NA", "None", "null", "NULL", "character(0)"}
+SPREADSHEET_ERRORS = {"#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "nan", "NaN"}
+EMPTY_LISTS = {"NA", "None", "null", "NULL", "character(0)"}
 
 
 def audit(dataset: Dataset) -> list[str]:

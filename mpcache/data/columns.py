@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from mpcache.data.spelling import without_invisible
 from mpcache.errors import MpcacheError, some_of
 
 USUAL_NAMES = {
@@ -68,4 +69,4 @@ class Columns:
 
 
 def plain_name(name: str) -> str:
-    return re.sub(r"[\s_\-]", "", name).casefold()
+    return re.sub(r"[\s_\-]", "", without_invisible(name)).casefold()

@@ -1,7 +1,7 @@
 """An image file's bytes to upright 8-bit RGB."""
 
 import io
-import warnings
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -9,8 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from mpcache.data.formats import MAX_PIXELS, PILLOW_FORMATS, TIFF_SIGNATURES, UnreadableImageError
-from mpcache.data.intensity import UsedRange, to_eight_bits
+from mpcache.data.formats import (
+    MAX_PIXELS,
+    PILLOW_FORMATS,
+    TIFF_SIGNATURES,
+    UnreadableImageError,
+    pillow_settings,
+)
+from mpcache.data.intensity import UsedRange, strips, to_eight_bits, used_range
 from mpcache.errors import MpcacheError
 from mpcache.specs import PixelRule
 
@@ -24,14 +30,14 @@ class Decoded(NamedTuple):
     used_range: UsedRange | None = None  # of a deep image that was mapped without a window
 
 
-def check_header(data: bytes, rule: PixelRule) -> None:
-    """Raise what `decode` would, as far as the header tells, without decoding pixels."""
+def check_header(data: bytes, rule: PixelRule) -> int:
+    """The number of pixels. Raises what `decode` would, as far as the header tells."""
     with _decoder_faults():
         if data.startswith(TIFF_SIGNATURES):
             with _open_tiff(data) as tiff:
                 _tiff_layout(tiff, rule)
-        else:
-            _open_with_pillow(data, rule)
+                return tiff.pages.first.imagewidth * tiff.pages.first.imagelength
+        return math.prod(_open_with_pillow(data, rule).size)
 
 
 def decode(data: bytes, rule: PixelRule) -> Decoded:
@@ -44,8 +50,10 @@ def decode(data: bytes, rule: PixelRule) -> Decoded:
         if image.format == "PNG" and data[PNG_DEPTH_OFFSET] == 16:
             import imagecodecs  # Pillow keeps only the high byte of a 16-bit colour PNG
 
+            orientation = _orientation(image)
+            image.close()  # looking for EXIF data has loaded its pixels
             values = np.atleast_3d(imagecodecs.png_decode(data))
-            return _from_values(values, values.shape[2] in (2, 4), _orientation(image), rule)
+            return _from_values(values, values.shape[2] in (2, 4), orientation, rule)
         if image.format == "JPEG2000" and (rule.window or image.mode.startswith("I")):
             import imagecodecs  # Pillow stretches deep values to its own types
 
@@ -67,7 +75,8 @@ def decode(data: bytes, rule: PixelRule) -> Decoded:
 def _decoder_faults() -> Iterator[None]:
     """Decoders raise all kinds of exceptions on damaged files."""
     try:
-        yield
+        with pillow_settings():
+            yield
     except (MpcacheError, MemoryError):
         raise
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
@@ -76,10 +85,6 @@ def _decoder_faults() -> Iterator[None]:
         raise UnreadableImageError("not an image in a supported format") from None
     except Exception as error:
         raise UnreadableImageError(f"cannot be decoded: {error}") from None
-
-
-# We refuse these images ourselves, with the file's name.
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 def _too_large() -> UnreadableImageError:
@@ -110,7 +115,11 @@ def _on_white(image: Image.Image) -> Image.Image:
     """Dropping the alpha channel would turn a black drawing on a clear background all black."""
     if not image.has_transparency_data:
         return image if image.mode == "RGB" else image.convert("RGB")
-    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+    flat = Image.new("RGB", image.size)
+    for rows in strips(image.height, image.width):
+        strip = image.crop((0, rows.start, image.width, rows.stop)).convert("RGBA")
+        flat.paste(Image.alpha_composite(Image.new("RGBA", strip.size, "white"), strip), (0, rows.start))
+    return flat
 
 
 def _from_values(values: np.ndarray, has_alpha: bool, orientation: int, rule: PixelRule) -> Decoded:
@@ -120,13 +129,18 @@ def _from_values(values: np.ndarray, has_alpha: bool, orientation: int, rule: Pi
         colour, has_alpha = values[:, :, [band - 1 for band in rule.bands]], False
     else:
         colour = values[:, :, :-1] if has_alpha else values
-    pixels, used_range = to_eight_bits(colour, rule.window)
-    image = Image.fromarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels).convert("RGB")
-    if has_alpha:
-        image.putalpha(Image.fromarray(to_eight_bits(values[:, :, -1], None)[0]))
+    used = None if rule.window else used_range(colour)
+    height, width = values.shape[:2]
+    image = Image.new("RGB", (width, height))
+    for rows in strips(height, width):
+        pixels = to_eight_bits(colour[rows], rule.window)
+        strip = Image.fromarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels).convert("RGB")
+        if has_alpha:
+            strip.putalpha(Image.fromarray(to_eight_bits(values[rows, :, -1], None)))
+        image.paste(_on_white(strip), (0, rows.start))
     image.getexif()[ExifTags.Base.Orientation] = orientation
     ImageOps.exif_transpose(image, in_place=True)
-    return Decoded(_on_white(image), used_range)
+    return Decoded(image, used)
 
 
 def _require_bands(count: int, rule: PixelRule) -> None:

@@ -23,11 +23,13 @@ def find_images(folder: Path, prefix: str = "", ancestors: tuple[Path, ...] = ()
     for entry in entries:
         if entry.name.startswith(".") or entry.name in SYSTEM_FOLDERS:
             continue
-        if entry.is_dir():
+        # os.path takes a link that cannot be followed for neither; the entry's own methods raise an error.
+        is_link = entry.is_symlink()
+        if os.path.isdir(entry) if is_link else entry.is_dir():
             if not entry.name.lower().endswith(".zarr"):  # a cache kept among its images
                 yield from find_images(folder / entry.name, f"{prefix}{entry.name}/", (*ancestors, real))
         elif has_image_suffix(entry.name) or (
-            starts_as_image(folder / entry.name) if entry.is_file() else entry.is_symlink()
+            starts_as_image(folder / entry.name) if os.path.isfile(entry) else is_link
         ):
             # A broken link may have been a whole class, so it is passed on to be reported.
             yield prefix + entry.name

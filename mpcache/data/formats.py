@@ -1,10 +1,14 @@
 """Which files are images, and what to do when one cannot be read."""
 
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from PIL import Image
+from PIL import Image, ImageFile
 
 from mpcache.errors import MpcacheError
+from mpcache.scoped_settings import attributes_set, shared_between_threads
 
 MAX_PIXELS = 250_000_000
 
@@ -17,9 +21,18 @@ OTHER_PICTURE_SUFFIXES = ".heic .heif .jxl .dcm .svg .psd .exr"
 RAW_SUFFIXES = (".dng", ".cr2", ".nef", ".arw")  # they would open as TIFF files, and give their thumbnails
 IMAGE_SUFFIXES = frozenset([*READABLE_SUFFIXES.split(), *OTHER_PICTURE_SUFFIXES.split(), *RAW_SUFFIXES])
 
-# Pillow's own limit is lower than the largest phone photos.
-if Image.MAX_IMAGE_PIXELS is not None:
-    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
+
+@shared_between_threads
+@contextmanager
+def pillow_settings() -> Iterator[None]:
+    """Pillow's own limit is below the largest phone photos, and the caller may allow truncated files."""
+    with (
+        attributes_set(Image, MAX_IMAGE_PIXELS=MAX_PIXELS),
+        attributes_set(ImageFile, LOAD_TRUNCATED_IMAGES=False),
+        # We refuse these images ourselves, with the file's name.
+        warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
+    ):
+        yield
 
 
 class UnreadableImageError(MpcacheError):
@@ -33,7 +46,7 @@ def has_image_suffix(name: str) -> bool:
 def starts_as_image(path: Path) -> bool:
     """Downloaded files often have no suffix."""
     try:
-        with path.open("rb") as file:
+        with pillow_settings(), path.open("rb") as file:
             is_tiff = not path.suffix and file.read(4) in TIFF_SIGNATURES  # GDAL's .ovr files are no images
             return is_tiff or Image.open(file, formats=PILLOW_FORMATS) is not None
     except Image.DecompressionBombError:

@@ -1,6 +1,6 @@
 """Deep values to 8 bits, by a rule that is the same for every image."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +9,7 @@ from mpcache.errors import MpcacheError
 from mpcache.progress import log
 
 LITTLE_OF_THE_RANGE = 0.25  # 14-bit data in a 16-bit file, or less
+STRIP_PIXELS = 2**20
 FLOAT_OVERSHOOT = 0.05  # resampling leaves values a little outside 0 to 1
 
 
@@ -21,29 +22,44 @@ class UsedRange(NamedTuple):
     high: float
 
 
-def to_eight_bits(
-    values: np.ndarray, window: tuple[float, ...] | None
-) -> tuple[np.ndarray, UsedRange | None]:
+def strips(height: int, width: int) -> Iterator[slice]:
+    """Bands of rows. Converting a large image band by band spares several copies of the whole."""
+    step = max(1, STRIP_PIXELS // width)
+    return (slice(top, min(top + step, height)) for top in range(0, height, step))
+
+
+def to_eight_bits(values: np.ndarray, window: tuple[float, ...] | None) -> np.ndarray:
     """Without a window, integers span their type's range and floats 0 to 1. NaN becomes black."""
     if values.dtype == np.uint8:
-        return values, None
-    is_float = values.dtype.kind == "f"
-    used = None
-    if window is None:
-        window = (0, 1) if is_float else (np.iinfo(values.dtype).min, np.iinfo(values.dtype).max)
-        known = values[np.isfinite(values)] if is_float else values
-        if known.size:
-            least, most = float(known.min()), float(known.max())
-            is_narrow = most - least <= LITTLE_OF_THE_RANGE * (window[1] - window[0])
-            used = UsedRange(1, 1, least, most) if is_narrow else UsedRange(1, 0, np.inf, -np.inf)
-            if is_float and (least < -FLOAT_OVERSHOOT or most > 1 + FLOAT_OVERSHOOT):
-                raise MpcacheError(
-                    f"its float values run from {least:g} to {most:g}, outside 0 to 1. "
-                    "When extracting, give the values for black and white with --window LOW,HIGH."
-                )
-    low, high = window
+        return values
+    low, high = window or _full_range(values.dtype)
     scaled = (values.astype(np.float32) - low) * (255 / (high - low))
-    return np.nan_to_num(scaled.clip(0, 255)).round().astype(np.uint8), used
+    return np.nan_to_num(scaled.clip(0, 255)).round().astype(np.uint8)
+
+
+def used_range(values: np.ndarray) -> UsedRange | None:
+    """How much of its type's range an image spans. Floats that need a window are refused."""
+    if values.dtype == np.uint8:
+        return None
+    least, most = np.inf, -np.inf
+    for rows in strips(*values.shape[:2]):
+        known = values[rows][np.isfinite(values[rows])] if values.dtype.kind == "f" else values[rows]
+        if known.size:
+            least, most = min(least, float(known.min())), max(most, float(known.max()))
+    if least > most:
+        return None
+    if values.dtype.kind == "f" and (least < -FLOAT_OVERSHOOT or most > 1 + FLOAT_OVERSHOOT):
+        raise MpcacheError(
+            f"its float values run from {least:g} to {most:g}, outside 0 to 1. "
+            "When extracting, give the values for black and white with --window LOW,HIGH."
+        )
+    low, high = _full_range(values.dtype)
+    is_narrow = most - least <= LITTLE_OF_THE_RANGE * (high - low)
+    return UsedRange(1, 1, least, most) if is_narrow else UsedRange(1, 0, np.inf, -np.inf)
+
+
+def _full_range(dtype: np.dtype) -> tuple[float, float]:
+    return (0, 1) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
 
 
 def widest(ranges: Iterable[UsedRange | None]) -> UsedRange | None:

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from mpcache.data.table_rows import Cell
+from mpcache.data.spelling import shortest_number, without_invisible
+from mpcache.data.table_rows import Cell, JsonNumber
 from mpcache.data.targets import label_of
 from mpcache.errors import MpcacheError, some_of
 from mpcache.progress import log
@@ -15,16 +16,13 @@ from mpcache.specs import MULTILABEL
 USUAL_SEPARATORS = ";|,"
 PRESENT = {"1", "true", "yes", "y", "x"}
 ABSENT = {"0", "false", "no", "n"}
-MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none"}
 NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
-THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 # A label may stand in round brackets, so those count only around quotes, numbers or nothing.
 COLLECTION = re.compile(
     r"""\[(.*)\]|(?:frozenset\()?\{(.*)\}\)?|(?:c|set|frozenset)?\((['"].*|np\..*|[\d\s.,]*)\)"""
 )
 NUMPY_SCALAR = re.compile(r"""np\.\w+\(('[^']*'|"[^"]*"|[\d.]+)\)""")
 LIST_ENTRY = re.compile(r"""'([^']*)'|"([^"]*)"|([^,\s][^,]*)""")
-LARGEST_VALUE = 1e15  # whose square still fits float32
 
 
 class LabelCells(NamedTuple):
@@ -35,6 +33,27 @@ class LabelCells(NamedTuple):
 
     def fault(self, line: int, problem: str) -> MpcacheError:
         return MpcacheError(f"{self.table}, line {line}: {problem}")
+
+    def with_equal_numbers_merged(self) -> "LabelCells":
+        """JSON's 1 and 1.0 are one label. A file that writes each number one way keeps that spelling."""
+        values = (
+            value
+            for row in self.rows
+            for cell in row
+            for value in (cell if isinstance(cell, list) else [cell])
+        )
+        written = {value for value in values if isinstance(value, JsonNumber)}
+        if len(set(map(shortest_number, written))) == len(written):
+            return self
+
+        def merged(value: str) -> str:
+            return shortest_number(value) if isinstance(value, JsonNumber) else value
+
+        rows = [
+            tuple(list(map(merged, cell)) if isinstance(cell, list) else merged(cell) for cell in row)
+            for row in self.rows
+        ]
+        return self._replace(rows=rows)
 
     def texts(self) -> Iterator[tuple[int, list[str]]]:
         for line, row in zip(self.lines, self.rows, strict=True):
@@ -52,7 +71,7 @@ def single_labels(cells: LabelCells) -> list[str | None]:
     """Here and below, None is a row that is not labelled."""
     if len(cells.columns) > 1:
         raise MpcacheError("Several label columns need --task multilabel or --task regression.")
-    return [text or None for _, [text] in cells.texts()]
+    return [text if without_invisible(text) else None for _, [text] in cells.texts()]
 
 
 def listed_labels(cells: LabelCells, separator: str | None) -> list[str | None]:
@@ -67,7 +86,9 @@ def listed_labels(cells: LabelCells, separator: str | None) -> list[str | None]:
     separator = separator or _separator_in([cell for cell in values if isinstance(cell, str)], cells.table)
     labels: list[str | None] = []
     for line, cell in zip(cells.lines, values, strict=True):
-        names = [name.strip() for name in (cell.split(separator) if isinstance(cell, str) else cell)]
+        names = [
+            without_invisible(name) for name in (cell.split(separator) if isinstance(cell, str) else cell)
+        ]
         if len(set(names)) < len(names) and set(names) <= {"0", "1", "0.0", "1.0"}:
             raise cells.fault(
                 line,
@@ -97,31 +118,6 @@ def marked_labels(cells: LabelCells) -> list[str | None]:
         labels.append(label_of(MULTILABEL, marked))
     if never := [c for i, c in enumerate(cells.columns) if not any(m[i] in PRESENT for _, m in rows)]:
         log.warning("%s: no image has these labels, so they are left out: %s.", cells.table, some_of(never))
-    return labels
-
-
-def numeric_labels(cells: LabelCells) -> list[str | None]:
-    rows = [(line, [text.replace("\N{MINUS SIGN}", "-") for text in texts]) for line, texts in cells.texts()]
-    every = [text for _, texts in rows for text in texts]
-    # 1,250 alone could be either; 1,25 beside it, and no decimal point, settle it.
-    has_decimal_commas = not any("." in text for text in every) and any(
-        "," in text and not THOUSANDS.fullmatch(text) for text in every
-    )
-    labels: list[str | None] = []
-    for line, texts in rows:
-        values = []
-        for column, text in zip(cells.columns, texts, strict=True):
-            if text.lower() in MISSING:
-                continue
-            number = text.replace(",", ".") if has_decimal_commas else text
-            if not NUMBER.fullmatch(number) or abs(float(number)) > LARGEST_VALUE:
-                raise cells.fault(
-                    line,
-                    f"{column} is {text[:40]!r}. It must be a number such as 1250.5, up to "
-                    f"{LARGEST_VALUE:g}, with no unit and no mark between thousands.",
-                )
-            values.append(float(number))
-        labels.append(json.dumps(values) if len(values) == len(texts) else None)
     return labels
 
 

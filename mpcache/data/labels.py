@@ -1,10 +1,10 @@
 """Labels that are spelled in more than one way."""
 
-import unicodedata
 from collections import Counter, defaultdict
 
 from mpcache.choices import LABEL_CASES
 from mpcache.data.dataset import MAX_CLASSES, Dataset
+from mpcache.data.spelling import appearance, tidied
 from mpcache.data.targets import label_of, names_in
 from mpcache.errors import MpcacheError, require_choice, some_of
 from mpcache.progress import log
@@ -22,9 +22,15 @@ def unify_labels(dataset: Dataset, source: object, label_case: str) -> None:
         raise MpcacheError(f"{source}: images times labels pass the limit of {MAX_TARGET_VALUES:,}.")
     if len(counts) > MAX_CLASSES:
         raise MpcacheError(f"{source} has {len(counts):,} classes; the limit is {MAX_CLASSES:,}.")
-    tidy = {label: " ".join(unicodedata.normalize("NFC", label).split()) or label for label in counts}
+    spellings: dict[str, str] = {}
+    for label in sorted(map(tidied, counts), key=lambda name: (len(name), name)):
+        spellings.setdefault(appearance(label), label)
+    tidy = {label: spellings[appearance(label)] for label in counts}
     if lookalikes := [label for label, forms in Counter(tidy.values()).items() if forms > 1]:
-        log.warning("Labels that differ only in Unicode form or spaces are merged: %s.", some_of(lookalikes))
+        log.warning(
+            "Labels that differ only in Unicode form, spaces or invisible characters are merged: %s.",
+            some_of(lookalikes),
+        )
 
     cases: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for label, count in counts.items():

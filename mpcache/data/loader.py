@@ -11,22 +11,26 @@ from contextlib import contextmanager
 from itertools import chain, islice
 from multiprocessing import resource_tracker
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
-import loky
 import numpy as np
 import xxhash
 from PIL import Image
 
 from mpcache.data.dataset import Dataset
 from mpcache.data.decoding import decode
-from mpcache.data.formats import UnreadableImageError
+from mpcache.data.formats import UnreadableImageError, pillow_settings
 from mpcache.data.geometry import augment, fit
 from mpcache.data.image_files import MisfitImageError, content_hash, read_image, reading
 from mpcache.data.intensity import UsedRange, widest
 from mpcache.errors import MpcacheError
 from mpcache.interrupts import ctrl_c_deferred
 from mpcache.specs import Preprocessing
+
+try:
+    import loky
+except ImportError:  # the GPU check runs where nothing can be installed; images are then decoded in-process
+    loky = None
 
 BATCHES_WORTH_WORKERS = 3
 MAX_WORKERS = 32
@@ -61,7 +65,8 @@ class Loader(NamedTuple):
         ranges = []
         for position, request in enumerate(requests):
             try:
-                pixels[position - len(failures)], used_range = self._load_one(request)
+                with pillow_settings():
+                    pixels[position - len(failures)], used_range = self._load_one(request)
                 ranges.append(used_range)
             except UnreadableImageError as error:
                 failures[position] = str(error).rstrip(".")
@@ -88,8 +93,8 @@ class Decoders:
     """Worker processes, started when first worth it and kept until the `with` block ends."""
 
     def __init__(self, count: int) -> None:
-        self.count = count
-        self._pool: loky.ProcessPoolExecutor | None = None
+        self.count = count if loky else 0
+        self._pool: Any = None
 
     def __enter__(self) -> Self:
         return self
@@ -120,7 +125,7 @@ class Decoders:
             ) from None
 
     @ctrl_c_deferred()
-    def _start(self) -> loky.ProcessPoolExecutor:
+    def _start(self) -> Any:
         # loky's workers are fresh interpreters that do not import the user's script: they hold no torch,
         # no CUDA state and no lock of ours, and scripts need no __main__ guard.
         self._pool = loky.ProcessPoolExecutor(self.count, initializer=_follow_parent, initargs=(os.getpid(),))
@@ -142,6 +147,8 @@ def sample_images(dataset: Dataset, preprocessing: Preprocessing) -> np.ndarray:
 
 def default_workers(accelerated: bool) -> int:
     """A GPU needs nearly every core to feed it; on a CPU the backbone needs them itself."""
+    if loky is None:
+        return 0
     cores = max(1, loky.cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
     return min(MAX_WORKERS, max(1, cores - 1 if accelerated else cores // 4))
 

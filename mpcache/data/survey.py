@@ -1,6 +1,8 @@
 """The first pass over the files: hash each one, and set aside those that are plainly unreadable."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import replace
 
 import xxhash
@@ -14,6 +16,7 @@ from mpcache.specs import PixelRule
 
 READERS = 8  # threads, which hide the latency of network storage
 FILES_PER_TASK = 128
+LARGE_IMAGE_PIXELS = 30_000_000
 
 
 def survey(
@@ -26,6 +29,8 @@ def survey(
     known = {item.path: item for item in earlier.items} if earlier else {}
     suspect = {skip.path for skip in earlier.skipped} if earlier else set()
 
+    one_at_a_time = threading.Lock()  # a large image in each thread would fill the memory
+
     def examine(item: Item) -> Item | Skipped:
         path = dataset.root / item.path
         try:
@@ -37,7 +42,10 @@ def survey(
                 if item.path in known and known[item.path].stamp == stamp:
                     return item._replace(content=known[item.path].content, stamp=stamp)
                 data = read_image(path)
-                (decode if decodes or item.path in suspect else check_header)(data, rule)
+                pixels = check_header(data, rule)
+                if decodes or item.path in suspect:
+                    with one_at_a_time if pixels > LARGE_IMAGE_PIXELS else nullcontext():
+                        decode(data, rule)
                 return item._replace(content=content_hash(data), stamp=stamp)
         except UnreadableImageError as error:
             return Skipped(item.path, str(error))

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 import re
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
@@ -11,6 +12,7 @@ from typing import NamedTuple
 from mpcache.data.columns import USUAL_NAMES, Columns
 from mpcache.data.dataset import SPLIT_NAMES
 from mpcache.data.formats import has_image_suffix
+from mpcache.data.spelling import shortest_number, without_invisible
 from mpcache.errors import MpcacheError, some_of
 from mpcache.progress import log
 
@@ -19,9 +21,18 @@ MAX_LINE_LENGTH = 1_000_000
 HEADER_SEARCH_LINES = 100
 SEPARATORS = ",;\t|"
 
+TOTALS = re.compile(
+    r"(\S+ )?((sub)?totals?|totaal|totale|sum|summe|somme|gesamt\w*|average|mean|count|合计|合計|总计|итого)"
+    r"([\s:=(,;|].*)?",
+    re.IGNORECASE,
+)
 UNNAMED_LABEL = "label"  # the column of a list, which has no header
 
 Cell = str | list[str]  # only JSON has lists
+
+
+class JsonNumber(str):
+    """A number of a JSON file, as it was written. Unlike text, it has only one reading."""
 
 
 class Record(NamedTuple):
@@ -31,6 +42,8 @@ class Record(NamedTuple):
     path: str
     split: str = ""
     group: str = ""
+    first_cell: str = ""  # the first that is filled, which in a row of totals is its caption
+    separator: str = ""  # between the cells, if the table has a header
 
 
 def read_records(table: Path, columns: Columns) -> Iterator[Record]:
@@ -108,7 +121,7 @@ def _separated_records(
     # by the line breaks that they put into a cell.
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     try:
-        header = [cell.strip() for cell in next(reader)]
+        header = [without_invisible(cell) for cell in next(reader)]
         others, labels = columns.locate(table, header)
         positions = {role: header.index(name) for role, name in others.items()}
         label_positions = [header.index(name) for name in labels]
@@ -120,7 +133,7 @@ def _separated_records(
         previous = reader.line_num
         for row in reader:
             number, previous = offset + previous + 1, reader.line_num
-            cells = [cell.strip() for cell in row]
+            cells = [without_invisible(cell) for cell in row]
             if not any(cells) or cells == header:
                 continue
             if any(cells[width:]):
@@ -132,7 +145,16 @@ def _separated_records(
                 raise MpcacheError(f"{table}, line {number}: a quote is opened and not closed.")
             cells += [""] * (width - len(cells))
             named = {role: cells[position] for role, position in positions.items()}
-            yield Record(number, labels, tuple(cells[position] for position in label_positions), **named)
+            if positions["path"] < len(row):  # a file's name may really hold an invisible character
+                named["path"] = row[positions["path"]].strip()
+            yield Record(
+                number,
+                labels,
+                tuple(cells[position] for position in label_positions),
+                first_cell=next(filter(None, cells)),
+                separator=separator,
+                **named,
+            )
     except csv.Error as error:
         raise MpcacheError(f"{table}, line {offset + reader.line_num}: {error}. Is a quote open?") from None
 
@@ -143,7 +165,7 @@ def _json_records(table: Path, lines: Iterator[str], columns: Columns) -> Iterat
         if not line.strip():
             continue
         try:
-            entry = json.loads(line, parse_int=str, parse_float=str, parse_constant=str)
+            entry = json.loads(line, parse_int=JsonNumber, parse_float=JsonNumber)
         except (json.JSONDecodeError, RecursionError):
             entry = None
         if not isinstance(entry, dict):
@@ -153,9 +175,10 @@ def _json_records(table: Path, lines: Iterator[str], columns: Columns) -> Iterat
             layouts[keys] = columns.locate(Path(f"{table}, line {number}"), list(keys))
         (others, labels), where = layouts[keys], f"{table}, line {number}"
         named = {role: _json_text(entry[key], f"{where}: {key}") for role, key in others.items()}
-        yield Record(
-            number, labels, tuple(_json_cell(entry[key], f"{where}: {key}") for key in labels), **named
-        )
+        if isinstance(named.get("group"), JsonNumber):
+            named["group"] = shortest_number(named["group"])
+        cells = tuple(_json_cell(entry[key], f"{where}: {key}") for key in labels)
+        yield Record(number, labels, cells, first_cell=named["path"], **named)
 
 
 def _json_cell(value: object, name: str) -> Cell:
@@ -167,6 +190,12 @@ def _json_cell(value: object, name: str) -> Cell:
 def _json_text(value: object, name: str) -> str:
     if isinstance(value, list | dict):
         raise MpcacheError(f"{name} must be one value, not a list or object.")
+    if isinstance(value, float):  # every finite number has become a JsonNumber
+        if math.isinf(value):
+            raise MpcacheError(f"{name} is infinite. Correct or remove the line.")
+        return ""  # NaN is how data frames write a missing value
+    if isinstance(value, JsonNumber):
+        return value
     return json.dumps(value) if isinstance(value, bool) else str(value or "").strip()
 
 
@@ -179,6 +208,8 @@ def _list_records(table: Path, lines: Iterator[str], offset: int) -> Iterator[Re
         gap = next((g for g in re.finditer(r'"?[\s,;|]+', text) if has_image_suffix(text[: g.start()])), None)
         if gap is None:
             cells = [text, ""] if has_image_suffix(text) else text.rsplit(maxsplit=1)
+            if len(cells) < 2 and TOTALS.fullmatch(text):
+                cells = [text, ""]
         elif separator := next((mark for mark in SEPARATORS if mark in gap.group()), None):
             cells = _cells(text, separator)
         else:
@@ -188,7 +219,7 @@ def _list_records(table: Path, lines: Iterator[str], offset: int) -> Iterator[Re
                 f"{table}, line {number}: expected a path and a label, found {text[:80]!r}. "
                 "A table with more columns, or a label like this, needs a header such as path,label,split."
             )
-        yield Record(number, [UNNAMED_LABEL], (cells[1],), cells[0])
+        yield Record(number, [UNNAMED_LABEL], (without_invisible(cells[1]),), cells[0], first_cell=cells[0])
 
 
 def _looks_like_two_cells(label: str) -> bool:

@@ -10,8 +10,10 @@ from pathlib import Path
 from mpcache.data.columns import Columns
 from mpcache.data.dataset import MAX_CLASSES, MAX_IMAGES, SPLIT_NAMES, Dataset, Item, Skipped
 from mpcache.data.formats import has_image_suffix
-from mpcache.data.label_cells import LabelCells, listed_labels, marked_labels, numeric_labels, single_labels
-from mpcache.data.table_rows import Record, read_records
+from mpcache.data.label_cells import LabelCells, listed_labels, marked_labels, single_labels
+from mpcache.data.numbers import numeric_labels
+from mpcache.data.spelling import appearance, without_invisible
+from mpcache.data.table_rows import TOTALS, Record, read_records
 from mpcache.data.targets import label_of, names_in
 from mpcache.errors import MpcacheError, some_of
 from mpcache.progress import log
@@ -20,29 +22,44 @@ from mpcache.specs import CLASSIFICATION, MULTILABEL, REGRESSION
 USUAL_SUFFIXES = (".jpg", ".JPG", ".jpeg", ".JPEG", ".png", ".PNG", ".tif", ".tiff", ".webp", ".bmp")
 
 
-def read_table(table: Path, root: Path, columns: Columns, task: str, separator: str | None) -> Dataset:
-    records = list(_checked_records(table, columns, task))
+def read_table(
+    table: Path,
+    root: Path,
+    columns: Columns,
+    task: str,
+    separator: str | None,
+    decimal_mark: str | None = None,
+) -> Dataset:
+    records = list(_checked_records(table, root, columns, task))
     names = records[0].label_columns if records else []
     cells = LabelCells(table, names, [r.line for r in records], [r.labels for r in records])
     is_listed = task == MULTILABEL and len(names) == 1
-    readers = {CLASSIFICATION: single_labels, MULTILABEL: marked_labels, REGRESSION: numeric_labels}
-    labels = listed_labels(cells, separator) if is_listed else readers[task](cells)
-
+    if task == REGRESSION:
+        labels = numeric_labels(cells, decimal_mark, records[0].separator if records else "")
+    elif task == CLASSIFICATION:
+        labels = single_labels(cells.with_equal_numbers_merged())
+    else:
+        labels = (
+            listed_labels(cells.with_equal_numbers_merged(), separator) if is_listed else marked_labels(cells)
+        )
     dataset = Dataset(root, [], task=task, quantities=names if task == REGRESSION else [])
     line_without_split = None
     for record, label in zip(records, labels, strict=True):
         if label is None:
             dataset.skipped.append(Skipped(record.path, f"no label on line {record.line}"))
             continue
-        if not record.split:
+        split_name = without_invisible(record.split).lower()
+        if not split_name:
             line_without_split = line_without_split or record.line
-        elif record.split.lower() not in SPLIT_NAMES:
+        elif split_name not in SPLIT_NAMES:
             raise MpcacheError(
                 f"{table}, line {record.line}: unknown split {record.split!r}. Use train, val or test, or "
                 "ignore the column with --split-column none."
             )
-        split = SPLIT_NAMES.get(record.split.lower(), "")
-        dataset.items.append(Item(_normal_path(record.path), sys.intern(label), split, record.group))
+        split = SPLIT_NAMES.get(split_name, "")
+        dataset.items.append(
+            Item(_normal_path(record.path), sys.intern(str(label)), split, appearance(record.group))
+        )
     if not dataset.items:
         raise MpcacheError(f"{table} lists no image with a label.")
     if line_without_split and any(item.split for item in dataset.items):
@@ -58,9 +75,12 @@ def read_table(table: Path, root: Path, columns: Columns, task: str, separator: 
     return dataset
 
 
-def _checked_records(table: Path, columns: Columns, task: str) -> Iterator[Record]:
+def _checked_records(table: Path, root: Path, columns: Columns, task: str) -> Iterator[Record]:
     classes: set[str] = set()
     for count, record in enumerate(read_records(table, columns), 1):
+        if _is_row_of_totals(record, root):
+            log.warning("%s, line %d: this row of totals is left out.", table, record.line)
+            continue
         text = "".join(map("".join, record.labels))
         if not record.path or any(mark in record.path + text for mark in "\0\n"):
             raise MpcacheError(
@@ -75,6 +95,12 @@ def _checked_records(table: Path, columns: Columns, task: str) -> Iterator[Recor
                 f"{record.line}. Is --label-column the right column?"
             )
         yield record
+
+
+def _is_row_of_totals(record: Record, root: Path) -> bool:
+    if has_image_suffix(record.path) or not TOTALS.fullmatch(record.first_cell):
+        return False
+    return not os.path.isfile(root / _with_name_on_disk(root, Item(record.path, "", "")).path)
 
 
 def _one_row_an_image(items: list[Item]) -> list[Item]:
@@ -92,11 +118,13 @@ def _normal_path(path: str) -> str:
 
 def _with_name_on_disk(root: Path, item: Item) -> Item:
     """macOS decomposes accents in file names and most editors compose them; tables of ids omit suffixes."""
-    has_suffix = has_image_suffix(item.path)
-    if (item.path.isascii() and has_suffix) or os.path.exists(root / item.path):
+    if (item.path.isascii() and has_image_suffix(item.path)) or os.path.exists(root / item.path):
         return item
-    forms = {unicodedata.normalize(form, item.path) for form in ("NFC", "NFD")}
-    names = [form + suffix for form in forms for suffix in ([""] if has_suffix else USUAL_SUFFIXES)]
+    spellings = {item.path, without_invisible(item.path)}
+    forms = {unicodedata.normalize(form, path) for form in ("NFC", "NFD") for path in spellings}
+    names = [
+        form + suffix for form in forms for suffix in ([""] if has_image_suffix(form) else USUAL_SUFFIXES)
+    ]
     found = [name for name in sorted(names) if os.path.exists(root / name)]
     if len({os.path.splitext(name)[1].lower() for name in found}) > 1:
         raise MpcacheError(f"{item.path} could be any of {some_of(found)}. Add the suffix in the table.")

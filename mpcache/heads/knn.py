@@ -54,12 +54,13 @@ class NearestNeighbours(SolvedHead):
             parts = summaries.split(max(1, SIMILARITIES_AT_A_TIME // len(train)))
             found = [self._nearest(part, counts[-1]) for part in parts]
             similarities, labels = map(torch.cat, zip(*found, strict=True))
-            self._count = min(
-                counts,
-                key=lambda k: (
-                    objective.tempered(self._logits(similarities[:, :k], labels[:, :k]), targets).loss
-                ),
-            )
+
+            def loss(count: int) -> float:
+                return objective.tempered(
+                    lambda rows: self._logits(similarities[rows, :count], labels[rows, :count]), targets
+                ).loss
+
+            self._count = min(counts, key=loss)
         self.neighbours.fill_(self._count)
         return {"neighbours": self._count}
 

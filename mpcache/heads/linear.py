@@ -5,6 +5,8 @@ It minimises the summed cross-entropy plus penalty/2 times the squared weights (
 improving. For other targets, the loss is that of their task.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -15,6 +17,7 @@ from mpcache.heads.head import Examples, Labelled, SolvedHead
 from mpcache.heads.layers import standardiser, zero_classifier
 from mpcache.heads.lbfgs import minimise
 from mpcache.heads.objectives import Objective
+from mpcache.progress import progress
 from mpcache.specs import TASKS, FeatureShape, Json
 
 # Times the features' mean variance, so that the search does not depend on their scale.
@@ -42,17 +45,18 @@ class LinearProbe(SolvedHead):
     @torch.no_grad()
     def solve(self, train: Examples, validation: Examples | None, objective: Objective, chosen: Json) -> Json:
         problem = _Regression(train.summaries(views=True), objective)
+        held_out = validation.summaries() if validation else None
         tried: list[tuple[float, float, Tensor, Tensor]] = []
-        for relative in PENALTIES if validation else (PENALTY_WITHOUT_VALIDATION,):
-            penalty = chosen.get("penalty", relative * problem.mean_variance)
-            weight, bias = problem.solve(penalty)
-            loss = 0.0
-            if validation:
-                summary, targets = validation.summaries()
-                loss = objective.tempered(F.linear(summary, weight, bias), targets).loss
-            tried.append((loss, penalty, weight, bias))
-            if len(tried) - 1 - np.argmin([entry[0] for entry in tried]) >= PATIENCE:
-                break
+        with progress("Solving linear", None, "passes over the images") as advance:
+            for relative in PENALTIES if held_out else (PENALTY_WITHOUT_VALIDATION,):
+                penalty = chosen.get("penalty", relative * problem.mean_variance)
+                weight, bias = problem.solve(penalty, advance)
+                loss = 0.0
+                if held_out:
+                    loss = objective.tempered(F.linear(held_out.summary, weight, bias), held_out.targets).loss
+                tried.append((loss, penalty, weight, bias))
+                if len(tried) - 1 - np.argmin([entry[0] for entry in tried]) >= PATIENCE:
+                    break
         _, penalty, weight, bias = min(tried, key=lambda entry: entry[0])
         self.classifier.load_state_dict({"weight": weight, "bias": bias})
         return {"penalty": penalty}
@@ -77,7 +81,7 @@ class _Regression:
         self.spreads = F.pad(spreads[-kept:].clamp_min(0).float(), (0, 1), value=images).to(self.mean.device)
         self.solution = self.mean.new_zeros(kept + 1, classes)
 
-    def solve(self, penalty: float) -> tuple[Tensor, Tensor]:
+    def solve(self, penalty: float, advance: Callable[[int], None]) -> tuple[Tensor, Tensor]:
         penalties = F.pad(torch.full_like(self.spreads[1:], penalty), (0, 1)).unsqueeze(1)
         targets = self.targets.split(self.rows_at_a_time)
 
@@ -91,6 +95,7 @@ class _Regression:
                 [errors] = torch.autograd.grad(summed, outputs)
                 loss += summed
                 gradient.addmm_(inputs.T, F.hardshrink(errors, NEGLIGIBLE))
+            advance(1)
             return loss.item(), gradient
 
         curvature = max(1e-8, self.objective.curvature(self.inputs[0] @ self.solution))

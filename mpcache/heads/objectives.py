@@ -1,8 +1,10 @@
 """What a head's outputs are trained to mean, for each task."""
 
 import math
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from scipy.optimize import minimize_scalar
@@ -11,6 +13,12 @@ from torch import Tensor
 from mpcache.specs import CLASSIFICATION, MULTILABEL, REGRESSION
 
 SPREADS = (2**-3, 2**7)  # the standard deviations of the logits that a temperature may give
+
+
+OUTPUTS_AT_A_TIME = 2**20
+
+# Computes some images' outputs on demand, where all of them at once would take gigabytes.
+LazyOutputs = Callable[[slice], Tensor]
 
 
 class Tempered(NamedTuple):
@@ -24,6 +32,7 @@ class Objective:
     def __init__(self, targets: Tensor, outputs: int, balanced: bool) -> None:
         self.outputs, self.balanced = outputs, balanced
         self.weights = self.class_weights(targets)
+        self.learned = self._learned_outputs(targets)
 
     def class_weights(self, targets: Tensor) -> Tensor | None:
         return None
@@ -40,18 +49,36 @@ class Objective:
         """The loss's typical second derivative by one output."""
         raise NotImplementedError
 
-    def tempered(self, outputs: Tensor, targets: Tensor) -> Tempered:
+    def tempered(self, outputs: Tensor | LazyOutputs, targets: Tensor) -> Tempered:
         """The held-out loss at its best temperature: what every choice on validation minimises.
 
         Accuracy on a few hundred images is too noisy to choose by. This uses every image's margin, and does
         not reward or punish mere confidence. As in Platt's scaling, the targets allow for one more mistake
         than was seen, or a split without any would ask for certainty.
+
+        Classes without a training image are left out, with their images. No temperature can make those
+        right, and trying would flatten the probabilities of all the others.
         """
-        spread, weights = outputs.std().item() or 1.0, self.class_weights(targets)
+        is_kept, learned_targets = self._among_learned(targets)
+        kept_targets = learned_targets[is_kept]
+        if not kept_targets.numel():
+            return self._untempered(outputs, targets)
+        weights, smoothing = self.class_weights(kept_targets), 2 / (len(kept_targets) + 2)
+        is_whole = len(kept_targets) == len(targets) and len(self.learned) == self.outputs
+
+        def parts() -> Iterator[tuple[Tensor, Tensor]]:
+            for rows, values in in_parts(outputs, len(targets), self.outputs):
+                if is_whole:
+                    yield values, targets[rows]
+                elif is_kept[rows].any():
+                    yield values[is_kept[rows]][:, self.learned], learned_targets[rows][is_kept[rows]]
+
+        spread = _deviation(values for values, _ in parts()) or 1.0
 
         def loss(log_spread: float) -> float:
-            scaled = outputs * (math.exp(log_spread) / spread)
-            return self._losses(scaled, targets, 2 / (len(targets) + 2), weights).mean().item()
+            scale = math.exp(log_spread) / spread
+            sums = (self._losses(v * scale, wanted, smoothing, weights).sum() for v, wanted in parts())
+            return sum(part.item() for part in sums) / len(kept_targets)
 
         best = minimize_scalar(loss, bounds=tuple(map(math.log, SPREADS)), options={"xatol": 1e-3})
         return Tempered(spread / math.exp(best.x), float(best.fun))
@@ -62,6 +89,19 @@ class Objective:
 
     def _losses(self, outputs: Tensor, targets: Tensor, smoothing: float, weights: Tensor | None) -> Tensor:
         raise NotImplementedError
+
+    def _learned_outputs(self, targets: Tensor) -> Tensor:
+        """The indices of the outputs that some training image teaches."""
+        return targets.any(0).nonzero().flatten()
+
+    def _among_learned(self, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """A mask of the images that the learned outputs can get right, and the targets for those outputs."""
+        return targets.new_ones(len(targets), dtype=torch.bool), targets[:, self.learned]
+
+    def _untempered(self, outputs: Tensor | LazyOutputs, targets: Tensor) -> Tempered:
+        parts = in_parts(outputs, len(targets), self.outputs)
+        total = sum(self._losses(values, targets[rows], 0.0, None).sum().item() for rows, values in parts)
+        return Tempered(1.0, total / len(targets))
 
 
 class Classification(Objective):
@@ -83,6 +123,12 @@ class Classification(Objective):
         if weights is None:
             return losses
         return losses * (weights[targets] if targets.ndim == 1 else targets @ weights)
+
+    def _learned_outputs(self, targets: Tensor) -> Tensor:
+        return targets.unique()
+
+    def _among_learned(self, targets: Tensor) -> tuple[Tensor, Tensor]:
+        return torch.isin(targets, self.learned), torch.searchsorted(self.learned, targets)
 
 
 class Multilabel(Objective):
@@ -117,14 +163,30 @@ class Regression(Objective):
     def curvature(self, outputs: Tensor) -> float:
         return 1.0
 
-    def tempered(self, outputs: Tensor, targets: Tensor) -> Tempered:
-        return Tempered(1.0, self.losses(outputs, targets).mean().item())
+    def tempered(self, outputs: Tensor | LazyOutputs, targets: Tensor) -> Tempered:
+        return self._untempered(outputs, targets)
 
     def rescaling(self, temperature: float) -> tuple[list[float], list[float]]:
         return self.deviation.tolist(), self.mean.tolist()
 
     def _losses(self, outputs: Tensor, targets: Tensor, smoothing: float, weights: Tensor | None) -> Tensor:
         return (outputs - (targets - self.mean) / self.deviation).square().sum(1) / 2
+
+
+def in_parts(outputs: Tensor | LazyOutputs, images: int, width: int) -> Iterator[tuple[slice, Tensor]]:
+    """A few images' outputs at a time, so that what is computed from them takes little memory."""
+    step = max(1, OUTPUTS_AT_A_TIME // width)
+    for start in range(0, images, step):
+        rows = slice(start, start + step)
+        yield rows, outputs[rows] if isinstance(outputs, Tensor) else outputs(rows)
+
+
+def _deviation(parts: Iterable[Tensor]) -> float:
+    """The standard deviation of all the parts' values together."""
+    moments = [(part.numel(), *map(float, torch.var_mean(part, correction=0))) for part in parts]
+    sizes, variances, means = np.array(moments).T
+    squares = sizes @ (variances + (means - np.average(means, weights=sizes)) ** 2)
+    return math.sqrt(squares / max(1, sizes.sum() - 1))
 
 
 OBJECTIVES: dict[str, type[Objective]] = {

@@ -17,7 +17,7 @@ from mpcache.specs import Json
 Settings = TypeVar("Settings")
 
 SOURCE_ARGUMENTS = (
-    *("task", "label_separator", "label_case"),
+    *("task", "label_separator", "decimal_mark", "label_case"),
     *("path_column", "label_column", "split_column", "group_column"),
 )
 
@@ -71,7 +71,7 @@ class Arguments:
             path=Path(self.get("source")),
             root=Path(self.get("root")) if self.get("root") else None,
             columns=Columns(**{role: self.get(f"{role}_column") for role in field_names(Columns)}),
-            **self.among(("task", "label_separator", "label_case")),
+            **self.among(("task", "label_separator", "decimal_mark", "label_case")),
         )
 
 

@@ -23,6 +23,7 @@ from mpcache.data.splits import Carving, announce_splits
 from mpcache.data.survey import survey
 from mpcache.errors import MpcacheError
 from mpcache.progress import log
+from mpcache.specs import BackboneSpec, Json
 
 TABLE_BYTES_PER_IMAGE = 200
 SMALLER = "Free some, or make the cache smaller with --dtype int8, --pool 2 or --summary-only."
@@ -33,6 +34,7 @@ class Wishes:
     """None keeps what an existing cache has recorded."""
 
     layout: Layout
+    source: Json
     keep_precision: bool
     val_fraction: float | None
     seed: int | None
@@ -81,6 +83,7 @@ def begin_update(store: Store, dataset: Dataset, backbone: Backbone, wishes: Wis
         log.info("Images deleted or edited: %s. Their rows stay until `mpcache compact`.", f"{len(gone):,}")
 
     if earlier is None:
+        store.require_replaceable()
         store.delete()
     if earlier is None or weights or earlier.encode()[0] != catalog.encode()[0]:
         store.write_catalog(catalog, weights)
@@ -97,12 +100,22 @@ def finish_update(store: Store, catalog: Catalog, unreadable: dict[bytes, str]) 
     return catalog
 
 
+def refuse_other_settings(path: Path, backbone: BackboneSpec, differing: list[str]) -> None:
+    if differing:
+        raise MpcacheError(
+            f"{path} was made with other settings (backbone {backbone.name}): its "
+            f"{'; '.join(differing[:8])}. Leave those options out to keep the cache's, choose another output "
+            "with -o, or replace it with --force."
+        )
+
+
 def _reusable_catalog(store: Store, wishes: Wishes) -> Catalog | None:
     """--force starts afresh, unless the same command left the cache unfinished: then it resumes."""
     if files.is_vacant(store.path):
         return None
     if not wishes.force:
         return store.read_catalog()
+    store.require_replaceable()
     fresh = _settings(store, wishes, None)
     try:
         earlier = store.read_catalog()
@@ -134,12 +147,7 @@ def _settings(store: Store, wishes: Wishes, earlier: Catalog | None) -> Catalog:
         differing = earlier.layout.differences_from(layout)
         if any(view for _, view in earlier.row_keys):
             differing += earlier.views.differences_from(views)
-        if differing:
-            raise MpcacheError(
-                f"{store.path} was made with other settings (backbone {earlier.layout.backbone.name}): "
-                f"its {'; '.join(differing[:8])}. Use the same settings, choose another output with -o, or "
-                "replace it with --force."
-            )
+        refuse_other_settings(store.path, earlier.layout.backbone, differing)
         layout = earlier.layout
     return Catalog(
         layout=layout,
@@ -147,6 +155,7 @@ def _settings(store: Store, wishes: Wishes, earlier: Catalog | None) -> Catalog:
         carving=carving,
         views=views,
         row_keys=[],
+        source=wishes.source,
         samples=np.zeros(0),
         weights_checksum=earlier.weights_checksum if earlier else None,
     )

@@ -7,9 +7,11 @@ from mpcache.cache.compaction import rewrite_used_rows
 from mpcache.cache.formats import store_at
 from mpcache.errors import MpcacheError
 from mpcache.files import StrPath
+from mpcache.isolation import isolated
 from mpcache.specs import Json
 
 
+@isolated
 def compact(cache: StrPath) -> Json:
     """Rewrite a cache without the rows that no image uses any more."""
     store = store_at(Path(cache))

@@ -1,6 +1,5 @@
 """Caches → a run for each head on each, and a report that says which to ship."""
 
-import json
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,20 +8,23 @@ from mpcache import files
 from mpcache.errors import MpcacheError, require_between, require_choice, require_seed
 from mpcache.files import StrPath
 from mpcache.heads import HEADS
+from mpcache.isolation import isolated
 from mpcache.jobs.arguments import Arguments
 from mpcache.jobs.comparable import comparable_caches
 from mpcache.jobs.contest import Contest
 from mpcache.jobs.setup import MAX_SEEDS, Setup
+from mpcache.overwriting import foreign_files, json_record, refuse_to_delete, require_replaceable
 from mpcache.progress import warn
 from mpcache.ranks import Ranks, is_launched
 from mpcache.report import documents
 from mpcache.report.standings import Contender, best_of
 from mpcache.specs import RUN_RECORD, Json
-from mpcache.training.runs import require_room_for_run
+from mpcache.training.runs import RUN_FILES
 
 DEFAULT_HEADS = ("linear", "knn", "mp", "attentive", "ridge")
 
 
+@isolated
 def compare(
     caches: StrPath | Sequence[StrPath],
     output: StrPath | None = None,
@@ -35,6 +37,7 @@ def compare(
     batch_size: int | None = None,
     train_tokens: int | None = None,
     balance: bool | None = None,
+    samples: bool | None = None,
     device: str = "auto",
     precision: str = "auto",
     max_memory: float | None = None,
@@ -55,7 +58,7 @@ def compare(
     materials = comparable_caches([Path(cache) for cache in ([given] if isinstance(given, str) else given)])
     path = Path(output) if output else files.named_after(materials[0].path, "-compare")
     contests = [
-        Contest(material, names, are_named, setup, seeds, path, prefix)
+        Contest(setup.narrowed(material), names, are_named, setup, seeds, path, prefix)
         for material, prefix in zip(materials, _prefixes([m.path for m in materials]), strict=True)
     ]
     warnings = list(
@@ -76,6 +79,7 @@ def compare(
             results = documents.results_of(rows, rows[contenders.index(best)], best, warnings)
             for name, content in documents.documents(results, contenders, best).items():
                 (scratch / name).write_bytes(content)
+            _require_room(path, force)  # files may have come meanwhile
             files.publish(scratch, path)
     return {"report": str(path / documents.PAGE), **results, "seconds": time.perf_counter() - started}
 
@@ -102,22 +106,17 @@ def _prefixes(caches: list[Path]) -> list[str]:
 
 def _require_room(path: Path, force: bool) -> None:
     """--force replaces a comparison, and nothing that someone has put into it."""
-    files.refuse_to_overwrite(path, force)
-    if files.is_vacant(path):
-        return
+    require_replaceable(path, force, "a comparison", lambda folder: bool(_runs_in(folder)))
+    ours = {*documents.NAMES, *(f"{run}/{name}" for run in _runs_in(path) for name in RUN_FILES)}
+    refuse_to_delete(path, foreign_files(path, ours.__contains__))
+
+
+def _runs_in(comparison: Path) -> set[str]:
+    record = json_record(comparison / documents.RESULTS_JSON, ("task", "split", "results", "best"))
+    if record is None or (comparison / RUN_RECORD).exists():  # a run has results too
+        return set()
+    documents.require_known_format(comparison / documents.RESULTS_JSON, record)
     try:
-        rows = json.loads((path / documents.RESULTS_JSON).read_bytes())["results"]
-        runs = {Path(trial["run"]).name for row in rows for trial in row["seeds"]}
-    except (KeyError, OSError, TypeError, ValueError):
-        runs = set()
-    if not runs or (path / RUN_RECORD).exists():  # a run has results too
-        raise MpcacheError(
-            f"{path} is not a comparison, so --force does not replace it. Choose another output."
-        )
-    for entry in path.iterdir():
-        if entry.name in runs:
-            require_room_for_run(entry, force)
-        elif entry.name not in documents.NAMES:
-            raise MpcacheError(
-                f"{path} also holds {entry.name}, which --force would delete. Move it away first."
-            )
+        return {Path(trial["run"]).name for row in record["results"] for trial in row["seeds"]}
+    except (KeyError, TypeError):
+        return set()

@@ -2,12 +2,13 @@
 
 from pathlib import Path
 
-from mpcache import files
 from mpcache.data.digits import write_digits
 from mpcache.files import StrPath
+from mpcache.isolation import isolated
 from mpcache.jobs.export_onnx import export_onnx
 from mpcache.jobs.extract import extract
 from mpcache.jobs.probe import probe
+from mpcache.overwriting import require_force
 from mpcache.progress import log
 from mpcache.specs import Json
 
@@ -15,11 +16,12 @@ IMG_SIZE = 56  # 4 by 4 tokens
 MARKER = ".mpcache-demo"
 
 
+@isolated
 def demo(output: StrPath = "mpcache-demo", *, device: str = "auto", force: bool = False) -> Json:
     """Extract, probe and export on scikit-learn's digits. Running it again redoes its own results."""
     folder = Path(output)
     if not (folder / MARKER).exists():
-        files.refuse_to_overwrite(folder, force)
+        require_force(folder, force)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / MARKER).touch()
     images, cache, run, model = (folder / name for name in ("digits", "digits.zarr", "run", "model.onnx"))

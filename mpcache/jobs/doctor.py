@@ -7,6 +7,7 @@ import onnx.parser
 import torch
 
 from mpcache.devices import fastest_precision
+from mpcache.isolation import isolated
 from mpcache.specs import Json
 from mpcache.version import __version__
 
@@ -15,6 +16,7 @@ TRIAL_MODEL = '<ir_version: 9, opset_import: ["": 18]> trial (float[2] x) => (fl
 REINSTALL_RUNTIME = "pip uninstall -y onnxruntime onnxruntime-gpu, then pip install onnxruntime-gpu."
 
 
+@isolated
 def doctor() -> Json:
     """Report versions, devices, the ONNX providers that really start, and each problem with its remedy."""
     installed = {name: found.version for name in PACKAGES for found in metadata.distributions(name=name)}

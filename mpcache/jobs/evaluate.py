@@ -17,6 +17,7 @@ from mpcache.data.sources import Source
 from mpcache.data.table_rows import UNNAMED_LABEL
 from mpcache.errors import MpcacheError, require_choice
 from mpcache.files import StrPath
+from mpcache.isolation import isolated
 from mpcache.jobs.arguments import Arguments
 from mpcache.jobs.classifiers import Classifier, classify_files, open_classifier
 from mpcache.jobs.held_out import leak_warnings, open_labelled, with_splits
@@ -24,11 +25,12 @@ from mpcache.jobs.matching import matched_labels, matched_values
 from mpcache.jobs.shifts import corruption_errors, restriction
 from mpcache.progress import log, warn
 from mpcache.specs import CLASSIFICATION, REGRESSION, Json, differences
-from mpcache.training.metrics import metrics_of, outcomes_of
+from mpcache.training.metrics import metrics_by_target, metrics_of, outcomes_of
 
 CACHED_BATCH = 32
 
 
+@isolated
 def evaluate(
     model: StrPath,
     source: StrPath,
@@ -40,6 +42,7 @@ def evaluate(
     label_column: str | None = None,
     split_column: str | None = None,
     label_separator: str | None = None,
+    decimal_mark: str | None = None,
     label_case: str | None = None,
     device: str = "auto",
     precision: str = "fp32",
@@ -85,9 +88,15 @@ def evaluate(
 
     outcomes, targets, splits = np.concatenate(parts), targets[seen], np.array([item.split for item in items])
     masks = {name: mask for name in SPLITS if (mask := splits == name).any()}
+    by_target = {
+        name: metrics_by_target(classifier.classes, outcomes[mask], targets[mask])
+        for name, mask in masks.items()
+        if task == REGRESSION
+    }
     is_wrong = outcomes["place"] > 0 if task == CLASSIFICATION else None
     return {
         "metrics": {name: metrics_of(task, outcomes[mask], targets[mask]) for name, mask in masks.items()},
+        "metrics_by_target": by_target if task == REGRESSION else None,
         "splits": {name: int(mask.sum()) for name, mask in masks.items()},
         "restricted_to": restricted_to,
         **corruption_errors(items, is_wrong),

@@ -9,9 +9,12 @@ from mpcache import files
 from mpcache.errors import MpcacheError, require_at_least
 from mpcache.export.graph import Deployed, write_graph
 from mpcache.export.metadata import FEATURES, IMAGES, Metadata, data_file_of
+from mpcache.export.recognition import has_data_file, is_exported_model
 from mpcache.export.runtime import require_device
-from mpcache.export.verification import BATCH_SIZES, check_export
+from mpcache.export.verification import check_export, check_images
 from mpcache.files import StrPath
+from mpcache.isolation import isolated
+from mpcache.overwriting import require_replaceable
 from mpcache.progress import log
 from mpcache.specs import Json
 from mpcache.training.restoring import restore_features, restore_head
@@ -20,6 +23,7 @@ from mpcache.training.runs import Run
 LOWEST_OPSET = 18
 
 
+@isolated
 def export_onnx(
     run: StrPath,
     output: StrPath | None = None,
@@ -44,11 +48,11 @@ def export_onnx(
             "Leave out --head-only."
         )
     with files.sole_writer(path):
-        for existing in (path, data_file_of(path)):
-            files.refuse_to_overwrite(existing, force)
+        require_replaceable(path, force, "a model", is_exported_model)
+        require_replaceable(data_file_of(path), force, "a file of weights", lambda _: has_data_file(path))
         backbone = restore_features(stored)
         model = Deployed(None if head_only else backbone, restore_head(stored), stored.task)
-        images = torch.tensor(stored.samples)[torch.arange(max(BATCH_SIZES)) % len(stored.samples)]
+        images = torch.from_numpy(check_images(stored.samples, stored.backbone.preprocessing))
         inputs = {IMAGES: images}
         if head_only:
             inputs = {
@@ -67,10 +71,10 @@ def export_onnx(
             write_graph(model.in_half_precision() if fp16 else model, inputs, metadata, scratch, opset)
             log.info("Checking it in ONNX Runtime.")
             check = check_export(scratch, model, inputs, fp16=fp16, device=device)
-            has_data_file = _publish(scratch, path)
+            is_split = _publish(scratch, path)
     return {
         "model": str(path),
-        "external_data": str(data_file_of(path)) if has_data_file else None,
+        "external_data": str(data_file_of(path)) if is_split else None,
         "task": stored.task,
         "head_only": head_only,
         **check,
@@ -79,11 +83,11 @@ def export_onnx(
 
 
 def _publish(scratch: Path, path: Path) -> bool:
-    has_data_file = data_file_of(scratch).exists()
-    if has_data_file:
+    is_split = data_file_of(scratch).exists()
+    if is_split:
         path.unlink(missing_ok=True)  # the old graph must never meet the new weights
         files.publish(data_file_of(scratch), data_file_of(path))
     files.publish(scratch, path)
-    if not has_data_file:
+    if not is_split:
         data_file_of(path).unlink(missing_ok=True)
-    return has_data_file
+    return is_split

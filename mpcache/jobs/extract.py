@@ -17,11 +17,13 @@ from mpcache.data.skipped import report_skipped
 from mpcache.devices import resolve_device, resolve_precision
 from mpcache.errors import MpcacheError, require_between, require_choice, require_seed
 from mpcache.files import StrPath
+from mpcache.isolation import isolated
 from mpcache.jobs.arguments import Arguments
 from mpcache.jobs.backbone_arguments import FIXED_BY_EXTRACT, backbone_choice
 from mpcache.jobs.cache_update import Wishes, Work, begin_update, finish_update
 from mpcache.jobs.filling import Filled, Machinery, fill_rows
 from mpcache.jobs.following import following_recipe
+from mpcache.jobs.remembered import Remembered, source_record
 from mpcache.progress import warn
 from mpcache.ranks import launched_ranks
 from mpcache.specs import Json
@@ -29,6 +31,7 @@ from mpcache.specs import Json
 MAX_VIEWS = 1000
 
 
+@isolated
 def extract(
     source: StrPath,
     output: StrPath | None = None,
@@ -51,12 +54,13 @@ def extract(
     split_column: str | None = None,
     group_column: str | None = None,
     label_separator: str | None = None,
+    decimal_mark: str | None = None,
     label_case: str | None = None,
     val_fraction: float | None = None,
     seed: int | None = None,
-    dtype: str = "float16",
+    dtype: str | None = None,
     pool: int | None = None,
-    summary_only: bool = False,
+    summary_only: bool | None = None,
     views: int | None = None,
     flip: bool | None = None,
     device: str = "auto",
@@ -68,16 +72,17 @@ def extract(
 ) -> Json:
     """Run a frozen backbone over class folders or a label table, and cache its features.
 
-    On an existing cache this resumes or updates it, computing only the images that it lacks. Of a
-    `recipe`, it takes the backbone, the preprocessing and how to read the source.
+    On an existing cache this resumes or updates it, computing only the images that it lacks, and
+    arguments that are left out keep the cache's values. Of a `recipe`,
+    it takes the backbone, the preprocessing and how to read the source.
     """
     arguments, started = Arguments(locals()), time.perf_counter()
-    require_choice("storage type", dtype, STORAGE_TYPES)
+    require_choice("storage type", dtype or STORAGE_TYPES[0], STORAGE_TYPES)
     require_between(0, MAX_VIEWS, views=views)
     require_seed(seed)
     planned = following_recipe(Arguments(arguments.among(["source", "recipe", "root", *FIXED_BY_EXTRACT])))
-    images, choice = planned.source(), backbone_choice(planned)
-    store = store_at(Path(output) if output else files.named_after(images.path, ".zarr"))
+    choice = backbone_choice(planned)
+    store = store_at(Path(output) if output else files.named_after(Path(source), ".zarr"))
     with launched_ranks() as ranks, ExitStack() as lock:
         if ranks.machines() > 1 and not store.safe_across_machines:
             raise MpcacheError(
@@ -86,19 +91,25 @@ def extract(
         processor = resolve_device(device, ranks.local_rank)
         machinery = Machinery(device=processor, batch_size=batch_size, workers=workers, ranks=ranks)
         precision_here = resolve_precision(precision, processor)
-        dataset = images.read() if ranks.is_first else None
         ranks.on_first(lambda: lock.enter_context(files.sole_writer(store.path)))
-        model = load_backbone(choice)
+        earlier = None if force else ranks.on_first(lambda: Remembered.of(store))
+        if earlier:
+            planned = earlier.beneath(planned)
+            dtype = dtype or earlier.layout.dtype
+            summary_only = earlier.layout.summary_only if summary_only is None else summary_only
+        dataset = planned.source().read() if ranks.is_first else None
+        model = earlier.backbone(planned) if earlier else load_backbone(choice)
         layout = Layout(
             backbone=model.spec,
             shape=model.measure(),
             precision=precision_here,
-            dtype=dtype,
+            dtype=dtype or STORAGE_TYPES[0],
             summary_only=bool(summary_only),
         )
         ranks.require_same(model.spec.weights_hash, f"weights for {choice.name}")
         wishes = Wishes(
             layout=layout,
+            source=source_record(planned),
             keep_precision=precision == "auto",
             val_fraction=planned.get("val_fraction"),
             seed=seed,

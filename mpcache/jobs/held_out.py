@@ -19,7 +19,7 @@ def open_labelled(arguments: Arguments, source: Source) -> tuple[Cache | None, D
     if not is_cache_path(source.path):
         return None, source.read()
     arguments.refuse(
-        ["path_column", "label_column", "split_column", "label_separator"],
+        ["path_column", "label_column", "split_column", "label_separator", "decimal_mark"],
         f"was fixed when {source.path} was extracted",
         "To change it, give the table instead.",
     )

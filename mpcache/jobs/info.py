@@ -8,10 +8,12 @@ from mpcache.cache.row_files import RowFiles
 from mpcache.data.audit import audit
 from mpcache.errors import MpcacheError
 from mpcache.files import StrPath
+from mpcache.isolation import isolated
 from mpcache.specs import RUN_RECORD, Json, to_json
 from mpcache.training.runs import Run, unfinished_folder
 
 
+@isolated
 def info(path: StrPath) -> Json:
     """Describe a cache, a run or an ONNX file. `kind` says which it is."""
     path = Path(path)
@@ -61,6 +63,7 @@ def _run_facts(path: Path) -> Json:
         "classes": run.classes,
         "backbone": to_json(run.backbone),
         **run.training,
+        "samples": len(run.samples),
     }
 
 

@@ -4,6 +4,7 @@ import numpy as np
 
 from mpcache.data.columns import plain_name
 from mpcache.data.dataset import Dataset, Item
+from mpcache.data.spelling import appearance, shortest_number
 from mpcache.data.table_rows import UNNAMED_LABEL
 from mpcache.data.targets import Targets, label_of, names_in
 from mpcache.errors import MpcacheError, some_of
@@ -35,14 +36,15 @@ def matched_labels(
     """The targets, and warnings."""
     warnings, by_case = [], {name.casefold(): name for name in classes}
     found = {name for item in items for name in names_in(task, item.label)}
-    unknown = sorted(found - set(classes))
+    alike = _written_otherwise(found, classes)
+    unknown = sorted(found - set(classes) - alike.keys())
     respelled = {name: by_case[name.casefold()] for name in unknown if name.casefold() in by_case}
     if respelled and label_case == "error":
         raise MpcacheError(
             f"These labels of {source} differ from the model's only in letter case: {some_of(respelled)}. "
             "Correct them, or give --label-case merge."
         )
-    respelled = respelled if label_case == "merge" else {}
+    respelled = alike | (respelled if label_case == "merge" else {})
     unknown = [name for name in unknown if name not in respelled]
     if len(unknown) == len(found):
         raise MpcacheError(
@@ -61,3 +63,16 @@ def matched_labels(
     if task == CLASSIFICATION:
         return Targets(task, classes).encode(labels), warnings
     return Targets(task, classes + unknown).encode(labels)[:, : len(classes)], warnings
+
+
+def _written_otherwise(labels: set[str], classes: list[str]) -> dict[str, str]:
+    """Label → the class that it stands for, where the two only look alike or are the same number."""
+
+    def key(name: str) -> str:
+        return shortest_number(appearance(name))
+
+    by_key: dict[str, list[str]] = {}
+    for name in classes:
+        by_key.setdefault(key(name), []).append(name)
+    matches = {label: by_key.get(key(label), []) for label in labels - set(classes)}
+    return {label: names[0] for label, names in matches.items() if len(names) == 1 and names[0] not in labels}

@@ -30,6 +30,7 @@ class Material:
     cache: Cache | None = None
     earlier: Run | None = None  # the run that training continues from
     shots: int | None = None
+    may_share_images: bool = True  # as samples in the run, and as thumbnails in its report
 
     def __post_init__(self) -> None:
         trained = {item.label for item in self.items("train")}
@@ -51,15 +52,19 @@ class Material:
             backbone=cache.layout.backbone,
             shape=cache.layout.shape,
             samples=cache.catalog.samples,
-            embedded_backbone=cache.store.embedded_weights(cache.catalog),
+            embedded_backbone=cache.embedded_weights(),
             cache=cache,
         )
 
     def items(self, split: str) -> list[Item]:
         return [item for item in self.dataset.items if item.split == split]
 
+    def training_items(self, is_refitted: bool) -> list[Item]:
+        """The images that the final model learns from."""
+        return self.items("train") + (self.items("val") if is_refitted else [])
+
     def trained_on(self, is_refitted: bool) -> np.ndarray:
-        own = short_hashes(item.content for item in self.items("train") + self.items("val") * is_refitted)
+        own = short_hashes(item.content for item in self.training_items(is_refitted))
         return np.union1d(own, self.earlier.trained_on) if self.earlier else np.unique(own)
 
     def warnings(self) -> list[str]:
@@ -85,6 +90,7 @@ class Material:
             head=head,
             tuning=tuning,
             trials=trials,
+            shows_images=self.may_share_images,
         )
 
     def _require_resolvable_targets(self) -> None:

@@ -46,7 +46,13 @@ def probe_once(arguments: Arguments, model: Model, path: Path, ranks: Ranks, mar
     summary["warnings"] = arguments.notices + summary["warnings"]
     asked = arguments.among(name for name in setting_types() if name not in RESOLVED_AWAY)
     run = trained.as_run(summary, asked, marks)
-    ranks.on_first(lambda: run.save(path, _report(trained, path, setup.seed)))
+
+    def save() -> None:
+        report = _report(trained, path, setup.seed)
+        require_room_for_run(path, arguments.get("force"), documents.NAMES)  # files may have come meanwhile
+        run.save(path, report)
+
+    ranks.on_first(save)
     unfinished.remove()
     return summary | {"skipped": [skip._asdict() for skip in trained.material.dataset.skipped]}
 

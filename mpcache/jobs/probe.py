@@ -7,6 +7,7 @@ from pathlib import Path
 
 from mpcache import files
 from mpcache.files import StrPath
+from mpcache.isolation import isolated
 from mpcache.jobs.applicable import settle
 from mpcache.jobs.arguments import Arguments
 from mpcache.jobs.following import following_recipe
@@ -17,6 +18,7 @@ from mpcache.report import documents
 from mpcache.specs import Json
 
 
+@isolated
 def probe(
     source: StrPath,
     output: StrPath | None = None,
@@ -93,9 +95,11 @@ def probe(
     split_column: str | None = None,
     group_column: str | None = None,
     label_separator: str | None = None,
+    decimal_mark: str | None = None,
     label_case: str | None = None,
     val_fraction: float | None = None,
     cache_dir: StrPath | None = None,
+    samples: bool | None = None,
     device: str = "auto",
     precision: str | None = None,
     max_memory: float | None = None,

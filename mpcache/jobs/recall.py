@@ -15,16 +15,20 @@ from mpcache.data.skipped import refuse_skipped, report_skipped
 from mpcache.devices import resolve_device
 from mpcache.errors import MpcacheError, require_choice, require_seed
 from mpcache.files import StrPath
+from mpcache.isolation import isolated
 from mpcache.jobs.arguments import Arguments
 from mpcache.jobs.classifiers import classify_files
 from mpcache.jobs.held_out import leak_warnings, open_labelled, with_splits
 from mpcache.jobs.run_classifier import RunEmbedder
+from mpcache.overwriting import require_replaceable
 from mpcache.progress import warn
+from mpcache.report.documents import is_page
 from mpcache.report.embeddings import embeddings_page
 from mpcache.specs import CLASSIFICATION, Json
 from mpcache.training import retrieval
 
 
+@isolated
 def recall(
     source: StrPath,
     output: StrPath | None = None,
@@ -54,7 +58,7 @@ def recall(
     )
     if path.suffix.lower() != ".html" or path.is_dir():
         raise MpcacheError(f"The report is one .html file, and cannot be {path}.")
-    files.refuse_to_overwrite(path, force)
+    require_replaceable(path, force, "a report", is_page)
     if not (is_cache_path(source) or run):
         raise MpcacheError(f"{source} is no cache. Run `mpcache extract` on it, or give a run with --run.")
     cache, dataset = open_labelled(arguments, arguments.source())

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from mpcache.errors import require_share
@@ -12,7 +13,8 @@ from mpcache.heads.building import build_head, require_task
 from mpcache.heads.head import Head
 from mpcache.jobs.arguments import field_names
 from mpcache.jobs.material import Material
-from mpcache.specs import Json
+from mpcache.specs import REGRESSION, Json
+from mpcache.training.metrics import metrics_by_target
 from mpcache.training.network import BACKBONE_PREFIX, Network, parameter_count
 from mpcache.training.optimiser import lars_reach
 from mpcache.training.regimen import Regimen
@@ -47,17 +49,23 @@ class Trained:
     mode: str = "cached"
     more: Json = field(default_factory=dict)
 
+    @property
+    def samples(self) -> np.ndarray:
+        return self.material.samples if self.material.may_share_images else self.material.samples[:0]
+
     def summary(self, total_seconds: float) -> Json:
         fitted = self.result.fitted
         return {
             "mode": self.mode,
             "trainable_parameters": parameter_count(fitted.model),
             "metrics": self.result.metrics,
+            "metrics_by_target": self._metrics_by_target(),
             "calibration": self.result.calibration,
             "choices": fitted.choices,
             "cached": None,
             "pruning": None,
             **self.more,
+            "samples": len(self.samples),
             "warnings": self.material.warnings() + self.training_warnings(),
             "seconds": {"train": fitted.seconds, "total": total_seconds},
         }
@@ -66,7 +74,8 @@ class Trained:
         settings, rate = self.result.settings, self.result.fitted.choices.get("lr")
         if not (rate and self.model.init_std and settings["optimiser"] == "lars"):
             return []
-        steps = settings["epochs"] * math.ceil(len(self.material.items("train")) / settings["batch_size"])
+        images = len(self.material.training_items(settings["refit"]))
+        steps = settings["epochs"] * math.ceil(images / settings["batch_size"])
         reach = lars_reach(settings["head_lr"] or rate, steps)
         if reach >= LEAST_REACH:
             return []
@@ -103,10 +112,16 @@ class Trained:
             weights={
                 n: v.detach().cpu().contiguous().numpy() for n, v in (head.state_dict() | state).items()
             },
-            samples=material.samples,
+            samples=self.samples,
             trained_on=material.trained_on(self.result.settings["refit"]),
             embedded_backbone=material.embedded_backbone,
         )
+
+    def _metrics_by_target(self) -> Json | None:
+        if self.result.task != REGRESSION:
+            return None
+        names, splits = self.material.dataset.classes, self.result.splits
+        return {split: metrics_by_target(names, one.outcomes, one.targets) for split, one in splits.items()}
 
     def _settings(self, asked: Json) -> Json:
         """Those that played a part. With the head and the tuning, they are a recipe that repeats the run."""

@@ -17,15 +17,17 @@ from mpcache.jobs.one_run import probe_once
 from mpcache.jobs.recording import Model
 from mpcache.jobs.setup import MAX_SEEDS
 from mpcache.jobs.stamps import data_stamp, stamp, weights_stamp
+from mpcache.overwriting import json_record
 from mpcache.progress import log
 from mpcache.ranks import Ranks
-from mpcache.report import series_report
+from mpcache.report import documents, series_report
 from mpcache.specs import RUN_RECORD, Json
 from mpcache.training.runs import SERIES, Run
 from mpcache.version import __version__
 
 TRIALS_OF_SHOTS = 3
-UNFINISHED = b"{}\n"
+UNFINISHED = documents.versioned_json({})
+FINISHED_KEYS = {"head", "tuning", "mode", "results", "groups"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +68,8 @@ class Series:
                 for seed in self.seeds:
                     path = folder / _run_name(task, shots, seed)
                     trials.append(_trial(own.changed(seed=seed), model, path, data, keeps_runs, ranks))
+                    if len(trials) == 1 and own.get("refit"):  # VTAB-1k's protocol searches once
+                        own = _with_choices_of(trials[0], own)
                 rows.append(series_report.row_of(task or None, groups.get(task), shots or None, trials))
         finally:
             if ranks.is_first and os.listdir(folder) == [SERIES]:  # refused before its first run
@@ -75,23 +79,43 @@ class Series:
         return results
 
 
+def _with_choices_of(search: Json, arguments: Arguments) -> Arguments:
+    """Replace each list of candidates by the one that an earlier run chose."""
+    choices, pruning, chosen = search["choices"], search["pruning"], Json()
+
+    def is_list(name: str) -> bool:
+        return len(arguments.numbers(name) or ()) > 1
+
+    if "lr" in choices and (is_list("lr") or is_list("base_lr")):
+        chosen |= {"lr": [choices["lr"]], "base_lr": None}
+    if "weight_decay" in choices and is_list("weight_decay"):
+        chosen["weight_decay"] = [choices["weight_decay"]]
+    if pruning and (is_list("prune_tokens") or is_list("prune_segments")):
+        chosen["prune_tokens"] = pruning["tokens"] / len(pruning["mask"]) or None
+        chosen["prune_segments"] = pruning["segments"] / len(pruning["mask"][0]) or None
+    return arguments.changed(**chosen)
+
+
 def _run_name(task: str, shots: int, seed: int) -> str:
     return f"{task}-" * bool(task) + f"{shots}shot-" * bool(shots) + f"seed{seed}"
 
 
 def _claim(folder: Path, names: set[str], force: bool) -> bool:
     """Whether runs that are up to date stay. With --force they do only in a series that was stopped."""
-    if not (folder / SERIES).exists():
-        if not files.is_vacant(folder):
-            raise MpcacheError(f"{folder} exists, and is no series of runs. Choose another output with -o.")
+    if files.is_vacant(folder):
         files.write_whole(folder / SERIES, UNFINISHED)
+    record = json_record(folder / SERIES, ())
+    is_finished = record is not None and record.keys() >= FINISHED_KEYS
+    if record is None or not (is_finished or record.keys() <= {"format_version"}):
+        raise MpcacheError(f"{folder} exists, and is no series of runs. Choose another output with -o.")
+    documents.require_known_format(folder / SERIES, record)
     others = sorted({record.parent.name for record in folder.glob(f"[!.]*/{RUN_RECORD}")} - names)
     if others and not force:
         raise MpcacheError(
             f"{folder} holds a series with other runs: {some_of(others, 3)}. Choose another output with -o, "
             "or replace its report with --force."
         )
-    is_redone = force and (folder / SERIES).read_bytes() != UNFINISHED
+    is_redone = force and is_finished
     if is_redone:
         files.write_whole(folder / SERIES, UNFINISHED)
     return not is_redone

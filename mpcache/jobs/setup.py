@@ -31,6 +31,7 @@ class Setup:
     seed: int = 0
     balance: bool = False
     mix: bool = True
+    samples: bool = True
     refit: bool = False
     shots: int | None = None
     max_memory: float | None = None
@@ -50,6 +51,7 @@ class Setup:
         return arguments.settings(cls, overrides=overrides, device=device, ranks=ranks)
 
     def narrowed(self, material: Material) -> Material:
+        material = replace(material, may_share_images=self.samples)
         if not self.shots:
             return material
         return replace(material, dataset=few_shots(material.dataset, self.shots, self.seed), shots=self.shots)

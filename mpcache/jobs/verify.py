@@ -12,9 +12,11 @@ from mpcache.cache.formats import store_at
 from mpcache.cache.row_files import RowFiles
 from mpcache.errors import MpcacheError, some_of
 from mpcache.files import StrPath
+from mpcache.isolation import isolated
 from mpcache.specs import Json
 
 
+@isolated
 def verify(
     cache: StrPath, *, repair: bool = False, root: StrPath | None = None, device: str = "auto"
 ) -> Json:
@@ -26,6 +28,7 @@ def verify(
     with files.sole_writer(store.path) if repair and store.path.exists() else nullcontext():
         if repair:
             store.recover()
+        revision = store.revision()
         catalog = store.read_catalog()
         if root is not None:
             catalog = replace(catalog, dataset=replace(catalog.dataset, root=Path(root).resolve()))
@@ -34,6 +37,8 @@ def verify(
         problems = damage.describe()
         if catalog.weights_checksum and store.intact_weights(catalog) is None:
             problems.append("the backbone's weights are altered")
+        if problems:
+            store.require_revision(revision)
         if repair and problems:
             _repair(row_files, damage, device)
     damaged = [item.path for item in catalog.items_in(damage.rows)]

@@ -7,7 +7,7 @@ from functools import wraps
 from itertools import cycle
 from typing import Any, Concatenate, ParamSpec
 
-import matplotlib
+import matplotlib.style
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter, PercentFormatter
@@ -57,7 +57,7 @@ def chart(draw: Callable[Concatenate[Any, Options], None]) -> Callable[Options, 
     @wraps(draw)
     def drawn(*arguments: Options.args, **options: Options.kwargs) -> str:
         file = io.BytesIO()
-        with matplotlib.rc_context(STYLE):
+        with matplotlib.style.context(["default", STYLE]):
             figure = Figure(figsize=(5.6, 3.4))
             draw(figure.add_axes((0.135, 0.14, 0.6, 0.8)), *arguments, **options)
             figure.savefig(file, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))

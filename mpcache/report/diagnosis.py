@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mpcache.specs import CLASSIFICATION, MULTILABEL, REGRESSION, Json
-from mpcache.training.metrics import class_counts, metrics_of, probabilities_of, squared_errors
+from mpcache.training.metrics import class_counts, metrics_by_target, probabilities_of, squared_errors
 from mpcache.training.results import Scored
 
 MISTAKES, PAIRS = 24, 10
@@ -21,10 +21,8 @@ class Mistake(NamedTuple):
 def by_class(scored: Scored, names: list[str]) -> list[Json]:
     """Worst first. A precision or recall of no images is None."""
     if scored.task == REGRESSION:
-        rows: list[Json] = [
-            {"target": name, **metrics_of(REGRESSION, scored.outcomes[:, [i]], scored.targets[:, [i]])}
-            for i, name in enumerate(names)
-        ]
+        by_target = metrics_by_target(names, scored.outcomes, scored.targets)
+        rows: list[Json] = [{"target": name, **figures} for name, figures in by_target.items()]
         return sorted(rows, key=lambda row: row["r2"])
     counts = (values.tolist() for values in class_counts(scored.task, scored.outcomes, scored.targets))
     rows = [

@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Sequence
+from pathlib import Path
 
 from mpcache.report.diagnosis import by_class
 from mpcache.report.spreadsheets import as_csv, results_csv
 from mpcache.report.standings import Contender
-from mpcache.specs import Json
+from mpcache.specs import Json, require_readable_version
 
+FORMAT_VERSION = 1  # of results.json and series.json
 PAGE, RESULTS_JSON, RESULTS_CSV, CLASSES_CSV = "report.html", "results.json", "results.csv", "classes.csv"
 NAMES = (PAGE, RESULTS_JSON, RESULTS_CSV, CLASSES_CSV)
 
@@ -30,7 +32,7 @@ def documents(
 
     written = {
         PAGE: page(results, contenders, chosen, pruning),
-        RESULTS_JSON: json.dumps(results, indent=2).encode() + b"\n",
+        RESULTS_JSON: versioned_json(results),
         RESULTS_CSV: results_csv(results),
     }
     if chosen.split:
@@ -38,3 +40,21 @@ def documents(
             by_class(chosen.shipped.result.splits[chosen.split], chosen.dataset.classes)
         )
     return written
+
+
+def versioned_json(results: Json) -> bytes:
+    return json.dumps({"format_version": FORMAT_VERSION, **results}, indent=2).encode() + b"\n"
+
+
+def require_known_format(path: Path, record: Json) -> None:
+    """The first release wrote version 1 without saying so."""
+    require_readable_version(path, record.get("format_version", 1), FORMAT_VERSION)
+
+
+def is_page(path: Path) -> bool:
+    """Whether a file is one of our HTML pages, which all end with the same footer."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - 200))
+        return b"<footer>Written by mpcache " in file.read()

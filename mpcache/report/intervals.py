@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import stdtrit
 
-from mpcache.specs import CLASSIFICATION, MULTILABEL
+from mpcache.specs import CLASSIFICATION, MULTILABEL, REGRESSION
 from mpcache.training.metrics import metrics_of
 
 JACKKNIFE_BLOCKS = 50
@@ -62,7 +62,8 @@ def difference_interval(figure: Estimate, reference: Estimate) -> list[float] | 
         parts, groups = np.append(parts, [1, -1]), np.append(groups, [count, count + 1])
         centre = parts.mean()
     margin = _quantile(count) * math.sqrt(_variance_of_mean(parts, groups))
-    return [float(centre - margin), float(centre + margin)]
+    limit = math.inf if figure.task == REGRESSION else 1.0  # two shares cannot differ by more
+    return [max(-limit, float(centre - margin)), min(limit, float(centre + margin))]
 
 
 def _jackknifed_map(trials: Sequence[np.ndarray], targets: np.ndarray, groups: np.ndarray) -> Estimate:

@@ -54,11 +54,13 @@ def _detail(chosen: Contender, split: str) -> Json:
         "worst_classes": classes[:OPEN_CLASSES],
         "other_classes": classes[OPEN_CLASSES:MOST_CLASSES],
         "unlisted_classes": len(classes[MOST_CLASSES:]),
+        "shows_images": chosen.shows_images,
         "pairs": confused_pairs(scored, names),
         "mistakes": [
             {
                 "path": items[position].path,
-                "image": thumbnail(chosen.dataset, items[position], chosen.backbone.preprocessing),
+                "image": chosen.shows_images
+                and thumbnail(chosen.dataset, items[position], chosen.backbone.preprocessing),
                 "truth": truth,
                 "answer": answer,
             }

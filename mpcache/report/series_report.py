@@ -1,11 +1,9 @@
 """A series of runs as means and spreads over its seeds."""
 
-import json
-
 import numpy as np
 
 from mpcache.data.published.vtab import GROUPS
-from mpcache.report.documents import PAGE, RESULTS_CSV
+from mpcache.report.documents import PAGE, RESULTS_CSV, versioned_json
 from mpcache.report.spreadsheets import as_csv, by_split
 from mpcache.report.standings import reduced
 from mpcache.specs import Json
@@ -65,5 +63,5 @@ def documents(results: Json) -> dict[str, bytes]:
     return {
         PAGE: series_page(results),
         RESULTS_CSV: as_csv(flat),
-        SERIES: json.dumps(results, indent=2).encode() + b"\n",
+        SERIES: versioned_json(results),
     }

@@ -12,12 +12,13 @@ def results_csv(results: Json) -> bytes:
     return as_csv([_flat(row, row == results["best"]) for row in results["results"]])
 
 
-def as_csv(rows: list[Json]) -> bytes:
+def as_csv(rows: list[Json], with_header: bool = True) -> bytes:
     file = io.StringIO()
     writer = csv.DictWriter(
         file, list(dict.fromkeys(name for row in rows for name in row)), quoting=csv.QUOTE_NONNUMERIC
     )
-    writer.writeheader()
+    if with_header:
+        writer.writeheader()
     writer.writerows({name: _inert(value) for name, value in row.items()} for row in rows)
     return file.getvalue().encode(errors="backslashreplace")  # file names need not be text
 

@@ -30,6 +30,7 @@ class Contender:
     head: str
     tuning: str | None = None
     trials: list[Trial]
+    shows_images: bool = True
 
     @property
     def split(self) -> str | None:

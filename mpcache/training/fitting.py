@@ -6,14 +6,15 @@ from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any, Self, TypeVar
 
+import numpy as np
 from torch import Tensor, nn
 
 from mpcache.errors import DivergedError
 from mpcache.figures import HEADLINES
 from mpcache.heads.head import SolvedHead
 from mpcache.heads.mp import MomentProbe, takes_mix
-from mpcache.heads.objectives import Objective
-from mpcache.progress import log
+from mpcache.heads.objectives import LazyOutputs, Objective, in_parts
+from mpcache.progress import log, progress
 from mpcache.specs import REGRESSION, Json
 from mpcache.training.loop import Loop, Trainee
 from mpcache.training.metrics import metrics_of
@@ -101,16 +102,19 @@ class Fitter:
         ).train([trainee for trainees in candidates.values() for trainee in trainees])
         return {key: self._best(trainees, linear) for key, trainees in candidates.items()}
 
-    def validation_figure(self, outputs: Tensor) -> float:
+    def validation_figure(self, outputs: Tensor | LazyOutputs) -> float:
         assert self.validation
-        targets = self.validation.targets.cpu().numpy()
-        outcomes = served_outcomes(self.task, outputs.cpu().numpy(), targets, *self.objective.rescaling(1))
-        return metrics_of(self.task, outcomes, targets)[HEADLINES[self.task]]
+        targets, rescaling = self.validation.targets.cpu().numpy(), self.objective.rescaling(1)
+        outcomes = [
+            served_outcomes(self.task, values.cpu().numpy(), targets[rows], *rescaling)
+            for rows, values in in_parts(outputs, len(targets), self.objective.outputs)
+        ]
+        return metrics_of(self.task, np.concatenate(outcomes), targets)[HEADLINES[self.task]]
 
     def _watch(self, model: nn.Module) -> Json:
         assert self.validation
         [outputs] = outputs_of([model], self.validation)
-        if not outputs.isfinite().all():  # the next epoch finds that it has diverged
+        if not _is_finite(outputs):  # the next epoch finds that it has diverged
             return {}
         return {f"val_{HEADLINES[self.task]}": self.validation_figure(outputs)}
 
@@ -139,21 +143,28 @@ class Fitter:
         """The best trainee, the linear probe's share in it, and their outputs on validation."""
         assert self.validation
         targets, outputs = self.validation.targets, outputs_of([t.model for t in trainees], self.validation)
-        finite = [index for index, values in enumerate(outputs) if values.isfinite().all()]
+        finite = [index for index, values in enumerate(outputs) if _is_finite(values)]
         if not finite:
             raise DivergedError("The trained model's outputs are not finite. Use a lower --lr.")
 
-        def mixed(index: int, share: float) -> Tensor:
-            return outputs[index] if of_linear is None else outputs[index].lerp(of_linear, share)
+        def badness(index: int, share: float) -> tuple[float, ...]:
+            def mixed(rows: slice) -> Tensor:
+                own = outputs[index][rows]
+                return own if of_linear is None else own.lerp(of_linear[rows], share)
 
-        def badness(pair: tuple[int, float]) -> tuple[float, ...]:
             if self.regimen.choose_by == "loss":
-                return (self.objective.tempered(mixed(*pair), targets).loss,)
+                return (self.objective.tempered(mixed, targets).loss,)
             sign = 1 if self.task == REGRESSION else -1
-            return sign * self.validation_figure(mixed(*pair)), trainees[pair[0]].learning_rate
+            return sign * self.validation_figure(mixed), trainees[index].learning_rate
 
-        index, share = min(product(finite, (0.0,) if of_linear is None else LINEAR_SHARES), key=badness)
-        return trainees[index], share, mixed(index, share)
+        pairs, ranking = list(product(finite, (0.0,) if of_linear is None else LINEAR_SHARES)), {}
+        with progress("Choosing", len(pairs), "candidates") as advance:
+            for pair in pairs:
+                ranking[pair] = badness(*pair) if len(pairs) > 1 else ()
+                advance(1)
+        index, share = min(pairs, key=ranking.__getitem__)
+        best = outputs[index] if of_linear is None else outputs[index].lerp_(of_linear, share)
+        return trainees[index], share, best
 
     def _survivors(self, trainees: list[Trainee]) -> list[Trainee]:
         if all(trainee.diverged_in for trainee in trainees):
@@ -165,3 +176,8 @@ class Fitter:
             if trainee.diverged_in:
                 log.warning("The learning rate %g diverged and is dropped.", trainee.learning_rate)
         return [trainee for trainee in trainees if not trainee.diverged_in]
+
+
+def _is_finite(values: Tensor) -> bool:
+    """Unlike `isfinite`, the extremes need no copy."""
+    return all(extreme.isfinite() for extreme in values.aminmax())

@@ -11,8 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from mpcache.allocator import keep_freed_memory
+from mpcache.devices import own_random_numbers
 from mpcache.heads.objectives import Objective
 from mpcache.progress import log, progress
+from mpcache.scoped_settings import attributes_set
 from mpcache.specs import Json
 from mpcache.training.network import trainable
 from mpcache.training.regimen import Regimen
@@ -147,10 +149,5 @@ def _seed_dropout(device: torch.device, seeds: list[int]) -> None:
 @contextmanager
 def _repeatable(device: torch.device) -> Iterator[None]:
     """cuDNN's default gradients add in a varying order. The caller's random numbers are left as they were."""
-    before = torch.backends.cudnn.deterministic
-    torch.backends.cudnn.deterministic = True
-    try:
-        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-            yield
-    finally:
-        torch.backends.cudnn.deterministic = before
+    with attributes_set(torch.backends.cudnn, deterministic=True), own_random_numbers(device):
+        yield

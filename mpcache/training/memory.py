@@ -10,8 +10,14 @@ SHARE_FOR_TOKENS = 0.75
 
 
 def token_budget(device: torch.device) -> int:
-    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else free_host_memory()
+    free = _free_gpu_memory(device) if device.type == "cuda" else free_host_memory()
     return int(free * SHARE_FOR_TOKENS)
+
+
+def _free_gpu_memory(device: torch.device) -> int:
+    """The driver counts the blocks that PyTorch has cached as used, though PyTorch would reuse them."""
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
 
 
 def free_host_memory() -> int:

@@ -55,6 +55,13 @@ def metrics_of(task: str, outcomes: np.ndarray, targets: np.ndarray) -> dict[str
     return {name: float(value) for name, value in figures(outcomes, targets).items()}
 
 
+def metrics_by_target(
+    names: list[str], values: np.ndarray, targets: np.ndarray
+) -> dict[str, dict[str, float]]:
+    """A regression's figures, for each of its targets alone."""
+    return {name: metrics_of(REGRESSION, values[:, [i]], targets[:, [i]]) for i, name in enumerate(names)}
+
+
 def class_counts(task: str, outcomes: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, ...]:
     """For each class that is true or predicted somewhere: its index, hits, true images and predicted ones."""
     if task == MULTILABEL:

@@ -87,7 +87,7 @@ class PruningSearch:
                 log.warning("This retraining diverged and is dropped.")
                 continue
             seconds += fitted.seconds
-            share, merit = 1 - mask.double().mean().item(), figure(fitted)
+            share, merit = _pruned_share(mask), figure(fitted)
             tried.append({"tokens": tokens, "segments": segments, "share": share, headline: merit})
             rank = ((merit or 0) * (-1 if fitter.task == REGRESSION else 1), share)  # ties go to more pruning
             if leader is None or rank > leader:
@@ -153,7 +153,7 @@ def importance(
                 by_both = torch.cat([by_segment.sum(2, keepdim=True), by_segment], dim=2)
                 sums += by_both.abs().sum(0).cpu().numpy()
                 advance(len(targets))
-    means = torch.tensor(np.sum(split.ranks.gather(sums), axis=0) / len(split)).to(mask)
+    means = mask.new_tensor((np.sum(split.ranks.gather(sums), axis=0) / len(split)).astype(np.float32))
     return {"tokens": means[:, 0], "segments": means[:, 1:]}
 
 
@@ -173,10 +173,14 @@ def _mask_facts(network: Network) -> Json:
     return {
         "tokens": int((~is_kept).sum()),
         "segments": int((mask[is_kept][0] == 0).sum()),
-        "share": 1 - mask.double().mean().item(),
+        "share": _pruned_share(mask),
         "parameters_left": parameter_count(network) - prompts.pruned_entries(),
         "mask": mask.int().tolist(),
     }
+
+
+def _pruned_share(mask: Tensor) -> float:
+    return 1 - int(mask.count_nonzero()) / mask.numel()
 
 
 def _counts(ratios: tuple[float, ...], total: int, fewest_kept: int) -> list[int]:

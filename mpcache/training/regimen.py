@@ -4,7 +4,14 @@ import math
 from dataclasses import dataclass, fields
 
 from mpcache.choices import CRITERIA, CROPS, OPTIMISERS, SCHEDULES
-from mpcache.errors import MpcacheError, flag, require_at_least, require_choice, require_share
+from mpcache.errors import (
+    MpcacheError,
+    flag,
+    require_at_least,
+    require_between,
+    require_choice,
+    require_share,
+)
 
 EPOCHS = 8
 FEWEST_STEPS = 150  # small datasets get more epochs,
@@ -13,6 +20,8 @@ BATCH_SIZES = {0: 32, 4_000: 64, 16_000: 128, 64_000: 256}  # from this many tra
 TOKEN_SHARE, FEWEST_TOKENS, MOST_TOKENS = 1 / 12, 24, 96
 BASE_BATCH = 256  # the batch that --base-lr is the rate for
 FIRST_RATE, LOWEST_RATE = 1e-7, 1e-8
+LARGEST_SETTING = 1e30  # float32 still holds this after it is scaled by a batch size
+MAX_EPOCHS = 1_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,10 +48,10 @@ class Optimisation:
         require_share(
             ema=self.ema, label_smoothing=self.label_smoothing, warmup=self.warmup, cooldown=self.cooldown
         )
-        if self.head_lr is not None and not 0 < self.head_lr < math.inf:
-            raise MpcacheError("--head-lr takes a positive number, such as 1e-3.")
-        if not (self.weight_decay and all(0 <= decay < math.inf for decay in self.weight_decay)):
-            raise MpcacheError("--weight-decay takes one or more numbers from 0 up, such as 0,1e-4.")
+        if self.head_lr is not None and not 0 < self.head_lr <= LARGEST_SETTING:
+            raise MpcacheError(f"--head-lr takes a positive number up to {LARGEST_SETTING:g}, such as 1e-3.")
+        if not (self.weight_decay and all(0 <= decay <= LARGEST_SETTING for decay in self.weight_decay)):
+            raise MpcacheError(f"--weight-decay takes numbers from 0 to {LARGEST_SETTING:g}, such as 0,1e-4.")
         if len(self.betas) != 2 or not all(0 <= beta < 1 for beta in self.betas):
             raise MpcacheError("--betas takes two numbers from 0 to below 1, such as 0.9,0.999.")
 
@@ -90,12 +99,14 @@ class Overrides(Optimisation):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_at_least(0, epochs=self.epochs)
+        require_between(0, MAX_EPOCHS, epochs=self.epochs)
         require_at_least(1, batch_size=self.batch_size)
         require_at_least(2, train_tokens=self.train_tokens)
         for name, rates in {"lr": self.lr, "base_lr": self.base_lr}.items():
-            if rates is not None and not (rates and all(0 < rate < math.inf for rate in rates)):
-                raise MpcacheError(f"{flag(name)} takes one or more positive numbers, such as 1e-3,3e-3.")
+            if rates is not None and not (rates and all(0 < rate <= LARGEST_SETTING for rate in rates)):
+                raise MpcacheError(
+                    f"{flag(name)} takes positive numbers up to {LARGEST_SETTING:g}, such as 1e-3,3e-3."
+                )
         if self.lr and self.base_lr:
             raise MpcacheError("--lr and --base-lr both set the learning rate. Give one of them.")
 
@@ -132,8 +143,10 @@ class Augmentation:
         require_share(drop_path=self.drop_path)
         if not 0 <= self.erasing <= 1:
             raise MpcacheError(f"--erasing is a probability, from 0 to 1, not {self.erasing}.")
-        if not all(0 <= alpha < math.inf for alpha in (self.mixup, self.cutmix)):
-            raise MpcacheError("--mixup and --cutmix take a number from 0 up, such as 0.8.")
+        if not all(0 <= alpha <= LARGEST_SETTING for alpha in (self.mixup, self.cutmix)):
+            raise MpcacheError(
+                f"--mixup and --cutmix take a number from 0 to {LARGEST_SETTING:g}, such as 0.8."
+            )
 
     @property
     def mixes(self) -> bool:

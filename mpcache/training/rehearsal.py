@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mpcache import files
-from mpcache.devices import backbone_batch_size, computing_in
+from mpcache.devices import backbone_batch_size, computing_in, own_random_numbers
 from mpcache.errors import MpcacheError
 from mpcache.training.memory import free_host_memory
 from mpcache.training.network import Network, clone, trainable
@@ -51,7 +51,7 @@ def rehearse(network: Network, samples: np.ndarray, batch: int, precision: str, 
             run(count)
         return sum(sizes.values())
 
-    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+    with own_random_numbers(device):
         if device.type == "cpu":  # the difference leaves out the weights
             _require_memory((saved_bytes(FEW + 1) - saved_bytes(FEW)) * batch, batch)
             batch = min(batch, backbone_batch_size(device))

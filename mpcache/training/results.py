@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from torch import Tensor
 
-from mpcache.heads.objectives import Objective
+from mpcache.heads.objectives import Objective, in_parts
 from mpcache.specs import REGRESSION, Json
 from mpcache.training.fitting import Fitted
 from mpcache.training.metrics import calibration_error, metrics_of, reliability
@@ -84,8 +84,10 @@ def score(
 
     for index, fitted in enumerate(models):
         if fitted.validation_outputs is not None and validation_targets is not None:
-            outputs, targets = fitted.validation_outputs.cpu().numpy(), validation_targets.cpu().numpy()
-            results[index].splits["val"] = scored(both_outcomes(index, outputs, targets), targets)
+            targets = validation_targets.cpu().numpy()
+            parts = in_parts(fitted.validation_outputs, len(targets), objective.outputs)
+            outcomes = [both_outcomes(index, values.cpu().numpy(), targets[rows]) for rows, values in parts]
+            results[index].splits["val"] = scored(np.concatenate(outcomes), targets)
     if test:
         collected = collect([fitted.model for fitted in models], test, both_outcomes)
         for result, both in zip(results, collected, strict=True):

@@ -12,11 +12,23 @@ import safetensors.numpy
 
 from mpcache import files
 from mpcache.errors import MpcacheError, some_of
-from mpcache.specs import RUN_RECORD, BackboneSpec, FeatureShape, Json, require_readable_version, to_json
+from mpcache.overwriting import foreign_files, json_record, refuse_to_delete, require_replaceable
+from mpcache.specs import (
+    REGRESSION,
+    RUN_RECORD,
+    BackboneSpec,
+    FeatureShape,
+    Json,
+    check_outputs,
+    require_readable_version,
+    to_json,
+)
 
 FORMAT_VERSION = 1
 SERIES = "series.json"  # in a folder of runs
 WEIGHTS, BACKBONE, SAMPLES = "weights.safetensors", "backbone.safetensors", "samples.safetensors"
+ONE_PER_OUTPUT = ("classifier.bias", "second_order.bias", "class_weights")  # each head has one of these
+RUN_FILES = (RUN_RECORD, WEIGHTS, BACKBONE, SAMPLES)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,11 +100,11 @@ class Run:
                 return content
 
             samples = safetensors.numpy.load(checked(SAMPLES))
-            return cls(
+            run = cls(
                 task=record.pop("task"),
                 backbone=backbone,
                 shape=FeatureShape(**record.pop("shape")),
-                classes=list(record.pop("classes")),
+                classes=record.pop("classes"),
                 head=head["name"],
                 head_options=head["options"],
                 tuning=tuning["name"],
@@ -106,22 +118,32 @@ class Run:
                 trained_on=samples["trained_on"],
                 embedded_backbone=checked(BACKBONE) if backbone.needs_embedding else None,
             )
+            run._check_against_tensors()
+            return run
         except (AttributeError, FileNotFoundError, KeyError, TypeError, ValueError) as error:
             raise MpcacheError(
                 f"The run {path} is damaged ({type(error).__name__}: {error}). "
                 "Restore it from a copy, or run `mpcache probe` again."
             ) from None
 
+    def _check_against_tensors(self) -> None:
+        """run.json has no checksum, so that people can rename classes in it."""
+        outputs = next((len(self.weights[name]) for name in ONE_PER_OUTPUT if name in self.weights), None)
+        check_outputs(self.task, self.classes, outputs)
+        if not len(self.scale) == len(self.shift) == (len(self.classes) if self.task == REGRESSION else 1):
+            raise ValueError(f"its output scale does not fit a {self.task} model")
+        if self.samples.shape[1] != self.backbone.preprocessing.crop:
+            raise ValueError(f"it was trained on images of {self.samples.shape[1]} pixels, not of its crop")
+
 
 def unfinished_folder(run: Path) -> Path:
     return Path(f"{run.resolve()}.unfinished")
 
 
+def is_run(path: Path) -> bool:
+    return json_record(path / RUN_RECORD, ("format_version", "head", "backbone", "sha256")) is not None
+
+
 def require_room_for_run(path: Path, force: bool, documents: Sequence[str] = ()) -> None:
-    """--force replaces a run, and never a folder of something else."""
-    files.refuse_to_overwrite(path, force)
-    if not (files.is_vacant(path) or (path / RUN_RECORD).exists()):
-        raise MpcacheError(f"{path} is not a run, so --force does not replace it. Choose another output.")
-    ours = (RUN_RECORD, WEIGHTS, BACKBONE, SAMPLES, *documents)
-    if path.is_dir() and (others := [entry.name for entry in path.iterdir() if entry.name not in ours]):
-        raise MpcacheError(f"{path} also holds {others[0]}, which --force would delete. Move it away first.")
+    require_replaceable(path, force, "a run", is_run)
+    refuse_to_delete(path, foreign_files(path, lambda name: name in (*RUN_FILES, *documents)))

@@ -25,14 +25,19 @@ def collect(
     models: Sequence[nn.Module], split: Split, keep: Callable[[int, np.ndarray, np.ndarray], np.ndarray]
 ) -> list[np.ndarray]:
     """What `keep` makes of each model's outputs and the targets. Every rank gets each image's row once."""
-    kept: list[list[np.ndarray]] = [[] for _ in models]
-    with progress("Scoring", len(split.ranks.share(len(split)))) as advance:
+    count, done = len(split.ranks.share(len(split))), 0
+    kept: dict[int, np.ndarray] = {}  # filled in place: joining batches would double the memory
+    with progress("Scoring", count) as advance:
         for inputs, targets in _batches(models, split):
             with computing_in("fp32", split.device):
                 for index, model in enumerate(models):
-                    kept[index].append(keep(index, model(inputs).cpu().numpy(), targets.cpu().numpy()))
+                    rows = keep(index, model(inputs).cpu().numpy(), targets.cpu().numpy())
+                    if index not in kept:
+                        kept[index] = np.empty((count, *rows.shape[1:]), rows.dtype)
+                    kept[index][done : done + len(rows)] = rows
+            done += len(targets)
             advance(len(targets))
-    return [split.ranks.joined(parts) for parts in kept]
+    return [split.ranks.joined([kept[index]] if count else []) for index in range(len(models))]
 
 
 def served_outcomes(

@@ -98,7 +98,9 @@ class Streamed:
     def __init__(self, cache: Cache, device: torch.device, window_bytes: int) -> None:
         self.cache, self.device = cache, device
         self.window_rows = max(1, window_bytes // cache.layout.row_bytes)
-        self._copies = torch.cuda.Stream(device) if device.type == "cuda" else None
+        # Streams of one priority come from a pool of 32, in turn. A higher priority keeps this one apart
+        # from those on which steps are captured as graphs, which would record the copies.
+        self._copies = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
         self._buffers: deque[Stored] = deque([{}, {}])  # one is read into while the other is in use
 
     def open(self, windows: Iterable[np.ndarray]) -> Iterator[Gather]:

@@ -1,6 +1,7 @@
 """The folder beside a run in which live training saves each epoch. It goes when the run is written."""
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,11 +12,13 @@ from torch import Tensor
 
 from mpcache import files
 from mpcache.errors import MpcacheError
+from mpcache.overwriting import foreign_files, refuse_to_delete
 from mpcache.ranks import Ranks
 from mpcache.specs import Json, differences
 from mpcache.training.runs import unfinished_folder
 
 SETTINGS = "mpcache-settings.json"
+STAGE_FILE = re.compile(r"(training|retraining|refit|scores)(-[^/]+)?\.safetensors")
 
 
 class Unfinished:
@@ -35,7 +38,7 @@ class Unfinished:
 
     def remove(self) -> None:
         if self.settings:
-            self.ranks.on_first(lambda: files.remove(self.path))
+            self.ranks.on_first(self._remove_own_files)
 
     def damaged(self, cause: Exception) -> MpcacheError:
         return MpcacheError(f"{self.path} is damaged ({cause}). Remove it to start again.")
@@ -61,7 +64,20 @@ class Unfinished:
                 "that command to finish it, choose another output with -o, or discard it with --force."
             )
         if differing:
+            refuse_to_delete(self.path, foreign_files(self.path, _is_saved_state))
             files.remove(self.path)
+
+    def _remove_own_files(self) -> None:
+        if not foreign_files(self.path, _is_saved_state):
+            files.remove(self.path)
+            return
+        for entry in self.path.iterdir():
+            if _is_saved_state(entry.name):
+                entry.unlink()
+
+
+def _is_saved_state(name: str) -> bool:
+    return name == SETTINGS or bool(STAGE_FILE.fullmatch(name))
 
 
 @dataclass(frozen=True)

@@ -69,6 +69,10 @@ class PromptedAttention(nn.Module):
                 of_keys = self._joined(self.key_features[:, :length], self.key_features[None, :, length:])
             added = of_queries @ of_keys.transpose(-1, -2) / math.sqrt(query.shape[-1])
             mask = added if mask is None else mask + added
+            if added.requires_grad and not query.requires_grad:
+                # PyTorch 2.11's CUDA kernel keeps what its backward pass needs only if the queries, keys or
+                # values take a gradient. In the first block, the mask may be the only input that does.
+                query = query.detach().requires_grad_()
         return F.scaled_dot_product_attention(
             query, key, value, None if mask is None else mask.to(query.dtype)
         )

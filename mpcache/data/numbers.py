@@ -1,0 +1,81 @@
+"""The targets of a regression, written with a decimal point or a decimal comma."""
+
+import json
+import re
+
+from mpcache.data.label_cells import NUMBER, LabelCells
+from mpcache.data.table_rows import JsonNumber
+from mpcache.progress import log
+
+MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none"}
+LARGEST_VALUE = 1e15  # whose square still fits float32
+OTHER_MARK = {".": ",", ",": "."}
+# With this mark between thousands, each of these is a whole number.
+GROUPED = {mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+") for mark in OTHER_MARK}
+WHOLE = re.compile(r"[+-]?\d+")
+
+
+def numeric_labels(cells: LabelCells, decimal_mark: str | None, cell_separator: str) -> list[str | None]:
+    """Marks between thousands are read only if the user has named the `decimal_mark`."""
+    rows = list(cells.texts())
+    mark = decimal_mark or _evident_mark(cells, rows, cell_separator)
+    labels: list[str | None] = []
+    for line, texts in rows:
+        values = []
+        for column, text in zip(cells.columns, texts, strict=True):
+            if text.lower() in MISSING:
+                continue
+            value = _value(text, mark, allows_thousands=decimal_mark is not None)
+            if value is None:
+                hint = "" if decimal_mark else " If it has marks between thousands, give --decimal-mark."
+                raise cells.fault(
+                    line,
+                    f"{column} is {text[:40]!r}. It must be a number such as 1250{mark}5, up to "
+                    f"{LARGEST_VALUE:g}, with no unit.{hint}",
+                )
+            values.append(value)
+        labels.append(json.dumps(values) if len(values) == len(texts) else None)
+    return labels
+
+
+def _value(text: str, mark: str, allows_thousands: bool) -> float | None:
+    if not isinstance(text, JsonNumber):
+        whole, point, fraction = _with_plain_minus(text).partition(mark)
+        if allows_thousands and GROUPED[OTHER_MARK[mark]].fullmatch(whole):
+            whole = whole.replace(OTHER_MARK[mark], "")
+        if OTHER_MARK[mark] in whole + fraction:
+            return None
+        text = f"{whole}.{fraction}" if point else whole
+    return float(text) if NUMBER.fullmatch(text) and abs(float(text)) <= LARGEST_VALUE else None
+
+
+def _evident_mark(cells: LabelCells, rows: list[tuple[int, list[str]]], cell_separator: str) -> str:
+    """1.250 alone could be either; a value such as 0.5 beside it settles that."""
+    columns: list[list[tuple[int, str]]] = [[] for _ in cells.columns]
+    for line, texts in rows:
+        for column, text in zip(columns, texts, strict=True):
+            if not isinstance(text, JsonNumber):
+                column.append((line, _with_plain_minus(text)))
+    every = [text for column in columns for _, text in column]
+    marks = [mark for mark in ".," if any(mark in t and not GROUPED[mark].fullmatch(t) for t in every)]
+    if marks:
+        return marks[0]  # a value with the other mark is then refused
+    for name, column in zip(cells.columns, columns, strict=True):
+        doubtful = [(line, text) for line, text in column if GROUPED["."].fullmatch(text)]
+        if not doubtful:
+            continue
+        line, text = doubtful[0]
+        doubt = (
+            f"{name} is {text}, which is ambiguous: the point may be a decimal point or lie between "
+            "thousands. Give --decimal-mark . for the first, or --decimal-mark , for the second."
+        )
+        if cell_separator != ",":
+            raise cells.fault(line, doubt)
+        # Where commas separate the cells, they are seldom decimal marks too.
+        if any(WHOLE.fullmatch(other) for _, other in column) and any(t[-1] == "0" for _, t in doubtful):
+            log.warning("%s It is read as a decimal point.", cells.fault(line, doubt))
+    return "."
+
+
+def _with_plain_minus(text: str) -> str:
+    return text.replace("\N{MINUS SIGN}", "-")

@@ -1,0 +1,28 @@
+"""Keeping the calling program's settings out of mpcache's work, and mpcache's out of that program."""
+
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import wraps
+from typing import ParamSpec, TypeVar
+
+import numpy as np
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def isolated(job: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Run a public function under the default settings of NumPy and PyTorch, then restore the caller's."""
+
+    @wraps(job)
+    def run(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        with ExitStack() as stack:
+            stack.enter_context(np.errstate(divide="warn", over="warn", under="ignore", invalid="warn"))
+            if "torch" in sys.modules:  # otherwise the caller has no such settings, and may never need torch
+                from mpcache.torch_state import torch_defaults
+
+                stack.enter_context(torch_defaults())
+            return job(*arguments, **keywords)
+
+    return run

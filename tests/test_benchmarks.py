@@ -1,0 +1,37 @@
+import json
+import os
+import re
+from pathlib import Path
+
+import tiny
+from click.testing import CliRunner
+
+from benchmarks import gpu
+from benchmarks.__main__ import main
+
+HIDDEN = ("zarr", "loky", "imagecodecs")
+
+
+def test_every_benchmark_runs_at_a_toy_size():
+    result = CliRunner().invoke(main, ["--quick", "--rows", "rows.json"], catch_exceptions=False)
+    rows = json.loads(Path("rows.json").read_text())
+    assert len(rows) == len(re.findall(r"^\| .*\d.* \|$", result.stdout, re.MULTILINE)) > 25
+    assert sum(row["baseline"] is not None for row in rows) == 19
+
+
+def test_the_gpu_check_goes_on_past_a_failure_and_names_what_it_skips(tmp_path):
+    """The whole rehearsal, `python -m benchmarks.gpu --device cpu`, takes too long to run here."""
+    (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({HIDDEN}))")
+    script = (
+        "from pathlib import Path; from benchmarks.gpu import Check\n"
+        "check = Check('cpu', 'quick', Path.cwd(), Path('report.json'), 600)\n"
+        "check._command('info', 'nowhere'); check.benchmark('batches'); check.seconds = 0; check.tests()"
+    )
+    tiny.python(
+        "-c", script, env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [tmp_path, gpu.CHECKOUT]))}
+    )
+    report = json.loads(Path("report.json").read_text())
+    assert [step["status"] for step in report["steps"]] == ["failed", "passed", "skipped"]
+    assert not report["ok"]
+    assert [row["what"] for row in report["steps"][1]["rows"]] == ["Shuffled batches from a warm HDF5 cache"]
+    assert all(f"{name} is not installed" in " ".join(report["skipped"]) for name in HIDDEN)

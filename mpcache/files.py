@@ -5,7 +5,7 @@ import os
 import shutil
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from mpcache.errors import MpcacheError
@@ -88,6 +88,8 @@ def write_whole(path: Path, content: bytes) -> None:
 @contextmanager
 def sole_writer(path: Path) -> Iterator[None]:
     """Refuse a second writer. The system releases the lock when its process dies."""
+    with suppress(FileNotFoundError):
+        path.stat()  # for a link to itself, this gives a clearer error than `resolve`
     lock_path = beside(path, "lock")
     lock_path.parent.mkdir(parents=True, exist_ok=True)
     with lock_path.open("ab") as lock:

@@ -1,5 +1,6 @@
 """Keeping the calling program's settings out of mpcache's work, and mpcache's out of that program."""
 
+import random
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -19,6 +20,7 @@ def isolated(job: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     def run(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
         with ExitStack() as stack:
             stack.enter_context(np.errstate(divide="warn", over="warn", under="ignore", invalid="warn"))
+            stack.callback(random.setstate, random.getstate())  # the ONNX exporter's imports draw from it
             if "torch" in sys.modules:  # otherwise the caller has no such settings, and may never need torch
                 from mpcache.torch_state import torch_defaults
 

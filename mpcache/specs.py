@@ -50,7 +50,10 @@ class Preprocessing(PixelRule):
     @classmethod
     def from_json(cls, fields: Json) -> Self:
         values: Json = {name: tuple(v) if isinstance(v, list) else v for name, v in fields.items()}
-        return cls(**values)
+        spec = cls(**values)
+        if not (len(spec.mean) == len(spec.std) == 3 and min(spec.resize, spec.crop, *spec.std) > 0):
+            raise ValueError("its preprocessing needs positive sizes, and three values of mean and std")
+        return spec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,6 +116,8 @@ def check_outputs(task: object, classes: object, outputs: int | None) -> None:
 
 
 def require_readable_version(what: object, found: int, newest: int) -> None:
+    if not isinstance(found, int):
+        raise MpcacheError(f"{what} is damaged: its format version is {found!r}.")
     if found > newest:
         raise MpcacheError(
             f"{what} has format version {found}, from a newer mpcache; this one reads up to {newest}. "

@@ -183,7 +183,14 @@ def test_an_update_keeps_the_tables_options_until_others_are_given(flat_images, 
     Path("t.csv").write_text("\n".join(["path,colour,label", *rows]))
     cli("extract", "t.csv", "--root", flat_images, "--label-column", "colour", "--dtype", "int8", *tiny.FLAGS)
     assert cli("extract", "t.csv", "--json")["classes"] == list(tiny.COLOURS)
-    assert cli("extract", "t.csv", "--label-column", "label", "--json")["classes"] == ["0", "1"]
+    assert cli("extract", shutil.copy("t.csv", "new.csv"), "-o", "t.zarr", "--json")["classes"] == list(
+        tiny.COLOURS
+    )
+    Path("new.csv").write_text(Path("t.csv").read_text().replace("colour", "other"))
+    warnings = cli("extract", "new.csv", "-o", "t.zarr").stderr
+    assert "no longer has the cache's label column, colour" in warnings
+    assert "now have another label" in warnings
+    assert mpcache.info("t.zarr")["classes"] == ["0", "1"]
 
 
 @pytest.mark.parametrize("is_read_first", [False, True])

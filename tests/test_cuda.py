@@ -116,7 +116,9 @@ def test_attention_trains_when_only_its_mask_takes_a_gradient(images):
         "device": tiny.GPU,
         "backbone_args": {"embed_dim": 64, "depth": 1, "num_heads": 2},
     }
-    mpcache.probe(images, "run", tune="e2vpt", prompts=0, kv_strategy="B", epochs=12, batch_size=12, **options)
+    mpcache.probe(
+        images, "run", tune="e2vpt", prompts=0, kv_strategy="B", epochs=12, batch_size=12, **options
+    )
     first, *_, last = (entry["loss"] for entry in mpcache.info("run")["history"])
     assert last < first
 

@@ -216,3 +216,8 @@ def test_a_row_of_totals_is_left_out(text, extract, caplog):
 def test_an_image_may_be_called_total(extract, tmp_path):
     tiny.save(tiny.picture(9), tmp_path / "data/total.png")
     assert extract(CLEAN + "total,NA,train\n")["images"] == 5
+
+
+def test_a_class_may_be_called_average(extract):
+    result = extract("label,path\nAverage,img\\b\nBelow average,img\\c\nAverage,img\\gone\n")
+    assert (result["classes"], len(result["skipped"])) == (["Average", "Below average"], 1)

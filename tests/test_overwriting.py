@@ -142,3 +142,23 @@ def test_a_file_system_without_locks_gets_a_warning(code, caplog):
     with mock.patch("fcntl.flock", side_effect=OSError(code, "no")), files.sole_writer(Path("out")):
         assert "has no file locks" in caplog.text
     assert not list(Path().iterdir())
+
+
+def test_an_update_refuses_to_drop_a_users_column_which_is_no_damage(flat_images, cache_path):
+    mpcache.extract(flat_images, cache_path, **tiny.OPTIONS)
+    add_array(cache_path, "images/quality")
+    assert mpcache.verify(cache_path)["ok"]
+    tiny.save(tiny.picture(99), flat_images / "red/new.png")
+    assert_refused(
+        mpcache.extract, flat_images, cache_path, match="holds images/quality.*an update would delete"
+    )
+
+
+def test_a_users_attribute_on_one_of_our_arrays_is_named(images, cache_path):
+    mpcache.extract(images, cache_path, **tiny.OPTIONS)
+    if cache_path.suffix == ".zarr":
+        zarr.open_array(cache_path / "summary", mode="r+").attrs["note"] = "mine"
+    else:
+        with h5py.File(cache_path, "a") as file:
+            file["summary"].attrs["note"] = "mine"
+    assert_refused(mpcache.extract, images, cache_path, force=True, match="attribute note", **tiny.OPTIONS)

@@ -92,4 +92,4 @@ def test_force_replaces_only_predictions(name, model, images):
 def test_a_file_name_is_no_formula(model):
     tiny.save(tiny.picture(0), Path('=1+2,"x".png'))
     mpcache.predict(model, '=1+2,"x".png', "p.csv")
-    assert csv_rows("p.csv")[0]["path"] == """'=1+2,"x".png"""
+    assert csv_rows("p.csv")[0]["path"] == './=1+2,"x".png'

@@ -240,6 +240,7 @@ def test_points_that_may_lie_between_thousands_are_refused(separator, table):
         ("path;target\nA;-1.250.000,5\nB;1,250", "comma", [-1_250_000.5, 1.25]),
         ('path,target\nA,"1,250.5"\nB,"1,250"', "point", [1250.5, 1250]),
         ("path;target\nA;0.950\nB;12.500", None, [0.95, 12.5]),
+        ("path\ttarget\nA\t1.234\nB\t2.871", None, [1.234, 2.871]),
         ("path,target\nA,1.125\nB,12.500", None, [1.125, 12.5]),
         ('{"path": "A", "target": 1.250}\n{"path": "B", "target": "1.250"}', ",", [1.25, 1250]),
         ('{"path": "A", "target": 950}\n{"path": "B", "target": 1.250}', None, [950, 1.25]),
@@ -247,6 +248,13 @@ def test_points_that_may_lie_between_thousands_are_refused(separator, table):
 )
 def test_the_decimal_mark_decides(text, mark, wanted, table):
     assert labels_read(table, text, "regression", decimal_mark=mark) == [[value] for value in wanted]
+
+
+def test_another_column_does_not_settle_what_looks_like_thousands(table):
+    with pytest.raises(MpcacheError, match=r"price is 1\.250, which is ambiguous"):
+        labels_read(
+            table, "path;price;score\nA;950;0.5\nB;1.250;0.7", "regression", label_column="price,score"
+        )
 
 
 def test_a_number_that_contradicts_the_decimal_mark_is_refused(table):

@@ -159,3 +159,25 @@ def stopped_after_a_save():
 
     with mock.patch.object(Stage, "save", saving_and_stopping), pytest.raises(KeyboardInterrupt):
         yield
+
+
+def stripes(root, counts):
+    """Noisy stripes whose direction is the class. Their colour and phase are random.
+
+    `counts` gives each split's images per class. table.csv also has several labels and two numbers for each.
+    """
+    random, rows = np.random.default_rng(0), ["path,label,tags,angle,contrast,split"]
+    y, x = np.mgrid[:32, :32]
+    for split, count in counts.items():
+        for number in range(4 * count):
+            label, contrast = number % 4, random.uniform(25, 70)
+            angle = 45 * label + random.uniform(-12, 12)
+            along = x * np.cos(np.radians(angle)) + y * np.sin(np.radians(angle))
+            wave = contrast * np.sin(0.45 * along + random.uniform(0, 2 * np.pi))
+            pixels = wave[:, :, None] + random.uniform(100, 155, 3) + random.normal(0, 15, (32, 32, 3))
+            path = f"{split}/{45 * label:03}/{number:03}.png"
+            save(Image.fromarray(pixels.clip(0, 255).astype(np.uint8)), root / path)
+            tags = ";".join(["slanted"] * (label % 2) + ["strong" if contrast > 45 else "faint"])
+            rows.append(f"{path},{45 * label:03},{tags},{angle:.2f},{contrast:.2f},{split}")
+    (root / "table.csv").write_text("\n".join(rows))
+    return root

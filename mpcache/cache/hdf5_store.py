@@ -17,7 +17,17 @@ import numpy as np
 from mpcache import files
 from mpcache.cache.catalog import Catalog, Tables
 from mpcache.cache.layout import CHECKSUMS, RowArray
-from mpcache.cache.store import ARRAYS, GROUPS, HEADER, TABLES, WEIGHTS, Chunk, Store
+from mpcache.cache.store import (
+    ARRAYS,
+    COLUMNS,
+    GROUPS,
+    HEADER,
+    TABLES,
+    WEIGHTS,
+    Chunk,
+    Store,
+    foreign_attributes,
+)
 from mpcache.cache.undo_journal import PAGE, DraftFile, journal_of, roll_back
 from mpcache.interrupts import ctrl_c_deferred
 from mpcache.specs import Json
@@ -38,7 +48,12 @@ class Hdf5Store(Store):
     def foreign_entries(self) -> list[str]:
         with self._reading() as file:
             names = [*file, *(f"{group}/{name}" for group in GROUPS for name in file.get(group, ()))]
-            attributes = [f"the attribute {name}" for name in file.attrs if name != HEADER]
+            attributes = [
+                a
+                for node in ("", *GROUPS, *ARRAYS)
+                if f"/{node}" in file
+                for a in foreign_attributes(node, file[f"/{node}"].attrs)
+            ]
         return [name for name in names if name not in (*GROUPS, *ARRAYS)] + attributes
 
     def read_header(self) -> Json | None:
@@ -55,6 +70,7 @@ class Hdf5Store(Store):
                 else column[...]
                 for table in TABLES
                 for name, column in file[table].items()
+                if name in COLUMNS[table]
             }
 
     def read_array(self, name: str, rows: slice) -> np.ndarray:

@@ -1,7 +1,8 @@
 """What a storage format must provide. Its library writes the metadata; rows are plain byte ranges."""
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -125,10 +126,14 @@ class Store(ABC):
 
     @abstractmethod
     def foreign_entries(self) -> list[str]:
-        """The files, arrays and root attributes that someone else has put into this cache."""
+        """The files, arrays and attributes that someone else has put into this cache."""
+
+    def lost_in_update(self) -> list[str]:
+        """The foreign entries inside our own groups and arrays, which `write_catalog` makes anew."""
+        return [name for name in self.foreign_entries() if re.split("[/ ]", name)[0] in (*GROUPS, *ARRAYS)]
 
     def lost_in_rewrite(self) -> list[str]:
-        """Those of the foreign entries that `replace_with` would not keep."""
+        """The foreign entries that `replace_with` would not keep."""
         return self.foreign_entries()
 
     @abstractmethod
@@ -167,6 +172,15 @@ class Store(ABC):
     @abstractmethod
     def delete(self) -> None:
         """Call `require_replaceable` first."""
+
+
+def foreign_attributes(node: str, names: Iterable[str]) -> list[str]:
+    """Descriptions of the attributes of a group or an array. The root's name is empty."""
+    return [
+        f"{node} (the attribute {name})" if node else f"the attribute {name}"
+        for name in names
+        if name != HEADER
+    ]
 
 
 def weights_checksum(weights: bytes) -> str:

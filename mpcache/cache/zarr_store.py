@@ -16,9 +16,19 @@ import zarr
 from mpcache import files
 from mpcache.cache.catalog import Catalog, Tables
 from mpcache.cache.layout import RowArray
-from mpcache.cache.store import ARRAYS, GROUPS, HEADER, TABLES, WEIGHTS, Chunk, Store
+from mpcache.cache.store import (
+    ARRAYS,
+    COLUMNS,
+    GROUPS,
+    HEADER,
+    TABLES,
+    WEIGHTS,
+    Chunk,
+    Store,
+    foreign_attributes,
+)
 from mpcache.interrupts import ctrl_c_deferred
-from mpcache.overwriting import foreign_files
+from mpcache.overwriting import foreign_files, json_record
 from mpcache.specs import Json
 
 METADATA = "zarr.json"
@@ -41,17 +51,19 @@ class ZarrStore(Store):
         return self._attributes().get(HEADER)
 
     def foreign_entries(self) -> list[str]:
-        attributes = [f"the attribute {name}" for name in self._attributes() if name != HEADER]
+        attributes = [
+            a for node in ("", *GROUPS, *ARRAYS) for a in foreign_attributes(node, self._attributes(node))
+        ]
         return foreign_files(self.path, lambda name: bool(OWN_FILE.fullmatch(name))) + attributes
 
     def lost_in_rewrite(self) -> list[str]:
-        return [name for name in self.foreign_entries() if name.partition("/")[0] in (*GROUPS, *ARRAYS)]
+        return self.lost_in_update()
 
     def read_columns(self) -> Tables:
         columns: Tables = {}
         for table in TABLES:
-            for name, array in zarr.open_group(self.path / table, mode="r").arrays():
-                values = np.asarray(array[...])
+            for name in COLUMNS[table]:
+                values = np.asarray(zarr.open_array(self.path / table / name, mode="r")[...])
                 columns[f"{table}/{name}"] = values.tolist() if values.dtype.kind in "OT" else values
         return columns
 
@@ -105,8 +117,9 @@ class ZarrStore(Store):
         return (self.path / COMMITTED).exists()
 
     def recover(self) -> None:
-        if self.path.is_dir():
-            files.remove(self.path / STAGED)
+        if not self._is_cache():
+            return
+        files.remove(self.path / STAGED)
         if not self.is_mid_update():
             return
         for entry in sorted((self.path / COMMITTED).iterdir()):
@@ -128,7 +141,9 @@ class ZarrStore(Store):
             with files.scratch_beside(self.path) as scratch:
                 self.path.resolve().rename(scratch)
 
-    def _attributes(self) -> Json:
+    def _attributes(self, node: str = "") -> Json:
+        if node:  # a damaged array must not stop --force from replacing the cache
+            return (json_record(self.path / node / METADATA, ()) or {}).get("attributes", {})
         if not self.header_file.is_file():
             return {}
         return json.loads(self.header_file.read_bytes()).get("attributes", {})

@@ -17,6 +17,12 @@ USUAL_NAMES = {
 }
 
 
+class MissingColumnError(MpcacheError):
+    def __init__(self, message: str, role: str = "") -> None:
+        super().__init__(message)
+        self.role = role
+
+
 @dataclass(frozen=True, kw_only=True)
 class Columns:
     """The user's names for columns. None looks for a usual name; "none" does without the column."""
@@ -61,9 +67,10 @@ class Columns:
                 f"Choose one with --{role}-column, or rename the others."
             )
         if not names and (role in ("path", "label") or given not in (None, "none")):
-            raise MpcacheError(
+            raise MissingColumnError(
                 f"{table} has no {role} column{f' named {given!r}' if given else ''}. Its columns are "
-                f"{some_of(header, 12)}. Name the right one with --{role}-column."
+                f"{some_of(header, 12)}. Name the right one with --{role}-column.",
+                role,
             )
         return names[0] if names else ""
 

@@ -33,7 +33,7 @@ except ImportError:  # the GPU check runs where nothing can be installed; images
     loky = None
 
 BATCHES_WORTH_WORKERS = 3
-MAX_WORKERS = 32
+MAX_WORKERS, MOST_WORKERS = 32, 1024
 SAMPLES = 8
 
 Augment = Callable[[Image.Image, Preprocessing, int], np.ndarray]  # the last argument is a seed

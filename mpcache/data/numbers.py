@@ -57,24 +57,32 @@ def _evident_mark(cells: LabelCells, rows: list[tuple[int, list[str]]], cell_sep
             if not isinstance(text, JsonNumber):
                 column.append((line, _with_plain_minus(text)))
     every = [text for column in columns for _, text in column]
-    marks = [mark for mark in ".," if any(mark in t and not GROUPED[mark].fullmatch(t) for t in every)]
-    if marks:
-        return marks[0]  # a value with the other mark is then refused
+    if _settles(",", every) and not _settles(".", every):
+        return ","  # a point is then refused as a mark between thousands
     for name, column in zip(cells.columns, columns, strict=True):
+        texts = [text for _, text in column]
         doubtful = [(line, text) for line, text in column if GROUPED["."].fullmatch(text)]
-        if not doubtful:
+        if not doubtful or _settles(".", texts):
             continue
         line, text = doubtful[0]
-        doubt = (
+        doubt = cells.fault(
+            line,
             f"{name} is {text}, which is ambiguous: the point may be a decimal point or lie between "
-            "thousands. Give --decimal-mark . for the first, or --decimal-mark , for the second."
+            "thousands. Give --decimal-mark . for the first, or --decimal-mark , for the second.",
         )
-        if cell_separator != ",":
-            raise cells.fault(line, doubt)
-        # Where commas separate the cells, they are seldom decimal marks too.
-        if any(WHOLE.fullmatch(other) for _, other in column) and any(t[-1] == "0" for _, t in doubtful):
-            log.warning("%s It is read as a decimal point.", cells.fault(line, doubt))
+        # No program that writes 950 without decimals would write 1.25 as 1.250.
+        looks_grouped = any(map(WHOLE.fullmatch, texts)) and any(t.endswith("0") for _, t in doubtful)
+        is_open = not _settles(".", every)
+        # Semicolons separate cells where commas are decimal marks; commas do where points are.
+        if (looks_grouped and cell_separator != ",") or (is_open and cell_separator == ";"):
+            raise doubt
+        if looks_grouped or (is_open and cell_separator != ","):
+            log.warning("%s It is read as a decimal point.", doubt)
     return "."
+
+
+def _settles(mark: str, texts: list[str]) -> bool:
+    return any(mark in text and not GROUPED[mark].fullmatch(text) for text in texts)
 
 
 def _with_plain_minus(text: str) -> str:

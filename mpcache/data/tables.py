@@ -98,9 +98,11 @@ def _checked_records(table: Path, root: Path, columns: Columns, task: str) -> It
 
 
 def _is_row_of_totals(record: Record, root: Path) -> bool:
-    if has_image_suffix(record.path) or not TOTALS.fullmatch(record.first_cell):
+    """Its caption stands in place of the path, or comes first, with a count or nothing as the path."""
+    has_no_path = record.path == record.first_cell or not record.path.strip("0123456789")
+    if not has_no_path or has_image_suffix(record.path) or not TOTALS.fullmatch(record.first_cell):
         return False
-    return not os.path.isfile(root / _with_name_on_disk(root, Item(record.path, "", "")).path)
+    return not os.path.isfile(root / _with_name_on_disk(root, Item(_normal_path(record.path), "", "")).path)
 
 
 def _one_row_an_image(items: list[Item]) -> list[Item]:

@@ -21,7 +21,8 @@ from mpcache.data.dataset import Dataset
 from mpcache.data.skipped import refuse_skipped
 from mpcache.data.splits import Carving, announce_splits
 from mpcache.data.survey import survey
-from mpcache.errors import MpcacheError
+from mpcache.errors import MpcacheError, some_of
+from mpcache.overwriting import refuse_to_delete
 from mpcache.progress import log
 from mpcache.specs import BackboneSpec, Json
 
@@ -82,10 +83,14 @@ def begin_update(store: Store, dataset: Dataset, backbone: Backbone, wishes: Wis
     if earlier and (gone := {i.content for i in earlier.dataset.items} - {i.content for i in dataset.items}):
         log.info("Images deleted or edited: %s. Their rows stay until `mpcache compact`.", f"{len(gone):,}")
 
+    if earlier:
+        _warn_of_new_labels(earlier.dataset, dataset)
     if earlier is None:
         store.require_replaceable()
         store.delete()
     if earlier is None or weights or earlier.encode()[0] != catalog.encode()[0]:
+        if earlier:
+            refuse_to_delete(store.path, store.lost_in_update(), "an update")
         store.write_catalog(catalog, weights)
     return Work(catalog, np.flatnonzero(missing))
 
@@ -96,6 +101,7 @@ def finish_update(store: Store, catalog: Catalog, unreadable: dict[bytes, str]) 
     catalog = planning.without_images(catalog, unreadable)
     dataset = catalog.dataset
     refuse_skipped(dataset.root, dataset.skipped, strict=False, any_left=bool(dataset.items))
+    refuse_to_delete(store.path, store.lost_in_update(), "an update")
     store.write_catalog(catalog, None)
     return catalog
 
@@ -159,6 +165,13 @@ def _settings(store: Store, wishes: Wishes, earlier: Catalog | None) -> Catalog:
         samples=np.zeros(0),
         weights_checksum=earlier.weights_checksum if earlier else None,
     )
+
+
+def _warn_of_new_labels(earlier: Dataset, dataset: Dataset) -> None:
+    """A table that is read with another column or task than before changes labels, and nothing else."""
+    labels = {item.path: item.label for item in earlier.items}
+    if changed := [item.path for item in dataset.items if labels.get(item.path, item.label) != item.label]:
+        log.warning("These images now have another label than the cache had: %s.", some_of(changed, 3))
 
 
 def _is_unrelated(earlier: Catalog, dataset: Dataset) -> bool:

@@ -94,10 +94,11 @@ def extract(
         ranks.on_first(lambda: lock.enter_context(files.sole_writer(store.path)))
         earlier = None if force else ranks.on_first(lambda: Remembered.of(store))
         if earlier:
-            planned = earlier.beneath(planned)
             dtype = dtype or earlier.layout.dtype
             summary_only = earlier.layout.summary_only if summary_only is None else summary_only
-        dataset = planned.source().read() if ranks.is_first else None
+        dataset, record = None, source_record(planned)
+        if ranks.is_first:
+            dataset, record = earlier.read_source(planned) if earlier else (planned.source().read(), record)
         model = earlier.backbone(planned) if earlier else load_backbone(choice)
         layout = Layout(
             backbone=model.spec,
@@ -109,7 +110,7 @@ def extract(
         ranks.require_same(model.spec.weights_hash, f"weights for {choice.name}")
         wishes = Wishes(
             layout=layout,
-            source=source_record(planned),
+            source=record,
             keep_precision=precision == "auto",
             val_fraction=planned.get("val_fraction"),
             seed=seed,

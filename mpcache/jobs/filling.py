@@ -17,10 +17,10 @@ from mpcache.cache.row_files import RowFiles
 from mpcache.data.dataset import Skipped
 from mpcache.data.geometry import augment
 from mpcache.data.intensity import UsedRange, widest
-from mpcache.data.loader import Decoders, Loader, Request, default_workers
+from mpcache.data.loader import MOST_WORKERS, Decoders, Loader, Request, default_workers
 from mpcache.data.skipped import refuse_skipped
 from mpcache.devices import backbone_batch_size
-from mpcache.errors import require_at_least
+from mpcache.errors import require_at_least, require_between
 from mpcache.jobs.encoder import Encoder
 from mpcache.progress import progress
 from mpcache.ranks import Ranks
@@ -35,7 +35,7 @@ class Machinery:
 
     def __post_init__(self) -> None:
         require_at_least(1, batch_size=self.batch_size)
-        require_at_least(0, workers=self.workers)
+        require_between(0, MOST_WORKERS, workers=self.workers)
 
 
 @dataclass
@@ -49,7 +49,7 @@ def fill_rows(
 ) -> Filled:
     """Compute and store this rank's share of the pending rows."""
     catalog, device = row_files.catalog, machinery.device
-    batch_size = machinery.batch_size or backbone_batch_size(device)
+    batch_size = min(machinery.batch_size or backbone_batch_size(device), row_files.chunk_rows)
     batches = _own_batches(pending, row_files.chunk_rows, batch_size, machinery.ranks)
     path_of = {item.content: item.path for item in catalog.dataset.items}
 

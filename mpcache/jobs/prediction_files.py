@@ -12,7 +12,7 @@ from mpcache.interrupts import ctrl_c_deferred
 from mpcache.jobs.predictor import Prediction, Predictor
 from mpcache.overwriting import require_replaceable
 from mpcache.progress import log
-from mpcache.report.spreadsheets import as_csv
+from mpcache.report.spreadsheets import as_csv, starts_like_formula
 from mpcache.specs import MULTILABEL, REGRESSION, Json
 
 SUFFIXES = (".csv", ".jsonl")
@@ -36,7 +36,9 @@ def require_room_for_predictions(path: Path, force: bool) -> None:
 
 def write_predictions(path: Path, predictor: Predictor) -> None:
     with closing(predictor.batches()) as batches:
-        first = next(batches)  # an earlier file stays until the model has been seen to work
+        first = next(batches, None)  # an earlier file stays until the model has been seen to work
+        if first is None:
+            raise MpcacheError(f"No images were given, so there is nothing to write to {path}.")
         written = size = 0
         try:
             with path.open("wb", buffering=0) as file:
@@ -65,7 +67,8 @@ def _json_row(prediction: Prediction, top_k: int | None) -> Json:
 
 
 def _csv_row(prediction: Prediction, top_k: int | None) -> Json:
-    row: Json = {"path": prediction.path}
+    # With ./ in front, a path is no formula and still leads to its file.
+    row: Json = {"path": f"./{prediction.path}" if starts_like_formula(prediction.path) else prediction.path}
     if prediction.task == REGRESSION:
         return row | {
             f"predicted_{name}": value for name, value in prediction.as_json(None)["values"].items()
@@ -85,10 +88,15 @@ def _csv_row(prediction: Prediction, top_k: int | None) -> Json:
 
 def _is_own(path: Path) -> bool:
     with path.open("rb") as file:
-        first_line = file.readline(MAX_LINE_BYTES)
-    if path.suffix.lower() == ".csv":
-        return bool(OWN_CSV_HEADER.fullmatch(first_line))
+        lines = iter(lambda: file.readline(MAX_LINE_BYTES), b"")
+        if path.suffix.lower() == ".csv":
+            return bool(OWN_CSV_HEADER.fullmatch(next(lines)))
+        return all(map(_is_own_json, lines))
+
+
+def _is_own_json(line: bytes) -> bool:
     try:
-        return list(json.loads(first_line)) in OWN_JSON_KEYS
-    except (RecursionError, TypeError, ValueError):
-        return False
+        row = json.loads(line)
+        return list(row) in OWN_JSON_KEYS and isinstance(row.get("values", row.get("probabilities")), dict)
+    except (AttributeError, RecursionError, TypeError, ValueError):
+        return not line.endswith(b"\n") and line.startswith(b'{"path": ')  # cut off by a kill

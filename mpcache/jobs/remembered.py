@@ -9,11 +9,14 @@ from mpcache.backbones.backbone import Backbone
 from mpcache.backbones.loading import RANDOM, BackboneChoice, load_backbone, restore_backbone
 from mpcache.cache.layout import Layout, feature_fingerprint
 from mpcache.cache.store import Store
+from mpcache.data.columns import MissingColumnError
+from mpcache.data.dataset import Dataset
 from mpcache.data.table_rows import UNNAMED_LABEL
 from mpcache.errors import MpcacheError
 from mpcache.jobs.arguments import SOURCE_ARGUMENTS, Arguments
 from mpcache.jobs.backbone_arguments import backbone_choice
 from mpcache.jobs.cache_update import refuse_other_settings
+from mpcache.progress import log
 from mpcache.specs import BackboneSpec, Json, differences
 
 OPTIONS_OF_A_TASK = ("label_column", "label_separator", "decimal_mark")
@@ -37,21 +40,32 @@ class Remembered(NamedTuple):
         dataset, weights = catalog.dataset, store.intact_weights(catalog)
         return cls(store.path, catalog.layout, weights, dataset.task, dataset.quantities, catalog.source)
 
-    def beneath(self, arguments: Arguments) -> Arguments:
-        """The arguments, with the recorded way of reading the source wherever they leave it open."""
-        source = Path(arguments.get("source")).resolve()
-        recorded_path, options = Path(self.source.get("path", source)), dict(self.source.get("options", {}))
+    def read_source(self, arguments: Arguments) -> tuple[Dataset, Json]:
+        """Read the source as it was read before, wherever the arguments leave that open. Also its record."""
+        options = self._options_for(arguments)
+        while True:
+            merged = arguments.above(options)
+            try:
+                return merged.source().read(), source_record(merged)
+            except MissingColumnError as error:
+                name = f"{error.role}_column"
+                if name not in options or arguments.get(name):
+                    raise
+                log.warning(
+                    "The table no longer has the cache's %s column, %s.", error.role, options.pop(name)
+                )
+
+    def _options_for(self, arguments: Arguments) -> Json:
+        source, options = Path(arguments.get("source")).resolve(), dict(self.source.get("options", {}))
+        if source.is_dir():
+            return {name: value for name, value in options.items() if name == "label_case"}
         if not self.source and self.quantities not in ([], [UNNAMED_LABEL]):  # a cache of the first release
             options["label_column"] = ",".join(self.quantities)
-        if source != recorded_path:
+        if source.parent != Path(self.source.get("path", source)).parent:
             options.pop("root", None)
-        if source.is_dir() or source.name != recorded_path.name:  # another table has its own columns
-            options = {name: value for name, value in options.items() if name == "label_case"}
         if arguments.get("task", self.task) != self.task:
             options = {name: value for name, value in options.items() if name not in OPTIONS_OF_A_TASK}
-        if not source.is_dir():
-            options["task"] = self.task
-        return arguments.above(options)
+        return options | {"task": self.task}
 
     def backbone(self, arguments: Arguments) -> Backbone:
         """The cache's backbone. Arguments that would change its features are refused."""

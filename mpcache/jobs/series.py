@@ -106,7 +106,10 @@ def _claim(folder: Path, names: set[str], force: bool) -> bool:
         files.write_whole(folder / SERIES, UNFINISHED)
     record = json_record(folder / SERIES, ())
     is_finished = record is not None and record.keys() >= FINISHED_KEYS
-    if record is None or not (is_finished or record.keys() <= {"format_version"}):
+    # The first release marked an unfinished series with an empty object, which any tool may have written.
+    has_other_files = (folder / documents.RESULTS_CSV).exists() or (folder / documents.PAGE).exists()
+    is_ours = is_finished or record == {"format_version": documents.FORMAT_VERSION}
+    if record is None or not (is_ours or (record == {} and not has_other_files)):
         raise MpcacheError(f"{folder} exists, and is no series of runs. Choose another output with -o.")
     documents.require_known_format(folder / SERIES, record)
     others = sorted({record.parent.name for record in folder.glob(f"[!.]*/{RUN_RECORD}")} - names)

@@ -8,7 +8,7 @@ import torch
 from mpcache.data.dataset import Item
 from mpcache.data.few_shot import few_shots
 from mpcache.devices import resolve_device, training_precision
-from mpcache.errors import MpcacheError, require_at_least, require_seed
+from mpcache.errors import MpcacheError, require_at_least, require_between, require_seed
 from mpcache.heads.head import Head
 from mpcache.jobs.arguments import Arguments
 from mpcache.jobs.material import Material
@@ -38,7 +38,8 @@ class Setup:
     workers: int | None = None
 
     def __post_init__(self) -> None:
-        require_at_least(0, max_memory=self.max_memory, workers=self.workers)
+        require_at_least(0, max_memory=self.max_memory)
+        require_between(0, 1024, workers=self.workers)
         require_seed(self.seed)
 
     @classmethod

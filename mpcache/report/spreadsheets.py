@@ -2,10 +2,12 @@
 
 import csv
 import io
+import re
 
 from mpcache.specs import Json
 
 FORMULA_STARTS = ("=", "+", "-", "@")
+SIGNED_NUMBER = re.compile(r"[+-]\d+(\.\d+)?")  # such as the labels -1 and +1
 
 
 def results_csv(results: Json) -> bytes:
@@ -28,6 +30,10 @@ def by_split(metrics: Json) -> Json:
     return {f"{split}_{name}": value for split, figures in metrics.items() for name, value in figures.items()}
 
 
+def starts_like_formula(text: str) -> bool:
+    return text.lstrip().startswith(FORMULA_STARTS)
+
+
 def _flat(row: Json, is_best: bool) -> Json:
     flat = {name: row[name] for name in ("cache", "backbone", "head", "tuning", "run")} | {"best": is_best}
     flat |= by_split(row["metrics"])
@@ -41,4 +47,5 @@ def _flat(row: Json, is_best: bool) -> Json:
 
 
 def _inert(value: object) -> object:
-    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(FORMULA_STARTS) else value
+    is_formula = isinstance(value, str) and starts_like_formula(value) and not SIGNED_NUMBER.fullmatch(value)
+    return f"'{value}" if is_formula else value

@@ -143,10 +143,8 @@ class Augmentation:
         require_share(drop_path=self.drop_path)
         if not 0 <= self.erasing <= 1:
             raise MpcacheError(f"--erasing is a probability, from 0 to 1, not {self.erasing}.")
-        if not all(0 <= alpha <= LARGEST_SETTING for alpha in (self.mixup, self.cutmix)):
-            raise MpcacheError(
-                f"--mixup and --cutmix take a number from 0 to {LARGEST_SETTING:g}, such as 0.8."
-            )
+        if not all(alpha == 0 or 1e-6 <= alpha <= 1e6 for alpha in (self.mixup, self.cutmix)):
+            raise MpcacheError("--mixup and --cutmix take 0, or a number from 1e-6 to 1e6, such as 0.8.")
 
     @property
     def mixes(self) -> bool:

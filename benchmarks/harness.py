@@ -16,9 +16,8 @@ import mpcache
 from benchmarks.sizes import Sizes
 from mpcache.backbones.backbone import Backbone
 from mpcache.backbones.loading import load_backbone
+from mpcache.config.inputs import BackboneConfig
 from mpcache.errors import flag
-from mpcache.jobs.arguments import Arguments
-from mpcache.jobs.backbone_arguments import backbone_choice
 from mpcache.specs import Json
 
 # Zarr is the default format, but the GPU check must also run where it is not installed.
@@ -77,7 +76,7 @@ def spread(values: list[float]) -> str:
 
 
 def build_backbone(options: Json) -> Backbone:
-    return load_backbone(backbone_choice(Arguments(options)))
+    return load_backbone(BackboneConfig.build(options))
 
 
 def mpcache_command(*words: object, **options: object) -> list[str]:

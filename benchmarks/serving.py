@@ -8,10 +8,10 @@ import torch
 
 import mpcache
 from benchmarks.harness import Bench
-from mpcache.export.graph import Deployed
+from mpcache.export.graph import ExportedModel
 from mpcache.export.runtime import CUDA, OnnxModel, listed_providers
-from mpcache.training.restoring import restore_features, restore_head
-from mpcache.training.runs import Run
+from mpcache.runs.restoring import restore_features, restore_head
+from mpcache.runs.run import Run
 
 SETTLING_SECONDS = 0.5  # each runtime's idle threads spin for a while, which would slow the other
 
@@ -22,7 +22,7 @@ def exported_model(bench: Bench) -> None:
     device = str(bench.device) if CUDA in listed_providers() else "cpu"  # PyTorch follows, to stay comparable
     mpcache.export_onnx(folder, path, device=device, force=True)
     run, exported = Run.load(folder), OnnxModel(path, device)
-    eager = Deployed(restore_features(run), restore_head(run), run.task).to(device)
+    eager = ExportedModel(restore_features(run), restore_head(run), run.task).to(device)
 
     def compare(batch: int) -> None:
         pixels = run.samples[np.arange(batch) % len(run.samples)]

@@ -3,7 +3,6 @@
 import json
 import math
 import subprocess
-from dataclasses import replace
 
 import torch
 
@@ -12,6 +11,7 @@ from benchmarks import synthetic
 from benchmarks.harness import Bench, build_backbone, mpcache_command
 from benchmarks.plain import PlainTrainer
 from mpcache.cache.reader import Cache
+from mpcache.config.training import CACHED, OptimisationConfig
 from mpcache.devices import training_precision
 from mpcache.heads import HEADS
 from mpcache.heads.head import Head
@@ -19,8 +19,8 @@ from mpcache.heads.objectives import Classification
 from mpcache.ranks import Ranks
 from mpcache.specs import Json
 from mpcache.training.cached_split import CachedSplit
-from mpcache.training.loop import Loop, Trainee
-from mpcache.training.regimen import Overrides, Regimen
+from mpcache.training.loop import Candidate, Loop
+from mpcache.training.schedule import Schedule
 
 PLAIN_BATCH = 64
 
@@ -33,7 +33,7 @@ def default_probe(bench: Bench) -> None:
         items = [item for item in dataset.items if item.split == split]
         rows, labels = (
             cache.catalog.rows(items),
-            dataset.targets.encode([item.label for item in items]),
+            dataset.targets(items),
         )
         arrays = (cache.gather("summary", rows), cache.token_values(rows), labels)
         return [torch.from_numpy(array).to(bench.device) for array in arrays]
@@ -81,10 +81,10 @@ def default_probe(bench: Bench) -> None:
 def training_rate(bench: Bench, split: CachedSplit, epochs: int = 1) -> float:
     """Images a second with the default settings."""
     shape = bench.sizes.noise_shape
-    regimen = replace(Overrides().regimen_for(len(split), shape.tokens, 1), epochs=epochs)
+    schedule = Schedule.of(OptimisationConfig(epochs=epochs), len(split), shape.tokens)
     head = HEADS["mp"](shape, synthetic.CLASSES)
-    precision = training_precision("auto", bench.device, is_live=False)
-    seconds = bench.seconds(lambda: _train(head, split, regimen, precision))
+    precision = training_precision("auto", bench.device, CACHED)
+    seconds = bench.seconds(lambda: _train(head, split, schedule, precision))
     return epochs * len(split) / seconds
 
 
@@ -125,16 +125,16 @@ def profile_step(bench: Bench) -> None:
     dataset = cache.catalog.dataset
     items = [item for item in dataset.items if item.split == "train"]
     split = CachedSplit(cache, items, bench.device, Ranks(), with_tokens=True)
-    regimen = Overrides(epochs=2).regimen_for(len(items), cache.layout.shape.tokens, 1)
+    schedule = Schedule.of(OptimisationConfig(epochs=2), len(items), cache.layout.shape.tokens)
     head = HEADS["mp"](cache.layout.shape, len(dataset.classes))
-    steps = regimen.epochs * math.ceil(len(items) / regimen.batch_size)
+    steps = schedule.epochs * math.ceil(len(items) / schedule.batch_size)
 
     def run() -> None:
-        _train(head, split, regimen, "fp32")
+        _train(head, split, schedule, "fp32")
 
     run()
     bench.row(
-        f"One float32 step of {regimen.batch_size} images",
+        f"One float32 step of {schedule.batch_size} images",
         "ms",
         *bench.in_turns(lambda: 1000 * bench.seconds(run) / steps),
     )
@@ -145,7 +145,7 @@ def profile_step(bench: Bench) -> None:
         bench.row(f"Of which `{event.key[:60]}`", "ms", [getattr(event, clock) / steps / 1000])
 
 
-def _train(head: Head, split: CachedSplit, regimen: Regimen, precision: str) -> None:
+def _train(head: Head, split: CachedSplit, schedule: Schedule, precision: str) -> None:
     objective = Classification(split.targets, int(split.targets.max()) + 1, balanced=False)
-    loop = Loop(source=split, objective=objective, regimen=regimen, seed=0, precision=precision)
-    loop.train([Trainee(head.to(split.device), head.learning_rate, regimen.weight_decay[0])])
+    loop = Loop(source=split, objective=objective, schedule=schedule, seed=0, precision=precision)
+    loop.train([Candidate(head.to(split.device), head.learning_rate, schedule.config.weight_decay[0])])

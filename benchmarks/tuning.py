@@ -10,13 +10,13 @@ import torch
 
 from benchmarks.harness import Bench, build_backbone
 from mpcache.allocator import keep_freed_memory
+from mpcache.config.training import LIVE, OptimisationConfig
 from mpcache.devices import training_precision
 from mpcache.features import Batch
 from mpcache.heads.building import build_head
 from mpcache.heads.objectives import Classification
 from mpcache.ranks import Ranks
 from mpcache.training.network import Network
-from mpcache.training.regimen import Overrides
 from mpcache.training.step import Step
 from mpcache.tuning.tuned import Tuned, tuning_named
 from mpcache.tuning.tuning import Start
@@ -66,9 +66,9 @@ def _measure(bench: Bench, name: str, batch_size: int, steps: int) -> tuple[floa
     step = Step(
         network,
         Classification(batch.targets, CLASSES, balanced=False),
-        Overrides().regimen_for(batch_size, shape.tokens),
-        Overrides.weight_decay[0],
-        training_precision("auto", device, is_live=True),
+        OptimisationConfig(),
+        OptimisationConfig.weight_decay[0],
+        training_precision("auto", device, LIVE),
         Ranks(),
     )
 

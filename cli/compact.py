@@ -14,7 +14,7 @@ from mpcache.specs import Json
 def command(cache: str, as_json: bool) -> None:
     """Reclaim the space of deleted and edited images.
 
-    It needs free space for a copy of what stays.
+    This rewrites the cache, so it needs free space for a copy of the images that remain.
 
     \b
     Examples:

@@ -4,22 +4,34 @@ from typing import Any
 import click
 
 import mpcache
-from mpcache.cli import options, training_options
+from mpcache.cli import options
 from mpcache.cli.output import aligned, next_step, show
+from mpcache.config.jobs import ProbeConfig
 from mpcache.report.cells import table_cells
 from mpcache.specs import Json
+
+SETTINGS = (
+    "seed",
+    "epochs",
+    "lr",
+    "batch_size",
+    "train_tokens",
+    "balance",
+    "samples",
+    "precision",
+    "max_memory",
+)
 
 
 @click.command("compare")
 @click.argument("caches", metavar="CACHE...", nargs=-1, required=True)
 @options.output("The folder for the runs and the report.  [default: the first cache's name, -compare]")
-@click.option("--heads", metavar="A[,B...]|all", help="[default: linear,knn,mp,attentive,ridge]")
+@click.option(
+    "--heads", metavar="A[,B...]|all", help="The heads to try.  [default: linear,knn,mp,attentive,ridge]"
+)
 @click.option("--seeds", type=int, default=1, metavar="N", help="Train with N seeds, from --seed on.")
-@training_options.schedule
+@options.settings_of(ProbeConfig, SETTINGS)
 @options.device()
-@options.precision("auto")
-@training_options.max_memory
-@training_options.samples
 @options.force
 @options.as_json
 def command(as_json: bool, **arguments: Any) -> None:
@@ -33,7 +45,7 @@ def command(as_json: bool, **arguments: Any) -> None:
       mpcache compare photos.zarr
       mpcache compare dinov2.zarr convnext.zarr -o backbones --heads all --seeds 3
     """
-    show(mpcache.compare(**arguments), as_json, describe)
+    show(mpcache.compare(**options.given(arguments)), as_json, describe)
 
 
 def describe(result: Json) -> Iterator[str]:

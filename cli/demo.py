@@ -10,7 +10,9 @@ from mpcache.specs import Json
 
 
 @click.command("demo")
-@click.option("-o", "--output", metavar="PATH", default="mpcache-demo", show_default=True, help="Its folder.")
+@click.option(
+    "-o", "--output", metavar="PATH", default="mpcache-demo", show_default=True, help="The folder to work in."
+)
 @options.device()
 @options.force
 @options.as_json

@@ -4,9 +4,10 @@ from typing import Any
 import click
 
 import mpcache
-from mpcache.choices import RESTRICTIONS
 from mpcache.cli import options
 from mpcache.cli.output import aligned, metrics_table, show, targets_table
+from mpcache.config.choices import RESTRICTIONS
+from mpcache.config.inputs import SourceConfig
 from mpcache.figures import figure_text
 from mpcache.specs import Json
 
@@ -14,17 +15,20 @@ from mpcache.specs import Json
 @click.command("eval")
 @click.argument("model")
 @click.argument("source", metavar="SOURCE|CACHE")
-@click.option("--split", type=click.Choice(["train", "val", "test"]), help="[default: val and test]")
+@click.option(
+    "--split",
+    type=click.Choice(["train", "val", "test"]),
+    help="The split to score.  [default: val and test]",
+)
 @click.option(
     "--restrict",
     type=click.Choice(RESTRICTIONS),
     default="auto",
     help="Let the model choose only among these classes.  [default: ImageNet-A's or -R's, on those sets]",
 )
-@options.label_table()
-@options.decimal_mark
+@options.settings_of(SourceConfig, (*options.TABLE_SETTINGS, "decimal_mark"))
 @options.device()
-@options.precision("fp32")
+@options.precision
 @options.strict
 @options.as_json
 def command(as_json: bool, **arguments: Any) -> None:

@@ -6,15 +6,21 @@ import click
 import mpcache
 from mpcache.cli import options
 from mpcache.cli.output import next_step, show
-from mpcache.specs import REGRESSION, Json
+from mpcache.specs import Json
 
 
 @click.command("export-onnx")
 @click.argument("run")
-@options.output("The model.  [default: RUN's name, .onnx]")
-@click.option("--fp16", is_flag=True, help="Half-precision weights, for GPUs.")
-@click.option("--head-only", is_flag=True, help="Take features instead of images.")
-@click.option("--opset", type=int, default=18, show_default=True, help="The ONNX operator set.")
+@options.output("The file to write.  [default: RUN's name, .onnx]")
+@click.option("--fp16", is_flag=True, help="Store the weights in half precision, for GPUs.")
+@click.option(
+    "--head-only",
+    is_flag=True,
+    help="Leave out the backbone: the model takes cached features instead of images.",
+)
+@click.option(
+    "--opset", type=int, default=18, show_default=True, help="The version of the ONNX operator set."
+)
 @options.device("Where the check runs: auto, cpu, cuda or cuda:N.")
 @options.force
 @options.as_json
@@ -36,7 +42,7 @@ def describe(result: Json) -> Iterator[str]:
     latencies = ", ".join(f"{ms:.1f} ms at batch {size}" for size, ms in result["latency_ms"].items())
     yield f"Checked against PyTorch on {result['provider']}:"
     difference = f"  largest difference  {result['max_difference']:.1e}"
-    if result["task"] == REGRESSION:
+    if result["task"] == "regression":
         yield f"{difference} standard deviations of a target"
     else:
         yield f"{difference} in probabilities, {result['max_logit_difference']:.1e} in logits"

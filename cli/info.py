@@ -7,7 +7,7 @@ from mpcache.cli import options
 from mpcache.cli.output import metrics_table, next_step, show
 from mpcache.errors import some_of
 from mpcache.report.cells import model_name
-from mpcache.specs import REGRESSION, Json
+from mpcache.specs import Json
 
 
 @click.command("info")
@@ -31,7 +31,7 @@ def describe(result: Json) -> Iterator[str]:
         "backbone": f"{backbone['name']} ({backbone['origin']} weights {backbone['weights_hash'][:12]})",
         "input": "resize {resize} ({resize_mode}, {interpolation}), crop {crop}".format(**rule),
         "task": result["task"],
-        "targets" if result["task"] == REGRESSION else "classes": (
+        "targets" if result["task"] == "regression" else "classes": (
             f"{len(result['classes']):,}: {some_of(result['classes'])}"
         ),
     }

@@ -8,10 +8,10 @@ import click
 import mpcache
 from mpcache.cli import options
 from mpcache.cli.output import print_lines, show
-from mpcache.specs import REGRESSION, Json
+from mpcache.specs import Json
 
 if TYPE_CHECKING:
-    from mpcache.jobs.predictor import Prediction
+    from mpcache.inference.predictor import Prediction
 
 
 @click.command("predict")
@@ -19,10 +19,13 @@ if TYPE_CHECKING:
 @click.argument("images", metavar="IMAGE|FOLDER...", nargs=-1, required=True)
 @options.output("Write one row for each image to this .csv or .jsonl file, as the images are finished.")
 @click.option(
-    "--top-k", type=int, metavar="K", help="Classes to give.  [default: the predicted; with --json, all]"
+    "--top-k",
+    type=int,
+    metavar="K",
+    help="Give the K most likely classes.  [default: the predicted one; in JSON, all]",
 )
 @options.device()
-@options.precision("fp32")
+@options.precision
 @options.strict
 @options.force
 @options.as_json
@@ -39,7 +42,7 @@ def command(as_json: bool, model: str, output: str | None, force: bool, **argume
     if as_json or output is not None:
         show(mpcache.predict(model, output=output, force=force, **arguments), as_json, describe)
         return
-    from mpcache.jobs.predictor import Predictor  # it imports NumPy, which --help does without
+    from mpcache.inference.predictor import Predictor  # it imports NumPy, which --help does without
 
     predictor = Predictor(Path(model), **arguments)
     with closing(predictor.batches()) as batches:
@@ -52,7 +55,7 @@ def describe(result: Json) -> Iterator[str]:
 
 
 def _line(prediction: "Prediction", top_k: int | None) -> str:
-    if prediction.task == REGRESSION:
+    if not prediction.task.has_classes:
         parts = [f"{name} {value:.7g}" for name, value in prediction.as_json(None)["values"].items()]
     else:
         parts = [

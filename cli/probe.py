@@ -4,10 +4,11 @@ from typing import Any
 import click
 
 import mpcache
-from mpcache.cli import options, training_options
+from mpcache.cli import options
+from mpcache.cli.help import SectionedCommand, help_all
 from mpcache.cli.launch import spread_over_gpus
 from mpcache.cli.output import aligned, metrics_table, next_step, show, targets_table
-from mpcache.cli.sections import SectionedCommand, section
+from mpcache.config.jobs import ProbeConfig
 from mpcache.figures import TITLES, figure_text
 from mpcache.report.cells import model_name, series_cells
 from mpcache.specs import Json
@@ -21,36 +22,16 @@ SHARING_NOTE = (
 @click.command("probe", cls=SectionedCommand)
 @click.argument("source", metavar="CACHE|SOURCE")
 @options.output("The run's folder.  [default: the input's name and the head's]")
-@options.recipe("Take settings from paper, vtab, mae-linear, a TOML file or a run. Flags override it.")
-@options.device("auto, cpu, cuda, cuda:N, cuda:all or mps.")
-@options.precision(None)
-@training_options.max_memory
-@options.workers
-@training_options.samples
-@options.force
+@options.recipe("Take settings from paper, vtab, mae-linear, a TOML file or a run. Flags override them.")
+@options.settings_of(ProbeConfig)
 @options.as_json
-@training_options.head
-@training_options.training
-@training_options.protocol
-@training_options.tuning
-@training_options.augmentation
-@section(
-    "Without a cache, as for extract",
-    options.backbone,
-    options.task,
-    options.label_table("Where a table's paths start, or where a cache's images are now."),
-    options.decimal_mark,
-    options.column("group"),
-    options.val_fraction,
-    options.strict,
-    click.option("--cache-dir", metavar="FOLDER", help="Extract into this folder first, and train on that."),
-)
-def command(as_json: bool, device: str, **arguments: Any) -> None:
-    """Train a head, and perhaps tune the backbone.
+@help_all
+def command(as_json: bool, device: str | None, **arguments: Any) -> None:
+    """Train a classifier, and save it as a run.
 
-    A head trains on a cache in seconds. With a tuning, or with images in place of a cache, training is
-    live; if it is stopped, the same command resumes it. Every choice is made on the validation split;
-    the test split is only scored.
+    On a cache from `mpcache extract`, this takes seconds. With --tune, or with images in place of a cache,
+    every step runs the backbone, and the same command resumes a training that was stopped. Every choice is
+    made on the validation split; the test split is only scored.
 
     \b
     Examples:
@@ -58,11 +39,12 @@ def command(as_json: bool, device: str, **arguments: Any) -> None:
       mpcache probe photos.zarr -o run --lr 1e-3,3e-3,1e-2 --epochs 30
       mpcache probe photos.zarr --head mp+
       mpcache probe photos/ --backbone convnext_tiny --head linear --tune ssf
-      mpcache probe photos.zarr --shots 1,2,4,8,16
-      mpcache probe vtab-1k/ --recipe vtab
     """
-    device = spread_over_gpus(device)
-    show(mpcache.probe(device=device, **arguments), as_json, describe)
+    show(
+        mpcache.probe(device=spread_over_gpus(device or "auto"), **options.given(arguments)),
+        as_json,
+        describe,
+    )
 
 
 def describe(result: Json) -> Iterator[str]:
@@ -74,7 +56,7 @@ def describe(result: Json) -> Iterator[str]:
     yield from metrics_table(result["metrics"])
     yield from targets_table(result["metrics_by_target"])
     if share := result["choices"].get("linear_share"):
-        yield f"On validation's advice, {share:.0%} of this head is the linear probe."
+        yield f"Mixed in {share:.0%} of the linear probe, which scored best on validation."
     if cached := result["cached"]:
         name, before = next(iter(cached["metrics"]["val"].items()))
         yield (

@@ -6,17 +6,22 @@ import click
 import mpcache
 from mpcache.cli import options
 from mpcache.cli.output import aligned, show
+from mpcache.config.inputs import SourceConfig
 from mpcache.report.cells import recall_cells
 from mpcache.specs import Json
 
 
 @click.command("recall")
 @click.argument("source", metavar="CACHE|SOURCE")
-@options.output("The report.  [default: the input's name, -recall.html]")
+@options.output("The report to write.  [default: the input's name, -recall.html]")
 @click.option("--run", metavar="RUN", help="Embed the images with this run's backbone, tuned or not.")
-@click.option("--split", type=click.Choice(["val", "test"]), help="To search within.  [default: test]")
-@click.option("--seed", type=int, default=0, show_default=True, help="For the map into the Poincaré ball.")
-@options.label_table()
+@click.option(
+    "--split", type=click.Choice(["val", "test"]), help="The split to search within.  [default: test]"
+)
+@click.option(
+    "--seed", type=int, default=0, show_default=True, help="The seed of the map into the Poincaré ball."
+)
+@options.settings_of(SourceConfig, options.TABLE_SETTINGS)
 @options.device()
 @options.strict
 @options.force

@@ -12,31 +12,29 @@ from onnxscript import ir
 from torch import Tensor, nn
 
 from mpcache.errors import MpcacheError
-from mpcache.export.metadata import Metadata, data_file_of, output_names
+from mpcache.export.metadata import Metadata, data_file_of
 from mpcache.features import Features
-from mpcache.heads.served import Served
-from mpcache.specs import MULTILABEL, REGRESSION
+from mpcache.heads.calibrated import CalibratedHead
+from mpcache.heads.objectives import OBJECTIVES
+from mpcache.tasks import Task
 
 MAX_INLINE_BYTES = 2_000_000_000  # protobuf's limit is 2 GiB, and the graph needs room too
 EXPORTER_LOGGERS = ("torch.onnx", "torch.export", "onnxscript", "onnx_ir")
 
 
-class Deployed(nn.Module):
+class ExportedModel(nn.Module):
     """Images in, or features if there is no backbone; float32 logits and probabilities out, or values."""
 
-    def __init__(self, backbone: nn.Module | None, head: Served, task: str) -> None:
+    def __init__(self, backbone: nn.Module | None, head: CalibratedHead, task: Task) -> None:
         super().__init__()
         self.backbone, self.head, self.task = backbone, head, task
         self.eval()
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         features = self.backbone(*inputs) if self.backbone else Features(*inputs)
-        outputs = self.head(features.in_float32())
-        if self.task == REGRESSION:
-            return (outputs,)
-        return outputs, outputs.sigmoid() if self.task == MULTILABEL else outputs.softmax(dim=1)
+        return OBJECTIVES[self.task].served(self.head(features.in_float32()))
 
-    def in_half_precision(self) -> "Deployed":
+    def in_half_precision(self) -> "ExportedModel":
         """The head's norms and moments stay in float32, where their sums of squares are safe."""
         model = copy.deepcopy(self)
         if model.backbone:
@@ -58,7 +56,7 @@ class _HalfLinear(nn.Module):
 
 
 def write_graph(
-    model: Deployed, example: dict[str, Tensor], metadata: Metadata, path: Path, opset: int
+    model: ExportedModel, example: dict[str, Tensor], metadata: Metadata, path: Path, opset: int
 ) -> None:
     """The example needs a batch of several: tracing at batch 1 can fix the batch size."""
     try:
@@ -67,7 +65,7 @@ def write_graph(
                 model,
                 tuple(example.values()),
                 input_names=list(example),
-                output_names=output_names(metadata.task),
+                output_names=metadata.task.output_names,
                 opset_version=opset,
                 dynamic_shapes=(tuple({0: "batch"} for _ in example),),
                 dynamo=True,

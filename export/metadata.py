@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from mpcache.specs import REGRESSION, BackboneSpec, require_readable_version, to_json
+from mpcache.specs import BackboneSpec, require_readable_version, to_json
+from mpcache.tasks import TASKS, Task
 from mpcache.version import __version__
 
 FORMAT_VERSION = 1
@@ -17,13 +18,9 @@ def data_file_of(path: Path) -> Path:
     return path.with_name(f"{path.name}.data")
 
 
-def output_names(task: str) -> list[str]:
-    return ["values"] if task == REGRESSION else ["logits", "probabilities"]
-
-
 @dataclass(frozen=True, kw_only=True)
 class Metadata:
-    task: str
+    task: Task
     classes: list[str]
     backbone: BackboneSpec
     head: str
@@ -38,7 +35,7 @@ class Metadata:
             "format_version": FORMAT_VERSION,
             "classes": self.classes,
             "preprocessing": backbone.pop("preprocessing"),
-            "task": self.task,
+            "task": self.task.name,
             "tuning": {"name": self.tuning},
             "mpcache_version": __version__,
             "backbone": backbone,
@@ -53,8 +50,10 @@ class Metadata:
         task, classes, preprocessing, backbone, head, tuning = (
             json.loads(properties[name]) for name in names
         )
+        if task not in TASKS:
+            raise ValueError(f"its task is {task!r}, which mpcache does not know")
         return cls(
-            task=task,
+            task=TASKS[task],
             classes=classes,
             backbone=BackboneSpec.from_json(backbone | {"preprocessing": preprocessing}),
             head=head["name"],

@@ -12,9 +12,9 @@ import numpy as np
 import onnxruntime
 
 from mpcache.errors import MpcacheError
-from mpcache.export.metadata import IMAGES, Metadata, output_names
+from mpcache.export.metadata import IMAGES, Metadata
 from mpcache.progress import log
-from mpcache.specs import check_outputs
+from mpcache.specs import check_classes
 
 CPU, CUDA, TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
 FATAL_ONLY = 4
@@ -61,15 +61,15 @@ class OnnxModel:
     def run(self, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
         """Logits and probabilities, or a regression's values."""
         return self._session.run(
-            output_names(self.metadata.task), {name: inputs[name] for name in self.inputs}
+            self.metadata.task.output_names, {name: inputs[name] for name in self.inputs}
         )
 
     def _check_metadata(self) -> None:
         task, crop = self.metadata.task, self.metadata.backbone.preprocessing.crop
         outputs = {output.name: output.shape for output in self._session.get_outputs()}
-        if missing := [name for name in output_names(task) if name not in outputs]:
+        if missing := [name for name in task.output_names if name not in outputs]:
             raise ValueError(f"its task is {task}, but the model has no output called {missing[0]}")
-        check_outputs(task, self.metadata.classes, outputs[output_names(task)[0]][-1])
+        check_classes(self.metadata.classes, outputs[task.output_names[0]][-1])
         if self.takes_images and self.inputs[IMAGES][1:3] != [crop, crop]:
             raise ValueError(f"it crops to {crop} pixels, but the model takes {self.inputs[IMAGES][1]}")
 

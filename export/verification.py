@@ -12,10 +12,10 @@ from torch import Tensor
 from mpcache.data.formats import pillow_settings
 from mpcache.data.geometry import augment
 from mpcache.errors import MpcacheError
-from mpcache.export.graph import Deployed
+from mpcache.export.graph import ExportedModel
 from mpcache.export.runtime import OnnxModel
 from mpcache.progress import log
-from mpcache.specs import CLASSIFICATION, REGRESSION, Json, Preprocessing
+from mpcache.specs import Json, Preprocessing
 
 BATCH_SIZES = (1, 3, 8)
 TOLERANCE, FP16_TOLERANCE = 1e-3, 2e-2
@@ -35,12 +35,14 @@ def check_images(samples: np.ndarray, preprocessing: Preprocessing) -> np.ndarra
         return np.stack([augment(photos[seed % 2], preprocessing, seed) for seed in range(count)])
 
 
-def check_export(path: Path, model: Deployed, inputs: dict[str, Tensor], *, fp16: bool, device: str) -> Json:
+def check_export(
+    path: Path, model: ExportedModel, inputs: dict[str, Tensor], *, fp16: bool, device: str
+) -> Json:
     """`inputs` holds as many examples as the largest batch."""
     with torch.inference_mode():
         wanted = [output.numpy() for output in model(*inputs.values())]
     # A regression's values are compared in standard deviations of their targets.
-    what, unit = ("values", model.head.scale.numpy()) if model.task == REGRESSION else ("probabilities", 1)
+    what, unit = model.task.output_names[-1], 1 if model.task.has_classes else model.head.scale.numpy()
     exported = OnnxModel(path, device)
     logit_gaps, gaps, agreements, latency = [], [], [], {}
     for size in BATCH_SIZES:
@@ -65,7 +67,7 @@ def check_export(path: Path, model: Deployed, inputs: dict[str, Tensor], *, fp16
     return {
         "max_difference": gap,
         "max_logit_difference": float(np.max(logit_gaps)),
-        "agreement": float(np.mean(agreements)) if model.task == CLASSIFICATION else None,
+        "agreement": float(np.mean(agreements)) if model.task.has_one_label else None,
         "latency_ms": latency,
         "provider": exported.provider,
     }

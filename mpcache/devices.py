@@ -2,15 +2,38 @@
 
 import re
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 
+from mpcache.config.jobs import ExecutionConfig
+from mpcache.config.training import CACHED
 from mpcache.errors import MpcacheError, require_choice
 from mpcache.onednn import faster_inference
 from mpcache.progress import log
+from mpcache.ranks import Ranks
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What a job computes on."""
+
+    device: torch.device
+    ranks: Ranks = field(default_factory=Ranks)
+    workers: int | None = None  # processes that decode images; None chooses by the cores
+    max_bytes: int | None = None  # for cached tokens; None allows what is free
+
+    @classmethod
+    def of(cls, config: ExecutionConfig, ranks: Ranks) -> "Hardware":
+        max_bytes = None if config.max_memory is None else int(min(config.max_memory, 1e9) * 1e9)
+        return cls(resolve_device(config.device, ranks.local_rank), ranks, config.workers, max_bytes)
+
+    @property
+    def is_accelerated(self) -> bool:
+        return self.device.type != "cpu"
 
 
 def resolve_device(name: str, local_rank: int | None = None) -> torch.device:
@@ -85,10 +108,10 @@ def resolve_precision(name: str, device: torch.device) -> str:
     return fastest_precision(device) if name == "auto" else name
 
 
-def training_precision(name: str, device: torch.device, *, is_live: bool) -> str:
+def training_precision(name: str, device: torch.device, mode: str) -> str:
     """Float16 needs loss scaling, which a head alone does not repay and MPS's fused AdamW does not offer."""
     precision = resolve_precision(name, device)
-    return "fp32" if precision == "fp16" and (not is_live or device.type == "mps") else precision
+    return "fp32" if precision == "fp16" and (mode == CACHED or device.type == "mps") else precision
 
 
 def upload(values: np.ndarray, device: torch.device) -> torch.Tensor:

@@ -2,9 +2,11 @@
 
 import unicodedata
 
-from mpcache.specs import CLASSIFICATION, MULTILABEL, REGRESSION
-
-HEADLINES = {CLASSIFICATION: "top1", MULTILABEL: "map", REGRESSION: "mae"}
+HEADLINES = {
+    "classification": "top1",
+    "multilabel": "map",
+    "regression": "mae",
+}  # the main figure of each task
 TITLES = {
     "top1": "top-1",
     "top5": "top-5",
@@ -25,7 +27,7 @@ def figure_text(name: str, value: float | None, signed: bool = False) -> str:
     if value is None:
         return "-"
     style = ".1%" if name not in PLAIN_NUMBERS else ",.0f" if 1e3 <= abs(value) < 1e7 else ".4g"
-    return format(value, "+" * signed + style)
+    return format(value, f"+{style}" if signed else style)
 
 
 def printable(text: object) -> str:

@@ -13,7 +13,12 @@ from mpcache.interrupts import ctrl_c_deferred
 from mpcache.progress import log
 
 StrPath = str | os.PathLike[str]
+HDF5_SUFFIXES = (".h5", ".hdf5")
 NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP)
+
+
+def is_cache_path(path: Path) -> bool:
+    return path.suffix.lower() in (".zarr", *HDF5_SUFFIXES)
 
 
 def named_after(source: Path, ending: str) -> Path:

@@ -8,7 +8,7 @@ from mpcache.errors import MpcacheError
 
 DEFAULT_BACKBONE = "facebook/dinov2-small"
 
-CLASSIFICATION, MULTILABEL, REGRESSION = TASKS = ("classification", "multilabel", "regression")
+TASK_NAMES = ("classification", "multilabel", "regression")
 RUN_RECORD = "run.json"
 
 Json = dict[str, Any]
@@ -74,6 +74,12 @@ class BackboneSpec:
         """Whether the weights must travel with the cache and the run, since no hub has them."""
         return self.origin in ("file", "random")
 
+    def fingerprint(self) -> Json:
+        """Every field that decides the features. The same weights from another place give the same ones."""
+        fields = {name: v for name, v in to_json(self).items() if name not in ("name", "origin", "revision")}
+        # Under these names, a difference reads as "its weights is ..." or "its argument depth is ...".
+        return {"weights": fields.pop("weights_hash")[:16], "argument": fields.pop("arguments"), **fields}
+
     @classmethod
     def from_json(cls, fields: Json) -> Self:
         return cls(**{**fields, "preprocessing": Preprocessing.from_json(fields["preprocessing"])})
@@ -103,10 +109,8 @@ def to_json(spec: Any) -> Json:
     return json.loads(json.dumps(asdict(spec)))
 
 
-def check_outputs(task: object, classes: object, outputs: int | None) -> None:
-    """Raise ValueError unless a stored task and class list describe a model with this many outputs."""
-    if task not in TASKS:
-        raise ValueError(f"its task is {task!r}, which is none of: {', '.join(TASKS)}")
+def check_classes(classes: object, outputs: int | None) -> None:
+    """Raise ValueError unless a stored class list suits a model with this many outputs."""
     if not (isinstance(classes, list) and all(isinstance(name, str) for name in classes)):
         raise ValueError("its classes are not a list of names")
     if outputs is not None and len(classes) != outputs:

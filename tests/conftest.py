@@ -46,7 +46,7 @@ def shortcuts(monkeypatch):
     """For files with many runs: no report, and one table of ONNX operators, which torch builds each time."""
     registry, from_torchlib = shared_operator_tables()
     monkeypatch.setattr(registry, "from_torchlib", from_torchlib)
-    monkeypatch.setattr("mpcache.jobs.one_run._report", lambda *_: {})
+    monkeypatch.setattr("mpcache.experiments.single_run._report", lambda *_: {})
 
 
 @pytest.fixture

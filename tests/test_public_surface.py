@@ -9,8 +9,8 @@ import tiny
 
 import mpcache
 from mpcache.cli.main import main
+from mpcache.config.recipes import BUILT_IN
 from mpcache.heads import HEADS
-from mpcache.recipes import BUILT_IN
 from mpcache.tuning import TUNINGS
 
 

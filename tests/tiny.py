@@ -14,8 +14,8 @@ import pytest
 import safetensors.numpy
 from PIL import Image
 
-from mpcache.jobs.classifiers import open_classifier
-from mpcache.training.unfinished import Stage
+from mpcache.inference.classifiers import open_classifier
+from mpcache.training.checkpointer import Checkpoint
 
 REPOSITORY = Path(__file__).parents[1]
 # The CUDA tests also run where zarr is not installed, and are rehearsed on the CPU; see benchmarks/gpu.py.
@@ -151,13 +151,13 @@ def served(model, pixels):
 @contextmanager
 def stopped_after_a_save():
     """As by Ctrl-C, once live training has saved its next epoch or scores."""
-    save = Stage.save
+    save = Checkpoint.save
 
     def saving_and_stopping(*arguments):
         save(*arguments)
         raise KeyboardInterrupt
 
-    with mock.patch.object(Stage, "save", saving_and_stopping), pytest.raises(KeyboardInterrupt):
+    with mock.patch.object(Checkpoint, "save", saving_and_stopping), pytest.raises(KeyboardInterrupt):
         yield
 
 

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mpcache.backbones.blocks import Blocks, blocks_of, run_layers
 from mpcache.backbones.training_mode import remove_drop_path, set_training
 from mpcache.errors import MpcacheError
 from mpcache.features import Features
@@ -36,11 +37,17 @@ class Backbone(nn.Module):
         return self
 
     def forward(self, images: Tensor) -> Features:
-        # Permuting leaves the pixels channels-last in memory, the layout in which convolutions are fastest.
-        pixels = ((images.to(self.mean.dtype) - self.mean) / self.std).permute(0, 3, 1, 2)
-        output = self.model.forward_features(pixels)
-        summary = self.model.forward_head(output, pre_logits=True)
-        return Features(summary.flatten(1), self._pooled(self._patch_tokens(output)))
+        return self._features(self.model.forward_features(self._normalised(images)))
+
+    def forward_to(self, images: Tensor, block: int) -> Tensor:
+        """The output of that block, counted from 1, in the model's own layout and with any prefix tokens."""
+        stem, blocks, _ = self._blocks_around(block)
+        return run_layers(stem + blocks[:block], self._normalised(images))
+
+    def forward_from(self, output: Tensor, block: int) -> Features:
+        """Run the blocks after that one on its `output`. After `forward_to`, this completes `forward`."""
+        _, blocks, end = self._blocks_around(block)
+        return self._features(run_layers(blocks[block:] + end, output))
 
     def measure(self) -> FeatureShape:
         side = self.spec.preprocessing.crop
@@ -56,6 +63,24 @@ class Backbone(nn.Module):
         return FeatureShape(
             summary_width=summary.shape[1], tokens=tokens.shape[1], token_width=tokens.shape[2]
         )
+
+    def _normalised(self, images: Tensor) -> Tensor:
+        # Permuting leaves the pixels channels-last in memory, the layout in which convolutions are fastest.
+        return ((images.to(self.mean.dtype) - self.mean) / self.std).permute(0, 3, 1, 2)
+
+    def _features(self, output: Tensor) -> Features:
+        summary = self.model.forward_head(output, pre_logits=True)
+        return Features(summary.flatten(1), self._pooled(self._patch_tokens(output)))
+
+    def _blocks_around(self, block: int) -> Blocks:
+        found = blocks_of(self.model)
+        if found is None:
+            raise MpcacheError(f"{self.spec.name} cannot be split. A ViT, Swin, ConvNeXt or ResNet can.")
+        if not 1 <= block <= len(found.blocks):
+            raise MpcacheError(
+                f"{self.spec.name} has the blocks 1 to {len(found.blocks)}, and no block {block}."
+            )
+        return found
 
     def _patch_tokens(self, output: Tensor | list[Tensor]) -> Tensor:
         if not isinstance(output, Tensor):  # one map for each branch or stage

@@ -13,9 +13,10 @@ import xxhash
 
 from mpcache.cache.layout import Layout
 from mpcache.data.dataset import Dataset, Item, Skipped
-from mpcache.data.splits import Carving
+from mpcache.data.splits import HoldOut
 from mpcache.errors import MpcacheError
 from mpcache.specs import Json, differences, require_readable_version, to_json
+from mpcache.tasks import TASKS
 from mpcache.version import __version__
 
 FORMAT_VERSION = 1
@@ -54,7 +55,7 @@ class Views:
 class Catalog:
     layout: Layout
     dataset: Dataset
-    carving: Carving
+    hold_out: HoldOut
     views: Views
     row_keys: list[RowKey]
     samples: np.ndarray  # uint8 [up to 8, height, width, 3], for the export's self-check
@@ -88,12 +89,12 @@ class Catalog:
         items, skipped = self.dataset.items, self.dataset.skipped
         header = {
             "format_version": FORMAT_VERSION,
-            "task": self.dataset.task,
+            "task": self.dataset.task.name,
             **({"quantities": self.dataset.quantities} if self.dataset.quantities else {}),
             **({"source": self.source} if self.source else {}),
             "layout": to_json(self.layout),
             "root": _escape(str(self.dataset.root)),
-            "carving": to_json(self.carving),
+            "carving": to_json(self.hold_out),
             "views": to_json(self.views),
             "weights_checksum": self.weights_checksum,
         }
@@ -103,7 +104,7 @@ class Catalog:
             "images/split": [item.split for item in items],
             "images/group": [_escape(item.group) for item in items],
             "images/row": self.rows(items),
-            "images/carved": np.array([item.carved for item in items], np.uint8),
+            "images/carved": np.array([item.auto_split for item in items], np.uint8),
             "images/stamp": np.array([item.stamp for item in items], np.uint64),
             "images/samples": self.samples,
             "rows/content": np.frombuffer(b"".join(key[0] for key in self.row_keys), np.uint8).reshape(
@@ -142,8 +143,10 @@ class Catalog:
         root = Path(_unescape(header["root"]))
         return cls(
             layout=Layout.from_json(header["layout"]),
-            dataset=Dataset(root, list(items), list(skipped), header["task"], header.get("quantities", [])),
-            carving=Carving(**header["carving"]),
+            dataset=Dataset(
+                root, list(items), list(skipped), TASKS[header["task"]], header.get("quantities", [])
+            ),
+            hold_out=HoldOut(**header["carving"]),
             views=Views(**header["views"]),
             row_keys=row_keys,
             samples=np.asarray(columns["images/samples"]),

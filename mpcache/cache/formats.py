@@ -4,12 +4,7 @@ from pathlib import Path
 
 from mpcache.cache.store import Store
 from mpcache.errors import MpcacheError
-
-HDF5_SUFFIXES = (".h5", ".hdf5")
-
-
-def is_cache_path(path: Path) -> bool:
-    return path.suffix.lower() in (".zarr", *HDF5_SUFFIXES)
+from mpcache.files import HDF5_SUFFIXES, is_cache_path
 
 
 def store_at(path: Path) -> Store:

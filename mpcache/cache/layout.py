@@ -59,11 +59,8 @@ class Layout:
         return differences(self._fingerprint(), wanted._fingerprint())
 
     def _fingerprint(self) -> Json:
-        return feature_fingerprint(self.backbone) | {
-            "precision": self.precision,
-            "dtype": self.dtype,
-            "summary_only": self.summary_only,
-        }
+        own = {name: value for name, value in to_json(self).items() if name not in ("backbone", "shape")}
+        return self.backbone.fingerprint() | own
 
     @classmethod
     def from_json(cls, fields: Json) -> Self:
@@ -72,14 +69,3 @@ class Layout:
             "shape": FeatureShape(**fields["shape"]),
         }
         return cls(**fields | nested)
-
-
-def feature_fingerprint(backbone: BackboneSpec) -> Json:
-    """Names and places are left out: the same weights from another folder give the same features."""
-    return {
-        "architecture": backbone.architecture,
-        "weights": backbone.weights_hash[:16],
-        "argument": backbone.arguments,
-        "preprocessing": to_json(backbone.preprocessing),
-        "pool": backbone.pool,
-    }

@@ -10,8 +10,8 @@ from mpcache.data.splits import assign_splits
 
 def plan(blank: Catalog, dataset: Dataset, earlier: Catalog | None) -> Catalog:
     """`blank` carries the settings. Existing rows keep their places, whether or not they are still used."""
-    remembered = earlier.dataset.items if earlier and earlier.carving == blank.carving else []
-    planned = assign_splits(replace(dataset, skipped=sorted(dataset.skipped)), blank.carving, remembered)
+    remembered = earlier.dataset.items if earlier and earlier.hold_out == blank.hold_out else []
+    planned = assign_splits(replace(dataset, skipped=sorted(dataset.skipped)), blank.hold_out, remembered)
     row_keys = dict.fromkeys(earlier.row_keys if earlier else [])
     row_keys.update(dict.fromkeys(_needed_keys(planned.items, blank.views)))
     samples = sample_images(planned, blank.layout.backbone.preprocessing)

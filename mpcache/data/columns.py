@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from mpcache.config.inputs import SourceConfig
 from mpcache.data.spelling import without_invisible
 from mpcache.errors import MpcacheError, some_of
 
@@ -31,6 +32,15 @@ class Columns:
     label: str | None = None
     split: str | None = None
     group: str | None = None
+
+    @classmethod
+    def of(cls, config: SourceConfig) -> "Columns":
+        return cls(
+            path=config.path_column,
+            label=config.label_column,
+            split=config.split_column,
+            group=config.group_column,
+        )
 
     def matching(self, role: str, header: Iterable[str]) -> list[str]:
         given = getattr(self, role)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mpcache.data.targets import Targets, names_in
-from mpcache.specs import CLASSIFICATION, REGRESSION
+from mpcache.data.samples import FileReader, SampleReader
+from mpcache.tasks import CLASSIFICATION, Task
 
 SPLITS = ("train", "val", "test")
 SPLIT_NAMES = {
@@ -28,10 +28,10 @@ MAX_IMAGES = 20_000_000
 
 class Item(NamedTuple):
     path: str  # from the dataset's root, with forward slashes; or absolute
-    label: str  # data/targets.py says how it holds several labels, or numbers
+    label: str  # each task says how it holds its classes or numbers
     split: str  # empty where the source names none
     group: str = ""
-    carved: bool = False  # mpcache chose the split
+    auto_split: bool = False  # mpcache chose the split, by holding out a validation split
     content: bytes = b""  # a 16-byte hash of the file
     stamp: int = 0  # a hash of the file's size, times and inode: while it holds, so does `content`
 
@@ -46,20 +46,26 @@ class Dataset:
     root: Path
     items: list[Item]
     skipped: list[Skipped] = field(default_factory=list)
-    task: str = CLASSIFICATION
+    task: Task = CLASSIFICATION
     quantities: list[str] = field(default_factory=list)  # the names of a regression's targets
 
     @property
     def classes(self) -> list[str]:
         """The labels of all splits together, so that a class missing from one keeps its index."""
-        if self.task == REGRESSION:
+        if not self.task.has_classes:
             return self.quantities
         labels = {item.label for item in self.items}
-        return sorted_labels(name for label in labels for name in names_in(self.task, label))
+        return sorted_labels(name for label in labels for name in self.task.names_in(label))
 
     @property
-    def targets(self) -> Targets:
-        return Targets(self.task, self.classes)
+    def reader(self) -> SampleReader:
+        return FileReader(self.root)
+
+    def split(self, name: str) -> list[Item]:
+        return [item for item in self.items if item.split == name]
+
+    def targets(self, items: list[Item]) -> np.ndarray:
+        return self.task.encode([item.label for item in items], self.classes)
 
     @property
     def split_sizes(self) -> dict[str, int]:

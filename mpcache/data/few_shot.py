@@ -10,7 +10,6 @@ from mpcache.data.dataset import Dataset, Item
 from mpcache.data.splits import group_key
 from mpcache.errors import MpcacheError, some_of
 from mpcache.progress import log
-from mpcache.specs import CLASSIFICATION
 
 
 def few_shots(dataset: Dataset, shots: int, seed: int) -> Dataset:
@@ -18,7 +17,7 @@ def few_shots(dataset: Dataset, shots: int, seed: int) -> Dataset:
 
     A draw depends on the images' contents alone, and holds every smaller draw of its seed.
     """
-    if dataset.task != CLASSIFICATION:
+    if not dataset.task.has_one_label:
         raise MpcacheError(f"--shots counts the images of a class, and these are {dataset.task} targets.")
     ranked: dict[tuple[str, str], list[Item]] = {}
     for item in sorted(dataset.items, key=lambda item: xxhash.xxh3_64_intdigest(item.content, seed)):

@@ -8,10 +8,9 @@ from typing import NamedTuple
 
 from mpcache.data.spelling import shortest_number, without_invisible
 from mpcache.data.table_rows import Cell, JsonNumber
-from mpcache.data.targets import label_of
 from mpcache.errors import MpcacheError, some_of
 from mpcache.progress import log
-from mpcache.specs import MULTILABEL
+from mpcache.tasks import MULTILABEL
 
 USUAL_SEPARATORS = ";|,"
 PRESENT = {"1", "true", "yes", "y", "x"}
@@ -95,8 +94,8 @@ def listed_labels(cells: LabelCells, separator: str | None) -> list[str | None]:
                 "this is a row of zeros and ones, not of names. Give each label a column, and list the "
                 "columns in --label-column.",
             )
-        labels.append(label_of(MULTILABEL, filter(None, names)))
-    if empty := labels.count(label_of(MULTILABEL, [])):
+        labels.append(MULTILABEL.label_of(filter(None, names)))
+    if empty := labels.count(MULTILABEL.label_of([])):
         log.warning("%s: %d rows list no label, and count as images that show none.", cells.table, empty)
     return labels
 
@@ -115,7 +114,7 @@ def marked_labels(cells: LabelCells) -> list[str | None]:
             if mark not in known:
                 raise cells.fault(line, f"{column} is {repr(mark) if mark else 'empty'}. It must be 0 or 1.")
         marked = (column for column, mark in zip(cells.columns, marks, strict=True) if mark in PRESENT)
-        labels.append(label_of(MULTILABEL, marked))
+        labels.append(MULTILABEL.label_of(marked))
     if never := [c for i, c in enumerate(cells.columns) if not any(m[i] in PRESENT for _, m in rows)]:
         log.warning("%s: no image has these labels, so they are left out: %s.", cells.table, some_of(never))
     return labels

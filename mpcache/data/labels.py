@@ -2,23 +2,19 @@
 
 from collections import Counter, defaultdict
 
-from mpcache.choices import LABEL_CASES
 from mpcache.data.dataset import MAX_CLASSES, Dataset
 from mpcache.data.spelling import appearance, tidied
-from mpcache.data.targets import label_of, names_in
-from mpcache.errors import MpcacheError, require_choice, some_of
+from mpcache.errors import MpcacheError, some_of
 from mpcache.progress import log
-from mpcache.specs import CLASSIFICATION
 
 MAX_TARGET_VALUES = 1_000_000_000  # several labels an image are held as a matrix
 
 
 def unify_labels(dataset: Dataset, source: object, label_case: str) -> None:
     """Merge spellings that look the same. Case is the user's call: `a` and `A` may be two classes."""
-    require_choice("label case", label_case, LABEL_CASES)
     task = dataset.task
-    counts = Counter(name for item in dataset.items for name in names_in(task, item.label))
-    if task != CLASSIFICATION and len(counts) * len(dataset.items) > MAX_TARGET_VALUES:
+    counts = Counter(name for item in dataset.items for name in task.names_in(item.label))
+    if not task.has_one_label and len(counts) * len(dataset.items) > MAX_TARGET_VALUES:
         raise MpcacheError(f"{source}: images times labels pass the limit of {MAX_TARGET_VALUES:,}.")
     if len(counts) > MAX_CLASSES:
         raise MpcacheError(f"{source} has {len(counts):,} classes; the limit is {MAX_CLASSES:,}.")
@@ -47,6 +43,6 @@ def unify_labels(dataset: Dataset, source: object, label_case: str) -> None:
             tidy[label] = max(sorted(forms), key=forms.__getitem__)
     if any(label != name for label, name in tidy.items()):
         dataset.items = [
-            item._replace(label=label_of(task, (tidy[name] for name in names_in(task, item.label))))
+            item._replace(label=task.label_of(tidy[name] for name in task.names_in(item.label)))
             for item in dataset.items
         ]

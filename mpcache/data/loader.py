@@ -10,7 +10,6 @@ from concurrent.futures import BrokenExecutor, Future
 from contextlib import contextmanager
 from itertools import chain, islice
 from multiprocessing import resource_tracker
-from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -18,11 +17,10 @@ import xxhash
 from PIL import Image
 
 from mpcache.data.dataset import Dataset
-from mpcache.data.decoding import decode
 from mpcache.data.formats import UnreadableImageError, pillow_settings
 from mpcache.data.geometry import augment, fit
-from mpcache.data.image_files import MisfitImageError, content_hash, read_image, reading
 from mpcache.data.intensity import UsedRange, widest
+from mpcache.data.samples import SampleReader, WrongSettingsError
 from mpcache.errors import MpcacheError
 from mpcache.interrupts import ctrl_c_deferred
 from mpcache.specs import Preprocessing
@@ -33,7 +31,7 @@ except ImportError:  # the GPU check runs where nothing can be installed; images
     loky = None
 
 BATCHES_WORTH_WORKERS = 3
-MAX_WORKERS, MOST_WORKERS = 32, 1024
+MAX_WORKERS = 32
 SAMPLES = 8
 
 Augment = Callable[[Image.Image, Preprocessing, int], np.ndarray]  # the last argument is a seed
@@ -52,7 +50,7 @@ class Loaded(NamedTuple):
 
 
 class Loader(NamedTuple):
-    root: Path
+    reader: SampleReader
     preprocessing: Preprocessing
     view_seed: int = 0
     augment: Augment = augment
@@ -70,19 +68,14 @@ class Loader(NamedTuple):
                 ranges.append(used_range)
             except UnreadableImageError as error:
                 failures[position] = str(error).rstrip(".")
-            except MisfitImageError as error:
+            except WrongSettingsError as error:
                 if not self.rule_is_fixed:
                     raise
                 failures[position] = error.reason.rstrip(".")
         return Loaded(pixels[: len(requests) - len(failures)], failures, widest(ranges))
 
     def _load_one(self, request: Request) -> tuple[np.ndarray, UsedRange | None]:
-        path = self.root / request.path
-        with reading(path):
-            data = read_image(path)
-            if request.content and content_hash(data) != request.content:
-                raise UnreadableImageError("changed since it was listed")
-            image, used_range = decode(data, self.preprocessing)
+        image, used_range = self.reader.decode(request.path, self.preprocessing, request.content)
         if request.view == 0:
             return fit(image, self.preprocessing), used_range
         seed = xxhash.xxh3_64_intdigest(request.content + request.view.to_bytes(4), self.view_seed)
@@ -92,8 +85,8 @@ class Loader(NamedTuple):
 class Decoders:
     """Worker processes, started when first worth it and kept until the `with` block ends."""
 
-    def __init__(self, count: int) -> None:
-        self.count = count if loky else 0
+    def __init__(self, count: int | None, accelerated: bool) -> None:
+        self.count = default_workers(accelerated) if count is None or loky is None else count
         self._pool: Any = None
 
     def __enter__(self) -> Self:
@@ -137,7 +130,7 @@ class Decoders:
 def sample_images(dataset: Dataset, preprocessing: Preprocessing) -> np.ndarray:
     """The images with the lowest hashes: a choice across classes that renaming does not change."""
     ranked = sorted({item.content: item.path for item in dataset.items}.items())[: 4 * SAMPLES]
-    loader = Loader(dataset.root, preprocessing)
+    loader = Loader(dataset.reader, preprocessing)
     pixels = loader.load([]).pixels
     for content, path in ranked:
         if len(pixels) < SAMPLES:

@@ -1,4 +1,4 @@
-"""Carving a validation split out of the training images.
+"""Holding out a validation split from the training images.
 
 Images that share a group or their bytes move together, as one unit. Units keep the side that they had
 before; new ones are taken in a seeded order and go to validation while that brings their classes closer
@@ -12,19 +12,15 @@ from dataclasses import dataclass, replace
 import xxhash
 
 from mpcache.data.dataset import Dataset, Item
-from mpcache.data.targets import strata
-from mpcache.errors import require_share, some_of
+from mpcache.errors import some_of
 from mpcache.progress import log
-from mpcache.specs import CLASSIFICATION
+from mpcache.tasks import Task
 
 
 @dataclass(frozen=True, kw_only=True)
-class Carving:
+class HoldOut:
     fraction: float = 0.2
     seed: int = 0
-
-    def __post_init__(self) -> None:
-        require_share(val_fraction=self.fraction)
 
 
 def group_key(item: Item) -> str:
@@ -32,18 +28,17 @@ def group_key(item: Item) -> str:
     return item.group.casefold()
 
 
-def assign_splits(dataset: Dataset, carving: Carving, earlier: Iterable[Item] = ()) -> Dataset:
-    """Every image with a split. Those without one train; validation is carved if there is none."""
+def assign_splits(dataset: Dataset, hold_out: HoldOut, earlier: Iterable[Item] = ()) -> Dataset:
+    """Every image with a split. Those without one train; a validation split is held out if there is none."""
     items = [item if item.split else item._replace(split="train") for item in dataset.items]
-    if carving.fraction == 0 or any(item.split == "val" for item in items):
+    if hold_out.fraction == 0 or any(item.split == "val" for item in items):
         return replace(dataset, items=items)
     pool = [item for item in items if item.split == "train"]
-    if dataset.task != CLASSIFICATION:
-        classes = strata(dataset.task, [item.label for item in pool])
-        pool = [item._replace(label=name) for item, name in zip(pool, classes, strict=True)]
-    held_out = _choose_validation(pool, carving, [item for item in earlier if item.carved])
+    if not dataset.task.has_one_label:
+        pool = _labelled_by_rarest_class(pool, dataset.task)
+    held_out = _choose_validation(pool, hold_out, [item for item in earlier if item.auto_split])
     items = [
-        item._replace(split="val" if item.content in held_out else "train", carved=True)
+        item._replace(split="val" if item.content in held_out else "train", auto_split=True)
         if item.split == "train"
         else item
         for item in items
@@ -51,18 +46,25 @@ def assign_splits(dataset: Dataset, carving: Carving, earlier: Iterable[Item] = 
     return replace(dataset, items=items)
 
 
-def announce_splits(dataset: Dataset, carving: Carving) -> None:
+def announce_splits(dataset: Dataset, hold_out: HoldOut) -> None:
     sizes = ", ".join(f"{size:,} {split}" for split, size in dataset.split_sizes.items())
     kinds = (
         f"for {some_of(dataset.quantities)}" if dataset.quantities else f"in {len(dataset.classes):,} classes"
     )
     log.info("Found %s images %s: %s.", f"{len(dataset.items):,}", kinds, sizes)
-    if carved := sum(item.carved and item.split == "val" for item in dataset.items):
+    if held_out := sum(item.auto_split and item.split == "val" for item in dataset.items):
         log.warning(
-            "No validation split: %s training images are carved off as one (stratified, seed %d).",
-            f"{carved:,}",
-            carving.seed,
+            "No validation split: %s training images are held out as one (stratified, seed %d).",
+            f"{held_out:,}",
+            hold_out.seed,
         )
+
+
+def _labelled_by_rarest_class(items: list[Item], task: Task) -> list[Item]:
+    classes = [task.names_in(item.label) for item in items]
+    counts = Counter(name for names in classes for name in names)
+    rarest = (min(names, key=counts.__getitem__, default="") for names in classes)
+    return [item._replace(label=name) for item, name in zip(items, rarest, strict=True)]
 
 
 def _units(pool: list[Item]) -> list[list[Item]]:
@@ -83,13 +85,13 @@ def _units(pool: list[Item]) -> list[list[Item]]:
     return list(units.values())
 
 
-def _choose_validation(pool: list[Item], carving: Carving, earlier: list[Item]) -> set[bytes]:
+def _choose_validation(pool: list[Item], hold_out: HoldOut, earlier: list[Item]) -> set[bytes]:
     by_content = {item.content: item.split for item in earlier}
     by_path = {item.path: item.split for item in earlier}  # an edited image keeps its side too
     units = _units(pool)
-    units.sort(key=lambda unit: xxhash.xxh3_64_intdigest(min(item.content for item in unit), carving.seed))
+    units.sort(key=lambda unit: xxhash.xxh3_64_intdigest(min(item.content for item in unit), hold_out.seed))
     sizes = Counter(item.label for item in pool)
-    wanted = {label: max(1.0, size * carving.fraction) for label, size in sizes.items()}
+    wanted = {label: max(1.0, size * hold_out.fraction) for label, size in sizes.items()}
     taken: Counter[str] = Counter()
     chosen: set[bytes] = set()
 
@@ -125,7 +127,7 @@ def _choose_validation(pool: list[Item], carving: Carving, earlier: list[Item]) 
         any(take_if_training_remains(unit) for unit in sorted(new, key=len))
     if pool and not chosen:
         log.warning(
-            "No validation split can be carved: each class lies in one image or one group. "
+            "No validation split can be held out: each class lies in one image or one group. "
             "If a table's group column is not meant as one, give --group-column none."
         )
     return chosen

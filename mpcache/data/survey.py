@@ -5,12 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import replace
 
-import xxhash
-
 from mpcache.data.dataset import Dataset, Item, Skipped
 from mpcache.data.decoding import check_header, decode
 from mpcache.data.formats import UnreadableImageError
-from mpcache.data.image_files import checked_status, content_hash, read_image, reading
+from mpcache.data.samples import content_hash
 from mpcache.progress import progress
 from mpcache.specs import PixelRule
 
@@ -26,22 +24,19 @@ def survey(
 
     Only headers are checked, unless it `decodes`.
     """
+    reader = dataset.reader
     known = {item.path: item for item in earlier.items} if earlier else {}
     suspect = {skip.path for skip in earlier.skipped} if earlier else set()
 
     one_at_a_time = threading.Lock()  # a large image in each thread would fill the memory
 
     def examine(item: Item) -> Item | Skipped:
-        path = dataset.root / item.path
         try:
-            with reading(path):
-                status = checked_status(path)
-                # Tools restore the modification time, but none can restore the change time.
-                facts = (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
-                stamp = xxhash.xxh3_64_intdigest(repr(facts).encode())
+            with reader.reading(item.path):
+                stamp = reader.stamp(item.path)
                 if item.path in known and known[item.path].stamp == stamp:
                     return item._replace(content=known[item.path].content, stamp=stamp)
-                data = read_image(path)
+                data = reader.read(item.path)
                 pixels = check_header(data, rule)
                 if decodes or item.path in suspect:
                     with one_at_a_time if pixels > LARGE_IMAGE_PIXELS else nullcontext():

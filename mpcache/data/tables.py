@@ -7,6 +7,8 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
+from mpcache.config.choices import DECIMAL_MARKS
+from mpcache.config.inputs import SourceConfig
 from mpcache.data.columns import Columns
 from mpcache.data.dataset import MAX_CLASSES, MAX_IMAGES, SPLIT_NAMES, Dataset, Item, Skipped
 from mpcache.data.formats import has_image_suffix
@@ -14,35 +16,29 @@ from mpcache.data.label_cells import LabelCells, listed_labels, marked_labels, s
 from mpcache.data.numbers import numeric_labels
 from mpcache.data.spelling import appearance, without_invisible
 from mpcache.data.table_rows import TOTALS, Record, read_records
-from mpcache.data.targets import label_of, names_in
 from mpcache.errors import MpcacheError, some_of
 from mpcache.progress import log
-from mpcache.specs import CLASSIFICATION, MULTILABEL, REGRESSION
+from mpcache.tasks import MULTILABEL, TASKS, Task
 
 USUAL_SUFFIXES = (".jpg", ".JPG", ".jpeg", ".JPEG", ".png", ".PNG", ".tif", ".tiff", ".webp", ".bmp")
 
 
-def read_table(
-    table: Path,
-    root: Path,
-    columns: Columns,
-    task: str,
-    separator: str | None,
-    decimal_mark: str | None = None,
-) -> Dataset:
-    records = list(_checked_records(table, root, columns, task))
+def read_table(table: Path, root: Path, config: SourceConfig) -> Dataset:
+    task = TASKS[config.task]
+    records = list(_checked_records(table, root, Columns.of(config), task))
     names = records[0].label_columns if records else []
     cells = LabelCells(table, names, [r.line for r in records], [r.labels for r in records])
-    is_listed = task == MULTILABEL and len(names) == 1
-    if task == REGRESSION:
-        labels = numeric_labels(cells, decimal_mark, records[0].separator if records else "")
-    elif task == CLASSIFICATION:
+    is_listed = task.has_classes and not task.has_one_label and len(names) == 1
+    if not task.has_classes:
+        mark = DECIMAL_MARKS.get(config.decimal_mark or "")
+        labels = numeric_labels(cells, mark, records[0].separator if records else "")
+    elif task.has_one_label:
         labels = single_labels(cells.with_equal_numbers_merged())
+    elif is_listed:
+        labels = listed_labels(cells.with_equal_numbers_merged(), config.label_separator)
     else:
-        labels = (
-            listed_labels(cells.with_equal_numbers_merged(), separator) if is_listed else marked_labels(cells)
-        )
-    dataset = Dataset(root, [], task=task, quantities=names if task == REGRESSION else [])
+        labels = marked_labels(cells)
+    dataset = Dataset(root, [], task=task, quantities=[] if task.has_classes else names)
     line_without_split = None
     for record, label in zip(records, labels, strict=True):
         if label is None:
@@ -75,7 +71,7 @@ def read_table(
     return dataset
 
 
-def _checked_records(table: Path, root: Path, columns: Columns, task: str) -> Iterator[Record]:
+def _checked_records(table: Path, root: Path, columns: Columns, task: Task) -> Iterator[Record]:
     classes: set[str] = set()
     for count, record in enumerate(read_records(table, columns), 1):
         if _is_row_of_totals(record, root):
@@ -87,7 +83,7 @@ def _checked_records(table: Path, root: Path, columns: Columns, task: str) -> It
                 f"{table}, line {record.line}: the path is empty, or a cell holds a line break or a NUL. "
                 "Correct or remove the row."
             )
-        if task == CLASSIFICATION and text:
+        if task.has_one_label and text:
             classes.add(text)
         if len(classes) > MAX_CLASSES or count > MAX_IMAGES:
             raise MpcacheError(
@@ -109,8 +105,8 @@ def _one_row_an_image(items: list[Item]) -> list[Item]:
     """A table may give each of an image's labels its own row."""
     names: dict[Item, list[str]] = {}
     for item in items:
-        names.setdefault(item._replace(label=""), []).extend(names_in(MULTILABEL, item.label))
-    return [item._replace(label=label_of(MULTILABEL, found)) for item, found in names.items()]
+        names.setdefault(item._replace(label=""), []).extend(MULTILABEL.names_in(item.label))
+    return [item._replace(label=MULTILABEL.label_of(found)) for item, found in names.items()]
 
 
 def _normal_path(path: str) -> str:

@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from mpcache.features import Features
 from mpcache.heads.head import Head
 from mpcache.heads.layers import zero_classifier
-from mpcache.specs import TASKS, FeatureShape
+from mpcache.specs import TASK_NAMES, FeatureShape
 
 QUERIES = 32
 
 
 class AttentiveProbe(Head):
-    tasks = TASKS
+    tasks = TASK_NAMES
     learning_rate = 1e-3
 
     def __init__(self, shape: FeatureShape, classes: int) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from mpcache.features import Batch
 from mpcache.heads.objectives import Objective
-from mpcache.specs import CLASSIFICATION, Json
+from mpcache.specs import Json
 
 
 class Labelled(NamedTuple):
@@ -37,13 +37,24 @@ class Head(nn.Module):
 
     reads_tokens: ClassVar[bool] = True
     is_trainable: ClassVar[bool] = True  # by gradient steps, and so together with a tuning
-    tasks: ClassVar[tuple[str, ...]] = (CLASSIFICATION,)
+    tasks: ClassVar[tuple[str, ...]] = ("classification",)
     learning_rate: ClassVar[float] = 1.5e-3
+    can_mix_in_linear: ClassVar[bool] = False  # whether it has a `mix_in`
     options: Json
 
     @classmethod
     def is_solved_with(cls, optimiser: str | None) -> bool:
+        """Whether the head is fitted by `solve`, and not by gradient steps."""
         return False
+
+    @property
+    def mixes_in_linear(self) -> bool:
+        """Whether a linear probe can be folded into this head, with the options that it has."""
+        return self.can_mix_in_linear
+
+    def mix_in(self, linear: nn.Linear, share: float) -> None:
+        """Become (1 - share) times this head plus `share` times a linear probe on the summary."""
+        raise NotImplementedError
 
 
 class SolvedHead(Head):

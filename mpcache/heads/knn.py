@@ -56,7 +56,7 @@ class NearestNeighbours(SolvedHead):
             similarities, labels = map(torch.cat, zip(*found, strict=True))
 
             def loss(count: int) -> float:
-                return objective.tempered(
+                return objective.calibrate(
                     lambda rows: self._logits(similarities[rows, :count], labels[rows, :count]), targets
                 ).loss
 

@@ -18,7 +18,7 @@ from mpcache.heads.layers import standardiser, zero_classifier
 from mpcache.heads.lbfgs import minimise
 from mpcache.heads.objectives import Objective
 from mpcache.progress import progress
-from mpcache.specs import TASKS, FeatureShape, Json
+from mpcache.specs import TASK_NAMES, FeatureShape, Json
 
 # Times the features' mean variance, so that the search does not depend on their scale.
 PENALTIES = (1000, 100, 30, 10, 3, 1, 0.3, 0.1, 0.01)
@@ -31,7 +31,7 @@ NEGLIGIBLE = 1e-17  # smaller errors would give subnormal products, which are ve
 class LinearProbe(SolvedHead):
     reads_tokens = False
     is_trainable = True
-    tasks = TASKS
+    tasks = TASK_NAMES
 
     def __init__(self, shape: FeatureShape, classes: int, *, batch_norm: bool = False) -> None:
         super().__init__()
@@ -53,7 +53,9 @@ class LinearProbe(SolvedHead):
                 weight, bias = problem.solve(penalty, advance)
                 loss = 0.0
                 if held_out:
-                    loss = objective.tempered(F.linear(held_out.summary, weight, bias), held_out.targets).loss
+                    loss = objective.calibrate(
+                        F.linear(held_out.summary, weight, bias), held_out.targets
+                    ).loss
                 tried.append((loss, penalty, weight, bias))
                 if len(tried) - 1 - np.argmin([entry[0] for entry in tried]) >= PATIENCE:
                     break

@@ -7,7 +7,7 @@ next is scaled to unit columns, and two strided convolutions shrink these matric
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mpcache.choices import CENTRINGS
+from mpcache.config.choices import CENTRINGS
 from mpcache.errors import MpcacheError, require_between, require_choice
 from mpcache.features import Features
 from mpcache.heads.head import Head

@@ -6,11 +6,12 @@ from torch import Tensor, nn
 from mpcache.features import Features
 from mpcache.heads.layers import full_precision, standardiser, zero_classifier
 from mpcache.heads.mhc3 import Mhc3
-from mpcache.specs import TASKS, FeatureShape
+from mpcache.specs import TASK_NAMES, FeatureShape
 
 
 class MomentProbe(Mhc3):
-    tasks = TASKS
+    tasks = TASK_NAMES
+    can_mix_in_linear = True
 
     def __init__(
         self,
@@ -32,14 +33,12 @@ class MomentProbe(Mhc3):
         with full_precision(of_moments):
             return (self.first_order(self.summary_norm(features.summary)) + of_moments) / 2
 
+    @property
+    def mixes_in_linear(self) -> bool:
+        return not self.options["batch_norm"]  # a linear probe reads the summary as it is
+
     @torch.no_grad()
     def mix_in(self, linear: nn.Linear, share: float) -> None:
-        """Become (1 - share) times this head plus `share` times a linear probe, which is still plain MP."""
         for name in ("weight", "bias"):
             getattr(self.second_order, name).mul_(1 - share)
             getattr(self.first_order, name).mul_(1 - share).add_(getattr(linear, name), alpha=2 * share)
-
-
-def takes_mix(model: nn.Module) -> bool:
-    """A linear probe reads the summary as it is, so it cannot be added behind a BatchNorm."""
-    return isinstance(model, MomentProbe) and not model.options["batch_norm"]

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from scipy.optimize import minimize_scalar
 from torch import Tensor
 
-from mpcache.specs import CLASSIFICATION, MULTILABEL, REGRESSION
+from mpcache.tasks import CLASSIFICATION, MULTILABEL, REGRESSION, Task
 
 SPREADS = (2**-3, 2**7)  # the standard deviations of the logits that a temperature may give
 
@@ -21,7 +21,7 @@ OUTPUTS_AT_A_TIME = 2**20
 LazyOutputs = Callable[[slice], Tensor]
 
 
-class Tempered(NamedTuple):
+class Calibration(NamedTuple):
     temperature: float
     loss: float
 
@@ -33,6 +33,14 @@ class Objective:
         self.outputs, self.balanced = outputs, balanced
         self.weights = self.class_weights(targets)
         self.learned = self._learned_outputs(targets)
+
+    @staticmethod
+    def served(outputs: Tensor) -> tuple[Tensor, ...]:
+        """What an exported model returns, in the order of its task's `output_names`."""
+        return (outputs,)
+
+    def adopt_units(self, scale: list[float], shift: list[float]) -> None:
+        """Keep the units of a head that is trained already. Only a regression has any."""
 
     def class_weights(self, targets: Tensor) -> Tensor | None:
         return None
@@ -49,7 +57,7 @@ class Objective:
         """The loss's typical second derivative by one output."""
         raise NotImplementedError
 
-    def tempered(self, outputs: Tensor | LazyOutputs, targets: Tensor) -> Tempered:
+    def calibrate(self, outputs: Tensor | LazyOutputs, targets: Tensor) -> Calibration:
         """The held-out loss at its best temperature: what every choice on validation minimises.
 
         Accuracy on a few hundred images is too noisy to choose by. This uses every image's margin, and does
@@ -62,7 +70,7 @@ class Objective:
         is_kept, learned_targets = self._among_learned(targets)
         kept_targets = learned_targets[is_kept]
         if not kept_targets.numel():
-            return self._untempered(outputs, targets)
+            return self._without_calibration(outputs, targets)
         weights, smoothing = self.class_weights(kept_targets), 2 / (len(kept_targets) + 2)
         is_whole = len(kept_targets) == len(targets) and len(self.learned) == self.outputs
 
@@ -81,7 +89,7 @@ class Objective:
             return sum(part.item() for part in sums) / len(kept_targets)
 
         best = minimize_scalar(loss, bounds=tuple(map(math.log, SPREADS)), options={"xatol": 1e-3})
-        return Tempered(spread / math.exp(best.x), float(best.fun))
+        return Calibration(spread / math.exp(best.x), float(best.fun))
 
     def rescaling(self, temperature: float) -> tuple[list[float], list[float]]:
         """The scale and shift that turn a head's outputs into what is served."""
@@ -98,13 +106,17 @@ class Objective:
         """A mask of the images that the learned outputs can get right, and the targets for those outputs."""
         return targets.new_ones(len(targets), dtype=torch.bool), targets[:, self.learned]
 
-    def _untempered(self, outputs: Tensor | LazyOutputs, targets: Tensor) -> Tempered:
+    def _without_calibration(self, outputs: Tensor | LazyOutputs, targets: Tensor) -> Calibration:
         parts = in_parts(outputs, len(targets), self.outputs)
         total = sum(self._losses(values, targets[rows], 0.0, None).sum().item() for rows, values in parts)
-        return Tempered(1.0, total / len(targets))
+        return Calibration(1.0, total / len(targets))
 
 
 class Classification(Objective):
+    @staticmethod
+    def served(outputs: Tensor) -> tuple[Tensor, ...]:
+        return outputs, outputs.softmax(dim=1)
+
     def class_weights(self, targets: Tensor) -> Tensor | None:
         if not self.balanced:
             return None
@@ -132,6 +144,10 @@ class Classification(Objective):
 
 
 class Multilabel(Objective):
+    @staticmethod
+    def served(outputs: Tensor) -> tuple[Tensor, ...]:
+        return outputs, outputs.sigmoid()
+
     def class_weights(self, targets: Tensor) -> Tensor | None:
         present = targets.sum(0)
         return (len(targets) - present).clamp_min(1) / present.clamp_min(1) if self.balanced else None
@@ -157,14 +173,13 @@ class Regression(Objective):
         self.deviation = torch.where(deviation > 0, deviation, 1.0)
 
     def adopt_units(self, scale: list[float], shift: list[float]) -> None:
-        """Those of a head that is trained already."""
         self.deviation, self.mean = self.mean.new_tensor(scale), self.mean.new_tensor(shift)
 
     def curvature(self, outputs: Tensor) -> float:
         return 1.0
 
-    def tempered(self, outputs: Tensor | LazyOutputs, targets: Tensor) -> Tempered:
-        return self._untempered(outputs, targets)
+    def calibrate(self, outputs: Tensor | LazyOutputs, targets: Tensor) -> Calibration:
+        return self._without_calibration(outputs, targets)
 
     def rescaling(self, temperature: float) -> tuple[list[float], list[float]]:
         return self.deviation.tolist(), self.mean.tolist()
@@ -189,7 +204,7 @@ def _deviation(parts: Iterable[Tensor]) -> float:
     return math.sqrt(squares / max(1, sizes.sum() - 1))
 
 
-OBJECTIVES: dict[str, type[Objective]] = {
+OBJECTIVES: dict[Task, type[Objective]] = {
     CLASSIFICATION: Classification,
     MULTILABEL: Multilabel,
     REGRESSION: Regression,

@@ -77,7 +77,7 @@ class RidgeProbe(SolvedHead):
             system = Primal(held, [held] if stride == 1 else every, moment_count, objective)
         fit = best_fit(system, [chosen["moment_share"]], [chosen["penalty"]]) if chosen else best_fit(system)
         # Scores between 0 and 1 would be nearly uniform probabilities where no validation split calibrates.
-        temperature = objective.tempered(fit.left_out.to(device), labels).temperature
+        temperature = objective.calibrate(fit.left_out.to(device), labels).temperature
         self.classifier.load_state_dict({"weight": fit.weight / temperature, "bias": fit.bias / temperature})
         return {"moment_share": fit.share, "penalty": fit.penalty}
 

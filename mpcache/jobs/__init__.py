@@ -1,1 +1,1 @@
-"""One module for each job. `mpcache` exports their functions."""
+"""The public functions, one in each file. `mpcache` exports them."""

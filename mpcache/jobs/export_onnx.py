@@ -7,7 +7,7 @@ import torch
 
 from mpcache import files
 from mpcache.errors import MpcacheError, require_at_least
-from mpcache.export.graph import Deployed, write_graph
+from mpcache.export.graph import ExportedModel, write_graph
 from mpcache.export.metadata import FEATURES, IMAGES, Metadata, data_file_of
 from mpcache.export.recognition import has_data_file, is_exported_model
 from mpcache.export.runtime import require_device
@@ -16,9 +16,9 @@ from mpcache.files import StrPath
 from mpcache.isolation import isolated
 from mpcache.overwriting import require_replaceable
 from mpcache.progress import log
+from mpcache.runs.restoring import restore_features, restore_head
+from mpcache.runs.run import Run
 from mpcache.specs import Json
-from mpcache.training.restoring import restore_features, restore_head
-from mpcache.training.runs import Run
 
 LOWEST_OPSET = 18
 
@@ -51,7 +51,7 @@ def export_onnx(
         require_replaceable(path, force, "a model", is_exported_model)
         require_replaceable(data_file_of(path), force, "a file of weights", lambda _: has_data_file(path))
         backbone = restore_features(stored)
-        model = Deployed(None if head_only else backbone, restore_head(stored), stored.task)
+        model = ExportedModel(None if head_only else backbone, restore_head(stored), stored.task)
         images = torch.from_numpy(check_images(stored.samples, stored.backbone.preprocessing))
         inputs = {IMAGES: images}
         if head_only:
@@ -75,7 +75,7 @@ def export_onnx(
     return {
         "model": str(path),
         "external_data": str(data_file_of(path)) if is_split else None,
-        "task": stored.task,
+        "task": stored.task.name,
         "head_only": head_only,
         **check,
         "seconds": time.perf_counter() - started,

@@ -3,14 +3,14 @@
 from pathlib import Path
 
 from mpcache import files
-from mpcache.cache.formats import is_cache_path, store_at
+from mpcache.cache.formats import store_at
 from mpcache.cache.row_files import RowFiles
-from mpcache.data.audit import audit
+from mpcache.data.checks import dataset_warnings
 from mpcache.errors import MpcacheError
-from mpcache.files import StrPath
+from mpcache.files import StrPath, is_cache_path
 from mpcache.isolation import isolated
+from mpcache.runs.run import Run, unfinished_folder
 from mpcache.specs import RUN_RECORD, Json, to_json
-from mpcache.training.runs import Run, unfinished_folder
 
 
 @isolated
@@ -38,7 +38,7 @@ def _cache_facts(path: Path) -> Json:
     dataset, used = catalog.dataset, catalog.used_rows()
     return {
         "kind": "cache",
-        "task": dataset.task,
+        "task": dataset.task.name,
         "complete": not (used & ~RowFiles(store, catalog).written()).any(),
         "images": len(dataset.items),
         "splits": dataset.split_sizes,
@@ -49,7 +49,7 @@ def _cache_facts(path: Path) -> Json:
         "rows": len(used),
         "unused_rows": int((~used).sum()),
         "skipped": [skip._asdict() for skip in dataset.skipped],
-        "warnings": audit(dataset),
+        "warnings": dataset_warnings(dataset),
     }
 
 
@@ -57,7 +57,7 @@ def _run_facts(path: Path) -> Json:
     run = Run.load(path)
     return {
         "kind": "run",
-        "task": run.task,
+        "task": run.task.name,
         "head": run.head,
         "tuning": run.tuning,
         "classes": run.classes,
@@ -75,7 +75,7 @@ def _onnx_facts(path: Path) -> Json:
     metadata = model.metadata
     return {
         "kind": "onnx",
-        "task": metadata.task,
+        "task": metadata.task.name,
         "head": metadata.head,
         "tuning": metadata.tuning,
         "classes": metadata.classes,

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from mpcache import files
 from mpcache.files import StrPath
+from mpcache.inference.prediction_files import require_room_for_predictions, write_predictions
+from mpcache.inference.predictor import Predictor
 from mpcache.isolation import isolated
-from mpcache.jobs.prediction_files import require_room_for_predictions, write_predictions
-from mpcache.jobs.predictor import Predictor
 from mpcache.specs import Json
 
 

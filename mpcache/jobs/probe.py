@@ -1,18 +1,16 @@
 """Cache or images → a run, or a series of them."""
 
-import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
 from mpcache import files
+from mpcache.config.setting import given_values
+from mpcache.experiments.probe_settings import probe_config
+from mpcache.experiments.series import Series
+from mpcache.experiments.single_run import train_and_save
 from mpcache.files import StrPath
 from mpcache.isolation import isolated
-from mpcache.jobs.applicable import settle
-from mpcache.jobs.arguments import Arguments
-from mpcache.jobs.following import following_recipe
-from mpcache.jobs.one_run import probe_once
-from mpcache.jobs.series import Series
 from mpcache.ranks import launched_ranks
 from mpcache.report import documents
 from mpcache.specs import Json
@@ -112,23 +110,22 @@ def probe(
     It trains live, on the images, if `source` is not a cache or if a tuning changes the backbone. Several
     seeds, several `shots`, or a folder of VTAB-1k tasks give a folder of runs.
     """
-    arguments, started = following_recipe(Arguments(locals())), time.perf_counter()
-    model, series = settle(arguments), Series.of(arguments)
-    name = "-".join(["", arguments.get("head", model.head), *arguments.among(["tune"]).values()])
-    path = Path(output) if output else files.named_after(Path(source), name)
+    config = probe_config(given_values(locals()))
+    model_name = "-".join(
+        filter(None, [config.requested.get("head", config.train.head), config.requested.get("tune")])
+    )
+    path = Path(output) if output else files.named_after(config.source, f"-{model_name}")
+    series = Series.of(config)
     with launched_ranks() as ranks, ExitStack() as lock:
         ranks.on_first(lambda: lock.enter_context(files.sole_writer(path)))
         if series.is_one_run:
-            summary = probe_once(
-                arguments.changed(shots=max(series.shots, default=None)), model, path, ranks, {}
-            )
+            summary = train_and_save(config.with_settings(shots=max(series.shots, default=None)), path, ranks)
         else:
-            summary = series.run(arguments, model, path, ranks)
-            summary["seconds"]["total"] = time.perf_counter() - started
-    return {
+            summary = series.run(config, path, ranks)
+    names = {
         "run": str(path),
         "report": str(path / documents.PAGE),
-        "head": model.head,
-        "tuning": model.tuning,
-        **summary,
+        "head": config.train.head,
+        "tuning": config.train.tune,
     }
+    return names | summary

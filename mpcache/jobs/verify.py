@@ -55,15 +55,15 @@ def verify(
 def _repair(row_files: RowFiles, damage: Damage, device: str) -> None:
     # Verifying alone needs no torch.
     from mpcache.backbones.loading import restore_backbone
-    from mpcache.devices import resolve_device
-    from mpcache.jobs.filling import Machinery, fill_rows
+    from mpcache.devices import Hardware, resolve_device
+    from mpcache.extraction.rows import fill_rows
 
     catalog = row_files.catalog
-    machinery = Machinery(device=resolve_device(device))
+    hardware = Hardware(resolve_device(device))
     backbone = restore_backbone(catalog.layout.backbone, row_files.store.embedded_weights(catalog))
     discard(row_files, damage)
     pending = np.flatnonzero(catalog.used_rows() & ~row_files.written())
-    if unreadable := fill_rows(row_files, pending, backbone, machinery, strict=False).unreadable:
+    if unreadable := fill_rows(row_files, pending, backbone, hardware).unreadable:
         failed = [
             f"{i.path} ({unreadable[i.content]})" for i in catalog.dataset.items if i.content in unreadable
         ]

@@ -38,12 +38,12 @@ def table_cells(results: Json) -> list[list[str]]:
         return row["versus_best"]["verdict"] if row["versus_best"] else "best" if len(rows) > 1 else ""
 
     columns = [
-        ("cache", [row["cache"] * has_caches for row in rows]),
+        ("cache", [row["cache"] if has_caches else "" for row in rows]),
         ("head", [model_name(row) for row in rows]),
         (f"val {TITLES[metric]}", [figure(row, "val" if split == "test" else None) for row in rows]),
         (f"{split} {TITLES[metric]}", [figure(row, split) for row in rows]),
         ("95% interval", [bounds(row["interval"]) for row in rows]),
-        ("balanced", [figure_text("top1", value) * is_skewed for value in balanced]),
+        ("balanced", [figure_text("top1", value) if is_skewed else "" for value in balanced]),
         ("versus linear", [versus_linear(row) for row in rows]),
         ("versus best", [versus_best(row) for row in rows]),
         ("parameters", [f"{row['trainable_parameters']:,}" for row in rows]),

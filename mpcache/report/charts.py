@@ -12,12 +12,11 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter, PercentFormatter
 
+from mpcache.evaluation.scored import Scored, calibration_error
 from mpcache.figures import HEADLINES, PLAIN_NUMBERS, TITLES
 from mpcache.heads import HEADS
-from mpcache.report.standings import Contender
-from mpcache.specs import MULTILABEL, Json
-from mpcache.training.metrics import calibration_error
-from mpcache.training.results import Scored
+from mpcache.report.rows import ResultRow
+from mpcache.specs import Json
 
 STYLE: Any = {
     "svg.fonttype": "none",
@@ -76,7 +75,7 @@ def figure_against_seconds(axes: Any, results: Json) -> None:
         axes.plot(seconds, row["metrics"][split][metric], marker, color=colour, label=row["head"])
         if row["interval"]:
             axes.plot([seconds] * 2, row["interval"], color=colour, linewidth=1)
-    for number, marker in zip(range(len(caches) * (len(caches) > 1)), cycle(MARKERS)):
+    for number, marker in zip(range(len(caches) if len(caches) > 1 else 0), cycle(MARKERS)):
         axes.plot([], [], marker, color=GREY, label=f"cache {number + 1}")
     axes.set(xscale="log", xlabel="seconds to train", ylabel=f"{split} {TITLES[metric]}")
     low, high = axes.get_xlim()
@@ -89,16 +88,16 @@ def figure_against_seconds(axes: Any, results: Json) -> None:
 
 
 @chart
-def training_losses(axes: Any, contenders: Sequence[Contender]) -> None:
-    caches = list(dict.fromkeys(contender.cache for contender in contenders))
-    for contender in contenders:
-        if history := contender.shipped.result.fitted.history:
+def training_losses(axes: Any, rows: Sequence[ResultRow]) -> None:
+    caches = list(dict.fromkeys(row.cache for row in rows))
+    for row in rows:
+        if history := row.best_trial.run.training["history"]:
             dashes, colour = (
-                DASHES[caches.index(contender.cache) % len(DASHES)],
-                COLOURS.get(contender.head, BLUE),
+                DASHES[caches.index(row.cache) % len(DASHES)],
+                COLOURS.get(row.best_trial.run.head, BLUE),
             )
-            _curve(axes, history, "loss", color=colour, linestyle=dashes, label=contender.head)
-    for number, dashes in zip(range(len(caches) * (len(caches) > 1)), cycle(DASHES)):
+            _curve(axes, history, "loss", color=colour, linestyle=dashes, label=row.best_trial.run.head)
+    for number, dashes in zip(range(len(caches) if len(caches) > 1 else 0), cycle(DASHES)):
         axes.plot([], [], linestyle=dashes, color=GREY, label=f"cache {number + 1}")
     axes.set(ylabel="training loss")
     _legend(axes)
@@ -133,7 +132,7 @@ def reliability(axes: Any, scored: Scored) -> None:
             confidence, accuracy, color=colour, linewidth=1, label=f"{stage}: {calibration_error(bins):.1%}"
         )
         axes.scatter(confidence, accuracy, 6 + 250 * counts / counts.sum(), colour, clip_on=False, zorder=3)
-    titles = ("probability", "share present") if scored.task == MULTILABEL else ("confidence", "accuracy")
+    titles = ("confidence", "accuracy") if scored.task.has_one_label else ("probability", "share present")
     axes.set(xlim=(0, 1), ylim=(0, 1), xlabel=titles[0], ylabel=titles[1])
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(PercentFormatter(1))

@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mpcache.specs import CLASSIFICATION, MULTILABEL, REGRESSION, Json
-from mpcache.training.metrics import class_counts, metrics_by_target, probabilities_of, squared_errors
-from mpcache.training.results import Scored
+from mpcache.evaluation.scored import Scored
+from mpcache.specs import Json
 
 MISTAKES, PAIRS = 24, 10
 
@@ -20,11 +19,10 @@ class Mistake(NamedTuple):
 
 def by_class(scored: Scored, names: list[str]) -> list[Json]:
     """Worst first. A precision or recall of no images is None."""
-    if scored.task == REGRESSION:
-        by_target = metrics_by_target(names, scored.outcomes, scored.targets)
+    if by_target := scored.task.metrics_by_target(names, scored.outcomes, scored.targets):
         rows: list[Json] = [{"target": name, **figures} for name, figures in by_target.items()]
         return sorted(rows, key=lambda row: row["r2"])
-    counts = (values.tolist() for values in class_counts(scored.task, scored.outcomes, scored.targets))
+    counts = (values.tolist() for values in scored.task.class_counts(scored.outcomes, scored.targets))
     rows = [
         {
             "class": names[index],
@@ -39,7 +37,7 @@ def by_class(scored: Scored, names: list[str]) -> list[Json]:
 
 
 def confused_pairs(scored: Scored, names: list[str]) -> list[Json]:
-    if scored.task != CLASSIFICATION:
+    if not scored.task.has_one_label:
         return []
     is_wrong, sizes = scored.outcomes["place"] > 0, np.bincount(scored.targets)
     pairs = Counter(zip(scored.targets[is_wrong], scored.outcomes["predicted"][is_wrong], strict=True))
@@ -51,23 +49,7 @@ def confused_pairs(scored: Scored, names: list[str]) -> list[Json]:
 
 def worst_mistakes(scored: Scored, names: list[str]) -> list[Mistake]:
     """The most confident ones or, for regression, the largest."""
-    outcomes, targets = scored.outcomes, scored.targets
-    if scored.task == CLASSIFICATION:
-        gravity = outcomes["confidence"] * (outcomes["place"] > 0)
-    elif scored.task == MULTILABEL:
-        gravity = (outcomes * (1 - 2 * targets)).max(axis=1)
-    else:
-        gravity = squared_errors(REGRESSION, outcomes, targets)
-
-    def described(i: int) -> tuple[str, str]:
-        if scored.task == CLASSIFICATION:
-            return names[targets[i]], f"{names[outcomes['predicted'][i]]} ({gravity[i]:.1%})"
-        if scored.task == MULTILABEL:
-            worst = (outcomes[i] * (1 - 2 * targets[i])).argmax()
-            truth = f"{'' if targets[i, worst] else 'no '}{names[worst]}"
-            return truth, f"{names[worst]} ({probabilities_of(MULTILABEL, outcomes[i])[worst]:.1%})"
-        worst = (np.abs(outcomes[i] - targets[i]) / (targets.std(axis=0) + 1e-30)).argmax()
-        return f"{names[worst]} {targets[i, worst]:.6g}", f"{outcomes[i, worst]:.6g}"
-
-    order = np.argsort(-gravity, stable=True)[:MISTAKES].tolist()
-    return [Mistake(i, *described(i)) for i in order if gravity[i] > 0]
+    task, outcomes, targets = scored.task, scored.outcomes, scored.targets
+    sizes = task.mistake_sizes(outcomes, targets)
+    order = np.argsort(-sizes, stable=True)[:MISTAKES].tolist()
+    return [Mistake(i, *task.describe_mistake(i, names, outcomes, targets)) for i in order if sizes[i] > 0]

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mpcache.report.diagnosis import by_class
+from mpcache.report.rows import ResultRow
 from mpcache.report.spreadsheets import as_csv, results_csv
-from mpcache.report.standings import Contender
 from mpcache.specs import Json, require_readable_version
 
 FORMAT_VERSION = 1  # of results.json and series.json
@@ -14,9 +14,9 @@ PAGE, RESULTS_JSON, RESULTS_CSV, CLASSES_CSV = "report.html", "results.json", "r
 NAMES = (PAGE, RESULTS_JSON, RESULTS_CSV, CLASSES_CSV)
 
 
-def results_of(rows: list[Json], best: Json, chosen: Contender, warnings: list[str]) -> Json:
+def results_of(rows: list[Json], best: Json, chosen: ResultRow, warnings: list[str]) -> Json:
     return {
-        "task": chosen.dataset.task,
+        "task": chosen.dataset.task.name,
         "split": chosen.split,
         "results": rows,
         "best": best,
@@ -24,20 +24,18 @@ def results_of(rows: list[Json], best: Json, chosen: Contender, warnings: list[s
     }
 
 
-def documents(
-    results: Json, contenders: Sequence[Contender], chosen: Contender, pruning: Json | None = None
-) -> dict[str, bytes]:
+def documents(results: Json, rows: Sequence[ResultRow], chosen: ResultRow) -> dict[str, bytes]:
     """File name → content. The details are those of the `chosen` model."""
     from mpcache.report.page import page  # matplotlib is slow to import, and only one rank needs it
 
     written = {
-        PAGE: page(results, contenders, chosen, pruning),
+        PAGE: page(results, rows, chosen),
         RESULTS_JSON: versioned_json(results),
         RESULTS_CSV: results_csv(results),
     }
     if chosen.split:
         written[CLASSES_CSV] = as_csv(
-            by_class(chosen.shipped.result.splits[chosen.split], chosen.dataset.classes)
+            by_class(chosen.best_trial.splits[chosen.split], chosen.dataset.classes)
         )
     return written
 

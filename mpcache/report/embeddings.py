@@ -4,11 +4,11 @@ import numpy as np
 from sklearn.manifold import TSNE
 from torch import Tensor
 
+from mpcache.evaluation.retrieval import Space
 from mpcache.report import charts
 from mpcache.report.cells import SPACES, recall_cells
 from mpcache.report.templates import TEMPLATES
 from mpcache.specs import Json
-from mpcache.training.retrieval import Space
 
 DRAWN_CLASSES, DRAWN_OF_A_CLASS = 10, 60
 

@@ -7,18 +7,19 @@ from mpcache.figures import HEADLINES
 from mpcache.report import charts
 from mpcache.report.cells import model_name, table_cells
 from mpcache.report.diagnosis import by_class, confused_pairs, worst_mistakes
-from mpcache.report.standings import Contender
+from mpcache.report.rows import ResultRow
 from mpcache.report.templates import TEMPLATES
 from mpcache.report.thumbnails import thumbnail
-from mpcache.specs import REGRESSION, Json
+from mpcache.specs import Json
 
 OPEN_CLASSES, MOST_CLASSES = 12, 2000
 MOST_SCATTERS = 4
 
 
-def page(results: Json, contenders: Sequence[Contender], chosen: Contender, pruning: Json | None) -> bytes:
-    metric, history = HEADLINES[results["task"]], chosen.shipped.result.fitted.history
-    has_losses = any(contender.shipped.result.fitted.history for contender in contenders)
+def page(results: Json, rows: Sequence[ResultRow], chosen: ResultRow) -> bytes:
+    pruning = chosen.best_trial.run.training["pruning"]
+    metric, history = HEADLINES[results["task"]], chosen.best_trial.run.training["history"]
+    has_losses = any(row.best_trial.run.training["history"] for row in rows)
     has_curve = any(f"val_{metric}" in entry for entry in history)
     html = TEMPLATES.get_template("page.html").render(
         **results,
@@ -26,11 +27,11 @@ def page(results: Json, contenders: Sequence[Contender], chosen: Contender, prun
         name=model_name(results["best"]),
         command=shlex.join(["mpcache", "export-onnx", results["best"]["run"]]),
         table=table_cells(results),
-        caches={contender.cache: contender.backbone for contender in contenders},
+        caches={row.cache: row.best_trial.run.backbone for row in rows},
         sizes=chosen.dataset.split_sizes,
         class_count=len(chosen.dataset.classes),
         speed_chart=charts.figure_against_seconds(results) if chosen.split else None,
-        loss_chart=charts.training_losses(contenders) if has_losses else None,
+        loss_chart=charts.training_losses(rows) if has_losses else None,
         validation_chart=charts.validation_curve(history, metric) if has_curve else None,
         pruning=pruning and pruning | {"chart": charts.pruning_mask(pruning["mask"])},
         detail=_detail(chosen, chosen.split) if chosen.split else None,
@@ -38,14 +39,14 @@ def page(results: Json, contenders: Sequence[Contender], chosen: Contender, prun
     return html.encode()
 
 
-def _detail(chosen: Contender, split: str) -> Json:
-    result, names, items = chosen.shipped.result, chosen.dataset.classes, chosen.items
-    scored = result.splits[split]
-    classes, is_regression = by_class(scored, names), scored.task == REGRESSION
+def _detail(chosen: ResultRow, split: str) -> Json:
+    run, names, items = chosen.best_trial.run, chosen.dataset.classes, chosen.items
+    scored, shows_images = chosen.best_trial.splits[split], len(run.samples) > 0
+    classes, is_regression = by_class(scored, names), not scored.task.has_classes
     return {
-        "metrics": result.metrics,
-        "linear_share": result.fitted.choices.get("linear_share"),
-        "temperature": result.temperature,
+        "metrics": run.training["metrics"],
+        "linear_share": run.training["choices"].get("linear_share"),
+        "temperature": None if is_regression else run.training["calibration"]["temperature"],
         "reliability": None if is_regression else charts.reliability(scored),
         "scatters": {
             name: charts.predicted_against_true(scored, column)
@@ -54,13 +55,13 @@ def _detail(chosen: Contender, split: str) -> Json:
         "worst_classes": classes[:OPEN_CLASSES],
         "other_classes": classes[OPEN_CLASSES:MOST_CLASSES],
         "unlisted_classes": len(classes[MOST_CLASSES:]),
-        "shows_images": chosen.shows_images,
+        "shows_images": shows_images,
         "pairs": confused_pairs(scored, names),
         "mistakes": [
             {
                 "path": items[position].path,
-                "image": chosen.shows_images
-                and thumbnail(chosen.dataset, items[position], chosen.backbone.preprocessing),
+                "image": shows_images
+                and thumbnail(chosen.dataset, items[position], run.backbone.preprocessing),
                 "truth": truth,
                 "answer": answer,
             }

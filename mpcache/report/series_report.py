@@ -4,10 +4,10 @@ import numpy as np
 
 from mpcache.data.published.vtab import GROUPS
 from mpcache.report.documents import PAGE, RESULTS_CSV, versioned_json
+from mpcache.report.rows import reduced
 from mpcache.report.spreadsheets import as_csv, by_split
-from mpcache.report.standings import reduced
+from mpcache.runs.run import SERIES
 from mpcache.specs import Json
-from mpcache.training.runs import SERIES
 
 OF_A_SEED = ("seed", "run", "mode", "trainable_parameters", "metrics", "choices", "warnings", "seconds")
 

@@ -14,7 +14,7 @@ SIDE = 160
 
 def thumbnail(dataset: Dataset, item: Item, preprocessing: Preprocessing) -> str | None:
     """A data URL; or None if the file is gone or has changed, for then it is not what was scored."""
-    batch = Loader(dataset.root, preprocessing, rule_is_fixed=True).load([Request(item.path, item.content)])
+    batch = Loader(dataset.reader, preprocessing, rule_is_fixed=True).load([Request(item.path, item.content)])
     if batch.failures:
         return None
     image, file = Image.fromarray(batch.pixels[0]), io.BytesIO()

@@ -1,1 +1,1 @@
-"""Fitting heads: feature sources, the loop, metrics and runs."""
+"""Training models. Start at trainer.py."""

@@ -13,24 +13,26 @@ from timm.data import Mixup, RandomResizedCropAndInterpolation, rand_augment_tra
 from timm.data.random_erasing import RandomErasing
 from torch import Tensor
 
+from mpcache.config.training import AugmentationConfig
 from mpcache.data import geometry
 from mpcache.data.loader import Augment
 from mpcache.features import Batch
 from mpcache.specs import Preprocessing
-from mpcache.training.regimen import Augmentation
 
 RANDAUGMENT = "rand-m9-mstd0.5-inc1"
 TRANSLATION = 0.45  # of the side, at most
 
 
-def image_augmenter(settings: Augmentation) -> Augment:
+def image_augmenter(settings: AugmentationConfig) -> Augment:
     """The usual case needs no timm, which each decoding process would have to import."""
     if settings.crop == "paper" or settings.randaugment:
         return partial(_strong_view, settings)
     return partial(geometry.augment if settings.crop == "mild" else geometry.mirror, flip=settings.flip)
 
 
-def _strong_view(settings: Augmentation, image: Image.Image, spec: Preprocessing, seed: int) -> np.ndarray:
+def _strong_view(
+    settings: AugmentationConfig, image: Image.Image, spec: Preprocessing, seed: int
+) -> np.ndarray:
     with _seeded([seed]):
         if settings.crop == "paper":
             image = RandomResizedCropAndInterpolation(spec.crop, interpolation=spec.interpolation)(image)
@@ -49,7 +51,7 @@ def _strong_view(settings: Augmentation, image: Image.Image, spec: Preprocessing
 class BatchAugmenter:
     """Random erasing, mixup and CutMix. Pixels become floats, on the same scale."""
 
-    settings: Augmentation
+    settings: AugmentationConfig
     preprocessing: Preprocessing
     dense: Callable[[Tensor], Tensor]
 

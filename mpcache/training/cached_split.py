@@ -21,8 +21,6 @@ EVALUATION_TOKENS = {"cpu": 2048, "mps": 16384, "cuda": 65536}  # on a CPU, a ba
 class CachedSplit:
     """Some of a cache's images. Summaries are small, and always held on the device."""
 
-    is_live = False
-
     def __init__(
         self,
         cache: Cache,
@@ -38,7 +36,7 @@ class CachedSplit:
         self._rows = np.stack([cache.catalog.rows(items, view) for view in range(views + 1)])
         summaries = cache.read_into("summary", self._rows.ravel(), cache.empty("summary", self._rows.size))
         self._summaries = torch.from_numpy(summaries).to(device)
-        targets = cache.catalog.dataset.targets.encode([item.label for item in items])
+        targets = cache.catalog.dataset.targets(items)
         self.targets = torch.from_numpy(targets).to(device)
         self._store = token_store(cache, self._rows, device, ranks, max_bytes) if with_tokens else None
 

@@ -1,32 +1,29 @@
-"""From new models to the best fitted ones. The test split never comes here."""
+"""Fitting models, and choosing among them on validation. The test split never comes here."""
 
 import time
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from itertools import product
-from typing import Any, Self, TypeVar
+from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
+from mpcache.config.training import LIVE
 from mpcache.errors import DivergedError
-from mpcache.figures import HEADLINES
-from mpcache.heads.head import SolvedHead
-from mpcache.heads.mp import MomentProbe, takes_mix
+from mpcache.heads.head import Head, SolvedHead
 from mpcache.heads.objectives import LazyOutputs, Objective, in_parts
 from mpcache.progress import log, progress
-from mpcache.specs import REGRESSION, Json
-from mpcache.training.loop import Loop, Trainee
-from mpcache.training.metrics import metrics_of
+from mpcache.specs import Json
+from mpcache.tasks import Task
+from mpcache.training.checkpointer import Checkpointer
+from mpcache.training.loop import Candidate, Loop
 from mpcache.training.network import clone
-from mpcache.training.regimen import Regimen
+from mpcache.training.schedule import Schedule
 from mpcache.training.scoring import outputs_of, served_outcomes
 from mpcache.training.splits import Split
-from mpcache.training.unfinished import Unfinished
 
 LINEAR_SHARES = tuple(step / 10 for step in range(11))
-
-Key = TypeVar("Key", bound=Hashable)
 
 
 @dataclass(kw_only=True)
@@ -40,28 +37,22 @@ class Fitted:
 
 @dataclass(frozen=True, kw_only=True)
 class Fitter:
-    task: str
+    task: Task
     training: Split
     validation: Split | None
     objective: Objective
-    regimen: Regimen
+    schedule: Schedule
     seed: int
     precision: str
-    unfinished: Unfinished | None = None
-    chosen: Json = field(default_factory=dict)  # by an earlier search, and now taken as given
-
-    @property
-    def images_in_a_pass(self) -> int:
-        return self.regimen.images_in_a_pass(self.training.ranks.count)
-
-    def with_seed(self, seed: int) -> Self:
-        return replace(self, seed=seed)
+    mode: str
+    checkpointer: Checkpointer | None = None
+    chosen: Json = field(default_factory=dict)  # the choices of an earlier search, which this fit keeps
 
     def announce(self, what: str) -> None:
+        epochs = "1 epoch" if self.schedule.all_epochs == 1 else f"{self.schedule.all_epochs} epochs"
+        images, device = f"{len(self.training):,}", self.training.device
         log.info(
-            "Training %s on %s images for %d epoch%s, on %s in %s.",
-            *(what, f"{len(self.training):,}", self.regimen.all_epochs, "s" * (self.regimen.all_epochs != 1)),
-            *(self.training.device, self.precision),
+            "Training %s on %s images for %s, on %s in %s.", what, images, epochs, device, self.precision
         )
 
     def solve(self, head: SolvedHead) -> Fitted:
@@ -73,61 +64,62 @@ class Fitter:
         return Fitted(model=head, seconds=seconds, validation_outputs=outputs, choices=choices)
 
     def train(
-        self, models: Mapping[Key, Any], linear: Fitted | None = None, stage: str = "training"
-    ) -> dict[Key, Fitted]:
-        """Train a copy of each model for each rate and decay, and keep the best.
+        self, models: Sequence[Any], linear: Fitted | None = None, stage: str = "training"
+    ) -> list[Fitted]:
+        """Train a copy of each model for each rate and decay, and keep each model's best copy.
 
-        `linear` is mixed into MP heads.
+        A `linear` probe is mixed into the heads that can take one. `stage` names the checkpoint.
         """
-        rates, decays = self.regimen.lr, self.regimen.weight_decay
+        rates, decays = self.schedule.lr, self.schedule.config.weight_decay
         if self.chosen:
             rates, decays = (self.chosen["lr"],), (self.chosen["weight_decay"],)
             stage += f"-again-{rates[0]}-{decays[0]}"
-        candidates = {
-            key: [
-                Trainee(clone(model.to(self.training.device)), rate, decay)
-                for rate in rates or (model.learning_rate,)
-                for decay in decays
+        searches = [
+            [
+                Candidate(clone(model.to(self.training.device)), rate, decay)
+                for rate, decay in product(rates or [model.learning_rate], decays)
             ]
-            for key, model in models.items()
-        }
+            for model in models
+        ]
         Loop(
             source=self.training,
             objective=self.objective,
-            regimen=self.regimen,
+            schedule=self.schedule,
             seed=self.seed,
             precision=self.precision,
-            stage=self.unfinished.stage(stage) if self.unfinished else None,
-            watch=self._watch if self.validation and self.training.is_live else None,
-        ).train([trainee for trainees in candidates.values() for trainee in trainees])
-        return {key: self._best(trainees, linear) for key, trainees in candidates.items()}
+            mode=self.mode,
+            checkpoint=self.checkpointer.stage(stage) if self.checkpointer else None,
+            watch=self._watch if self.validation and self.mode == LIVE else None,
+        ).train([candidate for search in searches for candidate in search])
+        return [self._best(search, linear) for search in searches]
 
     def validation_figure(self, outputs: Tensor | LazyOutputs) -> float:
+        """The task's headline figure, such as top-1 accuracy."""
         assert self.validation
         targets, rescaling = self.validation.targets.cpu().numpy(), self.objective.rescaling(1)
         outcomes = [
             served_outcomes(self.task, values.cpu().numpy(), targets[rows], *rescaling)
             for rows, values in in_parts(outputs, len(targets), self.objective.outputs)
         ]
-        return metrics_of(self.task, np.concatenate(outcomes), targets)[HEADLINES[self.task]]
+        return self.task.metrics(np.concatenate(outcomes), targets)[self.task.headline]
 
     def _watch(self, model: nn.Module) -> Json:
         assert self.validation
         [outputs] = outputs_of([model], self.validation)
         if not _is_finite(outputs):  # the next epoch finds that it has diverged
             return {}
-        return {f"val_{HEADLINES[self.task]}": self.validation_figure(outputs)}
+        return {f"val_{self.task.headline}": self.validation_figure(outputs)}
 
-    def _best(self, trainees: list[Trainee], linear: Fitted | None) -> Fitted:
-        started, alive = time.perf_counter(), self._survivors(trainees)
-        linear = linear if takes_mix(alive[0].model) else None
+    def _best(self, candidates: list[Candidate], linear: Fitted | None) -> Fitted:
+        started, alive = time.perf_counter(), self._survivors(candidates)
+        linear = linear if isinstance(alive[0].model, Head) and alive[0].model.mixes_in_linear else None
         best, share, outputs = alive[0], self.chosen.get("linear_share", 0.0), None
         if self.validation:
             best, share, outputs = self._choose(alive, linear.validation_outputs if linear else None)
-        seconds = time.perf_counter() - started + max(trainee.reading_seconds for trainee in trainees)
-        seconds += sum(trainee.seconds for trainee in trainees)
+        seconds = time.perf_counter() - started + max(candidate.reading_seconds for candidate in candidates)
+        seconds += sum(candidate.seconds for candidate in candidates)
         choices = {"lr": best.learning_rate, "weight_decay": best.weight_decay}
-        if linear and isinstance(best.model, MomentProbe):
+        if linear and isinstance(best.model, Head):
             best.model.mix_in(linear.model.classifier, share)
             choices = linear.choices | {"linear_share": share} | choices
             seconds += linear.seconds
@@ -139,10 +131,12 @@ class Fitter:
             history=best.history,
         )
 
-    def _choose(self, trainees: list[Trainee], of_linear: Tensor | None) -> tuple[Trainee, float, Tensor]:
-        """The best trainee, the linear probe's share in it, and their outputs on validation."""
+    def _choose(
+        self, candidates: list[Candidate], of_linear: Tensor | None
+    ) -> tuple[Candidate, float, Tensor]:
+        """The best candidate, the linear probe's share in it, and their outputs on validation."""
         assert self.validation
-        targets, outputs = self.validation.targets, outputs_of([t.model for t in trainees], self.validation)
+        targets, outputs = self.validation.targets, outputs_of([t.model for t in candidates], self.validation)
         finite = [index for index, values in enumerate(outputs) if _is_finite(values)]
         if not finite:
             raise DivergedError("The trained model's outputs are not finite. Use a lower --lr.")
@@ -152,10 +146,9 @@ class Fitter:
                 own = outputs[index][rows]
                 return own if of_linear is None else own.lerp(of_linear[rows], share)
 
-            if self.regimen.choose_by == "loss":
-                return (self.objective.tempered(mixed, targets).loss,)
-            sign = 1 if self.task == REGRESSION else -1
-            return sign * self.validation_figure(mixed), trainees[index].learning_rate
+            if self.schedule.config.choose_by == "loss":
+                return (self.objective.calibrate(mixed, targets).loss,)
+            return -self.task.merit(self.validation_figure(mixed)), candidates[index].learning_rate
 
         pairs, ranking = list(product(finite, (0.0,) if of_linear is None else LINEAR_SHARES)), {}
         with progress("Choosing", len(pairs), "candidates") as advance:
@@ -164,18 +157,18 @@ class Fitter:
                 advance(1)
         index, share = min(pairs, key=ranking.__getitem__)
         best = outputs[index] if of_linear is None else outputs[index].lerp_(of_linear, share)
-        return trainees[index], share, best
+        return candidates[index], share, best
 
-    def _survivors(self, trainees: list[Trainee]) -> list[Trainee]:
-        if all(trainee.diverged_in for trainee in trainees):
+    def _survivors(self, candidates: list[Candidate]) -> list[Candidate]:
+        if all(candidate.diverged_in for candidate in candidates):
             remedy = ", or --precision bf16 or fp32" if self.precision == "fp16" else ""
             raise DivergedError(
-                f"The loss is not finite in epoch {trainees[0].diverged_in}. Use a lower --lr{remedy}."
+                f"The loss is not finite in epoch {candidates[0].diverged_in}. Use a lower --lr{remedy}."
             )
-        for trainee in trainees:
-            if trainee.diverged_in:
-                log.warning("The learning rate %g diverged and is dropped.", trainee.learning_rate)
-        return [trainee for trainee in trainees if not trainee.diverged_in]
+        for candidate in candidates:
+            if candidate.diverged_in:
+                log.warning("The learning rate %g diverged and is dropped.", candidate.learning_rate)
+        return [candidate for candidate in candidates if not candidate.diverged_in]
 
 
 def _is_finite(values: Tensor) -> bool:

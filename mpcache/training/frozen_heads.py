@@ -1,35 +1,55 @@
-"""Fitting several heads on one frozen backbone. Those that take gradient steps share each pass."""
+"""Fitting one or more heads on a frozen backbone. Those that take gradient steps share each pass."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 
+from mpcache.config.training import LIVE, TrainConfig
 from mpcache.heads.head import Head, SolvedHead
 from mpcache.heads.linear import LinearProbe
-from mpcache.heads.mp import takes_mix
 from mpcache.progress import log
-from mpcache.specs import FeatureShape
+from mpcache.training.data import TrainingData
 from mpcache.training.fitting import Fitted, Fitter
 
 
 class FrozenHeads:
-    """The linear probe is solved once, however many seeds mix it in."""
+    def __init__(
+        self, config: TrainConfig, data: TrainingData, names: Sequence[str], seeds: Sequence[int]
+    ) -> None:
+        self.config, self.data = config, data
+        self.heads = {name: data.new_head(replace(config, head=name), seeds[0]) for name in names}
+        self.solved = [
+            name for name in names if self.heads[name].is_solved_with(config.optimisation.optimiser)
+        ]
+        # A solved head has no randomness, so only the first seed fits it.
+        self.rows = [
+            (name, seed) for seed in seeds for name in names if seed == seeds[0] or name not in self.solved
+        ]
 
-    def __init__(self, fitter: Fitter, shape: FeatureShape, mix: bool) -> None:
-        self._fitter, self._mixes = fitter, mix and bool(fitter.validation or fitter.chosen)
-        self._linear = cache(lambda: fitter.solve(LinearProbe(shape, fitter.objective.outputs)))
+    def fit(self, fitter: Fitter) -> list[Fitted]:
+        """One model for each of the `rows`."""
+        # The linear probe is solved once, however many heads and seeds mix it in.
+        linear = cache(lambda: fitter.solve(LinearProbe(self.data.shape, fitter.objective.outputs)))
+        fitted: dict[tuple[str, int], Fitted] = {}
+        for name in self.solved:
+            log.info(
+                "Solving %s%s.",
+                name,
+                " on the plain images, with no augmentation" if self.config.mode == LIVE else "",
+            )
+            head = self.heads[name]
+            assert isinstance(head, SolvedHead)
+            fitted[name, self.rows[0][1]] = linear() if type(head) is LinearProbe else fitter.solve(head)
+        names = [name for name in self.heads if name not in self.solved]
+        for seed in sorted({seed for name, seed in self.rows if name in names}):
+            heads = [self._head(name, seed) for name in names]
+            can_choose_share = fitter.validation or fitter.chosen
+            mixes = self.config.mix and can_choose_share and any(head.mixes_in_linear for head in heads)
+            fitter.announce(", ".join(names))
+            trained = replace(fitter, seed=seed).train(heads, linear() if mixes else None)
+            fitted |= {(name, seed): one for name, one in zip(names, trained, strict=True)}
+        return [fitted[row] for row in self.rows]
 
-    def fit(self, heads: Mapping[str, Head], seed: int) -> dict[str, Fitted]:
-        trained: dict[str, Head] = {}
-        fitted = {}
-        for name, head in heads.items():
-            if isinstance(head, SolvedHead) and head.is_solved_with(self._fitter.regimen.optimiser):
-                log.info("Solving %s.", name)
-                fitted[name] = self._linear() if type(head) is LinearProbe else self._fitter.solve(head)
-            else:
-                trained[name] = head
-        if trained:
-            fitter = self._fitter.with_seed(seed)
-            fitter.announce(", ".join(trained))
-            has_mp = any(map(takes_mix, trained.values()))
-            fitted |= fitter.train(trained, self._linear() if self._mixes and has_mp else None)
-        return {name: fitted[name] for name in heads}
+    def _head(self, name: str, seed: int) -> Head:
+        is_first = seed == self.rows[0][1]
+        return self.heads[name] if is_first else self.data.new_head(replace(self.config, head=name), seed)

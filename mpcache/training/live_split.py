@@ -1,39 +1,48 @@
 """Batches straight from the image files."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from mpcache.config.training import TrainConfig
 from mpcache.data.dataset import Item
 from mpcache.data.loader import Decoders, Loader, Request
-from mpcache.devices import computing_in, upload
+from mpcache.devices import Hardware, backbone_batch_size, computing_in, training_precision, upload
 from mpcache.errors import MpcacheError
 from mpcache.features import Batch, Features
 from mpcache.heads.head import Labelled
+from mpcache.heads.objectives import OBJECTIVES
 from mpcache.progress import progress
-from mpcache.ranks import Ranks
-from mpcache.training.augmentation import BatchAugmenter
+from mpcache.training.augmentation import BatchAugmenter, image_augmenter
+from mpcache.training.data import TrainingData
 
 
-@dataclass(kw_only=True)
 class LiveSplit:
-    """Gives a frozen backbone's Features if it has one, or else images, for a model that tunes its own."""
+    """Gives a frozen backbone's Features or, if the backbone is tuned, the images themselves."""
 
-    items: list[Item]
-    targets: Tensor
-    loader: Loader
-    decoders: Decoders
-    augmenter: BatchAugmenter
-    frozen: nn.Module | None
-    precision: str  # of the frozen backbone in training; plain images pass through it in float32
-    scoring_batch: int
-    device: torch.device
-    ranks: Ranks
-    is_live: bool = True
+    def __init__(
+        self,
+        data: TrainingData,
+        items: list[Item],
+        config: TrainConfig,
+        hardware: Hardware,
+        decoders: Decoders,
+        images_in_a_pass: int,
+    ) -> None:
+        assert data.model
+        dataset, preprocessing, device = data.dataset, data.backbone.preprocessing, hardware.device
+        self.items, self.device, self.ranks, self.decoders = items, device, hardware.ranks, decoders
+        self.targets = torch.from_numpy(dataset.targets(items)).to(device)
+        self.loader = Loader(dataset.reader, preprocessing, augment=image_augmenter(config.augmentation))
+        dense = OBJECTIVES[dataset.task](self.targets, len(dataset.classes), False).dense
+        self.augmenter = BatchAugmenter(config.augmentation, preprocessing, dense)
+        self.frozen = None if config.tune else data.model.to(device)
+        # This is for training only. Plain images pass through the frozen backbone in float32.
+        self.precision = training_precision(config.precision, device, config.mode)
+        self.scoring_batch = min(backbone_batch_size(device), 4 * images_in_a_pass)
 
     def __len__(self) -> int:
         return len(self.items)
@@ -69,7 +78,7 @@ class LiveSplit:
         for positions, loaded in zip(batches, self.decoders.load_ahead(loader, requests), strict=True):
             for position, reason in loaded.failures.items():
                 raise MpcacheError(
-                    f"{loader.root / self.items[positions[position]].path}: {reason}. "
+                    f"{loader.reader.place(self.items[positions[position]].path)}: {reason}. "
                     "Put the image back as it was, and run the same command again to resume."
                 )
             targets = self.targets[upload(np.ascontiguousarray(positions), self.device)]

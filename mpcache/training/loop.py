@@ -11,23 +11,24 @@ import torch
 from torch import Tensor, nn
 
 from mpcache.allocator import keep_freed_memory
+from mpcache.config.training import CACHED, LIVE
 from mpcache.devices import own_random_numbers
 from mpcache.heads.objectives import Objective
 from mpcache.progress import log, progress
 from mpcache.scoped_settings import attributes_set
 from mpcache.specs import Json
+from mpcache.training.checkpointer import Checkpoint
 from mpcache.training.network import trainable
-from mpcache.training.regimen import Regimen
+from mpcache.training.schedule import Schedule
 from mpcache.training.splits import Split
 from mpcache.training.step import GraphedStep, Step
 from mpcache.training.stopwatch import Stopwatch
-from mpcache.training.unfinished import Stage
 
 LIVE_STEPS_BETWEEN_CHECKS = 20  # a live epoch can take hours, too long to spend on a loss that is not finite
 
 
 @dataclass
-class Trainee:
+class Candidate:
     model: nn.Module
     learning_rate: float
     weight_decay: float
@@ -41,99 +42,105 @@ class Trainee:
 class Loop:
     source: Split
     objective: Objective
-    regimen: Regimen
+    schedule: Schedule
     seed: int
     precision: str
-    stage: Stage | None = None  # where each epoch is saved, and found again after a kill
+    mode: str = CACHED
+    checkpoint: Checkpoint | None = None  # where each epoch is saved, and found again after a kill
     watch: Callable[[nn.Module], Json] | None = None  # adds to each epoch's entry in the history
 
-    def train(self, trainees: list[Trainee]) -> None:
+    def train(self, candidates: list[Candidate]) -> None:
         """Train the models in place. One that diverges is marked, and left behind."""
         keep_freed_memory()
-        source, regimen, ranks = self.source, self.regimen, self.source.ranks
-        is_graphed = source.device.type == "cuda" and ranks.count == 1 and not source.is_live
+        source, schedule, ranks = self.source, self.schedule, self.source.ranks
+        is_graphed = source.device.type == "cuda" and ranks.count == 1 and self.mode == CACHED
         kind = GraphedStep if is_graphed else Step
         steps = [
-            kind(t.model, self.objective, regimen, t.weight_decay, self.precision, ranks) for t in trainees
+            kind(one.model, self.objective, schedule.config, one.weight_decay, self.precision, ranks)
+            for one in candidates
         ]
         state = {
             f"{n}/{name}": values for n, step in enumerate(steps) for name, values in step.state().items()
         }
         random = np.random.default_rng(self.seed)
-        first = self._resume(trainees, state, random)
-        images = (regimen.all_epochs - first) * self._batches * regimen.batch_size
+        first = self._resume(candidates, state, random)
+        images = (schedule.all_epochs - first) * self._batches * schedule.batch_size
         with _repeatable(source.device), progress("Training", images) as advance:
-            for epoch in range(first, regimen.all_epochs):
-                running = [pair for pair in zip(trainees, steps, strict=True) if not pair[0].diverged_in]
+            for epoch in range(first, schedule.all_epochs):
+                running = [pair for pair in zip(candidates, steps, strict=True) if not pair[0].diverged_in]
                 if not running:
                     break
                 self._epoch(epoch, running, random, advance)
-                if self.stage:
-                    kept = [{k: v for k, v in vars(t).items() if k != "model"} for t in trainees]
-                    facts = {"epochs": epoch + 1, "random": random.bit_generator.state, "trainees": kept}
-                    self.stage.save(state, facts)
+                if self.checkpoint:
+                    kept = [{k: v for k, v in vars(one).items() if k != "model"} for one in candidates]
+                    facts = {"epochs": epoch + 1, "random": random.bit_generator.state, "candidates": kept}
+                    self.checkpoint.save(state, facts)
         for step in steps:
             step.optimiser.adopt_averages()
             step.model.eval()
 
     @property
     def _batches(self) -> int:
-        return math.ceil(len(self.source) / self.regimen.batch_size)
+        return math.ceil(len(self.source) / self.schedule.batch_size)
 
-    def _resume(self, trainees: list[Trainee], state: dict[str, Tensor], random: np.random.Generator) -> int:
-        facts = self.stage.load_into(state) if self.stage else None
+    def _resume(
+        self, candidates: list[Candidate], state: dict[str, Tensor], random: np.random.Generator
+    ) -> int:
+        facts = self.checkpoint.load_into(state) if self.checkpoint else None
         if facts is None:
             return 0
-        log.info("Resuming after epoch %d of %d.", facts["epochs"], self.regimen.all_epochs)
+        log.info("Resuming after epoch %d of %d.", facts["epochs"], self.schedule.all_epochs)
         random.bit_generator.state = facts["random"]
-        for trainee, kept in zip(trainees, facts["trainees"], strict=True):
-            vars(trainee).update(kept)
+        for candidate, kept in zip(candidates, facts["candidates"], strict=True):
+            vars(candidate).update(kept)
         return facts["epochs"]
 
     def _epoch(
         self,
         epoch: int,
-        running: list[tuple[Trainee, Step]],
+        running: list[tuple[Candidate, Step]],
         random: np.random.Generator,
         advance: Callable[[int], None],
     ) -> None:
-        source, regimen, started = self.source, self.regimen, time.perf_counter()
+        source, schedule, started = self.source, self.schedule, time.perf_counter()
         _seed_dropout(source.device, [self.seed, epoch, source.ranks.rank])
         stopwatches = [Stopwatch(source.device) for _ in running]
-        for trainee, _ in running:
-            trainee.model.train()
-        for index, batch in enumerate(source.shuffled(regimen.batch_size, regimen.train_tokens, random)):
+        for candidate, _ in running:
+            candidate.model.train()
+        for index, batch in enumerate(source.shuffled(schedule.batch_size, schedule.train_tokens, random)):
             place = (epoch, index, self._batches)
-            for (trainee, step), stopwatch in zip(running, stopwatches, strict=True):
-                step.optimiser.backbone_rate.fill_(regimen.rate(trainee.learning_rate, *place))
-                step.optimiser.head_rate.fill_(regimen.rate(regimen.head_lr or trainee.learning_rate, *place))
+            for (candidate, step), stopwatch in zip(running, stopwatches, strict=True):
+                step.optimiser.backbone_rate.fill_(schedule.rate(candidate.learning_rate, *place))
+                step.optimiser.head_rate.fill_(
+                    schedule.rate(schedule.config.head_lr or candidate.learning_rate, *place)
+                )
                 with stopwatch.running():
                     step(batch)
-            advance(regimen.batch_size)
-            is_checked = source.is_live and index % LIVE_STEPS_BETWEEN_CHECKS == 1
+            advance(schedule.batch_size)
+            is_checked = self.mode == LIVE and index % LIVE_STEPS_BETWEEN_CHECKS == 1
             if is_checked and not any(math.isfinite(self._mean_loss(step)) for _, step in running):
                 break
         own_seconds = [stopwatch.read() for stopwatch in stopwatches]
         reading = max(0.0, time.perf_counter() - started - sum(own_seconds))
-        for (trainee, step), seconds in zip(running, own_seconds, strict=True):
-            trainee.seconds += seconds
-            trainee.reading_seconds += reading
-            self._close_epoch(epoch + 1, trainee, step)
+        for (candidate, step), seconds in zip(running, own_seconds, strict=True):
+            candidate.seconds += seconds
+            candidate.reading_seconds += reading
+            self._close_epoch(epoch + 1, candidate, step)
 
-    def _close_epoch(self, number: int, trainee: Trainee, step: Step) -> None:
+    def _close_epoch(self, number: int, candidate: Candidate, step: Step) -> None:
         loss = self._mean_loss(step)
         step.summed_loss.zero_()
-        weights = torch.stack([values.detach().abs().max() for values in trainable(trainee.model).values()])
+        weights = torch.stack([values.detach().abs().max() for values in trainable(candidate.model).values()])
         if not math.isfinite(loss + weights.square().sum().item()):
-            trainee.diverged_in = number
+            candidate.diverged_in = number
             return
         # Each rank's BatchNorm saw only its share.
-        self.source.ranks.copy_from_first(list(trainee.model.buffers()))
-        watched = self.watch(trainee.model.eval()) if self.watch else {}
-        trainee.history.append({"epoch": number, "loss": loss, **watched})
-        if self.source.is_live:
+        self.source.ranks.copy_from_first(list(candidate.model.buffers()))
+        watched = self.watch(candidate.model.eval()) if self.watch else {}
+        candidate.history.append({"epoch": number, "loss": loss, **watched})
+        if self.mode == LIVE:
             figures = "".join(f", {name} {value:.4g}" for name, value in watched.items())
-            log.info("Epoch %d of %d: loss %.4g%s.", number, self.regimen.all_epochs, loss, figures)
+            log.info("Epoch %d of %d: loss %.4g%s.", number, self.schedule.all_epochs, loss, figures)
 
     def _mean_loss(self, step: Step) -> float:
         return float(np.mean(self.source.ranks.gather(step.summed_loss.item()))) / self._batches

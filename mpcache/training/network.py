@@ -7,8 +7,6 @@ from torch import Tensor, nn
 
 from mpcache.heads.head import Head
 
-BACKBONE_PREFIX = "backbone."
-
 Model = TypeVar("Model", bound=nn.Module)
 
 

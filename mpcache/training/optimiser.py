@@ -5,9 +5,9 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
+from mpcache.config.training import OptimisationConfig
+from mpcache.runs.run import BACKBONE_PREFIX
 from mpcache.specs import Json
-from mpcache.training.network import BACKBONE_PREFIX
-from mpcache.training.regimen import Regimen
 
 MOMENTUM, LARS_TRUST = 0.9, 0.001
 FIRST_LOSS_SCALE = 2.0**12
@@ -23,15 +23,15 @@ class Optimiser:
     """Uses the functional forms: the first optimiser object imports the compiler, which takes seconds."""
 
     def __init__(
-        self, parameters: dict[str, Tensor], regimen: Regimen, decay: float, scales_loss: bool
+        self, parameters: dict[str, Tensor], config: OptimisationConfig, decay: float, scales_loss: bool
     ) -> None:
-        self.parameters, self.regimen, self.decay = parameters, regimen, decay
-        self._is_adamw = regimen.optimiser in (None, "adamw")
+        self.parameters, self.config, self.decay = parameters, config, decay
+        self._is_adamw = config.optimiser in (None, "adamw")
         self.device = next(iter(parameters.values())).device
         self.means = {name: torch.zeros_like(values) for name, values in parameters.items()}
         self.variances = {name: torch.zeros_like(v) for name, v in parameters.items() if self._is_adamw}
         self.counts = {name: torch.zeros((), device=self.device) for name in parameters}
-        self.averages = {name: values.detach().clone() for name, values in parameters.items() if regimen.ema}
+        self.averages = {name: values.detach().clone() for name, values in parameters.items() if config.ema}
         self.loss_scale = torch.full((), FIRST_LOSS_SCALE, device=self.device) if scales_loss else None
         # Tensors, so that a CUDA graph sees them change.
         self.backbone_rate, self.head_rate = (torch.zeros((), device=self.device) for _ in range(2))
@@ -72,13 +72,13 @@ class Optimiser:
                     counts,
                     capturable=self.device.type == "cuda",
                     amsgrad=False,
-                    beta1=self.regimen.betas[0],
-                    beta2=self.regimen.betas[1],
+                    beta1=self.config.betas[0],
+                    beta2=self.config.betas[1],
                     eps=1e-8,
                     **shared,
                 )
                 continue
-            if self.regimen.optimiser == "lars" and are_matrices:
+            if self.config.optimiser == "lars" and are_matrices:
                 of_group = list(map(self._lars_direction, parameters, of_group))
                 shared |= {"weight_decay": 0.0, "grad_scale": None}
             sgd(parameters, of_group, [*means], momentum=MOMENTUM, dampening=0.0, nesterov=False, **shared)
@@ -88,7 +88,7 @@ class Optimiser:
             self.loss_scale.mul_(torch.where(overflowed > 0, 0.5, LOSS_SCALE_GROWTH))
         if self.averages:  # a short memory at first, or a short run would keep its initial weights
             count = next(iter(self.counts.values()))
-            share = 1 - ((1 + count) / (10 + count)).clamp_max(self.regimen.ema)
+            share = 1 - ((1 + count) / (10 + count)).clamp_max(self.config.ema)
             for name, average in self.averages.items():
                 average.lerp_(self.parameters[name], share)
         for parameter in self.parameters.values():

@@ -2,19 +2,18 @@
 
 import math
 import time
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from mpcache.config.training import TuningConfig
 from mpcache.devices import computing_in
 from mpcache.errors import DivergedError, MpcacheError
-from mpcache.figures import HEADLINES
 from mpcache.heads.objectives import Objective
 from mpcache.progress import log, progress
-from mpcache.specs import REGRESSION, Json
+from mpcache.specs import Json
 from mpcache.training.fitting import Fitted, Fitter
 from mpcache.training.network import Network, clone, parameter_count
 from mpcache.training.splits import Split
@@ -25,37 +24,21 @@ from mpcache.tuning.vpt import VptDeep
 FEWEST_TOKENS, FEWEST_SEGMENTS = 1, 4
 
 
-@dataclass(frozen=True)
-class Ratios:
-    tokens: tuple[float, ...]
-    segments: tuple[float, ...]
-
-    @classmethod
-    def of(
-        cls, tokens: tuple[float, ...] | None, segments: tuple[float, ...] | None, tuning: Tuning
-    ) -> Self | None:
-        if tokens is None and segments is None:
-            return None
-        if not (isinstance(tuning, VptDeep) and tuning.prompts):
-            raise MpcacheError(
-                "Pruning needs visual prompts: --tune e2vpt, vpt-deep or vpt-shallow, and not --prompts 0."
-            )
-        ratios = cls(tokens or (0.0,), segments or (0.0,))
-        if not all(0 <= ratio < 1 for ratio in (*ratios.tokens, *ratios.segments)):
-            raise MpcacheError(
-                "--prune-tokens and --prune-segments take shares from 0 to below 1, such as 0.2,0.5."
-            )
-        return ratios
+def require_prunable(tuning: Tuning) -> None:
+    if not (isinstance(tuning, VptDeep) and tuning.prompts):
+        raise MpcacheError(
+            "Pruning needs visual prompts: --tune e2vpt, vpt-deep or vpt-shallow, and not --prompts 0."
+        )
 
 
 class PruningSearch:
     """`initial` is the untrained network, to which each retraining rewinds."""
 
-    def __init__(self, initial: Network, ratios: Ratios, has_validation: bool) -> None:
+    def __init__(self, initial: Network, config: TuningConfig, has_validation: bool) -> None:
         self.initial, self.report = initial, Json()
         # Ratios that round to the same counts are one candidate.
-        self.tokens = _counts(ratios.tokens, prompts_of(initial).length, FEWEST_TOKENS)
-        self.segments = _counts(ratios.segments, SEGMENTS, FEWEST_SEGMENTS)
+        self.tokens = _counts(config.prune_tokens or (0.0,), prompts_of(initial).length, FEWEST_TOKENS)
+        self.segments = _counts(config.prune_segments or (0.0,), SEGMENTS, FEWEST_SEGMENTS)
         if self.tokens == self.segments == [0]:
             raise MpcacheError(
                 f"These shares round down to none of {prompts_of(initial).length} prompts and none of "
@@ -67,7 +50,7 @@ class PruningSearch:
             raise MpcacheError("There is no validation split to choose ratios on. Give one of each.")
 
     def run(self, fitter: Fitter, first: Fitted) -> Fitted:
-        started, headline = time.perf_counter(), f"val_{HEADLINES[fitter.task]}"
+        started, headline = time.perf_counter(), f"val_{fitter.task.headline}"
         masks = self._masks(fitter, first.model)
         seconds = first.seconds + time.perf_counter() - started
         fitter = replace(fitter, chosen=first.choices)
@@ -80,7 +63,7 @@ class PruningSearch:
         for (tokens, segments), mask in masks.items():
             log.info("Retraining without %d tokens, and %d segments of each of the others.", tokens, segments)
             try:
-                fitted = fitter.train({"": self._rewound(mask)}, stage=f"retraining-{tokens}-{segments}")[""]
+                [fitted] = fitter.train([self._rewound(mask)], stage=f"retraining-{tokens}-{segments}")
             except DivergedError:
                 if leader is None and (tokens, segments) == list(masks)[-1]:
                     raise
@@ -89,7 +72,7 @@ class PruningSearch:
             seconds += fitted.seconds
             share, merit = _pruned_share(mask), figure(fitted)
             tried.append({"tokens": tokens, "segments": segments, "share": share, headline: merit})
-            rank = ((merit or 0) * (-1 if fitter.task == REGRESSION else 1), share)  # ties go to more pruning
+            rank = (fitter.task.merit(merit or 0), share)  # ties go to more pruning
             if leader is None or rank > leader:
                 leader, best, self._best_mask = rank, fitted, mask
         self.report = {
@@ -103,7 +86,7 @@ class PruningSearch:
     def refit(self, fitter: Fitter) -> Fitted:
         """After `run`: train from the start under the best mask."""
         stage = f"refit-{self.report['tokens']}-{self.report['segments']}"
-        return fitter.train({"": self._rewound(self._best_mask)}, stage=stage)[""]
+        return fitter.train([self._rewound(self._best_mask)], stage=stage)[0]
 
     def _rewound(self, mask: Tensor) -> Network:
         network = clone(self.initial)
@@ -112,12 +95,15 @@ class PruningSearch:
 
     def _masks(self, fitter: Fitter, trained: Network) -> dict[tuple[int, int], Tensor]:
         # Scores are in float32, which takes twice the memory of a 16-bit training.
-        batch = math.ceil(fitter.images_in_a_pass / (1 if fitter.precision == "fp32" else 2))
+        batch = math.ceil(
+            fitter.schedule.images_in_a_pass(fitter.training.ranks.count)
+            / (1 if fitter.precision == "fp32" else 2)
+        )
 
         def scores(tokens: int, mask: Tensor) -> dict[str, Tensor]:
             """Saved, so that a resumed search retrains with the very same masks."""
             found = {"tokens": mask.new_zeros(len(mask)), "segments": torch.zeros_like(mask)}
-            stage = fitter.unfinished.stage(f"scores-{tokens}") if fitter.unfinished else None
+            stage = fitter.checkpointer.stage(f"scores-{tokens}") if fitter.checkpointer else None
             if not (stage and stage.load_into(found) is not None):
                 found = importance(trained, mask, fitter.training, fitter.objective, batch)
                 if stage:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from mpcache.devices import computing_in
 from mpcache.features import Batch, Features
 from mpcache.progress import progress
-from mpcache.training.metrics import outcomes_of
+from mpcache.tasks import Task
 from mpcache.training.splits import Split
 
 SUMMARIES_AT_A_TIME = 256
@@ -41,9 +41,9 @@ def collect(
 
 
 def served_outcomes(
-    task: str, outputs: np.ndarray, targets: np.ndarray, scale: list[float], shift: list[float]
+    task: Task, outputs: np.ndarray, targets: np.ndarray, scale: list[float], shift: list[float]
 ) -> np.ndarray:
-    return outcomes_of(task, outputs * np.array(scale, np.float32) + np.array(shift, np.float32), targets)
+    return task.outcomes(outputs * np.array(scale, np.float32) + np.array(shift, np.float32), targets)
 
 
 def _batches(models: Sequence[nn.Module], split: Split) -> Iterator[Batch]:

@@ -16,7 +16,6 @@ class Split(Examples, Protocol):
     device: torch.device
     ranks: Ranks
     targets: Tensor
-    is_live: bool
 
     def shuffled(self, batch_size: int, kept_tokens: int, random: np.random.Generator) -> Iterator[Batch]:
         """One epoch of this rank's part of each batch. All batches are full: the last repeats images."""

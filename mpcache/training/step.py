@@ -1,17 +1,18 @@
 """One model's forward pass, backward pass and update, with nothing that waits for the device."""
 
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from mpcache.config.training import OptimisationConfig
 from mpcache.devices import computing_in
 from mpcache.features import Batch, Features
 from mpcache.heads.objectives import Objective
 from mpcache.ranks import Ranks
 from mpcache.training.network import trainable
 from mpcache.training.optimiser import Optimiser
-from mpcache.training.regimen import Regimen
 
 STEPS_BEFORE_CAPTURE = 3
 
@@ -21,25 +22,25 @@ class Step:
         self,
         model: nn.Module,
         objective: Objective,
-        regimen: Regimen,
+        config: OptimisationConfig,
         decay: float,
         precision: str,
         ranks: Ranks,
     ) -> None:
-        self.model, self.objective, self.regimen, self.precision = model, objective, regimen, precision
-        self.optimiser = Optimiser(trainable(model), regimen, decay, scales_loss=precision == "fp16")
+        self.model, self.objective, self.config, self.precision = model, objective, config, precision
+        self.optimiser = Optimiser(trainable(model), config, decay, scales_loss=precision == "fp16")
         self.device = self.optimiser.device
         self.summed_loss = torch.zeros((), device=self.device)
         self._ranks, self._parallel = ranks, ranks.data_parallel(model, self.device)
 
     def __call__(self, batch: Batch) -> None:
-        parts, scale = batch.parts(self.regimen.accumulate), self.optimiser.loss_scale
+        parts, scale = batch.parts(self.config.accumulate), self.optimiser.loss_scale
         for part in parts:
             is_quiet = self._ranks.count > 1 and part is not parts[-1]
             with self._ranks.together(), self._parallel.no_sync() if is_quiet else nullcontext():
                 with computing_in(self.precision, self.device):
                     outputs = self._parallel(part.inputs)
-                losses = self.objective.losses(outputs.float(), part.targets, self.regimen.label_smoothing)
+                losses = self.objective.losses(outputs.float(), part.targets, self.config.label_smoothing)
                 loss = losses.sum() / len(batch.targets)
                 (loss if scale is None else loss * scale).backward()
             self.summed_loss += loss.detach()
@@ -58,16 +59,8 @@ class GraphedStep(Step):
     All batches must have one shape.
     """
 
-    def __init__(
-        self,
-        model: nn.Module,
-        objective: Objective,
-        regimen: Regimen,
-        decay: float,
-        precision: str,
-        ranks: Ranks,
-    ) -> None:
-        super().__init__(model, objective, regimen, decay, precision, ranks)
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self._stream = torch.cuda.Stream(self.device)
         self._graph = torch.cuda.CUDAGraph()
         self._fixed: list[Tensor] = []

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from mpcache.choices import KV_INITS, KV_PLACES, KV_STRATEGIES
+from mpcache.config.choices import KV_INITS, KV_PLACES, KV_STRATEGIES
 from mpcache.errors import require_choice
 from mpcache.tuning.prompts.attention import AttentionPrompting
 from mpcache.tuning.tuning import require_size

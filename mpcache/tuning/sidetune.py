@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from mpcache.backbones.backbone import Backbone
-from mpcache.backbones.loading import RANDOM, BackboneChoice, load_backbone
+from mpcache.backbones.loading import load_backbone
+from mpcache.config.inputs import RANDOM_WEIGHTS, BackboneConfig
 from mpcache.errors import MpcacheError
 from mpcache.features import Features
 from mpcache.tuning.full import Full
@@ -29,12 +30,12 @@ class Sidetune(Tuning):
 
     def apply(self, backbone: Backbone, start: Start) -> nn.Module:
         needs_no_weights = start is Start.STORED or backbone.spec.origin == "random"
-        choice = BackboneChoice(
-            name=self.side_backbone,
-            weights=RANDOM if needs_no_weights else None,
+        config = BackboneConfig(
+            backbone=self.side_backbone,
+            weights=RANDOM_WEIGHTS if needs_no_weights else None,
             img_size=backbone.spec.preprocessing.crop,
         )
-        side = load_backbone(choice)
+        side = load_backbone(config)
         Full().apply(side, start)
         return Blended(backbone, side)
 

@@ -6,7 +6,7 @@ from typing import ClassVar
 from torch import nn
 
 from mpcache.backbones.backbone import Backbone
-from mpcache.choices import READ_OUTS
+from mpcache.config.choices import READ_OUTS
 from mpcache.errors import MpcacheError, require_choice
 from mpcache.tuning.families import VIT, WITH_ATTENTION, family_of, sites_of
 from mpcache.tuning.prompts.attention import AttentionPrompting

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from mpcache.data.dataset import Dataset, Item
-from mpcache.data.image_files import CIFAR_FILES, CIFAR_LABEL_BYTES, CIFAR_RECORD_BYTES
 from mpcache.data.published.parts import class_labels, has_layout, parsing
+from mpcache.data.samples import CIFAR_FILES, CIFAR_LABEL_BYTES, CIFAR_RECORD_BYTES
 from mpcache.errors import MpcacheError
 
 NAMES = "fine_label_names.txt"

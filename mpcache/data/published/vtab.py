@@ -3,12 +3,11 @@
 import re
 from pathlib import Path
 
-from mpcache.data.columns import Columns
+from mpcache.config.inputs import SourceConfig
 from mpcache.data.dataset import Dataset
 from mpcache.data.published.parts import has_layout
 from mpcache.data.tables import read_table
 from mpcache.errors import MpcacheError, some_of
-from mpcache.specs import CLASSIFICATION
 
 LISTS = {"train": "train800.txt", "val": "val200.txt", "test": "test.txt"}
 TELLING = [LISTS["train"], LISTS["val"]]
@@ -33,7 +32,7 @@ def read(root: Path) -> Dataset | None:
         return None
     dataset = Dataset(root, [])
     for split, name in LISTS.items():
-        listed = read_table(root / name, root, Columns(), CLASSIFICATION, None)
+        listed = read_table(root / name, root, SourceConfig())
         dataset.items += [item._replace(split=split) for item in listed.items]
         dataset.skipped += listed.skipped
     return dataset

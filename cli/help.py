@@ -1,0 +1,41 @@
+"""Help for a command with many options: in sections, and with `--help-all` for those that few people need."""
+
+import click
+
+from mpcache.cli.options import SettingOption
+
+SHOWS_ALL = "mpcache.shows_all_options"
+
+
+def _show_all(ctx: click.Context, param: click.Parameter, is_given: bool) -> None:
+    if is_given:
+        ctx.meta[SHOWS_ALL] = True
+        click.echo(ctx.get_help())
+        ctx.exit()
+
+
+help_all = click.option(
+    "--help-all",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_show_all,
+    help="Show every option and exit.",
+)
+
+
+class SectionedCommand(click.Command):
+    """If the command has `help_all`, its `--help` shows only the settings that are marked as common."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        is_short = any(option.name == "help_all" for option in self.params) and not ctx.meta.get(SHOWS_ALL)
+        sections: dict[str, list[tuple[str, str]]] = {"Options": []}
+        for option in self.get_params(ctx):
+            setting = option.setting if isinstance(option, SettingOption) else None
+            if (record := option.get_help_record(ctx)) and (not is_short or not setting or setting.is_common):
+                sections.setdefault(setting.section if setting and not is_short else "Options", []).append(
+                    record
+                )
+        for title, records in sections.items():
+            with formatter.section(title):
+                formatter.write_dl(records)

@@ -1,0 +1,1 @@
+"""The settings of each job, as frozen dataclasses, and the recipes that fill them in. No NumPy or torch."""

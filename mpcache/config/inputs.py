@@ -1,0 +1,121 @@
+"""The settings that say how images and labels are read, and which backbone turns them into features."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from mpcache.config.choices import DECIMAL_MARKS, LABEL_CASES, RESIZE_MODES
+from mpcache.config.setting import Config, setting
+from mpcache.errors import MpcacheError
+from mpcache.specs import DEFAULT_BACKBONE, TASK_NAMES, Json, PixelRule
+
+RANDOM_WEIGHTS = "none"
+MAX_IMG_SIZE = 4096
+OWN, BY_NAME = "the backbone's", "found by its name"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceConfig(Config):
+    section = "Reading the images and labels"
+
+    task: str = setting(
+        TASK_NAMES[0], "What a table's labels are: one class, several, or numbers.", choices=TASK_NAMES
+    )
+    root: Path | None = setting(
+        None,
+        "The folder that a table's paths start from, or where a cache's images are now.",
+        usual="the table's folder",
+        metavar="FOLDER",
+    )
+    path_column: str | None = setting(None, "The table's column of image paths.", usual=BY_NAME)
+    label_column: str | None = setting(
+        None,
+        "The table's column of labels. Name several that hold 0 and 1 (multilabel) or numbers (regression).",
+        usual=BY_NAME,
+        metavar="NAME[,NAME...]",
+    )
+    split_column: str | None = setting(None, "The table's column of train, val or test. `none` ignores it.")
+    group_column: str | None = setting(
+        None,
+        "The table's column of groups, such as patients, that must stay in one split. `none` ignores it.",
+    )
+    label_separator: str | None = setting(
+        None, "The text between the labels in one cell.", usual="; or | or ,", metavar="TEXT"
+    )
+    decimal_mark: str | None = setting(
+        None,
+        "The decimal mark of a regression's targets. The other mark may then lie between thousands.",
+        choices=DECIMAL_MARKS,
+    )
+    label_case: str = setting(
+        "error", "What to do with labels that differ only in letter case.", choices=LABEL_CASES
+    )
+    val_fraction: float = setting(
+        0.2, "Share of the training images to hold out, if there is no validation split.", is_share=True
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackboneConfig(Config):
+    section = "The backbone"
+
+    backbone: str = setting(
+        DEFAULT_BACKBONE, "A timm name, or a Transformers ViT or DINOv2 on the Hub or in a folder."
+    )
+    weights: str | None = setting(
+        None,
+        "A file of weights to load, or `none` for random weights.",
+        usual="the published ones",
+        metavar="FILE|none",
+    )
+    img_size: int | None = setting(
+        None, "The side of the backbone's square input, in pixels.", usual=OWN, lowest=1
+    )
+    resize_mode: str | None = setting(
+        None,
+        "Which side of an image is resized to fit. squash resizes both.",
+        usual=OWN,
+        choices=RESIZE_MODES,
+    )
+    crop_pct: float | None = setting(
+        None, "Share of the resized image that the centre crop keeps.", usual=OWN
+    )
+    backbone_args: Json | None = setting(None, "Arguments for timm's constructor, as a JSON object.")
+    mean: tuple[float, ...] | None = setting(
+        None, "The mean that is subtracted from pixels, on a scale of 0 to 1.", usual=OWN, metavar="R,G,B"
+    )
+    std: tuple[float, ...] | None = setting(
+        None, "The deviation that pixels are then divided by.", usual=OWN, metavar="R,G,B"
+    )
+    bands: tuple[int, ...] | None = setting(
+        None, "The one or three bands of a multi-band image to use, counted from 1.", metavar="R,G,B"
+    )
+    window: tuple[float, ...] | None = setting(
+        None, "The values that become black and white in 16-bit or float images.", metavar="LOW,HIGH"
+    )
+    pool: int = setting(1, "Average each N by N tokens into one, for a smaller cache.", lowest=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        PixelRule(bands=self.bands, window=self.window)  # it checks both
+        if self.crop_pct is not None and not 0.25 <= self.crop_pct <= 1:
+            raise MpcacheError(f"--crop-pct is a share of the side, from 0.25 to 1, not {self.crop_pct}.")
+        if self.side is not None and not (isinstance(self.side, int) and 0 < self.side <= MAX_IMG_SIZE):
+            raise MpcacheError(f"The image size must be one number up to {MAX_IMG_SIZE}, not {self.side}.")
+        if self.arguments.get("img_size", self.side) != self.side:
+            raise MpcacheError("--img-size and img_size in --backbone-args differ. Give only one.")
+        if any(values and len(values) != 3 for values in (self.mean, self.std)) or min(self.std or [1]) <= 0:
+            raise MpcacheError("--mean and --std take three numbers each, and --std only positive ones.")
+        if not all(0 <= value <= 1 for value in self.mean or ()) or not max(self.std or [1]) < 10:
+            raise MpcacheError("--mean and --std are for pixels from 0 to 1. Divide them by 255.")
+
+    @property
+    def arguments(self) -> Json:
+        return self.backbone_args or {}
+
+    @property
+    def side(self) -> int | None:
+        return self.img_size or self.arguments.get("img_size")
+
+
+# A cache is made with these settings, and training on it cannot change them. Its images may move.
+FIXED_BY_EXTRACT = [name for name in BackboneConfig.settings() | SourceConfig.settings() if name != "root"]

@@ -1,0 +1,135 @@
+"""The whole config of `extract` and of `probe`."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from mpcache.config.choices import PRECISIONS, STORAGE_TYPES
+from mpcache.config.inputs import BackboneConfig, SourceConfig
+from mpcache.config.setting import Config, given_values, setting
+from mpcache.config.training import CACHED, LIVE, MAX_SEED, PRECISION_HELP, TrainConfig
+from mpcache.errors import MpcacheError
+from mpcache.files import is_cache_path
+from mpcache.specs import Json
+
+MAX_SEEDS = 100
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExecutionConfig(Config):
+    """How a job runs on this machine. These are no part of a method, so a recipe cannot set them."""
+
+    section = "Running"
+
+    device: str = setting(
+        "auto", "Where to compute: auto, cpu, cuda, cuda:N, mps, or cuda:all for every GPU.", is_common=True
+    )
+    max_memory: float | None = setting(
+        None,
+        "Stream cached tokens from disk if they need more memory than this.",
+        usual="what is free",
+        lowest=0,
+        metavar="GB",
+    )
+    workers: int | None = setting(
+        None, "The number of processes that decode images.", usual="by the cores", highest=1024
+    )
+    strict: bool = setting(False, "Stop at an unreadable image instead of skipping it.", is_negatable=False)
+    force: bool = setting(
+        False, "Replace an earlier output of mpcache's.", is_negatable=False, is_common=True
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheConfig(Config):
+    section = "The cache"
+
+    dtype: str = setting("float16", "The number type that tokens are stored in.", choices=STORAGE_TYPES)
+    summary_only: bool = setting(
+        False, "Store no tokens. That is enough for linear, knn and mlp.", is_negatable=False
+    )
+    views: int = setting(0, "Also cache N augmented views of each training image.", highest=1000)
+    flip: bool = setting(True, "Mirror half of those views.")
+    seed: int = setting(0, "The seed of the held-out validation split and of the views.", highest=MAX_SEED)
+    precision: str = setting("auto", PRECISION_HELP, choices=PRECISIONS)
+    batch_size: int | None = setting(None, "Images in one forward pass.", usual="by the device", lowest=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SeriesConfig(Config):
+    section = "Several runs"
+
+    seeds: int | None = setting(
+        None,
+        "Make N runs, with seeds from --seed on.",
+        usual="1; with several --shots, 3",
+        lowest=1,
+        highest=MAX_SEEDS,
+    )
+    shots: tuple[int, ...] = setting(
+        (), "Train on only this many images of each class, with a run for each number."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if min(self.shots, default=1) < 1:
+            raise MpcacheError(f"--shots must be at least 1, not {min(self.shots)}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExtractConfig(Config):
+    source: Path
+    requested: Json  # what the user or a recipe named; an existing cache supplies the rest
+    cache: CacheConfig
+    backbone: BackboneConfig
+    reading: SourceConfig
+    execution: ExecutionConfig
+
+    @classmethod
+    def of(cls, requested: Json) -> Self:
+        return cls.build(requested | {"requested": requested})
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProbeConfig(Config):
+    source: Path
+    requested: Json  # what the user or a recipe named, which the run records
+    train: TrainConfig
+    series: SeriesConfig
+    backbone: BackboneConfig
+    reading: SourceConfig
+    execution: ExecutionConfig
+    notices: list[str] = field(default_factory=list)  # about a recipe's settings that were left out
+    cache_dir: Path | None = setting(
+        None, "Extract the images into this folder first, and train on that cache.", metavar="FOLDER"
+    )
+
+    @classmethod
+    def of(cls, requested: Json, notices: list[str]) -> Self:
+        head, tune = head_and_tuning(requested)
+        derived = {"head": head, "tune": tune, "mode": training_mode(requested), "notices": notices}
+        return cls.build(requested | derived | {"requested": requested})
+
+    def with_settings(self, **changes: Any) -> Self:
+        """The config of another run of a series. None returns a setting to its default."""
+        return self.of(given_values(self.requested | changes), self.notices)
+
+
+RECIPE_SETTINGS = {
+    name: one for name, one in ProbeConfig.settings().items() if name not in ExecutionConfig.settings()
+}
+
+
+def head_and_tuning(requested: Json) -> tuple[str, str | None]:
+    head, tuning = requested.get("head", TrainConfig.head), requested.get("tune")
+    if head != "mp+":
+        return head, tuning
+    if tuning not in (None, "psrp"):
+        raise MpcacheError(f"--head mp+ means --head mp --tune psrp. Use --head mp with --tune {tuning}.")
+    return "mp", "psrp"
+
+
+def training_mode(requested: Json) -> str:
+    """Training reads a cache if there is one, unless a tuning changes the features with every step."""
+    has_cache = is_cache_path(Path(requested["source"])) or requested.get("cache_dir")
+    return CACHED if has_cache and not head_and_tuning(requested)[1] else LIVE

@@ -1,0 +1,93 @@
+"""Checking a recipe's layers, and merging those that apply into one set of settings."""
+
+import difflib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, get_args, get_origin
+
+from mpcache.config.jobs import RECIPE_SETTINGS, head_and_tuning, training_mode
+from mpcache.config.recipes import BUILT_IN, Layer, read_recipe
+from mpcache.config.training import CACHED
+from mpcache.errors import MpcacheError
+from mpcache.files import is_cache_path
+from mpcache.specs import Json
+
+MODES = ("cached", "frozen", "tuned")  # a [when] table may name these, as well as heads and tunings
+# A setting also cancels those of earlier layers that only made sense beside the value that it replaces.
+CANCELS = {
+    "lr": ("base_lr", "head_lr"),
+    "base_lr": ("lr", "head_lr"),
+    "seed": ("seeds",),
+    "backbone": ("weights", "backbone_args", "mean", "std"),
+}
+TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", Path: "text"}
+
+
+def apply_recipe(given: Json, is_head_or_tuning: Callable[[str], bool]) -> Json:
+    """The given values, over the settings of the recipe that they name, if they name one."""
+    if "recipe" not in given:
+        return given
+    layers = list(read_recipe(given["recipe"], RECIPE_SETTINGS))
+    for layer in layers:
+        _check(layer, is_head_or_tuning)
+
+    def merged(conditions: set[str]) -> Json:
+        applying = (layer for layer in layers if not layer.conditions or layer.conditions & conditions)
+        return _merge([*(layer.settings for layer in applying), given])
+
+    def conditions_of(settings: Json) -> set[str]:
+        head, tuning = head_and_tuning(settings)
+        if tuning:
+            return {head, tuning, "tuned"}
+        return {head, "cached" if training_mode(settings) == CACHED else "frozen"}
+
+    conditions = conditions_of(merged(set()) | {"cache_dir": None})
+    # A cache_dir, which a [when.frozen] table may have set, makes [when.cached] apply too.
+    settings = merged(conditions | conditions_of(merged(conditions)))
+    if layers[0].cached_backbone and not is_cache_path(Path(given["source"])) and "backbone" not in settings:
+        raise MpcacheError(
+            f"{layers[0].origin} was trained on a cache, and does not say how to extract one. Give a cache, "
+            f"or --backbone {layers[0].cached_backbone} with any other options that it had."
+        )
+    return settings
+
+
+def _merge(layers: list[Json]) -> Json:
+    merged: Json = {}
+    for settings in layers:
+        cancelled = {old for name in settings for old in CANCELS.get(name, ())}
+        if settings.get("backbone") == merged.get("backbone"):
+            cancelled -= set(CANCELS["backbone"])
+        if settings.get("head") == "mp+":
+            cancelled.add("tune")
+        merged = {name: value for name, value in merged.items() if name not in cancelled} | settings
+    return merged
+
+
+def _check(layer: Layer, is_head_or_tuning: Callable[[str], bool]) -> None:
+    # Tests check the built-in recipes' conditions, since looking up a tuning imports timm, which is slow.
+    for name in sorted(layer.conditions - set(MODES)) if layer.origin not in BUILT_IN.values() else ():
+        if not is_head_or_tuning(name):
+            raise MpcacheError(
+                f"{layer.origin} has a [when] table for {name!r}, which is no head, no tuning, and none "
+                f"of: {', '.join(MODES)}."
+            )
+    if layer.conditions and layer.settings.keys() & {"head", "tune"}:
+        raise MpcacheError(f"In {layer.origin}, head and tune belong above the [when] tables.")
+    for name, value in layer.settings.items():
+        if name not in RECIPE_SETTINGS:
+            close = difflib.get_close_matches(name, RECIPE_SETTINGS, 1)
+            hint = f"Did you mean {close[0]}?" if close else "Settings are named as the flags of `probe` are."
+            raise MpcacheError(f"{layer.origin} has {name!r}, which a recipe cannot set. {hint}")
+        if not _has_type(value, kind := RECIPE_SETTINGS[name].type):
+            is_list = get_origin(kind) is tuple
+            wanted = (
+                f"{TYPE_NAMES[get_args(kind)[0]]} or a list" if is_list else TYPE_NAMES.get(kind, "a table")
+            )
+            raise MpcacheError(f"In {layer.origin}, {name} is {value!r}, and takes {wanted}.")
+
+
+def _has_type(value: Any, kind: Any) -> bool:
+    if get_origin(kind) is tuple:
+        return all(_has_type(one, get_args(kind)[0]) for one in (value if type(value) is list else [value]))
+    return type(value) in {float: (float, int), Path: (str,)}.get(kind, (get_origin(kind) or kind,))

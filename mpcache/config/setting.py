@@ -1,0 +1,128 @@
+"""How a setting is declared. Its flag, its key in a recipe and its checks all follow from one field."""
+
+import os
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, ClassVar, Self, TypeVar, get_args, get_origin
+
+from mpcache.errors import flag, require_at_least, require_between, require_choice, require_share
+from mpcache.specs import Json
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class Setting:
+    help: str
+    usual: str | None = None  # the default in words, where the field's own is None
+    metavar: str | None = None
+    choices: Collection[str] = ()
+    lowest: int | None = None
+    highest: int | None = None
+    is_share: bool = False  # from 0 to below 1
+    is_common: bool = False  # shown by the short help
+    is_negatable: bool = True  # a true-or-false setting also gets --no-NAME
+    # The rest comes from the field and its class.
+    name: str = ""
+    type: Any = None
+    default: Any = None
+    section: str = ""
+
+    def check(self, value: Any) -> None:
+        if self.choices:
+            require_choice(flag(self.name), value, self.choices)
+        if self.is_share:
+            require_share(**{self.name: value})
+        if self.highest is not None:
+            require_between(self.lowest or 0, self.highest, **{self.name: value})
+        elif self.lowest is not None:
+            require_at_least(self.lowest, **{self.name: value})
+
+
+def setting(default: Value, help: str, **details: Any) -> Value:
+    """Declare a field of a Config. `details` are the fields of Setting."""
+    return field(default=default, metadata={"setting": Setting(help, **details)})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """A group of settings, which may hold other groups. A setting's name is unique among them all."""
+
+    section: ClassVar[str] = "Options"  # its heading in the help
+
+    def __post_init__(self) -> None:
+        for one in self._own_settings():
+            if (value := getattr(self, one.name)) is not None:
+                one.check(value)
+
+    @classmethod
+    def build(cls, values: Mapping[str, Any]) -> Self:
+        """Fill this group and those inside it from plain values by name. Other names are passed over."""
+        arguments = {}
+        for name, kind in _field_types(cls).items():
+            if _is_config(kind):
+                arguments[name] = kind.build(values)
+            elif values.get(name) is not None:
+                arguments[name] = _converted(values[name], kind)
+        return cls(**arguments)
+
+    @classmethod
+    def settings(cls) -> dict[str, Setting]:
+        """The settings of this group and of those inside it, by name."""
+        found = {one.name: one for one in cls._own_settings()}
+        for kind in filter(_is_config, _field_types(cls).values()):
+            found |= kind.settings()
+        return found
+
+    def given(self) -> Json:
+        """This group's own settings that are not None."""
+        values = {one.name: getattr(self, one.name) for one in self._own_settings()}
+        return {name: value for name, value in values.items() if value is not None}
+
+    @classmethod
+    def _own_settings(cls) -> list[Setting]:
+        types = _field_types(cls)
+        return [
+            replace(
+                f.metadata["setting"], name=f.name, type=types[f.name], default=f.default, section=cls.section
+            )
+            for f in fields(cls)
+            if "setting" in f.metadata
+        ]
+
+
+def given_values(keywords: Mapping[str, Any]) -> Json:
+    """A public function's arguments that are not None, as JSON would hold them."""
+    return {name: _plain(value) for name, value in keywords.items() if value is not None}
+
+
+def _field_types(config: Any) -> dict[str, Any]:
+    """Each field's type, without its `| None`."""
+    types = {}
+    for one in fields(config):
+        options = get_args(one.type) if get_origin(one.type) is UnionType else [one.type]
+        types[one.name] = next(option for option in options if option is not NoneType)
+    return types
+
+
+def _is_config(kind: Any) -> bool:
+    return get_origin(kind) is None and issubclass(kind, Config)
+
+
+def _converted(value: Any, kind: Any) -> Any:
+    if get_origin(kind) is tuple:  # one number stands for a list of one
+        numbers = value if isinstance(value, list | tuple) else [value]
+        return tuple(map(float, numbers) if get_args(kind)[0] is float else numbers)
+    return Path(value) if kind is Path else value
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):  # NumPy's arrays and scalars
+        return value.tolist()
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, dict):
+        return {name: _plain(inner) for name, inner in value.items()}
+    return list(map(_plain, value)) if isinstance(value, Sequence) and not isinstance(value, str) else value

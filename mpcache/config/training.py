@@ -1,0 +1,273 @@
+"""The settings of one training. To add one, add a field here and a keyword to `mpcache.probe`."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from mpcache.config import choices
+from mpcache.config.setting import Config, setting
+from mpcache.errors import MpcacheError, flag
+
+CACHED, LIVE = "cached", "live"
+LARGEST_RATE = 1e30  # float32 still holds this after it is scaled by a batch size
+MAX_SEED = 2**63 - 1
+PRECISION_HELP = "The number type to compute in. auto takes a 16-bit type where the hardware is fast at it."
+Numbers = tuple[float, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeadOptions(Config):
+    """Each goes to the heads that take an argument of that name. None leaves the head's own default."""
+
+    section = "Options of some heads"
+
+    centring: str | None = setting(
+        None,
+        "How mp and mhc3 centre their moments. The paper has scalar.",
+        usual="tokens",
+        choices=choices.CENTRINGS,
+    )
+    width: int | None = setting(
+        None, "The width that tokens are projected to.", usual="mp 512, ridge 256, others 64"
+    )
+    groups: int | None = setting(
+        None, "The number of groups that mp and mhc3 split that width into.", usual="4"
+    )
+    layers: int | None = setting(None, "The number of layers of mlp.", usual="3")
+    with_summary: bool | None = setting(
+        None, "Give gap, gcp, bcnn or isqrt-cov a second classifier, on the summary."
+    )
+    triangle: bool | None = setting(
+        None, "Let gcp, bcnn or isqrt-cov read only the upper triangle of its matrix."
+    )
+    batch_norm: bool | None = setting(None, "Standardise the summary before the classifier of linear or mp.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuningOptions(Config):
+    """Each goes to the tunings that have a field of that name. None leaves the tuning's own default."""
+
+    section = "Options of some tunings"
+
+    rank: int | None = setting(
+        None,
+        "The width of the added bottlenecks.",
+        usual="psrp and adaptformer 16, lora 8, adapter width / 8",
+    )
+    depth: int | None = setting(None, "How many of the last blocks partial trains.", usual="1")
+    side_backbone: str | None = setting(
+        None, "The timm model that sidetune trains.", usual="resnet18.a1_in1k"
+    )
+    prompts: int | None = setting(None, "The number of visual prompts.", usual="10; vpt-shallow 50")
+    read_out: str | None = setting(
+        None,
+        "How a prompted ViT forms its summary: as it did before, or as MAE does.",
+        usual="own",
+        choices=choices.READ_OUTS,
+    )
+    kv_prompts: int | None = setting(None, "The number of key-value prompts of e2vpt.", usual="5")
+    kv_strategy: str | None = setting(
+        None, "How those prompts enter the attention.", usual="D", choices=choices.KV_STRATEGIES
+    )
+    kv_separate: bool | None = setting(None, "Give the values other prompts than the keys.")
+    kv_place: str | None = setting(
+        None,
+        "Whether those prompts come before or after the tokens.",
+        usual="before",
+        choices=choices.KV_PLACES,
+    )
+    kv_init: str | None = setting(
+        None, "How those prompts are initialised.", usual="he", choices=choices.KV_INITS
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuningConfig(Config):
+    """These apply only if the backbone is tuned."""
+
+    section = "Tuning the backbone"
+
+    init: Path | None = setting(None, "Continue from the head and the tuning of this run.", metavar="RUN")
+    prune_tokens: Numbers | None = setting(
+        None, "Prune this share of the visual prompts, and retrain. Of several shares, the best is kept."
+    )
+    prune_segments: Numbers | None = setting(
+        None, "Also prune this share of the segments of each prompt that is left."
+    )
+    grad_checkpointing: bool = setting(False, "Recompute activations in the backward pass, to save memory.")
+    options: TuningOptions = field(default_factory=TuningOptions)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not all(0 <= share < 1 for share in (*(self.prune_tokens or ()), *(self.prune_segments or ()))):
+            raise MpcacheError(
+                "--prune-tokens and --prune-segments take shares from 0 to below 1, such as 0.2,0.5."
+            )
+
+    @property
+    def prunes(self) -> bool:
+        return self.prune_tokens is not None or self.prune_segments is not None
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimisationConfig(Config):
+    """These apply only to gradient steps. `Schedule` fills in the defaults that depend on the data."""
+
+    section = "Gradient steps"
+
+    epochs: int | None = setting(
+        None,
+        "Passes over the training images.",
+        usual="8, or more for a small dataset",
+        highest=1_000_000,
+        is_common=True,
+    )
+    lr: Numbers | None = setting(
+        None,
+        "The learning rate. Of several, the best on validation is kept.",
+        usual="the head's or the tuning's own",
+        is_common=True,
+    )
+    base_lr: Numbers | None = setting(
+        None, "The learning rate for a batch of 256, which is scaled to the actual batch."
+    )
+    head_lr: float | None = setting(
+        None, "A separate learning rate for the head of a tuned backbone.", usual="--lr if given"
+    )
+    batch_size: int | None = setting(
+        None,
+        "Images in one step, over all GPUs.",
+        usual="32, or more for a large dataset",
+        lowest=1,
+        is_common=True,
+    )
+    train_tokens: int | None = setting(
+        None,
+        "How many of an image's cached tokens each step samples.",
+        usual="1/12, but at least 24 and at most 96",
+        lowest=2,
+    )
+    accumulate: int = setting(1, "Take each batch in N passes, to save memory.", lowest=1)
+    ema: float = setting(
+        0.0,
+        "Keep a moving average of the weights, with a decay such as 0.999.",
+        is_share=True,
+        metavar="DECAY",
+    )
+    optimiser: str | None = setting(
+        None,
+        "The optimiser. Naming one makes the linear head take gradient steps too.",
+        usual="adamw",
+        choices=choices.OPTIMISERS,
+    )
+    weight_decay: Numbers = setting((0.05,), "The weight decay of matrices. Of several, the best is kept.")
+    # Short memories suit a training of a few hundred steps.
+    betas: Numbers = setting((0.8, 0.95), "The two decay rates of AdamW's averages.", metavar="A,B")
+    label_smoothing: float = setting(
+        0.1, "Share of each label that is spread over all classes.", is_share=True
+    )
+    schedule: str = setting(
+        "step", "Whether the learning rate changes every step or every epoch.", choices=choices.SCHEDULES
+    )
+    warmup: float = setting(
+        0.1, "Share of the epochs in which the learning rate rises. A cosine follows.", is_share=True
+    )
+    cooldown: float = setting(0.0, "Further epochs at a rate of 1e-8, as a share of --epochs.", is_share=True)
+    choose_by: str = setting(
+        "loss", "The validation figure that chooses among rates and decays.", choices=choices.CRITERIA
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        head_rates = None if self.head_lr is None else (self.head_lr,)
+        for name, rates in {"lr": self.lr, "base_lr": self.base_lr, "head_lr": head_rates}.items():
+            if rates is not None and not (rates and all(0 < rate <= LARGEST_RATE for rate in rates)):
+                raise MpcacheError(
+                    f"{flag(name)} takes positive numbers up to {LARGEST_RATE:g}, such as 1e-3."
+                )
+        if self.lr and self.base_lr:
+            raise MpcacheError("--lr and --base-lr both set the learning rate. Give one of them.")
+        if not (self.weight_decay and all(0 <= decay <= LARGEST_RATE for decay in self.weight_decay)):
+            raise MpcacheError(f"--weight-decay takes numbers from 0 to {LARGEST_RATE:g}, such as 0,1e-4.")
+        if len(self.betas) != 2 or not all(0 <= beta < 1 for beta in self.betas):
+            raise MpcacheError("--betas takes two numbers from 0 to below 1, such as 0.9,0.999.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class AugmentationConfig(Config):
+    """These apply only to live training."""
+
+    section = "Augmentation, in live training"
+
+    crop: str = setting(
+        "mild",
+        "Random crops that keep at least half the area (mild) or 8% of it (paper).",
+        choices=choices.CROPS,
+    )
+    flip: bool = setting(True, "Mirror half of the images.")
+    randaugment: bool = setting(False, "Apply RandAugment of magnitude 9.")
+    mixup: float = setting(0.0, "Blend pairs of images, with a strength such as 0.8.", metavar="ALPHA")
+    cutmix: float = setting(
+        0.0, "Paste part of one image into another, with a strength such as 1.", metavar="ALPHA"
+    )
+    erasing: float = setting(
+        0.0, "The chance of erasing part of an image, such as 0.25.", highest=1, metavar="P"
+    )
+    drop_path: float = setting(
+        0.0,
+        "The chance of skipping a branch of the last block, and less in earlier ones.",
+        is_share=True,
+        metavar="P",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not all(alpha == 0 or 1e-6 <= alpha <= 1e6 for alpha in (self.mixup, self.cutmix)):
+            raise MpcacheError("--mixup and --cutmix take 0, or a number from 1e-6 to 1e6, such as 0.8.")
+
+    @property
+    def mixes(self) -> bool:
+        return bool(self.mixup or self.cutmix)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig(Config):
+    section = "What is trained"
+
+    mode: str = CACHED  # or LIVE, on the images; `training_mode` decides this
+    head: str = setting(
+        "mp",
+        "The classifier: mp (Moment Probing), linear, ridge, knn, attentive, mlp, mhc3, gap, gcp, bcnn or "
+        "isqrt-cov. mp+ is mp with --tune psrp.",
+        is_common=True,
+    )
+    tune: str | None = setting(
+        None,
+        "Also tune the backbone, with psrp, lora, ssf, adaptformer, adapter, vpt-shallow, vpt-deep, e2vpt, "
+        "bias, partial, sidetune or full.",
+        is_common=True,
+    )
+    balance: bool = setting(False, "Let rare classes count as much as common ones.", is_common=True)
+    seed: int = setting(0, "The same seed gives the same run.", highest=MAX_SEED, is_common=True)
+    samples: bool = setting(
+        True,
+        "Keep eight of your images in the run, for the export's check, and thumbnails in its report. Give "
+        "--no-samples for a run that you will share.",
+        is_common=True,
+    )
+    mix: bool = setting(True, "Mix a linear probe into mp, in the share that scores best on validation.")
+    init_std: float | None = setting(
+        None, "Start the head's linear layers at random, with this deviation.", is_share=True
+    )
+    refit: bool = setting(
+        False, "After all choices are made, train again on the training and validation images."
+    )
+    precision: str = setting("auto", PRECISION_HELP, choices=choices.PRECISIONS)
+    optimisation: OptimisationConfig = field(default_factory=OptimisationConfig)
+    head_options: HeadOptions = field(default_factory=HeadOptions)
+    tuning: TuningConfig = field(default_factory=TuningConfig)
+    augmentation: AugmentationConfig = field(default_factory=AugmentationConfig)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.optimisation.epochs == 0 and not self.tuning.init:
+            raise MpcacheError("--epochs must be at least 1, unless --init continues from a trained run.")

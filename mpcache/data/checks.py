@@ -1,0 +1,84 @@
+"""Faults of a dataset that make its accuracy figures misleading."""
+
+import re
+from collections.abc import Callable, Hashable
+
+import numpy as np
+
+from mpcache.data.dataset import Dataset, Item, short_hashes
+from mpcache.data.splits import group_key
+from mpcache.errors import some_of
+
+MANY_CLASSES = 20
+SPREADSHEET_ERRORS = {"#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "nan", "NaN"}
+EMPTY_LISTS = {"NA", "None", "null", "NULL", "character(0)"}
+
+
+def dataset_warnings(dataset: Dataset) -> list[str]:
+    items, warnings = dataset.items, []
+    if leaks := _disagreeing(items, lambda item: item.content, lambda item: item.split):
+        pairs = [f"{a.path} ({a.split}) = {b.path} ({b.split})" for a, b in leaks]
+        warnings.append(f"Identical images are in different splits, which leaks: {some_of(pairs, 3)}.")
+    if conflicts := _disagreeing(items, lambda item: item.content, lambda item: item.label):
+        pairs = [f"{a.path} ({a.label}) = {b.path} ({b.label})" for a, b in conflicts]
+        warnings.append(f"Identical images have different labels: {some_of(pairs, 3)}.")
+    if shared := _disagreeing([item for item in items if item.group], group_key, lambda item: item.split):
+        groups = [f"{a.group} ({a.split} and {b.split})" for a, b in shared]
+        warnings.append(f"Groups are in more than one split, which leaks: {some_of(groups)}.")
+    return warnings + _odd_classes(dataset) if dataset.task.has_classes else warnings
+
+
+def seen_before(items: list[Item], trained_on: np.ndarray, run: str) -> list[str]:
+    """Warnings of held-out images that `run` was trained on."""
+    warnings = []
+    for split in ("val", "test"):
+        hashes = short_hashes(item.content for item in items if item.split == split)
+        if seen := np.isin(hashes, trained_on).sum():
+            warnings.append(
+                f"{run} was trained on {seen:,} of the {len(hashes):,} {split} images, so their figures are "
+                "too good."
+            )
+    return warnings
+
+
+def _odd_classes(dataset: Dataset) -> list[str]:
+    classes, warnings = dataset.classes, []
+    labels = {item.label for item in dataset.items if item.split == "train"}
+    trained = {name for label in labels for name in dataset.task.names_in(label)}
+    if trained and (unseen := [name for name in classes if name not in trained]):
+        warnings.append(f"Classes with no training image cannot be learned: {some_of(unseen)}.")
+    if len(classes) == 1 and dataset.task.has_one_label:
+        warnings.append(
+            f"There is only one class, {classes[0]}. If the classes lie inside that folder, give it as the "
+            "source; if the labels are in a table, give the table."
+        )
+    known = set(classes)
+    twice = [name for name in classes if name.endswith(".0") and name[:-2] in known]
+    slips = SPREADSHEET_ERRORS if dataset.task.has_one_label else SPREADSHEET_ERRORS | EMPTY_LISTS
+    if odd := twice + sorted(known & slips):
+        warnings.append(f"These classes look like a spreadsheet's slips, not like labels: {some_of(odd)}.")
+    if dataset.task.has_one_label:
+        parts = {name: re.split(r"\s*[;|,]\s*", name) for name in classes}
+        if joined := [name for name in classes if len(parts[name]) > 1 and known.issuperset(parts[name])]:
+            warnings.append(
+                f"These classes look like several labels: {some_of(joined)}. See --task multilabel."
+            )
+        numbers = [name for name in classes if re.fullmatch(r"-?\d+([.,]\d+)?", name)]
+        if len(numbers) == len(classes) > MANY_CLASSES and any(
+            not float(n.replace(",", ".")).is_integer() for n in numbers
+        ):
+            warnings.append(f"The classes look like measurements: {some_of(classes)}. See --task regression.")
+    return warnings
+
+
+def _disagreeing(
+    items: list[Item], key: Callable[[Item], Hashable], value: Callable[[Item], str]
+) -> list[tuple[Item, Item]]:
+    """For each key whose images differ in `value`, two that do."""
+    first: dict[Hashable, Item] = {}
+    pairs = {}
+    for item in items:
+        earlier = first.setdefault(key(item), item)
+        if value(earlier) != value(item):
+            pairs[key(item)] = (earlier, item)
+    return list(pairs.values())

@@ -1,0 +1,1 @@
+"""Figures about a model's outputs: intervals, calibration, retrieval and distribution shift."""

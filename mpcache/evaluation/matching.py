@@ -1,0 +1,75 @@
+"""A dataset's labels as the targets of a model that was trained elsewhere. They are matched by name."""
+
+import numpy as np
+
+from mpcache.data.columns import plain_name
+from mpcache.data.dataset import Dataset, Item
+from mpcache.data.spelling import appearance, shortest_number
+from mpcache.data.table_rows import UNNAMED_LABEL
+from mpcache.errors import MpcacheError, some_of
+from mpcache.files import StrPath
+from mpcache.tasks import Task
+
+
+def matched_values(
+    dataset: Dataset, items: list[Item], quantities: list[str], is_named: bool, source: StrPath
+) -> np.ndarray:
+    """A single column may have another name if the user has named it, or if either has no name."""
+    values = dataset.targets(items)
+    names = [*quantities, *dataset.quantities]
+    if len(names) == 2 and (is_named or UNNAMED_LABEL in names):
+        return values
+    exact = {name: column for column, name in enumerate(dataset.quantities)}
+    loose = {plain_name(name): column for name, column in reversed(exact.items())}
+    if missing := [name for name in quantities if plain_name(name) not in loose]:
+        raise MpcacheError(
+            f"{source} lacks the model's targets {some_of(missing)}. They are matched by name; for a single "
+            "one, give the table and name its column with --label-column."
+        )
+    return values[:, [exact.get(name, loose[plain_name(name)]) for name in quantities]]
+
+
+def matched_labels(
+    task: Task, items: list[Item], classes: list[str], label_case: str, source: StrPath
+) -> tuple[np.ndarray, list[str]]:
+    """The targets, and warnings."""
+    warnings, by_case = [], {name.casefold(): name for name in classes}
+    found = {name for item in items for name in task.names_in(item.label)}
+    alike = _written_otherwise(found, classes)
+    unknown = sorted(found - set(classes) - alike.keys())
+    respelled = {name: by_case[name.casefold()] for name in unknown if name.casefold() in by_case}
+    if respelled and label_case == "error":
+        raise MpcacheError(
+            f"These labels of {source} differ from the model's only in letter case: {some_of(respelled)}. "
+            "Correct them, or give --label-case merge."
+        )
+    respelled = alike | (respelled if label_case == "merge" else {})
+    unknown = [name for name in unknown if name not in respelled]
+    if len(unknown) == len(found):
+        raise MpcacheError(
+            f"No class of {source} ({some_of(unknown)}) is one of the model's ({some_of(classes)}). "
+            "Classes are matched by name."
+        )
+    if unknown:
+        effect = "their images count as wrong" if task.has_one_label else "the figures leave them out"
+        warnings.append(f"The model lacks these classes, so {effect}: {some_of(unknown)}.")
+    if not task.has_one_label and (absent := sorted(set(classes) - found - set(respelled.values()))):
+        warnings.append(
+            f"No image here has these labels, so predicting one counts as wrong: {some_of(absent)}. If they "
+            "have columns, add those to --label-column."
+        )
+    labels = [task.label_of(respelled.get(n, n) for n in task.names_in(item.label)) for item in items]
+    return task.encode(labels, classes), warnings
+
+
+def _written_otherwise(labels: set[str], classes: list[str]) -> dict[str, str]:
+    """Label → the class that it stands for, where the two only look alike or are the same number."""
+
+    def key(name: str) -> str:
+        return shortest_number(appearance(name))
+
+    by_key: dict[str, list[str]] = {}
+    for name in classes:
+        by_key.setdefault(key(name), []).append(name)
+    matches = {label: by_key.get(key(label), []) for label in labels - set(classes)}
+    return {label: names[0] for label, names in matches.items() if len(names) == 1 and names[0] not in labels}

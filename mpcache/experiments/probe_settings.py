@@ -1,0 +1,135 @@
+"""From `probe`'s arguments to its config, keeping only the settings that apply to what is trained.
+
+A flag that cannot apply is an error. A recipe's setting that cannot apply is left out, with a warning.
+"""
+
+from collections.abc import Iterable
+from dataclasses import fields
+from pathlib import Path
+
+from mpcache.config.inputs import FIXED_BY_EXTRACT
+from mpcache.config.jobs import ProbeConfig, head_and_tuning, training_mode
+from mpcache.config.recipe_layers import apply_recipe
+from mpcache.config.training import (
+    LIVE,
+    AugmentationConfig,
+    HeadOptions,
+    OptimisationConfig,
+    TuningConfig,
+    TuningOptions,
+)
+from mpcache.errors import MpcacheError, flag, require_choice, require_known_options
+from mpcache.files import is_cache_path
+from mpcache.heads import HEADS
+from mpcache.heads.building import option_names
+from mpcache.progress import log
+from mpcache.specs import Json
+
+
+def probe_config(given: Json) -> ProbeConfig:
+    settings = _Settings(given)
+    require_choice("head", settings.values.get("head", "mp"), [*HEADS, "mp+"])
+    head, tuning = head_and_tuning(settings.values)
+    settings.keep_own_options(f"--head {head}", HeadOptions.settings(), option_names(head))
+    if tuning:
+        _check_tuning(settings, head, tuning)
+    else:
+        settings.refuse(
+            [*TuningConfig.settings(), "head_lr"], "needs a tuning", "Give --tune NAME, or --head mp+."
+        )
+        _check_solved_head(settings, head)
+    _check_source(settings)
+
+    values = settings.values
+    if values.get("mix") and (not HEADS[head].can_mix_in_linear or tuning or values.get("batch_norm")):
+        settings.refuse(["mix"], "is for mp on a frozen backbone, with no --batch-norm", "Leave it out.")
+    if values.get("init"):
+        settings.refuse(["init_std"], "is for a new head", "--init continues from a trained one.")
+    if values.get("shots") and values.get("refit"):
+        settings.refuse(["refit"], "would train on more than the --shots", "Leave one of them out.")
+    if values.get("optimiser") in ("sgd", "lars"):
+        settings.refuse(["betas"], "is for AdamW", "SGD and LARS have a momentum of 0.9.")
+    return ProbeConfig.of(values, settings.notices)
+
+
+def is_head_or_tuning(name: str) -> bool:
+    if name in HEADS:
+        return True
+    from mpcache.tuning import TUNINGS  # training from a cache does without timm
+
+    return name in TUNINGS
+
+
+class _Settings:
+    """The user's arguments over their recipe's settings."""
+
+    def __init__(self, given: Json) -> None:
+        self.values = dict(apply_recipe(given, is_head_or_tuning))
+        self.of_recipe = self.values.keys() - given.keys()
+        self.notices: list[str] = []
+
+    def among(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if name in self.values]
+
+    def leave_out(self, names: Iterable[str], reason: str) -> None:
+        """Drop those of the names that only the recipe has set."""
+        if dropped := [name for name in self.among(names) if name in self.of_recipe]:
+            self.notices.append(f"Left out of the recipe, since each {reason}: {', '.join(dropped)}.")
+            log.warning("%s", self.notices[-1])
+            for name in dropped:
+                del self.values[name]
+
+    def refuse(self, names: list[str], reason: str, remedy: str) -> None:
+        self.leave_out(names, reason)
+        for name in self.among(names):
+            raise MpcacheError(
+                f"{flag(f'no_{name}' if self.values[name] is False else name)} {reason}. {remedy}"
+            )
+
+    def keep_own_options(self, owner: str, every: Iterable[str], own: list[str]) -> None:
+        self.leave_out([name for name in every if name not in own], f"is no option of {owner}")
+        require_known_options(owner, self.among(every), own)
+
+
+def _check_tuning(settings: _Settings, head: str, tuning: str) -> None:
+    from mpcache.tuning import TUNINGS  # training from a cache does without timm
+
+    require_choice("tuning", tuning, TUNINGS)
+    own = [field.name for field in fields(TUNINGS[tuning])]
+    settings.keep_own_options(f"--tune {tuning}", TuningOptions.settings(), own)
+    settings.refuse(["cache_dir"], "is for a frozen backbone", "A tuning trains live.")
+    if tuning == "sidetune":
+        settings.refuse(["grad_checkpointing"], "saves nothing with sidetune", "Use --accumulate.")
+    if not HEADS[head].is_trainable:
+        trainable = ", ".join(name for name, kind in HEADS.items() if kind.is_trainable)
+        raise MpcacheError(
+            f"The {head} head takes no gradient steps, so it goes with no tuning. These do: {trainable}."
+        )
+
+
+def _check_solved_head(settings: _Settings, head: str) -> None:
+    if not HEADS[head].is_solved_with(settings.values.get("optimiser")):
+        return
+    reason, for_steps = (
+        f"is for gradient steps, and {head} is solved exactly",
+        [*OptimisationConfig.settings(), "init_std"],
+    )
+    settings.leave_out(for_steps, reason)
+    if settings.values.get("batch_norm"):
+        settings.refuse(["batch_norm"], reason, "Give --optimiser.")
+    if given := settings.among(for_steps):
+        log.warning("The %s head is solved exactly, so these do not apply: %s.", head, ", ".join(given))
+        for name in given:
+            del settings.values[name]
+
+
+def _check_source(settings: _Settings) -> None:
+    source, for_live = Path(settings.values["source"]), list(AugmentationConfig.settings())
+    if is_cache_path(source):
+        remedy = "To change it, give the images instead."
+        settings.refuse([*FIXED_BY_EXTRACT, "cache_dir"], f"was fixed when {source} was extracted", remedy)
+        for_live.append("root")
+    if training_mode(settings.values) == LIVE:
+        settings.refuse(["train_tokens"], "is for training from a cache", "Live training uses every token.")
+    else:
+        settings.refuse(for_live, "is for live training", "Give --tune NAME, or the images without a cache.")

@@ -1,0 +1,1 @@
+"""Running a backbone over a dataset, and storing its features in a cache."""

@@ -1,0 +1,120 @@
+"""What an existing cache supplies to `extract`, so that updating it needs no flag repeated."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from mpcache import files
+from mpcache.backbones.backbone import Backbone
+from mpcache.backbones.loading import load_backbone, restore_backbone, with_given_settings
+from mpcache.cache.catalog import Catalog
+from mpcache.cache.store import Store
+from mpcache.config.inputs import RANDOM_WEIGHTS, SourceConfig
+from mpcache.config.jobs import ExtractConfig
+from mpcache.data.columns import MissingColumnError
+from mpcache.data.dataset import Dataset
+from mpcache.data.sources import read_dataset
+from mpcache.data.table_rows import UNNAMED_LABEL
+from mpcache.errors import MpcacheError
+from mpcache.extraction.update import refuse_other_settings
+from mpcache.progress import log
+from mpcache.specs import Json, differences
+
+OPTIONS_OF_A_TASK = ("label_column", "label_separator", "decimal_mark")
+
+
+class ExistingCache(NamedTuple):
+    path: Path
+    catalog: Catalog  # without its images and rows, since every rank gets a copy
+    weights: bytes | None  # the embedded backbone, if there is one and it is intact
+
+    @classmethod
+    def of(cls, store: Store) -> Self | None:
+        """Only the holder of the cache's lock may call this."""
+        store.recover()
+        if files.is_vacant(store.path):
+            return None
+        catalog = store.read_catalog()
+        settings = replace(catalog, dataset=replace(catalog.dataset, items=[], skipped=[]), row_keys=[])
+        return cls(store.path, settings, store.intact_weights(catalog))
+
+    def complete(self, config: ExtractConfig) -> ExtractConfig:
+        """The config, with this cache's storage settings wherever the user named none."""
+        layout, views, hold_out = self.catalog.layout, self.catalog.views, self.catalog.hold_out
+        recorded = {
+            **{"dtype": layout.dtype, "summary_only": layout.summary_only, "pool": layout.backbone.pool},
+            **{
+                "views": views.count,
+                "flip": views.flip,
+                "val_fraction": hold_out.fraction,
+                "seed": hold_out.seed,
+            },
+        }
+        precision = layout.precision if config.cache.precision == "auto" else config.cache.precision
+        return ExtractConfig.of(recorded | config.requested | {"precision": precision})
+
+    def read_source(self, config: ExtractConfig) -> tuple[Dataset, Json]:
+        """Read the source as it was read before, as far as the user and the table's columns allow."""
+        recorded = self._reading_options(config)
+        while True:
+            try:
+                return read_source(ExtractConfig.of(recorded | config.requested))
+            except MissingColumnError as error:
+                name = f"{error.role}_column"
+                if name not in recorded or name in config.requested:
+                    raise
+                log.warning(
+                    "The table no longer has the cache's %s column, %s.", error.role, recorded.pop(name)
+                )
+
+    def backbone(self, config: ExtractConfig) -> Backbone:
+        """The cache's backbone. Settings that would change its features are refused."""
+        recorded, given = self.catalog.layout.backbone, config.backbone
+        name = config.requested.get("backbone", recorded.name)
+        is_same_name = name == recorded.name
+        # Weights that the user points to are loaded and compared, since they may have changed.
+        is_named = (
+            given.weights or not is_same_name or ("backbone" in config.requested and Path(name).is_dir())
+        )
+        arguments = (recorded.arguments if is_same_name else {}) | given.arguments
+        resized = replace(recorded.preprocessing, crop=given.side or recorded.preprocessing.crop)
+        wanted = replace(recorded, preprocessing=with_given_settings(resized, given), pool=given.pool)
+        wanted = wanted if is_named else replace(wanted, arguments=arguments)
+        refuse_other_settings(self.path, recorded, differences(recorded.fingerprint(), wanted.fingerprint()))
+        if not is_named and (self.weights or not recorded.needs_embedding):
+            return restore_backbone(recorded, self.weights)
+        if not is_named and recorded.origin == "file":
+            raise MpcacheError(
+                f"The backbone's weights inside {self.path} are damaged. "
+                "Give its --backbone or --weights again."
+            )
+        weights = given.weights or (RANDOM_WEIGHTS if is_same_name and recorded.origin == "random" else None)
+        loaded = load_backbone(
+            replace(given, backbone=name, weights=weights, img_size=resized.crop, backbone_args=arguments)
+        )
+        return Backbone(loaded.model, replace(loaded.spec, preprocessing=recorded.preprocessing))
+
+    def _reading_options(self, config: ExtractConfig) -> Json:
+        source, record, dataset = config.source.resolve(), self.catalog.source, self.catalog.dataset
+        options = dict(record.get("options", {}))
+        if source.is_dir():
+            return {name: value for name, value in options.items() if name == "label_case"}
+        if not record and dataset.quantities not in ([], [UNNAMED_LABEL]):  # a cache of the first release
+            options["label_column"] = ",".join(dataset.quantities)
+        if source.parent != Path(record.get("path", source)).parent:
+            options.pop("root", None)
+        if config.requested.get("task", dataset.task.name) != dataset.task.name:
+            options = {name: value for name, value in options.items() if name not in OPTIONS_OF_A_TASK}
+        return options | {"task": dataset.task.name}
+
+
+def read_source(config: ExtractConfig) -> tuple[Dataset, Json]:
+    """The dataset, and the record that lets a later update read it in the same way."""
+    names = SourceConfig.settings().keys() - {"task", "val_fraction"}  # the cache stores those two itself
+    options = {name: value for name, value in sorted(config.requested.items()) if name in names}
+    if config.reading.root:
+        options["root"] = str(config.reading.root.resolve())
+    return read_dataset(config.source, config.reading), {
+        "path": str(config.source.resolve()),
+        "options": options,
+    }

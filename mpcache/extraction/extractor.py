@@ -1,0 +1,97 @@
+"""Making, resuming or updating a cache: list the images, write the catalog, then compute the missing rows."""
+
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+
+from mpcache import files
+from mpcache.backbones.backbone import Backbone
+from mpcache.backbones.loading import load_backbone
+from mpcache.cache.catalog import Catalog, Views
+from mpcache.cache.formats import store_at
+from mpcache.cache.layout import Layout
+from mpcache.cache.row_files import RowFiles
+from mpcache.config.jobs import ExtractConfig
+from mpcache.data.checks import dataset_warnings
+from mpcache.data.dataset import Dataset
+from mpcache.data.intensity import warn_if_narrow, widest
+from mpcache.data.skipped import report_skipped
+from mpcache.data.splits import HoldOut
+from mpcache.devices import Hardware, resolve_precision
+from mpcache.errors import MpcacheError
+from mpcache.extraction.existing import ExistingCache, read_source
+from mpcache.extraction.rows import fill_rows
+from mpcache.extraction.update import begin_update, finish_update
+from mpcache.progress import warn
+from mpcache.ranks import launched_ranks
+from mpcache.specs import Json
+
+
+def extract_features(config: ExtractConfig, path: Path) -> Json:
+    started, store, execution = time.perf_counter(), store_at(path), config.execution
+    with launched_ranks() as ranks, ExitStack() as lock:
+        if ranks.machines() > 1 and not store.safe_across_machines:
+            raise MpcacheError(
+                f"HDF5 cannot be written safely from several machines. Use Zarr: -o {path.stem}.zarr"
+            )
+        hardware = Hardware.of(execution, ranks)
+        ranks.on_first(lambda: lock.enter_context(files.sole_writer(path)))
+        existing = None if execution.force else ranks.on_first(lambda: ExistingCache.of(store))
+        config = existing.complete(config) if existing else config
+        dataset, source_record = Dataset(Path(), []), Json()  # only the first rank lists the images
+        if ranks.is_first:
+            dataset, source_record = existing.read_source(config) if existing else read_source(config)
+        backbone = existing.backbone(config) if existing else load_backbone(config.backbone)
+        ranks.require_same(backbone.spec.weights_hash, f"weights for {backbone.spec.name}")
+
+        blank = _blank_catalog(config, backbone, hardware, source_record)
+        work = ranks.on_first(lambda: begin_update(store, blank, dataset, backbone, execution))
+        row_files = RowFiles(store, work.catalog)
+        shares = ranks.gather(
+            fill_rows(row_files, work.pending, backbone, hardware, config.cache.batch_size, execution.strict)
+        )
+        unreadable = {content: reason for share in shares for content, reason in share.unreadable.items()}
+        catalog = ranks.on_first(lambda: finish_update(store, work.catalog, unreadable))
+
+    stored, warnings = catalog.dataset, dataset_warnings(catalog.dataset)
+    if ranks.is_first:
+        report_skipped(stored.skipped)
+        warn_if_narrow(widest(share.used_range for share in shares))
+        warn(warnings)
+    extracted = len(catalog.items_in(work.pending))
+    return {
+        "cache": str(path),
+        "images": len(stored.items),
+        "extracted": extracted,
+        "reused": len(stored.items) - extracted,
+        "skipped": [skip._asdict() for skip in stored.skipped],
+        "classes": stored.classes,
+        "splits": stored.split_sizes,
+        "warnings": warnings,
+        "seconds": time.perf_counter() - started,
+    }
+
+
+def _blank_catalog(
+    config: ExtractConfig, backbone: Backbone, hardware: Hardware, source_record: Json
+) -> Catalog:
+    """A catalog with the settings of the cache, and no images yet."""
+    cache = config.cache
+    return Catalog(
+        layout=Layout(
+            backbone=backbone.spec,
+            shape=backbone.measure(),
+            precision=resolve_precision(cache.precision, hardware.device),
+            dtype=cache.dtype,
+            summary_only=bool(cache.summary_only),
+        ),
+        dataset=Dataset(Path(), []),
+        hold_out=HoldOut(fraction=float(config.reading.val_fraction), seed=cache.seed),
+        views=Views(count=cache.views, seed=cache.seed, flip=cache.flip),
+        row_keys=[],
+        samples=np.zeros(0),
+        weights_checksum=None,
+        source=source_record,
+    )

@@ -1,0 +1,159 @@
+"""Bringing a cache's catalog in line with a dataset, before its rows are computed and after.
+
+Only the first rank does this, holding the cache's lock.
+"""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from mpcache import files
+from mpcache.backbones import checkpoints
+from mpcache.backbones.backbone import Backbone
+from mpcache.cache import planning
+from mpcache.cache.catalog import Catalog
+from mpcache.cache.row_files import RowFiles
+from mpcache.cache.store import Store, weights_checksum
+from mpcache.config.jobs import ExecutionConfig
+from mpcache.data.dataset import Dataset
+from mpcache.data.skipped import refuse_skipped
+from mpcache.data.splits import announce_splits
+from mpcache.data.survey import survey
+from mpcache.errors import MpcacheError, some_of
+from mpcache.overwriting import refuse_to_delete
+from mpcache.progress import log
+from mpcache.specs import BackboneSpec
+
+TABLE_BYTES_PER_IMAGE = 200
+SMALLER = "Free some, or make the cache smaller with --dtype int8, --pool 2 or --summary-only."
+
+
+class Work(NamedTuple):
+    catalog: Catalog
+    pending: np.ndarray  # the rows that are still to be computed
+
+
+def begin_update(
+    store: Store, blank: Catalog, dataset: Dataset, backbone: Backbone, config: ExecutionConfig
+) -> Work:
+    """Write the catalog for this dataset. `blank` has its settings, and no images yet.
+
+    Nothing is changed until every check has passed.
+    """
+    store.recover()
+    earlier = _reusable_catalog(store, blank, config.force)
+    dataset = survey(dataset, backbone.spec.preprocessing, earlier.dataset if earlier else None)
+    refuse_skipped(dataset.root, dataset.skipped, strict=config.strict, any_left=bool(dataset.items))
+    if earlier and _is_unrelated(earlier, dataset):
+        if not config.force:
+            raise MpcacheError(
+                f"{store.path} holds other images, from {earlier.dataset.root}. "
+                "Choose another output with -o, or replace it with --force."
+            )
+        earlier = None
+    if earlier:
+        blank = replace(blank, layout=earlier.layout, weights_checksum=earlier.weights_checksum)
+
+    weights = None
+    if blank.layout.backbone.needs_embedding and not (earlier and store.intact_weights(earlier)):
+        weights = checkpoints.serialise(backbone.model)
+        blank = replace(blank, weights_checksum=weights_checksum(weights))
+    catalog = planning.plan(blank, dataset, earlier)
+
+    missing = catalog.used_rows()
+    if earlier:
+        row_files = RowFiles(store, earlier)
+        row_files.prepare_for_writing()
+        missing[: row_files.count] &= ~row_files.written()
+    needed = int(missing.sum()) * catalog.layout.row_bytes + len(weights or b"")
+    freed = files.size_on_disk(store.path) if earlier is None else 0
+    files.require_free_space(store.path, needed + TABLE_BYTES_PER_IMAGE * len(dataset.items) - freed, SMALLER)
+    _announce(store, catalog, missing)
+    if earlier is None:
+        store.require_replaceable()
+        store.delete()
+        store.write_catalog(catalog, weights)
+    elif weights or earlier.encode()[0] != catalog.encode()[0]:
+        _report_changes(earlier.dataset, dataset)
+        refuse_to_delete(store.path, store.lost_in_update(), "an update")
+        store.write_catalog(catalog, weights)
+    return Work(catalog, np.flatnonzero(missing))
+
+
+def finish_update(store: Store, catalog: Catalog, unreadable: dict[bytes, str]) -> Catalog:
+    """Take the images that could not be decoded out of the catalog."""
+    if not unreadable:
+        return catalog
+    catalog = planning.without_images(catalog, unreadable)
+    dataset = catalog.dataset
+    refuse_skipped(dataset.root, dataset.skipped, strict=False, any_left=bool(dataset.items))
+    refuse_to_delete(store.path, store.lost_in_update(), "an update")
+    store.write_catalog(catalog, None)
+    return catalog
+
+
+def refuse_other_settings(path: Path, backbone: BackboneSpec, differing: list[str]) -> None:
+    if differing:
+        raise MpcacheError(
+            f"{path} was made with other settings (backbone {backbone.name}): its "
+            f"{'; '.join(differing[:8])}. Leave those options out to keep the cache's, choose another output "
+            "with -o, or replace it with --force."
+        )
+
+
+def _reusable_catalog(store: Store, blank: Catalog, force: bool) -> Catalog | None:
+    """The existing catalog, if its rows are to be kept. Two kinds of features never share a cache."""
+    if files.is_vacant(store.path):
+        return None
+    if not force:
+        earlier = store.read_catalog()
+        differing = earlier.layout.differences_from(blank.layout)
+        if any(view for _, view in earlier.row_keys):
+            differing += earlier.views.differences_from(blank.views)
+        refuse_other_settings(store.path, earlier.layout.backbone, differing)
+        return earlier
+    # --force starts afresh, unless the same command left the cache unfinished: then it resumes.
+    store.require_replaceable()
+    try:
+        earlier = store.read_catalog()
+        row_files = RowFiles(store, earlier)
+    except MpcacheError:
+        return None
+    is_same = (earlier.hold_out, earlier.views) == (blank.hold_out, blank.views)
+    if not is_same or earlier.layout.differences_from(blank.layout) or None in row_files.chunks.values():
+        return None
+    return earlier if (earlier.used_rows() & ~row_files.written()).any() else None
+
+
+def _report_changes(earlier: Dataset, dataset: Dataset) -> None:
+    if gone := {item.content for item in earlier.items} - {item.content for item in dataset.items}:
+        log.info("%s images were deleted or edited. `mpcache compact` frees their space.", f"{len(gone):,}")
+    labels = {item.path: item.label for item in earlier.items}
+    if changed := [item.path for item in dataset.items if labels.get(item.path, item.label) != item.label]:
+        log.warning("These images now have another label than the cache had: %s.", some_of(changed, 3))
+
+
+def _is_unrelated(earlier: Catalog, dataset: Dataset) -> bool:
+    same_root = earlier.dataset.root == dataset.root
+    paths = {item.path for item in earlier.dataset.items} if same_root else set()
+    return not any(item.path in paths or (item.content, 0) in earlier.row_of for item in dataset.items)
+
+
+def _announce(store: Store, catalog: Catalog, missing: np.ndarray) -> None:
+    layout = catalog.layout
+    announce_splits(catalog.dataset, catalog.hold_out)
+    kept = (
+        "summaries only"
+        if layout.summary_only
+        else (f"{layout.shape.tokens} tokens of {layout.shape.token_width} {layout.dtype} values an image")
+    )
+    log.info(
+        "%s will take %s, with %s. Computing in %s the features of %s images or views.",
+        store.path,
+        files.size_text(len(catalog.row_keys) * layout.row_bytes),
+        kept,
+        layout.precision,
+        f"{missing.sum():,}",
+    )

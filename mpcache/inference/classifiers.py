@@ -1,0 +1,70 @@
+"""A run or an ONNX file behind one interface. Only a run imports torch."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from mpcache.data.dataset import Skipped
+from mpcache.data.formats import has_image_suffix
+from mpcache.data.intensity import warn_if_narrow, widest
+from mpcache.data.loader import Decoders, Loader, Request
+from mpcache.data.samples import SampleReader
+from mpcache.errors import MpcacheError
+from mpcache.progress import progress
+from mpcache.specs import BackboneSpec
+from mpcache.tasks import Task
+
+BATCH_ON_GPU, BATCH_ON_CPU = 64, 8  # `devices` would import torch, which an ONNX file does not need
+
+
+class Classifier(Protocol):
+    task: Task
+    classes: list[str]
+    backbone: BackboneSpec
+    accelerated: bool
+    takes_features: bool
+    reads_tokens: bool
+    trained_on: np.ndarray
+
+    def from_pixels(self, pixels: np.ndarray) -> np.ndarray:
+        """uint8 [batch, height, width, 3] → logits."""
+        ...
+
+    def from_features(self, summary: np.ndarray, tokens: np.ndarray | None) -> np.ndarray: ...
+
+
+def open_classifier(path: Path, device: str, precision: str) -> Classifier:
+    if has_image_suffix(path.name):
+        raise MpcacheError(f"{path} is an image. Give the run or the ONNX file first, and then the images.")
+    if path.suffix.lower() == ".onnx" or path.is_file():
+        from mpcache.inference.onnx_classifier import OnnxClassifier
+
+        return OnnxClassifier(path, device, precision)
+    from mpcache.inference.run_classifier import RunClassifier
+
+    return RunClassifier(path, device, precision)
+
+
+def classify_files(
+    classifier: Classifier, reader: SampleReader, requests: Sequence[Request], skipped: list[Skipped]
+) -> Iterator[tuple[list[int], np.ndarray]]:
+    """Positions among the requests, with their logits. Unreadable files are added to `skipped`."""
+    batch_size = BATCH_ON_GPU if classifier.accelerated else BATCH_ON_CPU
+    starts = range(0, len(requests), batch_size)
+    loader = Loader(reader, classifier.backbone.preprocessing, rule_is_fixed=True)
+    used_range = None
+    batches = (requests[start : start + batch_size] for start in starts)
+    with (
+        Decoders(None, classifier.accelerated) as decoders,
+        progress("Classifying", len(requests)) as advance,
+    ):
+        for start, batch in zip(starts, decoders.load_ahead(loader, batches), strict=True):
+            count = len(batch.pixels) + len(batch.failures)
+            skipped += [Skipped(requests[start + offset].path, why) for offset, why in batch.failures.items()]
+            if readable := [start + offset for offset in range(count) if offset not in batch.failures]:
+                yield readable, classifier.from_pixels(batch.pixels)
+            used_range = widest([used_range, batch.used_range])
+            advance(count)
+    warn_if_narrow(used_range)

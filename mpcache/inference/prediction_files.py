@@ -1,0 +1,102 @@
+"""Predictions as CSV or JSON Lines. Each batch is written whole, so a stopped run leaves complete rows."""
+
+import json
+import os
+import re
+from contextlib import closing
+from itertools import chain
+from pathlib import Path
+
+from mpcache.errors import MpcacheError
+from mpcache.inference.predictor import Prediction, Predictor
+from mpcache.interrupts import ctrl_c_deferred
+from mpcache.overwriting import require_replaceable
+from mpcache.progress import log
+from mpcache.report.spreadsheets import as_csv, starts_like_formula
+from mpcache.specs import Json
+
+SUFFIXES = (".csv", ".jsonl")
+# A spreadsheet that saves our file again drops the quotes, so --force spares the user's edits.
+OWN_CSV_HEADER = re.compile(
+    rb'"path"(,"labels?","confidence"(,"class_\d+","probability_\d+")*|(,"predicted_([^"]|"")*")+)\r\n'
+)
+OWN_JSON_KEYS = [
+    ["path", "label", "probabilities", "confidence"],
+    ["path", "labels", "probabilities", "confidence"],
+    ["path", "values"],
+]
+MAX_LINE_BYTES = 100_000_000
+
+
+def require_room_for_predictions(path: Path, force: bool) -> None:
+    if path.suffix.lower() not in SUFFIXES or path.is_dir():
+        raise MpcacheError(f"{path} cannot hold the predictions: give -o a file that ends in .csv or .jsonl.")
+    require_replaceable(path, force, "a file of predictions", _is_own)
+
+
+def write_predictions(path: Path, predictor: Predictor) -> None:
+    with closing(predictor.batches()) as batches:
+        first = next(batches, None)  # an earlier file stays until the model has been seen to work
+        if first is None:
+            raise MpcacheError(f"No images were given, so there is nothing to write to {path}.")
+        written = size = 0
+        try:
+            with path.open("wb", buffering=0) as file:
+                for batch in chain([first], batches):
+                    content = _encoded(path, batch, predictor.top_k, with_header=written == 0)
+                    with ctrl_c_deferred():
+                        while content:  # a write to a nearly full disk takes only a part
+                            content = content[file.write(content) :]
+                        written, size = written + len(batch), file.tell()
+        except BaseException:
+            if written:
+                os.truncate(path, size)
+                log.warning("%s keeps the predictions for the first %s images.", path, f"{written:,}")
+            raise
+
+
+def _encoded(path: Path, batch: list[Prediction], top_k: int | None, with_header: bool) -> bytes:
+    if path.suffix.lower() == ".csv":
+        return as_csv([_csv_row(prediction, top_k) for prediction in batch], with_header)
+    return "".join(json.dumps(_json_row(prediction, top_k)) + "\n" for prediction in batch).encode()
+
+
+def _json_row(prediction: Prediction, top_k: int | None) -> Json:
+    row = prediction.as_json(top_k)
+    return row | {"confidence": prediction.confidence} if prediction.task.has_classes else row
+
+
+def _csv_row(prediction: Prediction, top_k: int | None) -> Json:
+    # With ./ in front, a path is no formula and still leads to its file.
+    row: Json = {"path": f"./{prediction.path}" if starts_like_formula(prediction.path) else prediction.path}
+    if not prediction.task.has_classes:
+        return row | {
+            f"predicted_{name}": value for name, value in prediction.as_json(None)["values"].items()
+        }
+    labels = prediction.labels
+    if prediction.task.has_one_label:
+        row["label"] = labels[0]
+    elif any(";" in name for name in prediction.classes):
+        row["labels"] = json.dumps(labels, ensure_ascii=False)
+    else:
+        row["labels"] = ";".join(labels)
+    row["confidence"] = prediction.confidence
+    for place, (name, probability) in enumerate(prediction.ranked(top_k or 0).items(), 1):
+        row |= {f"class_{place}": name, f"probability_{place}": probability}
+    return row
+
+
+def _is_own(path: Path) -> bool:
+    with path.open("rb") as file:
+        lines = iter(lambda: file.readline(MAX_LINE_BYTES), b"")
+        if path.suffix.lower() == ".csv":
+            return bool(OWN_CSV_HEADER.fullmatch(next(lines)))
+        return all(map(_is_own_json, lines))
+
+
+def _is_own_json(line: bytes) -> bool:
+    try:
+        row = json.loads(line)
+        return list(row) in OWN_JSON_KEYS and isinstance(row.get("values", row.get("probabilities")), dict)
+    except (AttributeError, RecursionError, TypeError, ValueError):
+        return not line.endswith(b"\n") and line.startswith(b'{"path": ')  # cut off by a kill

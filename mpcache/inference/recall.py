@@ -1,0 +1,93 @@
+"""How well summaries find images of their own class."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from mpcache import files
+from mpcache.config.inputs import SourceConfig
+from mpcache.config.jobs import ExecutionConfig
+from mpcache.data.checks import dataset_warnings
+from mpcache.data.dataset import Dataset, Item
+from mpcache.data.loader import Request
+from mpcache.data.skipped import refuse_skipped, report_skipped
+from mpcache.devices import resolve_device
+from mpcache.errors import MpcacheError, require_choice
+from mpcache.evaluation import retrieval
+from mpcache.files import StrPath, is_cache_path
+from mpcache.inference.classifiers import classify_files
+from mpcache.inference.labelled import leak_warnings, open_labelled, with_splits
+from mpcache.inference.run_classifier import RunEmbedder
+from mpcache.progress import warn
+from mpcache.report.embeddings import embeddings_page
+from mpcache.specs import Json
+
+
+def measure_recall(
+    source: Path,
+    config: SourceConfig,
+    run: StrPath | None,
+    split: str | None,
+    seed: int,
+    execution: ExecutionConfig,
+    path: Path,
+) -> Json:
+    """Measure Recall@K, and write its page to `path`."""
+    device, strict, processor = execution.device, execution.strict, resolve_device(execution.device)
+    if not (is_cache_path(source) or run):
+        raise MpcacheError(f"{source} is no cache. Run `mpcache extract` on it, or give a run with --run.")
+    cache, dataset = open_labelled(source, config)
+    if not dataset.task.has_one_label:
+        raise MpcacheError(f"Recall needs one class for each image, and {source} has {dataset.task} targets.")
+    items = with_splits(dataset.items)
+    split = split or ("test" if any(item.split == "test" for item in items) else "val")
+    require_choice("split", split, ("val", "test"))
+    if sum(item.split == split for item in items) < 2:
+        raise MpcacheError(f"{source} has under two {split} images, so there is nothing to search.")
+    items = [item for item in items if item.split in ("train", split)]
+    warnings = dataset_warnings(dataset) if cache else []
+    if run:
+        embedder = RunEmbedder(Path(run), device, "fp32")
+        items, values = _embedded(embedder, dataset, items, strict)
+        warnings += leak_warnings(dataset.reader, items, embedder.trained_on) if embedder.is_tuned else []
+    else:
+        assert cache
+        values = cache.gather("summary", cache.catalog.rows(items))
+
+    summaries = torch.from_numpy(values).to(processor)
+    labels = dataset.targets(items)
+    is_train = np.array([item.split == "train" for item in items])
+    searched, kinds = summaries[~is_train], labels[~is_train]
+    spaces = {"cosine": retrieval.Space(F.normalize(searched), retrieval.cosine_distances)}
+    if to_ball := retrieval.trained_map(summaries[is_train], labels[is_train], seed):
+        spaces["poincare"] = retrieval.Space(to_ball(searched), retrieval.poincare_distances)
+    else:
+        warnings.append("The map into the Poincaré ball needs two training images of two classes.")
+    if alone := int((np.bincount(kinds) == 1).sum()):
+        warnings.append(f"{alone:,} {split} images are the only ones of their class, and count as misses.")
+    warn(warnings)
+    results = {
+        "report": str(path),
+        "split": split,
+        "images": len(kinds),
+        "recall": {name: retrieval.recall_at_k(space, kinds) for name, space in spaces.items()},
+        "warnings": warnings,
+        "skipped": [skip._asdict() for skip in dataset.skipped],
+    }
+    files.write_whole(path, embeddings_page(results, str(run or source), spaces, kinds, dataset.classes))
+    return results
+
+
+def _embedded(
+    embedder: RunEmbedder, dataset: Dataset, items: list[Item], strict: bool
+) -> tuple[list[Item], np.ndarray]:
+    """The readable images, and their summaries."""
+    requests = [Request(item.path, item.content) for item in items]
+    batches = list(classify_files(embedder, dataset.reader, requests, dataset.skipped))
+    read = [items[position] for positions, _ in batches for position in positions]
+    enough = sum(item.split != "train" for item in read) > 1
+    refuse_skipped(dataset.root, dataset.skipped, strict=strict, any_left=enough)
+    report_skipped(dataset.skipped)
+    return read, np.concatenate([summaries for _, summaries in batches])

@@ -1,0 +1,131 @@
+"""Scoring a trained model on labelled images, or on a cache of them."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import compress
+from pathlib import Path
+
+import numpy as np
+
+from mpcache.cache.reader import Cache
+from mpcache.config.choices import IMAGENET_SUBSETS
+from mpcache.config.inputs import SourceConfig
+from mpcache.data.dataset import SPLITS, Dataset, Item
+from mpcache.data.loader import Request
+from mpcache.data.skipped import refuse_skipped, report_skipped
+from mpcache.data.table_rows import UNNAMED_LABEL
+from mpcache.errors import MpcacheError, require_choice
+from mpcache.evaluation.matching import matched_labels, matched_values
+from mpcache.evaluation.shifts import corruption_errors, restriction
+from mpcache.files import StrPath, is_cache_path
+from mpcache.inference.classifiers import Classifier, classify_files
+from mpcache.inference.labelled import leak_warnings, open_labelled, with_splits
+from mpcache.progress import log, warn
+from mpcache.specs import Json, differences
+
+CACHED_BATCH = 32
+
+
+def score_model(
+    classifier: Classifier, source: Path, config: SourceConfig, split: str | None, restrict: str, strict: bool
+) -> Json:
+    task = classifier.task
+    cache, dataset = open_labelled(
+        source, config if is_cache_path(source) else _for_model(config, classifier)
+    )
+    if dataset.task != task:
+        raise MpcacheError(f"{source} has {dataset.task} targets, and the model is for {task}.")
+    restricted_to, kept = restriction(restrict, dataset, classifier.classes)
+    if restricted_to in IMAGENET_SUBSETS and _has_no_splits_of_its_own(dataset):
+        dataset.items = [item._replace(split="test") for item in dataset.items]
+    items = _chosen_items(dataset, split, source)
+    warnings: list[str] = []
+    if not task.has_classes:
+        targets = matched_values(dataset, items, classifier.classes, config.label_column is not None, source)
+    else:
+        classes = list(compress(classifier.classes, kept)) or classifier.classes
+        targets, warnings = matched_labels(task, items, classes, config.label_case, source)
+    warn(warnings)  # before the long part
+
+    skipped = list(dataset.skipped)
+    if cache and classifier.takes_features:
+        batches = _from_cache(classifier, cache, items)
+    else:
+        batches = classify_files(
+            classifier, dataset.reader, [Request(i.path, i.content) for i in items], skipped
+        )
+    seen, parts = [], []
+    for positions, outputs in batches:
+        seen += positions
+        parts.append(task.outcomes(outputs[:, kept], targets[positions]))
+    refuse_skipped(dataset.root, skipped, strict=strict, any_left=bool(seen))
+    report_skipped(skipped)
+    items = [items[position] for position in seen]
+    warn(leaks := leak_warnings(dataset.reader, items, classifier.trained_on))
+
+    outcomes, targets, splits = np.concatenate(parts), targets[seen], np.array([item.split for item in items])
+    masks = {name: mask for name in SPLITS if (mask := splits == name).any()}
+    by_target = {
+        name: task.metrics_by_target(classifier.classes, outcomes[mask], targets[mask])
+        for name, mask in masks.items()
+    }
+    is_wrong = outcomes["place"] > 0 if task.has_one_label else None
+    return {
+        "metrics": {name: task.metrics(outcomes[mask], targets[mask]) for name, mask in masks.items()},
+        "metrics_by_target": None if task.has_classes else by_target,
+        "splits": {name: int(mask.sum()) for name, mask in masks.items()},
+        "restricted_to": restricted_to,
+        **corruption_errors(items, is_wrong),
+        "warnings": warnings + leaks,
+        "skipped": [skip._asdict() for skip in skipped],
+    }
+
+
+def _for_model(config: SourceConfig, classifier: Classifier) -> SourceConfig:
+    """A table is read for the model's task and, in a regression, from the columns that it learned from."""
+    if (
+        not classifier.task.has_classes
+        and config.label_column is None
+        and classifier.classes != [UNNAMED_LABEL]
+    ):
+        config = replace(config, label_column=",".join(classifier.classes))
+    return replace(config, task=classifier.task.name)
+
+
+def _has_no_splits_of_its_own(dataset: Dataset) -> bool:
+    """A validation split that `extract` held out does not count."""
+    return all(item.auto_split or item.split in ("", "train") for item in dataset.items)
+
+
+def _chosen_items(dataset: Dataset, split: str | None, source: StrPath) -> list[Item]:
+    if not dataset.items[0].split:
+        log.info("%s has no splits, so all its images count as test, even any that were trained on.", source)
+    elif split is None and all(item.auto_split for item in dataset.items):
+        log.info("%s has only a held-out validation split, so only those images are scored.", source)
+    items = with_splits(dataset.items)
+    if split is None:
+        return [item for item in items if item.split != "train"] or items
+    require_choice("split", split, SPLITS)
+    if chosen := [item for item in items if item.split == split]:
+        return chosen
+    raise MpcacheError(f"{source} has no {split} split. Leave out --split.")
+
+
+def _from_cache(
+    classifier: Classifier, cache: Cache, items: list[Item]
+) -> Iterator[tuple[list[int], np.ndarray]]:
+    if differing := differences(cache.layout.backbone.fingerprint(), classifier.backbone.fingerprint()):
+        raise MpcacheError(
+            f"{cache.path} holds other features than the model was trained on: its "
+            f"{'; '.join(differing[:8])}. Evaluate on the images instead."
+        )
+    if classifier.reads_tokens:
+        cache.require_tokens()
+    rows = cache.catalog.rows(items)
+    for start in range(0, len(rows), CACHED_BATCH):
+        batch = rows[start : start + CACHED_BATCH]
+        tokens = cache.token_values(batch) if classifier.reads_tokens else None
+        yield (
+            list(range(start, start + len(batch))),
+            classifier.from_features(cache.gather("summary", batch), tokens),
+        )

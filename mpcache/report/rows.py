@@ -1,0 +1,123 @@
+"""The table of results: one row for each model, whose figures are means over its seeds."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mpcache.data.dataset import Dataset, Item
+from mpcache.data.splits import group_key
+from mpcache.evaluation.intervals import Estimate, difference_interval, estimate, interval
+from mpcache.evaluation.scored import Scored
+from mpcache.runs.run import Run
+from mpcache.specs import Json
+
+
+class Trial(NamedTuple):
+    """One seed's run, and each image's outcome."""
+
+    path: str
+    run: Run
+    splits: dict[str, Scored]
+
+
+@dataclass(frozen=True, eq=False)
+class ResultRow:
+    cache: str
+    dataset: Dataset
+    trials: list[Trial]
+
+    @property
+    def split(self) -> str | None:
+        """The split that is reported."""
+        return next((name for name in ("test", "val") if name in self.trials[0].splits), None)
+
+    @property
+    def items(self) -> list[Item]:
+        return [item for item in self.dataset.items if item.split == self.split]
+
+    @cached_property
+    def best_trial(self) -> Trial:
+        """The seed that is best on validation."""
+        return min(self.trials, key=_validation_error) if len(self.trials) > 1 else self.trials[0]
+
+    @cached_property
+    def validation_error(self) -> float:
+        return float(np.mean([_validation_error(trial) for trial in self.trials]))
+
+    @cached_property
+    def estimate(self) -> Estimate:
+        """Images go by their content, which pairs them between caches that list them differently."""
+        assert self.split
+        items, scored = self.items, [trial.splits[self.split] for trial in self.trials]
+        order = sorted(range(len(items)), key=lambda index: (items[index].content, items[index].label))
+        numbers: dict[str | bytes, int] = {}
+        groups = [numbers.setdefault(group_key(items[i]) or items[i].content, len(numbers)) for i in order]
+        trials = [one.outcomes[order] for one in scored]
+        return estimate(self.dataset.task, trials, scored[0].targets[order], np.array(groups))
+
+    def as_json(self, linear: "ResultRow | None" = None, best: "ResultRow | None" = None) -> Json:
+        facts = [(trial.path, trial.run.training) for trial in self.trials]
+        seeds: list[Json] = [
+            {
+                "seed": one["settings"]["seed"],
+                "run": path,
+                "metrics": one["metrics"],
+                "seconds": one["seconds"]["train"],
+            }
+            for path, one in facts
+        ]
+        run = self.best_trial.run
+        return {
+            "cache": self.cache,
+            "backbone": run.backbone.name,
+            "head": run.head,
+            "tuning": run.tuning,
+            "run": self.best_trial.path,
+            "metrics": reduced([one["metrics"] for one in seeds], np.mean),
+            "interval": interval(self.estimate) if self.split else None,
+            "versus_linear": self._versus(linear),
+            "versus_best": self._versus(best),
+            "validation_error": self.validation_error if "val" in seeds[0]["metrics"] else None,
+            "trainable_parameters": run.training["trainable_parameters"],
+            "seconds": float(np.mean([one["seconds"] for one in seeds])),
+            "seeds": seeds,
+        }
+
+    def _versus(self, other: "ResultRow | None") -> Json | None:
+        if other is None or other is self:
+            return None
+        difference, bounds = (
+            self.estimate.value - other.estimate.value,
+            difference_interval(self.estimate, other.estimate),
+        )
+        is_better = self.dataset.task.merit(difference) > 0
+        is_tie = bounds is None or bounds[0] <= 0 <= bounds[1]
+        verdict = "tie" if is_tie else "better" if is_better else "worse"
+        return {"difference": difference, "interval": bounds, "verdict": verdict}
+
+
+def reduced(metrics: list[Json], reduce: Callable[[list[float]], Any]) -> Json:
+    """Reduce each figure that all the metrics have, such as to its mean. Only two classes give an AUROC."""
+    return {
+        split: {
+            name: float(reduce([one[split][name] for one in metrics]))
+            for name in figures
+            if all(name in one[split] for one in metrics)
+        }
+        for split, figures in metrics[0].items()
+        if all(split in one for one in metrics)
+    }
+
+
+def best_of(rows: Sequence[ResultRow]) -> ResultRow:
+    """The lowest calibrated Brier score on validation, which is far less noisy than accuracy there."""
+    return min(rows, key=lambda row: row.validation_error)
+
+
+def _validation_error(trial: Trial) -> float:
+    scored = trial.splits["val"]
+    balanced = trial.run.training["settings"]["balance"]
+    return float(scored.task.squared_errors(scored.outcomes, scored.targets, balanced).mean(dtype=float))

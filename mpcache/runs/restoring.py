@@ -1,0 +1,56 @@
+"""A run's head and backbone as modules again."""
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import nn
+
+from mpcache.errors import MpcacheError, some_of
+from mpcache.heads.building import build_head
+from mpcache.heads.calibrated import CalibratedHead
+from mpcache.runs.run import BACKBONE_PREFIX, Run
+
+if TYPE_CHECKING:
+    from mpcache.tuning.tuned import Tuned
+
+MISFIT = "The run's run.json does not fit its weights. Was it edited?"
+
+
+def restore_head(run: Run) -> CalibratedHead:
+    state = {
+        n: torch.tensor(values) for n, values in run.weights.items() if not n.startswith(BACKBONE_PREFIX)
+    }
+    try:
+        head = build_head(run.head, run.shape, len(run.classes), run.head_options)
+        head.load_state_dict(state)
+    except (KeyError, RuntimeError, TypeError) as error:
+        raise MpcacheError(f"{MISFIT} {error}") from None
+    return CalibratedHead(head, run.scale, run.shift).requires_grad_(False).eval()
+
+
+def restore_features(run: Run) -> nn.Module:
+    """uint8 images → the Features that the head was trained on. The backbone's hash is checked."""
+    # A cache is evaluated without timm.
+    from mpcache.backbones.loading import restore_backbone
+    from mpcache.tuning.tuned import Tuned, tuning_named
+    from mpcache.tuning.tuning import Start
+
+    backbone = restore_backbone(run.backbone, run.embedded_backbone)
+    if not run.tuning:
+        return backbone
+    with torch.random.fork_rng(devices=[]):
+        tuned = Tuned(backbone, tuning_named(run.tuning, run.tuning_options), Start.STORED)
+    load_tuning(run, tuned)
+    return tuned.folded()
+
+
+@torch.no_grad()
+def load_tuning(run: Run, tuned: "Tuned") -> None:
+    """The run lacks those of the tuning's parameters that its head does not depend on, and names them."""
+    own = {BACKBONE_PREFIX + name: values for name, values in tuned.own_state().items()}
+    stored = {name: values for name, values in run.weights.items() if name.startswith(BACKBONE_PREFIX)}
+    odd = own.keys() ^ (stored.keys() | {BACKBONE_PREFIX + name for name in run.unreached})
+    if odd := odd or {name for name, values in stored.items() if own[name].shape != values.shape}:
+        raise MpcacheError(f"{MISFIT} These differ: {some_of(sorted(odd))}.")
+    for name, values in stored.items():
+        own[name].copy_(torch.tensor(values))

@@ -1,0 +1,150 @@
+"""A run: a folder with all that is needed to predict and export, and nothing that can execute. No torch."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import safetensors.numpy
+
+from mpcache import files
+from mpcache.errors import MpcacheError, some_of
+from mpcache.overwriting import foreign_files, json_record, refuse_to_delete, require_replaceable
+from mpcache.specs import (
+    RUN_RECORD,
+    BackboneSpec,
+    FeatureShape,
+    Json,
+    check_classes,
+    require_readable_version,
+    to_json,
+)
+from mpcache.tasks import TASKS, Task
+
+FORMAT_VERSION = 1
+SERIES = "series.json"  # in a folder of runs
+WEIGHTS, BACKBONE, SAMPLES = "weights.safetensors", "backbone.safetensors", "samples.safetensors"
+ONE_PER_OUTPUT = ("classifier.bias", "second_order.bias", "class_weights")  # each head has one of these
+BACKBONE_PREFIX = "backbone."  # of the names of the weights that a tuning trained
+RUN_FILES = (RUN_RECORD, WEIGHTS, BACKBONE, SAMPLES)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    task: Task
+    backbone: BackboneSpec
+    shape: FeatureShape
+    classes: list[str]
+    head: str
+    head_options: Json
+    tuning: str | None
+    tuning_options: Json
+    unreached: list[str]  # the tuning's parameters that the head does not depend on, and that are not stored
+    scale: list[float]  # of the head's outputs, and then
+    shift: list[float]  # added to them
+    training: Json  # settings, choices, history, metrics and versions: for people to read
+    weights: dict[str, np.ndarray]
+    samples: np.ndarray
+    trained_on: np.ndarray  # the first eight bytes of each training image's hash
+    embedded_backbone: bytes | None
+
+    def save(self, path: Path, documents: dict[str, bytes] | None = None) -> None:
+        """`documents` lie beside the run's own files. Nothing depends on them."""
+        contents = {
+            WEIGHTS: safetensors.numpy.save(self.weights),
+            SAMPLES: safetensors.numpy.save({"images": self.samples, "trained_on": self.trained_on}),
+        }
+        if self.embedded_backbone is not None:
+            contents[BACKBONE] = self.embedded_backbone
+        record = {
+            "format_version": FORMAT_VERSION,
+            "task": self.task.name,
+            "head": {"name": self.head, "options": self.head_options},
+            "tuning": {"name": self.tuning, "options": self.tuning_options, "unreached": self.unreached},
+            "output": {"scale": self.scale, "shift": self.shift},
+            "backbone": to_json(self.backbone),
+            "shape": to_json(self.shape),
+            "classes": self.classes,
+            **self.training,
+            "sha256": {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()},
+        }
+        contents[RUN_RECORD] = json.dumps(record, indent=2).encode() + b"\n"
+        with files.scratch_beside(path) as scratch:
+            scratch.mkdir()
+            for name, content in (contents | (documents or {})).items():
+                (scratch / name).write_bytes(content)
+            files.publish(scratch, path)
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        if not (path / RUN_RECORD).is_file():
+            what = f"is not a run: it has no {RUN_RECORD}" if path.exists() else "does not exist"
+            if unfinished_folder(path).is_dir():
+                raise MpcacheError(f"{path} is unfinished. Run the same `mpcache probe` command again.")
+            if (path / SERIES).is_file():
+                runs = sorted(str(record.parent) for record in path.glob(f"*/{RUN_RECORD}"))
+                raise MpcacheError(f"{path} is a series. Give one of its runs: {some_of(runs, 3)}.")
+            raise MpcacheError(f"{path} {what}. Make a run with `mpcache probe`.")
+        try:
+            record = json.loads((path / RUN_RECORD).read_bytes())
+            require_readable_version(path, record.pop("format_version"), FORMAT_VERSION)
+            head, tuning, output, hashes = map(record.pop, ("head", "tuning", "output", "sha256"))
+            backbone = BackboneSpec.from_json(record.pop("backbone"))
+
+            def checked(name: str) -> bytes:
+                content = (path / name).read_bytes()
+                if hashlib.sha256(content).hexdigest() != hashes[name]:
+                    raise ValueError(f"{name} is not as it was written")
+                return content
+
+            samples = safetensors.numpy.load(checked(SAMPLES))
+            run = cls(
+                task=TASKS[record.pop("task")],
+                backbone=backbone,
+                shape=FeatureShape(**record.pop("shape")),
+                classes=record.pop("classes"),
+                head=head["name"],
+                head_options=head["options"],
+                tuning=tuning["name"],
+                tuning_options=tuning["options"],
+                unreached=list(tuning["unreached"]),
+                scale=list(map(float, output["scale"])),
+                shift=list(map(float, output["shift"])),
+                training=record,
+                weights=safetensors.numpy.load(checked(WEIGHTS)),
+                samples=samples["images"],
+                trained_on=samples["trained_on"],
+                embedded_backbone=checked(BACKBONE) if backbone.needs_embedding else None,
+            )
+            run._check_against_tensors()
+            return run
+        except (AttributeError, FileNotFoundError, KeyError, TypeError, ValueError) as error:
+            raise MpcacheError(
+                f"The run {path} is damaged ({type(error).__name__}: {error}). "
+                "Restore it from a copy, or run `mpcache probe` again."
+            ) from None
+
+    def _check_against_tensors(self) -> None:
+        """run.json has no checksum, so that people can rename classes in it."""
+        outputs = next((len(self.weights[name]) for name in ONE_PER_OUTPUT if name in self.weights), None)
+        check_classes(self.classes, outputs)
+        if not len(self.scale) == len(self.shift) == (1 if self.task.has_classes else len(self.classes)):
+            raise ValueError(f"its output scale does not fit a {self.task} model")
+        if self.samples.shape[1] != self.backbone.preprocessing.crop:
+            raise ValueError(f"it was trained on images of {self.samples.shape[1]} pixels, not of its crop")
+
+
+def unfinished_folder(run: Path) -> Path:
+    return Path(f"{run.resolve()}.unfinished")
+
+
+def is_run(path: Path) -> bool:
+    return json_record(path / RUN_RECORD, ("format_version", "head", "backbone", "sha256")) is not None
+
+
+def require_room_for_run(path: Path, force: bool, documents: Sequence[str] = ()) -> None:
+    require_replaceable(path, force, "a run", is_run)
+    refuse_to_delete(path, foreign_files(path, lambda name: name in (*RUN_FILES, *documents)))

@@ -1,0 +1,9 @@
+"""What a model predicts: one class, several labels, or numbers. This package needs no torch."""
+
+from mpcache.tasks.classification import Classification
+from mpcache.tasks.multilabel import Multilabel
+from mpcache.tasks.regression import Regression
+from mpcache.tasks.task import Task
+
+CLASSIFICATION, MULTILABEL, REGRESSION = Classification(), Multilabel(), Regression()
+TASKS: dict[str, Task] = {task.name: task for task in (CLASSIFICATION, MULTILABEL, REGRESSION)}

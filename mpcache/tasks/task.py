@@ -1,0 +1,104 @@
+"""What the rest of mpcache expects of a task. Its loss and temperature need torch: see heads/objectives.py.
+
+An image's *label* is text. Its *target* is that label as numbers. A model's *outputs* are logits, or a
+regression's values. An *outcome* is what is kept of one image's outputs in order to score them.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from mpcache.errors import MpcacheError
+from mpcache.figures import HEADLINES
+
+Figures = dict[str, float]
+CALIBRATION_BINS = 15
+
+
+@dataclass(frozen=True)
+class Task:
+    name: ClassVar[str]
+    has_classes: ClassVar[bool] = True  # its outputs are classes, with probabilities
+    has_one_label: ClassVar[bool] = False  # each image is of exactly one class
+    higher_is_better: ClassVar[bool] = True  # for its headline figure
+    output_names: ClassVar[tuple[str, ...]] = ("logits", "probabilities")  # of an exported model
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def headline(self) -> str:
+        return HEADLINES[self.name]
+
+    def merit(self, headline_figure: float) -> float:
+        return headline_figure if self.higher_is_better else -headline_figure
+
+    def names_in(self, label: str) -> list[str]:
+        """The classes that a label names."""
+        raise NotImplementedError
+
+    def label_of(self, names: Iterable[str]) -> str:
+        raise NotImplementedError
+
+    def encode(self, labels: Sequence[str], names: list[str]) -> np.ndarray:
+        """The targets for a model whose outputs have these names."""
+        raise NotImplementedError
+
+    def outcomes(self, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        require_finite(outputs)
+        return outputs
+
+    def metrics(self, outcomes: np.ndarray, targets: np.ndarray) -> Figures:
+        raise NotImplementedError
+
+    def metrics_by_target(
+        self, names: list[str], outcomes: np.ndarray, targets: np.ndarray
+    ) -> dict[str, Figures] | None:
+        """Separate figures for each output, where their units differ."""
+        return None
+
+    def image_figures(self, outcomes: np.ndarray, targets: np.ndarray) -> np.ndarray | None:
+        """Each image's part in the headline figure, if that figure is their mean."""
+        return None
+
+    def squared_errors(self, outcomes: np.ndarray, targets: np.ndarray, balanced: bool = False) -> np.ndarray:
+        """Each image's Brier score or its like. `balanced` weights them as --balance weights the loss."""
+        raise NotImplementedError
+
+    def mistake_sizes(self, outcomes: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        """How badly each image is wrong. It is above zero only for a mistake."""
+        raise NotImplementedError
+
+    def describe_mistake(
+        self, image: int, names: list[str], outcomes: np.ndarray, targets: np.ndarray
+    ) -> tuple[str, str]:
+        """The truth and the model's answer, in words."""
+        raise NotImplementedError
+
+    # The rest is only for tasks that have classes.
+
+    def probabilities(self, logits: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+    def class_counts(self, outcomes: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, ...]:
+        """For each class that is true or predicted somewhere: its index, hits, images and predictions."""
+        raise NotImplementedError
+
+    def confidences(self, outcomes: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The probabilities that the model stated, and whether each came true."""
+        raise NotImplementedError
+
+    def reliability(self, outcomes: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        """Rows of count, mean confidence and accuracy, for the bins of confidence that are not empty."""
+        confidence, is_right = self.confidences(outcomes, targets)
+        bins = np.minimum(confidence * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(int)
+        counts, *sums = (np.bincount(bins, weights) for weights in (None, confidence, is_right))
+        filled = counts > 0
+        return np.column_stack([counts[filled], *(values[filled] / counts[filled] for values in sums)])
+
+
+def require_finite(outputs: np.ndarray) -> None:
+    if not np.isfinite(outputs).all():
+        raise MpcacheError("The model gives logits that are not finite. Use float32, or train it again.")

@@ -1,0 +1,106 @@
+"""What a run is trained on: a dataset and a backbone, with the cached features or the backbone itself."""
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+
+from mpcache.cache.reader import Cache
+from mpcache.config.training import CACHED, TrainConfig
+from mpcache.data.checks import dataset_warnings, seen_before
+from mpcache.data.dataset import Dataset, Item, short_hashes
+from mpcache.data.few_shot import few_shots, short_classes
+from mpcache.errors import MpcacheError, some_of
+from mpcache.heads.building import build_head, require_task
+from mpcache.heads.head import Head
+from mpcache.runs.run import Run
+from mpcache.specs import BackboneSpec, FeatureShape
+
+if TYPE_CHECKING:  # training from a cache does without timm, which is slow to import
+    from mpcache.backbones.backbone import Backbone
+
+SMALLEST_RELATIVE_SPREAD = 1e-5  # of a regression's target; float32 resolves a hundredth of that
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingData:
+    path: Path
+    dataset: Dataset
+    backbone: BackboneSpec
+    shape: FeatureShape
+    samples: np.ndarray
+    embedded_backbone: bytes | None
+    cache: Cache | None = None
+    model: "Backbone | None" = None  # for live training
+    earlier: Run | None = None  # the run that training continues from
+    shots: int | None = None
+
+    def __post_init__(self) -> None:
+        trained = {item.label for item in self.dataset.split("train")}
+        if len(trained) < 2:
+            what = "classes" if self.dataset.task.has_one_label else "different labels"
+            raise MpcacheError(
+                f"Training needs two {what} or more, and the training split of {self.path} has "
+                f"{len(trained)}. Check the layout of the source."
+            )
+        if not self.dataset.task.has_classes:
+            self._require_resolvable_targets()
+
+    @classmethod
+    def of_cache(cls, path: Path) -> Self:
+        cache = Cache(path)
+        return cls(
+            path=path,
+            dataset=cache.catalog.dataset,
+            backbone=cache.layout.backbone,
+            shape=cache.layout.shape,
+            samples=cache.catalog.samples,
+            embedded_backbone=cache.embedded_weights(),
+            cache=cache,
+        )
+
+    def with_shots(self, shots: int, seed: int) -> Self:
+        return replace(self, dataset=few_shots(self.dataset, shots, seed), shots=shots)
+
+    def new_head(self, config: TrainConfig, seed: int) -> Head:
+        """An untrained head. One that cannot work on this data is refused."""
+        require_task(config.head, self.dataset.task.name)
+        options = config.head_options.given()
+        head = build_head(config.head, self.shape, len(self.dataset.classes), options, seed, config.init_std)
+        if head.reads_tokens and self.cache and config.mode == CACHED:
+            self.cache.require_tokens()
+        return head
+
+    def training_items(self, is_refitted: bool) -> list[Item]:
+        """The images that the final model learns from."""
+        return self.dataset.split("train") + (self.dataset.split("val") if is_refitted else [])
+
+    def trained_on(self, is_refitted: bool) -> np.ndarray:
+        own = short_hashes(item.content for item in self.training_items(is_refitted))
+        return np.union1d(own, self.earlier.trained_on) if self.earlier else np.unique(own)
+
+    def warnings(self) -> list[str]:
+        warnings = dataset_warnings(self.dataset)
+        if self.shots and (short := short_classes(self.dataset, self.shots)):
+            warnings.append(f"These classes have fewer than {self.shots} training images: {some_of(short)}.")
+        if not self.dataset.split("val"):
+            warnings.append("There is no validation split to choose settings or to calibrate on.")
+        if self.earlier:
+            warnings += seen_before(self.dataset.items, self.earlier.trained_on, "The run given to --init")
+        return warnings
+
+    def report_warnings(self) -> list[str]:
+        """The report also lists the skipped files, which the terminal showed when they were found."""
+        skipped = [f"{skip.path} ({skip.reason})" for skip in self.dataset.skipped]
+        return self.warnings() + ([f"Files that were skipped: {some_of(skipped)}."] if skipped else [])
+
+    def _require_resolvable_targets(self) -> None:
+        columns = np.array([json.loads(item.label) for item in self.dataset.split("train")]).T
+        for name, values in zip(self.dataset.classes, columns, strict=True):
+            if np.ptp(values) and values.std() < SMALLEST_RELATIVE_SPREAD * abs(values.mean()):
+                raise MpcacheError(
+                    f"{name} varies by only {values.std():.3g} around {values.mean():.10g}, which a float32 "
+                    "model cannot tell apart. Subtract a constant from it in the table."
+                )

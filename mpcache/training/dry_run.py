@@ -1,0 +1,72 @@
+"""A trial pass before a long training: which parameters it reaches, and what it costs."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mpcache import files
+from mpcache.devices import backbone_batch_size, computing_in, own_random_numbers
+from mpcache.errors import MpcacheError
+from mpcache.training.memory import free_host_memory
+from mpcache.training.network import Network, clone, trainable
+from mpcache.training.stopwatch import Stopwatch
+
+LESS_MEMORY = (
+    "Use --accumulate 4, a smaller --batch-size or --img-size or, with a tuning, --grad-checkpointing."
+)
+FEW = 2
+
+
+class Cost(NamedTuple):
+    """Seconds for each image."""
+
+    scoring: float
+    training: float
+
+
+def dry_run(network: Network, samples: np.ndarray, batch: int, precision: str, device: torch.device) -> Cost:
+    """Also freezes the parameters that the head's outputs do not depend on."""
+    trial = clone(network).train()
+
+    def run(count: int) -> Cost:
+        images = torch.from_numpy(samples[np.arange(count) % len(samples)]).to(device)
+        stopwatch = Stopwatch(device)
+        with stopwatch.running(), computing_in(precision, device):
+            total = trial(images).float().sum()
+        forward = stopwatch.read()
+        with stopwatch.running():
+            total.backward()
+        return Cost(forward / count, (forward + stopwatch.read()) / count)
+
+    def saved_bytes(count: int) -> int:
+        sizes = {}
+
+        def note(values: Tensor) -> Tensor:
+            sizes[values.untyped_storage().data_ptr()] = values.untyped_storage().nbytes()
+            return values.detach()
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda values: values):
+            run(count)
+        return sum(sizes.values())
+
+    with own_random_numbers(device):
+        if device.type == "cpu":  # the difference leaves out the weights
+            _require_memory((saved_bytes(FEW + 1) - saved_bytes(FEW)) * batch, batch)
+            batch = min(batch, backbone_batch_size(device))
+        else:
+            run(max(FEW, batch))  # the first pass at a size chooses its kernels
+        cost = run(max(FEW, batch))
+    for name, values in trainable(trial).items():
+        network.get_parameter(name).requires_grad_(values.grad is not None)
+    return cost
+
+
+def _require_memory(needed: int, batch: int) -> None:
+    """The system would end a process that takes too much, with no message."""
+    if needed > (free := free_host_memory()):
+        raise MpcacheError(
+            f"A step of {batch:,} images needs about {files.size_text(needed)} of memory, and "
+            f"{files.size_text(free)} is free. {LESS_MEMORY}"
+        )

@@ -1,0 +1,114 @@
+"""Turning a scored model into a Run."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from mpcache.config.training import LIVE, OptimisationConfig, TrainConfig
+from mpcache.evaluation.scored import Scored, calibration_error
+from mpcache.runs.run import BACKBONE_PREFIX, Run
+from mpcache.specs import Json
+from mpcache.training.data import TrainingData
+from mpcache.training.network import Network, parameter_count
+from mpcache.training.optimiser import lars_reach
+from mpcache.training.results import ScoredModel
+from mpcache.version import __version__
+
+LEAST_REACH = 2  # on EuroSAT, validation accuracy falls steeply below this, and peaks near twice this
+
+
+class TrainingResult(NamedTuple):
+    run: Run
+    splits: dict[str, Scored]  # each image's outcome, for the report
+
+
+class TuningFacts(NamedTuple):
+    options: Json
+    untuned: Json | None = None  # the same head's validation figures on the cache
+    pruning: Json | None = None
+
+
+def record(
+    model: ScoredModel, config: TrainConfig, data: TrainingData, settings: Json, tuning: TuningFacts
+) -> TrainingResult:
+    """`settings` are those that the trainer worked with."""
+    fitted, dataset = model.fitted, data.dataset
+    head, tuned_state, unreached = fitted.model, {}, []
+    if isinstance(fitted.model, Network):
+        head, unreached = fitted.model.head, fitted.model.backbone.unreached()
+        tuned_state = {BACKBONE_PREFIX + name: v for name, v in fitted.model.backbone.own_state().items()}
+    samples = data.samples if config.samples else data.samples[:0]
+    by_target = {
+        name: dataset.task.metrics_by_target(dataset.classes, scored.outcomes, scored.targets)
+        for name, scored in model.splits.items()
+    }
+    run = Run(
+        task=dataset.task,
+        backbone=data.backbone,
+        shape=data.shape,
+        classes=dataset.classes,
+        head=config.head,
+        head_options=head.options,
+        tuning=config.tune,
+        tuning_options=tuning.options,
+        unreached=unreached,
+        scale=model.rescaling[0],
+        shift=model.rescaling[1],
+        training={
+            "mode": config.mode,
+            "trainable_parameters": parameter_count(fitted.model),
+            "metrics": {name: scored.metrics for name, scored in model.splits.items()},
+            "metrics_by_target": None if dataset.task.has_classes else by_target,
+            "calibration": _calibration(model) if dataset.task.has_classes else None,
+            "choices": fitted.choices,
+            "cached": tuning.untuned,
+            "pruning": tuning.pruning,
+            "samples": len(samples),
+            "warnings": data.warnings() + _lars_warnings(config, data, settings, fitted.choices),
+            "seconds": {"train": fitted.seconds, "total": fitted.seconds},
+            "settings": _used_settings(config, settings, fitted.choices, head.reads_tokens),
+            "history": fitted.history,
+            "versions": {"mpcache": __version__, "torch": str(torch.__version__)},
+        },
+        weights={
+            name: v.detach().cpu().contiguous().numpy()
+            for name, v in (head.state_dict() | tuned_state).items()
+        },
+        samples=samples,
+        trained_on=data.trained_on(config.refit),
+        embedded_backbone=data.embedded_backbone,
+    )
+    return TrainingResult(run, model.splits)
+
+
+def _calibration(model: ScoredModel) -> Json:
+    errors = {
+        name: {stage: calibration_error(bins) for stage, bins in scored.reliability().items()}
+        for name, scored in model.splits.items()
+    }
+    return {"temperature": model.temperature, "error": errors}
+
+
+def _used_settings(config: TrainConfig, settings: Json, choices: Json, reads_tokens: bool) -> Json:
+    """The settings that played a part. With the head and the tuning, they repeat the run."""
+    unused = set() if "lr" in choices else set(OptimisationConfig.settings())  # a solved head has no rate
+    if config.mode == LIVE or not reads_tokens:
+        unused.add("train_tokens")
+    if config.optimisation.optimiser not in (None, "adamw"):
+        unused.add("betas")
+    settings = settings | {"seed": config.seed, "lr": settings["lr"] or [choices.get("lr")]}
+    return {name: value for name, value in settings.items() if name not in unused}
+
+
+def _lars_warnings(config: TrainConfig, data: TrainingData, settings: Json, choices: Json) -> list[str]:
+    if not ("lr" in choices and config.init_std and config.optimisation.optimiser == "lars"):
+        return []
+    steps = settings["epochs"] * math.ceil(len(data.training_items(config.refit)) / settings["batch_size"])
+    reach = lars_reach(settings["head_lr"] or choices["lr"], steps)
+    if reach >= LEAST_REACH:
+        return []
+    return [
+        f"In {steps:,} steps at this rate, LARS leaves much of the head's random start, so the figures "
+        f"understate the backbone. Multiply the rate or --epochs by about {2 * LEAST_REACH / reach:,.0f}."
+    ]

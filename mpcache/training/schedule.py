@@ -1,0 +1,80 @@
+"""How long a training runs and at which rates, with defaults that scale with the data."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+from mpcache.config.training import OptimisationConfig
+from mpcache.specs import Json, to_json
+
+EPOCHS = 8
+FEWEST_STEPS = 150  # small datasets get more epochs, to reach this
+FEWEST_EPOCHS, ENOUGH_IMAGES_SEEN = 4, 2_000_000  # very large ones get fewer
+BATCH_SIZES = {0: 32, 4_000: 64, 16_000: 128, 64_000: 256}  # from this many training images on
+TOKEN_SHARE, FEWEST_TOKENS, MOST_TOKENS = 1 / 12, 24, 96
+BASE_BATCH = 256  # the batch that --base-lr is the rate for
+FIRST_RATE, LOWEST_RATE = 1e-7, 1e-8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schedule:
+    """An OptimisationConfig, with the values that it leaves to the data."""
+
+    config: OptimisationConfig
+    epochs: int
+    batch_size: int  # over all ranks, and over the parts that are accumulated
+    lr: tuple[float, ...] | None  # None: each model's own
+    train_tokens: int
+
+    @classmethod
+    def of(cls, config: OptimisationConfig, images: int, tokens: int, multiple: int = 1) -> Self:
+        """The batch is rounded up to a multiple, such as the number of ranks."""
+        usual_batch = max(size for fewest, size in BATCH_SIZES.items() if images >= fewest)
+        batch_size = math.ceil(min(config.batch_size or usual_batch, images) / multiple) * multiple
+        epochs = min(EPOCHS, max(FEWEST_EPOCHS, ENOUGH_IMAGES_SEEN // images))
+        epochs = max(epochs, math.ceil(FEWEST_STEPS / math.ceil(images / batch_size)))
+        usual_tokens = min(MOST_TOKENS, max(FEWEST_TOKENS, round(tokens * TOKEN_SHARE)))
+        return cls(
+            config=config,
+            epochs=epochs if config.epochs is None else config.epochs,
+            batch_size=batch_size,
+            lr=tuple(rate * batch_size / BASE_BATCH for rate in config.base_lr)
+            if config.base_lr
+            else config.lr,
+            train_tokens=min(tokens, config.train_tokens or usual_tokens),
+        )
+
+    @property
+    def all_epochs(self) -> int:
+        return self.epochs + round(self.config.cooldown * self.epochs)
+
+    @property
+    def candidates(self) -> int:
+        """How many pairs of rate and decay are tried."""
+        return len(self.lr or [None]) * len(self.config.weight_decay)
+
+    def images_in_a_pass(self, ranks: int) -> int:
+        return math.ceil(self.batch_size / (ranks * self.config.accumulate))
+
+    def rate(self, peak: float, epoch: int, batch: int, batches: int) -> float:
+        if epoch >= self.epochs:
+            return LOWEST_RATE
+        if self.config.schedule == "epoch":  # as in timm, the warm-up hides the start of the cosine
+            if epoch < (warm := round(self.config.warmup * self.epochs)):
+                return FIRST_RATE + (peak - FIRST_RATE) * epoch / warm
+            return LOWEST_RATE + (peak - LOWEST_RATE) * _cosine(epoch / self.epochs)
+        step, steps = epoch * batches + batch, self.epochs * batches
+        if step < (warm := math.ceil(self.config.warmup * steps)):
+            return peak * ((step + 1) / warm)
+        return peak * _cosine((step - warm + 1) / (steps - warm + 1))
+
+    def as_settings(self) -> Json:
+        """The settings that repeat this schedule. `lr` stands in for `base_lr`."""
+        resolved = to_json(self)
+        return {
+            name: value for name, value in (resolved.pop("config") | resolved).items() if name != "base_lr"
+        }
+
+
+def _cosine(done: float) -> float:
+    return (1 + math.cos(math.pi * done)) / 2

@@ -4,6 +4,7 @@ import click
 
 from mpcache.cli.options import SettingOption
 
+COMMON = ("head", "tune", "balance", "seed", "samples", "epochs", "lr", "batch_size", "device", "force")
 SHOWS_ALL = "mpcache.shows_all_options"
 
 
@@ -25,14 +26,16 @@ help_all = click.option(
 
 
 class SectionedCommand(click.Command):
-    """If the command has `help_all`, its `--help` shows only the settings that are marked as common."""
+    """If the command has `help_all`, its `--help` shows only the COMMON settings."""
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         is_short = any(option.name == "help_all" for option in self.params) and not ctx.meta.get(SHOWS_ALL)
         sections: dict[str, list[tuple[str, str]]] = {"Options": []}
-        for option in self.get_params(ctx):
+        for option in (one for one in self.get_params(ctx) if isinstance(one, click.Option)):
             setting = option.setting if isinstance(option, SettingOption) else None
-            if (record := option.get_help_record(ctx)) and (not is_short or not setting or setting.is_common):
+            if (record := option.get_help_record(ctx)) and (
+                not is_short or not setting or setting.name in COMMON
+            ):
                 sections.setdefault(setting.section if setting and not is_short else "Options", []).append(
                     record
                 )

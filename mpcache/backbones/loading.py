@@ -70,11 +70,7 @@ def with_given_settings(own: Preprocessing, config: BackboneConfig) -> Preproces
 
 
 def _from_timm(
-    config: BackboneConfig,
-    architecture: str,
-    entry: Json,
-    defaults: Json,
-    repository: Repository | None,
+    config: BackboneConfig, architecture: str, entry: Json, defaults: Json, repository: Repository | None
 ) -> Backbone:
     arguments = defaults | config.arguments
     native = min(entry["input_size"][1:])

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from mpcache.config.choices import DECIMAL_MARKS, LABEL_CASES, RESIZE_MODES
+from mpcache.config.choices import DECIMAL_MARKS
 from mpcache.config.setting import Config, setting
 from mpcache.errors import MpcacheError
 from mpcache.specs import DEFAULT_BACKBONE, TASK_NAMES, Json, PixelRule
@@ -47,7 +47,7 @@ class SourceConfig(Config):
         choices=DECIMAL_MARKS,
     )
     label_case: str = setting(
-        "error", "What to do with labels that differ only in letter case.", choices=LABEL_CASES
+        "error", "What to do with labels that differ only in letter case.", choices=("error", "merge", "keep")
     )
     val_fraction: float = setting(
         0.2, "Share of the training images to hold out, if there is no validation split.", is_share=True
@@ -68,13 +68,13 @@ class BackboneConfig(Config):
         metavar="FILE|none",
     )
     img_size: int | None = setting(
-        None, "The side of the backbone's square input, in pixels.", usual=OWN, lowest=1
+        None, "The side of the backbone's square input, in pixels.", usual=OWN, at_least=1
     )
     resize_mode: str | None = setting(
         None,
         "Which side of an image is resized to fit. squash resizes both.",
         usual=OWN,
-        choices=RESIZE_MODES,
+        choices=("shortest", "longest", "squash"),
     )
     crop_pct: float | None = setting(
         None, "Share of the resized image that the centre crop keeps.", usual=OWN
@@ -92,7 +92,7 @@ class BackboneConfig(Config):
     window: tuple[float, ...] | None = setting(
         None, "The values that become black and white in 16-bit or float images.", metavar="LOW,HIGH"
     )
-    pool: int = setting(1, "Average each N by N tokens into one, for a smaller cache.", lowest=1)
+    pool: int = setting(1, "Average each N by N tokens into one, for a smaller cache.", at_least=1)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -22,22 +22,20 @@ class ExecutionConfig(Config):
     section = "Running"
 
     device: str = setting(
-        "auto", "Where to compute: auto, cpu, cuda, cuda:N, mps, or cuda:all for every GPU.", is_common=True
+        "auto", "Where to compute: auto, cpu, cuda, cuda:N, mps, or cuda:all for every GPU."
     )
     max_memory: float | None = setting(
         None,
         "Stream cached tokens from disk if they need more memory than this.",
         usual="what is free",
-        lowest=0,
+        at_least=0,
         metavar="GB",
     )
     workers: int | None = setting(
-        None, "The number of processes that decode images.", usual="by the cores", highest=1024
+        None, "The number of processes that decode images.", usual="by the cores", limits=(0, 1024)
     )
     strict: bool = setting(False, "Stop at an unreadable image instead of skipping it.", is_negatable=False)
-    force: bool = setting(
-        False, "Replace an earlier output of mpcache's.", is_negatable=False, is_common=True
-    )
+    force: bool = setting(False, "Replace an earlier output of mpcache's.", is_negatable=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,11 +46,13 @@ class CacheConfig(Config):
     summary_only: bool = setting(
         False, "Store no tokens. That is enough for linear, knn and mlp.", is_negatable=False
     )
-    views: int = setting(0, "Also cache N augmented views of each training image.", highest=1000)
+    views: int = setting(0, "Also cache N augmented views of each training image.", limits=(0, 1000))
     flip: bool = setting(True, "Mirror half of those views.")
-    seed: int = setting(0, "The seed of the held-out validation split and of the views.", highest=MAX_SEED)
+    seed: int = setting(
+        0, "The seed of the held-out validation split and of the views.", limits=(0, MAX_SEED)
+    )
     precision: str = setting("auto", PRECISION_HELP, choices=PRECISIONS)
-    batch_size: int | None = setting(None, "Images in one forward pass.", usual="by the device", lowest=1)
+    batch_size: int | None = setting(None, "Images in one forward pass.", usual="by the device", at_least=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,8 +63,7 @@ class SeriesConfig(Config):
         None,
         "Make N runs, with seeds from --seed on.",
         usual="1; with several --shots, 3",
-        lowest=1,
-        highest=MAX_SEEDS,
+        limits=(1, MAX_SEEDS),
     )
     shots: tuple[int, ...] = setting(
         (), "Train on only this many images of each class, with a run for each number."

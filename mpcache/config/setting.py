@@ -19,10 +19,9 @@ class Setting:
     usual: str | None = None  # the default in words, where the field's own is None
     metavar: str | None = None
     choices: Collection[str] = ()
-    lowest: int | None = None
-    highest: int | None = None
+    at_least: int | None = None
+    limits: tuple[int, int] | None = None  # the lowest and the highest value
     is_share: bool = False  # from 0 to below 1
-    is_common: bool = False  # shown by the short help
     is_negatable: bool = True  # a true-or-false setting also gets --no-NAME
     # The rest comes from the field and its class.
     name: str = ""
@@ -35,10 +34,10 @@ class Setting:
             require_choice(flag(self.name), value, self.choices)
         if self.is_share:
             require_share(**{self.name: value})
-        if self.highest is not None:
-            require_between(self.lowest or 0, self.highest, **{self.name: value})
-        elif self.lowest is not None:
-            require_at_least(self.lowest, **{self.name: value})
+        if self.limits:
+            require_between(*self.limits, **{self.name: value})
+        if self.at_least is not None:
+            require_at_least(self.at_least, **{self.name: value})
 
 
 def setting(default: Value, help: str, **details: Any) -> Value:

@@ -3,12 +3,13 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mpcache.config import choices
+from mpcache.config.choices import CENTRINGS, PRECISIONS
 from mpcache.config.setting import Config, setting
 from mpcache.errors import MpcacheError, flag
 
 CACHED, LIVE = "cached", "live"
 LARGEST_RATE = 1e30  # float32 still holds this after it is scaled by a batch size
+MAX_SIZE = 4096  # of a rank or a number of prompts
 MAX_SEED = 2**63 - 1
 PRECISION_HELP = "The number type to compute in. auto takes a 16-bit type where the hardware is fast at it."
 Numbers = tuple[float, ...]
@@ -21,10 +22,7 @@ class HeadOptions(Config):
     section = "Options of some heads"
 
     centring: str | None = setting(
-        None,
-        "How mp and mhc3 centre their moments. The paper has scalar.",
-        usual="tokens",
-        choices=choices.CENTRINGS,
+        None, "How mp and mhc3 centre their moments. The paper has scalar.", usual="tokens", choices=CENTRINGS
     )
     width: int | None = setting(
         None, "The width that tokens are projected to.", usual="mp 512, ridge 256, others 64"
@@ -52,31 +50,38 @@ class TuningOptions(Config):
         None,
         "The width of the added bottlenecks.",
         usual="psrp and adaptformer 16, lora 8, adapter width / 8",
+        limits=(1, MAX_SIZE),
     )
-    depth: int | None = setting(None, "How many of the last blocks partial trains.", usual="1")
+    depth: int | None = setting(
+        None, "How many of the last blocks partial trains.", usual="1", limits=(1, MAX_SIZE)
+    )
     side_backbone: str | None = setting(
         None, "The timm model that sidetune trains.", usual="resnet18.a1_in1k"
     )
-    prompts: int | None = setting(None, "The number of visual prompts.", usual="10; vpt-shallow 50")
+    prompts: int | None = setting(
+        None, "The number of visual prompts.", usual="10; vpt-shallow 50", limits=(0, MAX_SIZE)
+    )
     read_out: str | None = setting(
         None,
         "How a prompted ViT forms its summary: as it did before, or as MAE does.",
         usual="own",
-        choices=choices.READ_OUTS,
+        choices=("own", "mae"),
     )
-    kv_prompts: int | None = setting(None, "The number of key-value prompts of e2vpt.", usual="5")
+    kv_prompts: int | None = setting(
+        None, "The number of key-value prompts of e2vpt.", usual="5", limits=(0, MAX_SIZE)
+    )
     kv_strategy: str | None = setting(
-        None, "How those prompts enter the attention.", usual="D", choices=choices.KV_STRATEGIES
+        None, "How those prompts enter the attention.", usual="D", choices=("A", "B", "C", "D")
     )
     kv_separate: bool | None = setting(None, "Give the values other prompts than the keys.")
     kv_place: str | None = setting(
         None,
         "Whether those prompts come before or after the tokens.",
         usual="before",
-        choices=choices.KV_PLACES,
+        choices=("before", "after"),
     )
     kv_init: str | None = setting(
-        None, "How those prompts are initialised.", usual="he", choices=choices.KV_INITS
+        None, "How those prompts are initialised.", usual="he", choices=("he", "normal")
     )
 
 
@@ -118,14 +123,12 @@ class OptimisationConfig(Config):
         None,
         "Passes over the training images.",
         usual="8, or more for a small dataset",
-        highest=1_000_000,
-        is_common=True,
+        limits=(0, 1_000_000),
     )
     lr: Numbers | None = setting(
         None,
         "The learning rate. Of several, the best on validation is kept.",
         usual="the head's or the tuning's own",
-        is_common=True,
     )
     base_lr: Numbers | None = setting(
         None, "The learning rate for a batch of 256, which is scaled to the actual batch."
@@ -134,19 +137,15 @@ class OptimisationConfig(Config):
         None, "A separate learning rate for the head of a tuned backbone.", usual="--lr if given"
     )
     batch_size: int | None = setting(
-        None,
-        "Images in one step, over all GPUs.",
-        usual="32, or more for a large dataset",
-        lowest=1,
-        is_common=True,
+        None, "Images in one step, over all GPUs.", usual="32, or more for a large dataset", at_least=1
     )
     train_tokens: int | None = setting(
         None,
         "How many of an image's cached tokens each step samples.",
         usual="1/12, but at least 24 and at most 96",
-        lowest=2,
+        at_least=2,
     )
-    accumulate: int = setting(1, "Take each batch in N passes, to save memory.", lowest=1)
+    accumulate: int = setting(1, "Take each batch in N passes, to save memory.", at_least=1)
     ema: float = setting(
         0.0,
         "Keep a moving average of the weights, with a decay such as 0.999.",
@@ -157,7 +156,7 @@ class OptimisationConfig(Config):
         None,
         "The optimiser. Naming one makes the linear head take gradient steps too.",
         usual="adamw",
-        choices=choices.OPTIMISERS,
+        choices=("adamw", "sgd", "lars"),
     )
     weight_decay: Numbers = setting((0.05,), "The weight decay of matrices. Of several, the best is kept.")
     # Short memories suit a training of a few hundred steps.
@@ -166,14 +165,14 @@ class OptimisationConfig(Config):
         0.1, "Share of each label that is spread over all classes.", is_share=True
     )
     schedule: str = setting(
-        "step", "Whether the learning rate changes every step or every epoch.", choices=choices.SCHEDULES
+        "step", "Whether the learning rate changes every step or every epoch.", choices=("step", "epoch")
     )
     warmup: float = setting(
         0.1, "Share of the epochs in which the learning rate rises. A cosine follows.", is_share=True
     )
     cooldown: float = setting(0.0, "Further epochs at a rate of 1e-8, as a share of --epochs.", is_share=True)
     choose_by: str = setting(
-        "loss", "The validation figure that chooses among rates and decays.", choices=choices.CRITERIA
+        "loss", "The validation figure that chooses among rates and decays.", choices=("loss", "accuracy")
     )
 
     def __post_init__(self) -> None:
@@ -201,7 +200,7 @@ class AugmentationConfig(Config):
     crop: str = setting(
         "mild",
         "Random crops that keep at least half the area (mild) or 8% of it (paper).",
-        choices=choices.CROPS,
+        choices=("mild", "paper", "none"),
     )
     flip: bool = setting(True, "Mirror half of the images.")
     randaugment: bool = setting(False, "Apply RandAugment of magnitude 9.")
@@ -210,7 +209,7 @@ class AugmentationConfig(Config):
         0.0, "Paste part of one image into another, with a strength such as 1.", metavar="ALPHA"
     )
     erasing: float = setting(
-        0.0, "The chance of erasing part of an image, such as 0.25.", highest=1, metavar="P"
+        0.0, "The chance of erasing part of an image, such as 0.25.", limits=(0, 1), metavar="P"
     )
     drop_path: float = setting(
         0.0,
@@ -238,21 +237,18 @@ class TrainConfig(Config):
         "mp",
         "The classifier: mp (Moment Probing), linear, ridge, knn, attentive, mlp, mhc3, gap, gcp, bcnn or "
         "isqrt-cov. mp+ is mp with --tune psrp.",
-        is_common=True,
     )
     tune: str | None = setting(
         None,
         "Also tune the backbone, with psrp, lora, ssf, adaptformer, adapter, vpt-shallow, vpt-deep, e2vpt, "
         "bias, partial, sidetune or full.",
-        is_common=True,
     )
-    balance: bool = setting(False, "Let rare classes count as much as common ones.", is_common=True)
-    seed: int = setting(0, "The same seed gives the same run.", highest=MAX_SEED, is_common=True)
+    balance: bool = setting(False, "Let rare classes count as much as common ones.")
+    seed: int = setting(0, "The same seed gives the same run.", limits=(0, MAX_SEED))
     samples: bool = setting(
         True,
         "Keep eight of your images in the run, for the export's check, and thumbnails in its report. Give "
         "--no-samples for a run that you will share.",
-        is_common=True,
     )
     mix: bool = setting(True, "Mix a linear probe into mp, in the share that scores best on validation.")
     init_std: float | None = setting(
@@ -261,7 +257,7 @@ class TrainConfig(Config):
     refit: bool = setting(
         False, "After all choices are made, train again on the training and validation images."
     )
-    precision: str = setting("auto", PRECISION_HELP, choices=choices.PRECISIONS)
+    precision: str = setting("auto", PRECISION_HELP, choices=PRECISIONS)
     optimisation: OptimisationConfig = field(default_factory=OptimisationConfig)
     head_options: HeadOptions = field(default_factory=HeadOptions)
     tuning: TuningConfig = field(default_factory=TuningConfig)

@@ -3,9 +3,11 @@
 import numpy as np
 
 from mpcache.data.published.vtab import GROUPS
+from mpcache.report.cells import model_name, series_cells
 from mpcache.report.documents import PAGE, RESULTS_CSV, versioned_json
 from mpcache.report.rows import reduced
 from mpcache.report.spreadsheets import as_csv, by_split
+from mpcache.report.templates import TEMPLATES
 from mpcache.runs.run import SERIES
 from mpcache.specs import Json
 
@@ -51,7 +53,6 @@ def results_of(rows: list[Json]) -> Json:
 
 
 def documents(results: Json) -> dict[str, bytes]:
-    from mpcache.report.series_page import series_page  # matplotlib is slow to import
 
     flat = [
         {name: row[name] for name in ("dataset", "group", "shots")}
@@ -61,7 +62,21 @@ def documents(results: Json) -> dict[str, bytes]:
         for trial in row["seeds"]
     ]
     return {
-        PAGE: series_page(results),
+        PAGE: _page(results),
         RESULTS_CSV: as_csv(flat),
         SERIES: versioned_json(results),
     }
+
+
+def _page(results: Json) -> bytes:
+    from mpcache.report import charts  # matplotlib is slow to import
+
+    rows = results["results"]
+    has_curve = len(rows) > 1 and rows[0]["shots"] != rows[-1]["shots"] and results["metrics"]
+    html = TEMPLATES.get_template("series.html").render(
+        name=model_name(results),
+        warnings=results["warnings"],
+        table=series_cells(results),
+        curve=charts.against_shots(rows) if has_curve else None,
+    )
+    return html.encode()

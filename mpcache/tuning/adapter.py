@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from mpcache.backbones.backbone import Backbone
 from mpcache.tuning.families import WITH_MLP, Site, sites_of
 from mpcache.tuning.per_token import PerToken
-from mpcache.tuning.tuning import Start, Tuning, require_size
+from mpcache.tuning.tuning import Start, Tuning
 
 REDUCTION = 8
 
@@ -22,9 +22,6 @@ class Adapter(Tuning):
     learning_rate = 1e-3
 
     rank: int | None = None  # None: an eighth of each block's width
-
-    def __post_init__(self) -> None:
-        require_size(1, rank=self.rank)
 
     def apply(self, backbone: Backbone, start: Start) -> nn.Module:
         for site in sites_of(backbone.model):

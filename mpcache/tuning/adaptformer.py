@@ -9,7 +9,7 @@ from mpcache.backbones.backbone import Backbone
 from mpcache.backbones.training_mode import TuningDropout
 from mpcache.tuning.families import CONVNEXT, WITH_MLP, family_of, sites_of
 from mpcache.tuning.per_token import PerToken
-from mpcache.tuning.tuning import Start, Tuning, require_size
+from mpcache.tuning.tuning import Start, Tuning
 
 SCALE = 0.1
 DROPOUT = 0.1
@@ -22,9 +22,6 @@ class AdaptFormer(Tuning):
     learning_rate = 3e-3
 
     rank: int = 16
-
-    def __post_init__(self) -> None:
-        require_size(1, rank=self.rank)
 
     def apply(self, backbone: Backbone, start: Start) -> nn.Module:
         is_convnext = family_of(backbone.model) == CONVNEXT

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from mpcache.backbones.backbone import Backbone
 from mpcache.tuning.families import WITH_ATTENTION, sites_of
-from mpcache.tuning.tuning import Foldable, Start, Tuning, require_size
+from mpcache.tuning.tuning import Foldable, Start, Tuning
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,9 +16,6 @@ class Lora(Tuning):
     learning_rate = 1.5e-3
 
     rank: int = 8
-
-    def __post_init__(self) -> None:
-        require_size(1, rank=self.rank)
 
     def apply(self, backbone: Backbone, start: Start) -> nn.Module:
         for site in sites_of(backbone.model):

@@ -9,7 +9,7 @@ from torch import nn
 from mpcache.backbones.backbone import Backbone
 from mpcache.errors import MpcacheError
 from mpcache.tuning.families import feature_parameters
-from mpcache.tuning.tuning import Start, Tuning, require_size
+from mpcache.tuning.tuning import Start, Tuning
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,9 +17,6 @@ class Partial(Tuning):
     learning_rate = 1e-4
 
     depth: int = 1
-
-    def __post_init__(self) -> None:
-        require_size(1, depth=self.depth)
 
     def apply(self, backbone: Backbone, start: Start) -> nn.Module:
         model = backbone.model

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from mpcache.backbones.backbone import Backbone
 from mpcache.tuning.families import CONVNEXT, WITH_ATTENTION, WITH_MLP, Site, family_of, sites_of
 from mpcache.tuning.per_token import PerToken
-from mpcache.tuning.tuning import Start, Tuning, require_size
+from mpcache.tuning.tuning import Start, Tuning
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,9 +21,6 @@ class Psrp(Tuning):
     learning_rate = 3e-3
 
     rank: int = 16
-
-    def __post_init__(self) -> None:
-        require_size(1, rank=self.rank)
 
     def apply(self, backbone: Backbone, start: Start) -> nn.Module:
         family = family_of(backbone.model)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from mpcache.backbones.backbone import Backbone
+from mpcache.config.training import TuningOptions
 from mpcache.errors import MpcacheError, require_choice, require_known_options
 from mpcache.features import Features
 from mpcache.specs import Json
@@ -17,6 +18,7 @@ from mpcache.tuning.tuning import Foldable, Start, Tuning
 def tuning_named(name: str, options: Json) -> Tuning:
     require_choice("tuning", name, TUNINGS)
     require_known_options(f"--tune {name}", options, [field.name for field in fields(TUNINGS[name])])
+    TuningOptions.build(options)  # checks the values, which may come from an edited run
     return TUNINGS[name](**options)
 
 

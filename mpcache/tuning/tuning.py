@@ -7,9 +7,6 @@ from typing import ClassVar
 from torch import nn
 
 from mpcache.backbones.backbone import Backbone
-from mpcache.errors import require_between
-
-MAX_SIZE = 4096  # of a rank or a prompt length
 
 
 class Start(Enum):
@@ -20,7 +17,7 @@ class Start(Enum):
 
 @dataclass(frozen=True, kw_only=True)
 class Tuning:
-    """Its fields are its options. A run stores them, and builds the same modules from them."""
+    """Its fields are its options, whose flags and limits TuningOptions declares. A run stores them."""
 
     families: ClassVar[tuple[str, ...] | None] = None  # None: any backbone
     learning_rate: ClassVar[float]
@@ -35,7 +32,3 @@ class Foldable(nn.Module):
 
     def folded(self) -> nn.Module:
         raise NotImplementedError
-
-
-def require_size(smallest: int, **options: int | None) -> None:
-    require_between(smallest, MAX_SIZE, **options)

@@ -6,14 +6,13 @@ from typing import ClassVar
 from torch import nn
 
 from mpcache.backbones.backbone import Backbone
-from mpcache.config.choices import READ_OUTS
-from mpcache.errors import MpcacheError, require_choice
+from mpcache.errors import MpcacheError
 from mpcache.tuning.families import VIT, WITH_ATTENTION, family_of, sites_of
 from mpcache.tuning.prompts.attention import AttentionPrompting
 from mpcache.tuning.prompts.swin import PromptedSwin
 from mpcache.tuning.prompts.visual import VisualPrompts
 from mpcache.tuning.prompts.vit import PromptedVit, use_mae_read_out
-from mpcache.tuning.tuning import Start, Tuning, require_size
+from mpcache.tuning.tuning import Start, Tuning
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,10 +23,6 @@ class VptDeep(Tuning):
 
     prompts: int = 10
     read_out: str = "own"
-
-    def __post_init__(self) -> None:
-        require_size(0, prompts=self.prompts)
-        require_choice("read-out", self.read_out, READ_OUTS)
 
     def attention_prompting(self) -> AttentionPrompting:
         return AttentionPrompting(length=0)

@@ -23,7 +23,7 @@ EXPORTER_LOGGERS = ("torch.onnx", "torch.export", "onnxscript", "onnx_ir")
 
 
 class ExportedModel(nn.Module):
-    """Images in, or features if there is no backbone; float32 logits and probabilities out, or values."""
+    """Maps images (or features, without a backbone) to float32 logits and probabilities, or to values."""
 
     def __init__(self, backbone: nn.Module | None, head: CalibratedHead, task: Task) -> None:
         super().__init__()
@@ -35,7 +35,7 @@ class ExportedModel(nn.Module):
         return OBJECTIVES[self.task].served(self.head(features.in_float32()))
 
     def in_half_precision(self) -> "ExportedModel":
-        """The head's norms and moments stay in float32, where their sums of squares are safe."""
+        """Return a float16 copy. The head's norms and moments stay in float32, so they cannot overflow."""
         model = copy.deepcopy(self)
         if model.backbone:
             model.backbone.half()
@@ -58,7 +58,7 @@ class _HalfLinear(nn.Module):
 def write_graph(
     model: ExportedModel, example: dict[str, Tensor], metadata: Metadata, path: Path, opset: int
 ) -> None:
-    """The example needs a batch of several: tracing at batch 1 can fix the batch size."""
+    """Export the model to `path`. `example` needs several images, or tracing can fix the batch size at 1."""
     try:
         with _quiet_exporter():
             program = torch.onnx.export(
@@ -91,7 +91,7 @@ def write_graph(
 
 @contextmanager
 def _quiet_exporter() -> Iterator[None]:
-    """Its notes are about PyTorch's internals; the self-check is what tells whether the file is right."""
+    """Silence the exporter's notes on PyTorch's internals. The self-check tells whether the file is right."""
     levels = {name: logging.getLogger(name).level for name in EXPORTER_LOGGERS}
     try:
         for name in levels:

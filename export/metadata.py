@@ -29,7 +29,7 @@ class Metadata:
 
     def encode(self) -> dict[str, str]:
         backbone = to_json(self.backbone)
-        if self.backbone.needs_embedding:  # its folder is no business of those who get the file
+        if self.backbone.needs_embedding:  # keep the user's folder names out of a shared file
             backbone["name"] = Path(self.backbone.name).name
         values = {
             "format_version": FORMAT_VERSION,

@@ -59,7 +59,7 @@ class OnnxModel:
         return IMAGES in self.inputs
 
     def run(self, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
-        """Logits and probabilities, or a regression's values."""
+        """Run the model, and return logits and probabilities, or a regression's values."""
         return self._session.run(
             self.metadata.task.output_names, {name: inputs[name] for name in self.inputs}
         )
@@ -75,7 +75,7 @@ class OnnxModel:
 
 
 def require_device(device: str) -> None:
-    """What can be told before a model is loaded."""
+    """Check the device, as far as that is possible before a model is loaded."""
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
         raise MpcacheError(f"An ONNX file runs on the devices auto, cpu, cuda or cuda:N, not on {device!r}.")
     if device.startswith("cuda") and not has_nvidia_driver():
@@ -93,7 +93,7 @@ def has_nvidia_driver() -> bool:
 
 
 def listed_providers() -> list[str]:
-    """Those that were compiled in, whether or not they can start."""
+    """List the providers that ONNX Runtime was built with, whether or not they can start."""
     return [name for name in (TENSORRT, CUDA, CPU) if name in onnxruntime.get_available_providers()]
 
 

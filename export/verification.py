@@ -23,7 +23,7 @@ TIMED_RUNS = 3
 
 
 def check_images(samples: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
-    """The largest batch of the check: a run's samples or, if it has none, crops of two stock photos."""
+    """Return a full batch for the check: the run's samples or, if it has none, crops of two stock photos."""
     count = max(BATCH_SIZES)
     if len(samples):
         return samples[np.arange(count) % len(samples)]
@@ -38,7 +38,7 @@ def check_images(samples: np.ndarray, preprocessing: Preprocessing) -> np.ndarra
 def check_export(
     path: Path, model: ExportedModel, inputs: dict[str, Tensor], *, fp16: bool, device: str
 ) -> Json:
-    """`inputs` holds as many examples as the largest batch."""
+    """Compare the file's outputs with PyTorch's, and time it. `inputs` must fill the largest batch."""
     with torch.inference_mode():
         wanted = [output.numpy() for output in model(*inputs.values())]
     # A regression's values are compared in standard deviations of their targets.

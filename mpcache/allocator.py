@@ -9,8 +9,8 @@ LARGEST_KEPT_BLOCK = 32 * 2**20  # glibc's maximum
 
 
 def keep_freed_memory() -> None:
-    """glibc returns large tensors to the system after each step, and faults every page in again in the
-    next, which can double a step's time. The setting lasts for the life of the process."""
+    """Make glibc keep freed memory for the life of the process. By default it returns large tensors to the
+    system after each step and faults their pages in again, which can double a step's time."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(M_TRIM_THRESHOLD, KEPT_BYTES)

@@ -19,12 +19,12 @@ PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float
 
 @dataclass(frozen=True)
 class Hardware:
-    """What a job computes on."""
+    """The device, processes and memory that a job may use."""
 
     device: torch.device
     ranks: Ranks = field(default_factory=Ranks)
     workers: int | None = None  # processes that decode images; None chooses by the cores
-    max_bytes: int | None = None  # for cached tokens; None allows what is free
+    max_bytes: int | None = None  # memory limit for cached tokens; None allows what is free
 
     @classmethod
     def of(cls, config: ExecutionConfig, ranks: Ranks) -> "Hardware":
@@ -68,7 +68,7 @@ def resolve_device(name: str, local_rank: int | None = None) -> torch.device:
 
 
 def _has_kernels_for(gpu: torch.device) -> bool:
-    """PyTorch calls any GPU with a driver available, so only running a kernel tells."""
+    """Run a kernel to test the GPU, because PyTorch reports any GPU with a driver as available."""
     try:
         torch.ones(1, device=gpu).item()
     except RuntimeError as error:
@@ -86,14 +86,14 @@ def own_random_numbers(device: torch.device) -> AbstractContextManager[object]:
 
 
 def backbone_batch_size(device: torch.device) -> int:
-    """A few CPU cores are fastest on batches that stay in their caches."""
+    """Choose the default batch size. A few CPU cores are fastest on batches that fit their caches."""
     if device.type == "cpu":
         return 8 if torch.get_num_threads() <= 4 else 32
     return 128 if device.type == "cuda" else 32
 
 
 def fastest_precision(device: torch.device) -> str:
-    """A 16-bit type only where the hardware has instructions for it: emulation is far slower than fp32."""
+    """Choose a 16-bit type if the hardware supports it natively. Emulation is far slower than fp32."""
     if device.type == "cuda":
         major, _ = torch.cuda.get_device_capability(device)
         return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
@@ -109,13 +109,13 @@ def resolve_precision(name: str, device: torch.device) -> str:
 
 
 def training_precision(name: str, device: torch.device, mode: str) -> str:
-    """Float16 needs loss scaling, which a head alone does not repay and MPS's fused AdamW does not offer."""
+    """Choose the precision. fp16 needs loss scaling: not worth it for a head, and not in MPS's AdamW."""
     precision = resolve_precision(name, device)
     return "fp32" if precision == "fp16" and (mode == CACHED or device.type == "mps") else precision
 
 
 def upload(values: np.ndarray, device: torch.device) -> torch.Tensor:
-    """From pinned memory, a copy does not wait for the work that is queued on the GPU."""
+    """Copy an array to the device. On CUDA, pinned memory lets the copy skip waiting for queued work."""
     tensor = torch.from_numpy(values)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 

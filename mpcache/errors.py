@@ -12,7 +12,7 @@ class MpcacheError(Exception):
 
 
 class DivergedError(MpcacheError):
-    """Repeating the training would end the same way."""
+    """The training diverged, and would do so again if it were repeated."""
 
 
 def flag(name: str) -> str:
@@ -62,7 +62,7 @@ def require_seed(seed: int | None) -> None:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """PyTorch's allocators for the CPU and MPS raise a plain RuntimeError."""
+    """Recognise an out-of-memory error. On the CPU and MPS, PyTorch raises a plain RuntimeError."""
     return isinstance(error, MemoryError) or any(
         words in str(error) for words in ("can't allocate memory", "out of memory")
     )

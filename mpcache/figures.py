@@ -1,4 +1,4 @@
-"""How figures of merit, and users' own text, are written for people."""
+"""Formatting metrics, and text from the user's data, for display."""
 
 import unicodedata
 
@@ -31,7 +31,7 @@ def figure_text(name: str, value: float | None, signed: bool = False) -> str:
 
 
 def printable(text: object) -> str:
-    """Control characters, and bytes of file names that are not text, are shown as escapes."""
+    """Escape control characters, and the bytes of file names that are not valid text."""
     return "".join(
         ascii(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cs") or c in DIRECTION_CONTROLS else c
         for c in str(text)

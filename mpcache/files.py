@@ -22,14 +22,14 @@ def is_cache_path(path: Path) -> bool:
 
 
 def named_after(source: Path, ending: str) -> Path:
-    """A default output: in the current folder, with the name of the input."""
+    """Return a default output path in the current folder, named after the input."""
     source = Path(os.path.abspath(source))
     keeps_suffix = source.is_dir() and source.suffix.lower() != ".zarr"  # such as data.v2
     return Path((source.name if keeps_suffix else source.stem) + ending)
 
 
 def beside(path: Path, purpose: str) -> Path:
-    """A hidden neighbour of `path`, on the same file system, so that renames between them are atomic."""
+    """Return a hidden path next to `path`. Both are on one file system, so renames are atomic."""
     path = path.resolve()
     return path.with_name(f".{path.name}.{purpose}")
 
@@ -58,7 +58,7 @@ def remove(path: Path) -> None:
 
 
 def publish(finished: Path, path: Path) -> None:
-    """Put a finished file or folder in the place of `path`. It must lie in a `scratch_beside`."""
+    """Move a finished file or folder to `path`. It must have been written in a `scratch_beside`."""
     path = path.resolve()
     sync_tree(finished)
     replaced = beside(path, "replaced")
@@ -68,13 +68,13 @@ def publish(finished: Path, path: Path) -> None:
             path.rename(replaced)
         finished.replace(path)
         sync(path.parent)
-        if replaced.exists():  # removed under this name, its remains could be restored by `sole_writer`
+        if replaced.exists():  # if a kill left it half removed here, `sole_writer` would restore it
             replaced.rename(finished)
 
 
 @contextmanager
 def scratch_beside(path: Path) -> Iterator[Path]:
-    """A path with the name of `path`, in a folder beside it that is removed afterwards."""
+    """Yield a temporary path with the name of `path`, in a folder next to it that is removed afterwards."""
     folder = beside(path, "partial")
     remove(folder)  # left by a killed process
     folder.mkdir(parents=True)
@@ -92,7 +92,7 @@ def write_whole(path: Path, content: bytes) -> None:
 
 @contextmanager
 def sole_writer(path: Path) -> Iterator[None]:
-    """Refuse a second writer. The system releases the lock when its process dies."""
+    """Lock `path` and refuse a second writer. The system releases the lock if its process dies."""
     with suppress(FileNotFoundError):
         path.stat()  # for a link to itself, this gives a clearer error than `resolve`
     lock_path = beside(path, "lock")
@@ -108,12 +108,12 @@ def sole_writer(path: Path) -> Iterator[None]:
                 replaced.rename(path.resolve())
             yield
         finally:
-            if os.name != "nt":  # there, an open file cannot be removed
+            if os.name != "nt":  # Windows cannot remove an open file
                 lock_path.unlink(missing_ok=True)
 
 
 def _acquire(descriptor: int, lock_path: Path) -> bool:
-    """Whether this process may write. filelock would take our own file for a rival's where flock fails."""
+    """Try to take the lock. Where flock fails, the filelock package would mistake our file for a rival's."""
     try:
         if sys.platform == "win32":
             import msvcrt
@@ -139,7 +139,7 @@ def _acquire(descriptor: int, lock_path: Path) -> bool:
 
 
 def is_vacant(path: Path) -> bool:
-    """Nothing is there, or an empty folder."""
+    """Whether `path` is missing or an empty folder."""
     return not path.exists() or (path.is_dir() and not any(path.iterdir()))
 
 
@@ -153,7 +153,7 @@ def require_free_space(path: Path, needed: int, remedy: str) -> None:
 
 
 def size_on_disk(path: Path) -> int:
-    """Without the holes of sparse files, where the system tells."""
+    """Count the bytes in use, leaving out the holes of sparse files where the system reports them."""
     statuses = (entry.stat() for entry in [path, *path.rglob("*")] if entry.is_file())
     return sum(min(s.st_size, 512 * getattr(s, "st_blocks", s.st_size)) for s in statuses)
 

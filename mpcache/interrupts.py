@@ -1,4 +1,4 @@
-"""Holding back Ctrl-C from work that must not stop halfway."""
+"""Deferring Ctrl-C during work that must not stop halfway."""
 
 import signal
 import threading
@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def ctrl_c_deferred() -> Iterator[None]:
-    """It takes effect when the block ends."""
+    """Delay Ctrl-C until the block ends."""
     # Only the main thread is interrupted, and a handler that Python did not install cannot be put back.
     if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGINT) is None:
         yield

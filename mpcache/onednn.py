@@ -1,4 +1,4 @@
-"""Large float32 linear layers through oneDNN. PyTorch uses MKL, which is far slower on AMD with AVX-512."""
+"""Runs large float32 linear layers with oneDNN. PyTorch's MKL is far slower on AMD with AVX-512."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -13,7 +13,7 @@ FEWEST_PRODUCTS = 2**24  # below this, the copies cost more than is gained
 
 
 def faster_inference() -> AbstractContextManager[object]:
-    """Does nothing while gradients are recorded."""
+    """Run the block's large linear layers with oneDNN, on AVX-512 CPUs and only when gradients are off."""
     helps = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
     return _LinearByOneDnn() if helps and not torch.is_grad_enabled() else nullcontext()
 

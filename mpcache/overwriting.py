@@ -33,7 +33,7 @@ def require_replaceable(path: Path, force: bool, kind: str, is_ours: Callable[[P
 
 
 def refuse_to_delete(path: Path, foreign: Collection[str], action: str = "--force") -> None:
-    """`foreign` names what lies inside `path` and was not written by mpcache."""
+    """Raise an error if `path` holds `foreign` entries, which mpcache did not write."""
     if foreign:
         raise MpcacheError(
             f"{path} also holds {some_of(foreign)}, which mpcache did not write and {action} would delete. "
@@ -42,7 +42,7 @@ def refuse_to_delete(path: Path, foreign: Collection[str], action: str = "--forc
 
 
 def foreign_files(folder: Path, is_ours: Callable[[str], bool]) -> list[str]:
-    """The files below a folder that `is_ours` does not claim. Both use paths from that folder."""
+    """List the files below a folder that `is_ours` rejects. All paths are relative to the folder."""
     entries = (entry for entry in folder.rglob("*") if entry.is_symlink() or not entry.is_dir())
     names = sorted(entry.relative_to(folder).as_posix() for entry in entries)
     return [name for name in names if not (is_ours(name) or _is_disposable(PurePosixPath(name)))]
@@ -60,6 +60,6 @@ def json_record(path: Path, keys: Collection[str]) -> Json | None:
 
 
 def _is_disposable(path: PurePosixPath) -> bool:
-    """File browsers leave notes in any folder that they show, and a killed writer leaves its scratch."""
+    """Whether this is a file browser's metadata or a killed writer's temporary file."""
     is_scratch = any(part.startswith(".") and part.endswith((".partial", ".lock")) for part in path.parts)
     return is_scratch or path.name in FILE_BROWSER_NOTES or path.name.startswith("._")

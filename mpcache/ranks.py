@@ -43,7 +43,7 @@ class Ranks:
 
     def require_same(self, value: str, what: str) -> None:
         if len(set(self.gather(value))) > 1:
-            raise MpcacheError(f"The ranks loaded different {what}. Give each the same.")
+            raise MpcacheError(f"The ranks loaded different {what}. Give every rank the same ones.")
 
     def each(self, work: Callable[[], T]) -> list[T]:
         """Run `work` on every rank and gather the results. One rank's refusal is raised on all."""
@@ -65,11 +65,11 @@ class Ranks:
         return results[0]
 
     def share(self, count: int, whole: bool = False) -> np.ndarray:
-        """This rank's consecutive part of `count` positions. None is repeated to make the parts equal."""
+        """Return this rank's consecutive part of `count` positions. Parts are not padded to equal size."""
         return np.arange(count) if whole else np.array_split(np.arange(count), self.count)[self.rank]
 
     def joined(self, parts: list[np.ndarray]) -> np.ndarray:
-        """The rows of every rank's share, in order, on every rank."""
+        """Concatenate all ranks' parts in order, and give every rank the result."""
         every = [part for share in self.gather(parts) for part in share]
         return every[0] if len(every) == 1 else np.concatenate(every)
 
@@ -82,7 +82,7 @@ class Ranks:
             tensor.copy_(on_host)
 
     def data_parallel(self, model: nn.Module, device: torch.device) -> Any:
-        """The model, such that its backward pass averages the gradients over the ranks."""
+        """Wrap the model so that its backward pass averages the gradients over the ranks."""
         if self.count == 1:
             return model
         with self.together():
@@ -91,7 +91,7 @@ class Ranks:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """Around work that waits for the other ranks."""
+        """Wrap work that waits for the other ranks, and report its RuntimeError as a rank that stopped."""
         try:
             yield
         except RuntimeError as error:
@@ -106,7 +106,7 @@ class Ranks:
 
 @lru_cache(maxsize=1)
 def _nccl_group(world: object) -> Any:
-    """One for all the trainings of a job, since each holds memory on the GPU."""
+    """Create one NCCL group for all the trainings of a job, since each group holds GPU memory."""
     return dist.new_group(backend="nccl")
 
 

@@ -9,7 +9,7 @@ from functools import wraps
 def shared_between_threads(
     settings: Callable[[], AbstractContextManager[None]],
 ) -> Callable[[], AbstractContextManager[None]]:
-    """For settings of the whole process: the first thread to enter sets them, the last to leave restores."""
+    """Share process-wide settings: the first thread to enter sets them, the last to leave restores them."""
     lock, stack, users = threading.Lock(), ExitStack(), 0
 
     @wraps(settings)

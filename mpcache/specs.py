@@ -1,4 +1,4 @@
-"""Descriptions that travel with caches, runs and ONNX files as JSON."""
+"""The descriptions of backbones and preprocessing that caches, runs and ONNX files store as JSON."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -19,7 +19,7 @@ class PixelRule:
     """How an image of any depth and any number of bands becomes 8-bit RGB."""
 
     bands: tuple[int, ...] | None = None  # counted from 1
-    window: tuple[float, ...] | None = None  # the values that become 0 and 255, for deep images
+    window: tuple[float, ...] | None = None  # the values that become 0 and 255, in images of over 8 bits
 
     def __post_init__(self) -> None:
         if self.bands is not None and (len(self.bands) not in (1, 3) or min(self.bands) < 1):
@@ -58,7 +58,7 @@ class Preprocessing(PixelRule):
 
 @dataclass(frozen=True, kw_only=True)
 class BackboneSpec:
-    """Enough to build the same backbone again, and to notice when it is not the same."""
+    """Describes a backbone well enough to rebuild it, and to detect that it has changed."""
 
     name: str  # as the user gave it
     origin: Literal["timm", "transformers", "file", "random"]  # where the weights came from
@@ -71,11 +71,11 @@ class BackboneSpec:
 
     @property
     def needs_embedding(self) -> bool:
-        """Whether the weights must travel with the cache and the run, since no hub has them."""
+        """Whether the weights must be stored in the cache and the run, since no hub has them."""
         return self.origin in ("file", "random")
 
     def fingerprint(self) -> Json:
-        """Every field that decides the features. The same weights from another place give the same ones."""
+        """Return the fields that affect the features. Where the weights came from is not one of them."""
         fields = {name: v for name, v in to_json(self).items() if name not in ("name", "origin", "revision")}
         # Under these names, a difference reads as "its weights is ..." or "its argument depth is ...".
         return {"weights": fields.pop("weights_hash")[:16], "argument": fields.pop("arguments"), **fields}

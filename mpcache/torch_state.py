@@ -18,7 +18,7 @@ PRECISION_SWITCHES = [
 def torch_defaults() -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(_process_defaults())
-        # The rest belongs to this thread.
+        # The remaining settings are per thread.
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         for device_type in ("cpu", "cuda", "mps"):
@@ -26,7 +26,7 @@ def torch_defaults() -> Iterator[None]:
                 stack.enter_context(torch.autocast(device_type, enabled=False))
         if torch.get_default_device().type != "cpu":
             stack.enter_context(torch.device("cpu"))
-        # Asking for the current GPU would start CUDA; until it has started, that is the first.
+        # Asking for the current GPU would start CUDA. Until CUDA starts, the current GPU is 0.
         stack.callback(_select_gpu, torch.cuda.current_device() if torch.cuda.is_initialized() else 0)
         yield
 
@@ -50,9 +50,9 @@ def _process_defaults() -> Iterator[None]:
 
 @contextmanager
 def _default_float32_precision() -> Iterator[None]:
-    """PyTorch has older and newer switches for TF32, and raises errors while the two sets disagree.
+    """Reset the TF32 switches for the block. PyTorch raises errors while its old and new ones disagree.
 
-    The newer ones are reached through `torch._C`, because some of their public setters change another switch.
+    The new ones are set through `torch._C`, because some of their public setters change another switch.
     """
     saved = {}
     for switch in PRECISION_SWITCHES:

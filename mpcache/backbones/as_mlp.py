@@ -19,7 +19,7 @@ HIDDEN_RATIO = 4
 
 
 def _shifted(maps: Tensor, axis: int) -> Tensor:
-    """Each fifth of the channels moves by its own offset, from -2 to 2, and zeros move in."""
+    """Shift each fifth of the channels along `axis` by its own offset (-2 to 2), padding with zeros."""
     reach, side = SHIFTS // 2, maps.shape[axis]
     padded = F.pad(maps, (reach, reach) if axis == 3 else (0, 0, reach, reach))
     groups = padded.split(math.ceil(maps.shape[1] / SHIFTS), dim=1)

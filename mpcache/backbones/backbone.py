@@ -17,7 +17,7 @@ MAX_UNDECLARED_PREFIX_TOKENS = 5
 
 
 class Backbone(nn.Module):
-    """uint8 [batch, height, width, 3] → Features."""
+    """Wraps a timm model to turn uint8 images [batch, height, width, 3] into Features."""
 
     mean: Tensor
     std: Tensor
@@ -40,12 +40,12 @@ class Backbone(nn.Module):
         return self._features(self.model.forward_features(self._normalised(images)))
 
     def forward_to(self, images: Tensor, block: int) -> Tensor:
-        """The output of that block, counted from 1, in the model's own layout and with any prefix tokens."""
+        """Run up to `block` (counted from 1). The output has the model's layout and any prefix tokens."""
         stem, blocks, _ = self._blocks_around(block)
         return run_layers(stem + blocks[:block], self._normalised(images))
 
     def forward_from(self, output: Tensor, block: int) -> Features:
-        """Run the blocks after that one on its `output`. After `forward_to`, this completes `forward`."""
+        """Run the rest of the model on the `output` that `forward_to` gave for the same `block`."""
         _, blocks, end = self._blocks_around(block)
         return self._features(run_layers(blocks[block:] + end, output))
 
@@ -75,7 +75,7 @@ class Backbone(nn.Module):
     def _blocks_around(self, block: int) -> Blocks:
         found = blocks_of(self.model)
         if found is None:
-            raise MpcacheError(f"{self.spec.name} cannot be split. A ViT, Swin, ConvNeXt or ResNet can.")
+            raise MpcacheError(f"{self.spec.name} cannot be split. Use a ViT, Swin, ConvNeXt or ResNet.")
         if not 1 <= block <= len(found.blocks):
             raise MpcacheError(
                 f"{self.spec.name} has the blocks 1 to {len(found.blocks)}, and no block {block}."
@@ -92,7 +92,7 @@ class Backbone(nn.Module):
         if prefix is None:  # images are square, so whatever exceeds a square number is not a patch
             prefix = output.shape[1] - math.isqrt(output.shape[1]) ** 2
             if prefix > MAX_UNDECLARED_PREFIX_TOKENS:
-                return output.transpose(1, 2)  # that axis was the width
+                return output.transpose(1, 2)  # the output was [batch, width, tokens]
         return output[:, prefix:]
 
     def _pooled(self, tokens: Tensor) -> Tensor:

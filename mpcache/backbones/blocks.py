@@ -19,7 +19,7 @@ class Blocks(NamedTuple):
 
 
 def blocks_of(model: Any) -> Blocks | None:
-    """None for other architectures. Ask again after a tuning has replaced modules."""
+    """Split a model, or return None for other architectures. Call again after a tuning replaces modules."""
     if isinstance(model, VisionTransformer):
         stem: list[Layer] = [model.patch_embed, model._pos_embed, model.patch_drop, model.norm_pre]
         return Blocks(stem, list(model.blocks), [model.norm])

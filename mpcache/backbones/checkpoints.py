@@ -63,7 +63,7 @@ def is_moco(state: State) -> bool:
 
 
 def to_timm_layout(state: State, model: nn.Module) -> State:
-    """Keep a MoCo v3 or MAE encoder, then let timm rename (CLIP, DINOv2...) and resize as it would."""
+    """Keep only a MoCo v3 or MAE encoder, then let timm rename (CLIP, DINOv2...) and resize the tensors."""
     if is_moco(state):
         state = {key.removeprefix(MOCO_PREFIX): v for key, v in state.items() if key.startswith(MOCO_PREFIX)}
     if any(key.startswith("decoder_") for key in state):
@@ -78,7 +78,7 @@ def to_timm_layout(state: State, model: nn.Module) -> State:
 
 
 def without_classifier(state: State, model: Any) -> State:
-    """Features never pass through the model's own classifier, so its weights do not matter."""
+    """Drop the weights of the model's own classifier, which features never pass through."""
     names = model.pretrained_cfg.get("classifier") or ()
     prefixes = tuple(f"{name}." for name in ([names] if isinstance(names, str) else names))
     return {key: value for key, value in state.items() if not key.startswith(prefixes)}
@@ -99,7 +99,7 @@ def serialise(model: nn.Module) -> bytes:
 
 
 def _has_other_patches(state: State, model: nn.Module) -> bool:
-    """timm would resample the kernel, and so load ViT-B/32's weights into ViT-B/16."""
+    """Whether the patch sizes differ. timm would resample the kernel and load ViT-B/32 into ViT-B/16."""
     own = model.state_dict().get(PATCH_KERNELS[0])
     return own is not None and any(
         key in state and state[key].shape[2:] not in (own.shape[2:], ()) for key in PATCH_KERNELS

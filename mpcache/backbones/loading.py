@@ -1,4 +1,4 @@
-"""From the user's settings to a Backbone, and from a recorded spec to the same Backbone again."""
+"""Loading a Backbone from the user's settings, or rebuilding it from a recorded spec."""
 
 import json
 from dataclasses import replace
@@ -17,7 +17,7 @@ from mpcache.errors import MpcacheError
 from mpcache.progress import log
 from mpcache.specs import BackboneSpec, Json, Preprocessing
 
-DINOV2_IMG_SIZE, DINOV2_IN_TIMM = 224, 518  # the latter would give 1,369 tokens an image
+DINOV2_IMG_SIZE, DINOV2_IN_TIMM = 224, 518  # 518 pixels would give 1,369 tokens per image
 
 
 def load_backbone(config: BackboneConfig) -> Backbone:
@@ -29,7 +29,7 @@ def load_backbone(config: BackboneConfig) -> Backbone:
     repository = Repository(name)
     entry = repository.json("config.json")
     if "architecture" in entry:  # timm's own format
-        own = entry.get("pretrained_cfg", entry)  # older files have no such level
+        own = entry.get("pretrained_cfg", entry)  # older files keep these at the top level
         timm_config = timm_models.pretrained_config(entry["architecture"]) | own
         return _from_timm(config, entry["architecture"], timm_config, entry.get("model_args", {}), repository)
     if entry.get("model_type") not in transformers_format.MODEL_TYPES:

@@ -49,7 +49,7 @@ def preprocessing(config: Json, side: int) -> Preprocessing:
 
 
 def create(architecture: str, arguments: Json, *, pretrained: bool = False) -> nn.Module:
-    """Random weights are the same every time. Two arguments stand for classes, which JSON cannot hold."""
+    """Build a timm model, with a fixed seed. `norm_eps` and `mlp_layer` are JSON stand-ins for classes."""
     if reserved := [name for name in arguments if name.startswith(RESERVED_ARGUMENTS)]:
         raise MpcacheError(
             f"The backbone argument {reserved[0]} is not supported. For weights, use --weights."
@@ -80,6 +80,6 @@ def create(architecture: str, arguments: Json, *, pretrained: bool = False) -> n
 
 
 def hash_pretrained(model: Any) -> str:
-    """timm resizes position tables as it loads, with last bits that vary by CPU, so they are left out."""
+    """Hash the weights, except position tables: timm resizes those, with rounding that varies by CPU."""
     state: State = without_classifier(model.state_dict(), model)
     return hash_state({k: value for k, value in state.items() if not any(t in k for t in POSITION_TABLES)})

@@ -1,4 +1,4 @@
-"""What differs in a backbone while it trains. All else, BatchNorm above all, stays as at inference."""
+"""A backbone's training mode. Only DropPath and a tuning's dropout change; BatchNorm stays frozen."""
 
 from timm.layers import DropPath
 from torch import nn
@@ -9,7 +9,7 @@ DROP_PATH_SLOTS = ("drop_path", "drop_path1", "drop_path2")
 
 
 class TuningDropout(nn.Dropout):
-    """A tuning's own dropout. The backbone's never wakes."""
+    """Dropout that a tuning adds. Unlike the backbone's own dropout, it is active in training."""
 
 
 def set_training(model: nn.Module, training: bool) -> None:
@@ -18,14 +18,14 @@ def set_training(model: nn.Module, training: bool) -> None:
 
 
 def remove_drop_path(model: nn.Module) -> None:
-    """timm gives some models, such as Swin, a rate that nobody asked for."""
+    """Set every DropPath rate to 0. timm gives some models, such as Swin, a nonzero default."""
     for module in model.modules():
         if isinstance(module, DropPath):
             module.drop_prob = 0.0
 
 
 def add_drop_path(model: nn.Module, rate: float, name: str) -> None:
-    """Rates rise evenly with depth, from 0 in the first block to `rate` in the last."""
+    """Add stochastic depth, with rates that rise evenly from 0 in the first block to `rate` in the last."""
     blocks = [module for module in model.modules() if any(hasattr(module, s) for s in DROP_PATH_SLOTS)]
     if not blocks:
         raise MpcacheError(f"{name} has no residual branches to drop. Leave out --drop-path.")

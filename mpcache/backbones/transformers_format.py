@@ -1,4 +1,4 @@
-"""Transformers-format ViT and DINOv2 checkpoints as timm models, by pure functions."""
+"""Pure functions that convert Transformers-format ViT and DINOv2 checkpoints to timm models."""
 
 import math
 import re
@@ -30,7 +30,7 @@ RENAMES = [
     (r"output\.dense|mlp\.weights_out", "mlp.fc2"),
     (r"layer_scale(\d)\.lambda1", r"ls\1.gamma"),
 ]
-# What each model's image processor does about a setting that its file leaves out.
+# The defaults of each model's image processor, for settings that its file leaves out.
 PROCESSOR_DEFAULTS: dict[str, Json] = {
     "vit": {"do_center_crop": False, "resample": 2, "image_mean": [0.5] * 3, "image_std": [0.5] * 3},
     "dinov2": {

@@ -31,7 +31,7 @@ class BackgroundWriter:
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
-        """Blocks that were computed are stored, even on Ctrl-C."""
+        """Finish storing the blocks that were submitted, even on Ctrl-C."""
         self._waiting.put(None)
         self._thread.join()
         if self._error and kind is None:
@@ -45,7 +45,7 @@ class BackgroundWriter:
     def _work(self) -> None:
         finished = False
         while not finished:
-            # All that is waiting shares one fsync, so a slow disk gets larger commits.
+            # All waiting blocks share one fsync, so a slow disk gets larger commits.
             group = [self._waiting.get()]
             group += [self._waiting.get() for _ in range(self._waiting.qsize())]
             finished = group[-1] is None

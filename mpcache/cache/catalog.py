@@ -30,7 +30,7 @@ Tables = dict[str, np.ndarray | list[str]]
 class DamagedCatalogError(MpcacheError):
     def __init__(self, path: Path, cause: object) -> None:
         super().__init__(
-            f"The image table of {path} cannot be read ({cause}), which touches every image. If this is a "
+            f"The image table of {path} cannot be read ({cause}), which affects every image. If this is a "
             "cache, it is truncated or damaged: restore it from a copy, or remove it and extract again."
         )
 
@@ -45,7 +45,7 @@ class Views:
         return range(1 + (self.count if item.split == "train" else 0))
 
     def differences_from(self, wanted: "Views") -> list[str]:
-        """The count is left out: more views can be added to a cache."""
+        """List the settings that differ, except the count: more views can be added to a cache."""
         return [
             f"view {phrase}" for phrase in differences(to_json(self), to_json(wanted) | {"count": self.count})
         ]
@@ -67,7 +67,7 @@ class Catalog:
         return {key: row for row, key in enumerate(self.row_keys)}
 
     def rows(self, items: list[Item], view: int = 0) -> np.ndarray:
-        """Only training images have views; the others give their plain row."""
+        """Return each image's row for `view`. Images outside the training split give their plain row."""
         return np.array([self.row_of[i.content, view if i.split == "train" else 0] for i in items], np.int64)
 
     def used_rows(self) -> np.ndarray:
@@ -169,7 +169,7 @@ def _checksum(header: Json, columns: Tables) -> str:
 
 
 def _escape(text: str) -> str:
-    """Both formats store UTF-8, but a file name can be any bytes."""
+    """Percent-encode text if necessary. Both formats store UTF-8, but a file name can be any bytes."""
     if text.isprintable() and not text.startswith(ESCAPED):
         return text
     return ESCAPED + quote(text, errors="surrogateescape")

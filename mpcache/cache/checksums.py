@@ -19,7 +19,7 @@ def checksum(key: RowKey, values: np.ndarray) -> int:
 
 
 def records(keys: list[RowKey], features: dict[str, np.ndarray]) -> np.ndarray:
-    """uint32 [rows, 4]."""
+    """Return each row's checksums and seal, as uint32 [rows, 4]."""
     table = np.zeros((len(keys), 4), "<u4")
     for name, rows in features.items():
         table[:, FEATURE_ARRAYS.index(name)] = [checksum(k, row) for k, row in zip(keys, rows, strict=True)]

@@ -14,7 +14,7 @@ from mpcache.progress import progress
 
 
 def rewrite_used_rows(path: Path) -> tuple[int, int]:
-    """The number of rows before and after. The old cache stays whole until the new one is."""
+    """Compact a cache and return its row counts before and after. The old one stays until the new is done."""
     old = Cache(path)
     refuse_to_delete(path, old.store.lost_in_rewrite(), "compacting")
     kept = np.flatnonzero(old.catalog.used_rows())

@@ -57,7 +57,7 @@ def find_damage(row_files: RowFiles) -> Damage:
 
 
 def discard(row_files: RowFiles, damage: Damage) -> None:
-    """Leave the cache sound but incomplete: the damaged rows count as not yet written."""
+    """Mark the damaged rows as unwritten, which leaves the cache valid but incomplete."""
     row_files.prepare_for_writing()
     row_files.forget(damage.altered)
     for name in damage.dirty_padding:

@@ -120,7 +120,7 @@ class Hdf5Store(Store):
 
     @contextmanager
     def _reading(self) -> Iterator[h5py.File]:
-        """HDF5 refuses a truncated file outright; padded with zeros, it can still tell what is lost."""
+        """Open the file to read. HDF5 refuses a truncated one, so pad it with zeros to find what is lost."""
         size = _recorded_size(self.path)
         if size <= self.path.stat().st_size:
             with h5py.File(self.path, "r", locking=False) as file:
@@ -174,9 +174,9 @@ def _edit(path: Path, mode: str, catalog: Catalog, weights: bytes | None) -> Non
 
 @contextmanager
 def _room_for_indexes(file: h5py.File, new_chunks: int) -> Iterator[None]:
-    """HDF5 puts a chunk's index entry after the chunk, where the loss of the file's last byte would take it.
+    """Keep the index entries of new chunks away from the file's end, where truncation would destroy them.
 
-    It prefers freed metadata space, though. So make some ahead of the new chunks, fenced off from the end.
+    HDF5 puts an entry after its chunk unless it has freed metadata space, so free some ahead of the chunks.
     """
     if new_chunks == 0:
         yield

@@ -1,4 +1,4 @@
-"""What decides a row's values, and the arrays that hold rows."""
+"""The settings that determine a cache's features, and the arrays that store them."""
 
 import math
 from dataclasses import dataclass
@@ -43,7 +43,7 @@ class Layout:
 
     @property
     def arrays(self) -> dict[str, RowArray]:
-        """Smallest first: what lies early in an HDF5 file survives its truncation."""
+        """All row arrays, smallest first, because the start of an HDF5 file survives truncation."""
         return {CHECKSUMS: RowArray((4,), np.dtype("<u4")), **self.features}
 
     @property

@@ -9,7 +9,7 @@ from mpcache.data.splits import assign_splits
 
 
 def plan(blank: Catalog, dataset: Dataset, earlier: Catalog | None) -> Catalog:
-    """`blank` carries the settings. Existing rows keep their places, whether or not they are still used."""
+    """Build the catalog from the settings in `blank`. Existing rows keep their places, even if unused."""
     remembered = earlier.dataset.items if earlier and earlier.hold_out == blank.hold_out else []
     planned = assign_splits(replace(dataset, skipped=sorted(dataset.skipped)), blank.hold_out, remembered)
     row_keys = dict.fromkeys(earlier.row_keys if earlier else [])
@@ -30,7 +30,7 @@ def without_images(catalog: Catalog, reasons: dict[bytes, str]) -> Catalog:
 
 
 def _needed_keys(items: list[Item], views: Views) -> list[RowKey]:
-    """Plain images first, in the dataset's order; then one view of all, and the next."""
+    """List the rows in storage order: all plain images in the dataset's order, then view 1, and so on."""
     return [
         (item.content, view) for view in range(views.count + 1) for item in items if view in views.of(item)
     ]

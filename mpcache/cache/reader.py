@@ -53,7 +53,7 @@ class Cache:
         return np.empty((rows, *array.shape), array.dtype)
 
     def gather(self, name: str, rows: np.ndarray, tokens: np.ndarray | None = None) -> np.ndarray:
-        """These rows of an array, in this order. `tokens` [rows, kept] picks some tokens of each."""
+        """Copy these rows of an array, in this order. `tokens` [rows, kept] selects tokens in each row."""
         array = self.layout.features[name]
         shape = (len(rows), *array.shape) if tokens is None else (*tokens.shape, *array.shape[1:])
         out = np.empty(shape, array.dtype)
@@ -69,7 +69,7 @@ class Cache:
         return out
 
     def read_into(self, name: str, rows: np.ndarray, out: np.ndarray) -> np.ndarray:
-        """Like `gather`, by one read for each run of consecutive rows. For data that is not in memory."""
+        """Read rows into `out`, with one read per consecutive stretch. Suits data that is not in memory."""
         for part in self._files.stretches(rows):
             first = int(rows[part.start])
             with self._from_same_file(name, first):
@@ -108,7 +108,7 @@ class Cache:
 
     @contextmanager
     def _from_same_file(self, name: str, row: int) -> Iterator[None]:
-        """A row is checked only once, so its file must still be the one that it was first read from."""
+        """Fail if the row's file was replaced since its first read, because rows are checked only once."""
 
         def require_same_file() -> None:
             if self._files.chunks[name] is None:
@@ -138,7 +138,7 @@ class Cache:
 
 
 def _open_file_budget() -> int:
-    """Each map holds a file descriptor, and a large cache has more chunks than a process may open."""
+    """Return how many chunks may stay mapped. Each holds one of the process's limited file descriptors."""
     if os.name == "nt":
         return 4096
     return min(os.sysconf("SC_OPEN_MAX") // 4, 16384)

@@ -36,7 +36,7 @@ class RowFiles:
             yield start, min(start + self.chunk_rows, self.count)
 
     def stretches(self, rows: np.ndarray) -> Iterator[slice]:
-        """Cuts `rows` into parts that each lie side by side in one chunk."""
+        """Split `rows` into slices of consecutive rows that lie in one chunk."""
         breaks = np.flatnonzero((np.diff(rows) != 1) | (rows[1:] % self.chunk_rows == 0)) + 1
         return starmap(slice, pairwise([0, *breaks.tolist(), len(rows)] if len(rows) else []))
 
@@ -47,7 +47,7 @@ class RowFiles:
         return file, offset + row % self.chunk_rows * self.arrays[name].row_bytes
 
     def read(self, name: str, start: int, stop: int, out: np.ndarray | None = None) -> np.ndarray:
-        """Consecutive rows of one chunk, unchecked. What is missing reads as zeros."""
+        """Read consecutive rows of one chunk without checking them. Missing bytes read as zeros."""
         if out is None:
             out = np.empty((stop - start, *self.arrays[name].shape), self.arrays[name].dtype)
         if self.chunks[name] is None:
@@ -89,7 +89,7 @@ class RowFiles:
         return {path: size for path, size in sizes.items() if path.exists() and path.stat().st_size < size}
 
     def prepare_for_writing(self) -> None:
-        """Forget rows that were cut off, before restoring the files' sizes puts zeros in their place."""
+        """Mark truncated rows as unwritten, then restore the files' sizes, which fills them with zeros."""
         if None in self.chunks.values():
             raise MpcacheError(
                 f"Another tool has compressed or rechunked {self.store.path}, so it can be read but not "
@@ -100,7 +100,7 @@ class RowFiles:
             os.truncate(path, size)
 
     def commit(self, blocks: list[tuple[np.ndarray, dict[str, np.ndarray]]]) -> None:
-        """Store blocks of (ascending rows, features). Their records follow only once they are on disk."""
+        """Write blocks of (ascending rows, features). Checksums are written once the rows are on disk."""
         touched = set()
         for rows, features in blocks:
             for part in self.stretches(rows):
@@ -120,7 +120,7 @@ class RowFiles:
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch()
-            os.truncate(path, self.chunk_rows * self.arrays[name].row_bytes)  # Zarr's chunks are all whole
+            os.truncate(path, self.chunk_rows * self.arrays[name].row_bytes)  # Zarr needs full-size chunks
             files.sync(path.parent)
         with path.open("r+b") as file:
             file.seek(offset)
@@ -128,7 +128,7 @@ class RowFiles:
         return path
 
     def _record(self, rows: np.ndarray, records: np.ndarray) -> None:
-        """One write inside one page for each chunk, so that a kill cannot leave half a batch recorded."""
+        """Write checksums, with one write within one page per chunk, so a kill cannot record half a batch."""
         chunk_of = rows // self.chunk_rows
         touched = set()
         for chunk in np.unique(chunk_of).tolist():

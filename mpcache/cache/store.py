@@ -96,7 +96,7 @@ class Store(ABC):
         return None if self.is_mid_update() else (status.st_ino, status.st_mtime_ns)
 
     def require_revision(self, revision: tuple[int, int] | None) -> None:
-        """Readers take no lock, so what looks like damage may be the work of a writer."""
+        """Fail if the cache was rewritten. Readers take no lock, so a writer's work can look like damage."""
         if self.revision() != revision:
             raise MpcacheError(
                 f"{self.path} was rewritten by another command, such as `mpcache compact`, while it was "
@@ -129,7 +129,7 @@ class Store(ABC):
         """The files, arrays and attributes that someone else has put into this cache."""
 
     def lost_in_update(self) -> list[str]:
-        """The foreign entries inside our own groups and arrays, which `write_catalog` makes anew."""
+        """List the foreign entries that `write_catalog` would destroy: those in our groups and arrays."""
         return [name for name in self.foreign_entries() if re.split("[/ ]", name)[0] in (*GROUPS, *ARRAYS)]
 
     def lost_in_rewrite(self) -> list[str]:
@@ -144,15 +144,15 @@ class Store(ABC):
 
     @abstractmethod
     def read_array(self, name: str, rows: slice) -> np.ndarray:
-        """Through the format's library, whatever the compression."""
+        """Read rows through the format's library, which handles any compression."""
 
     @abstractmethod
     def locate(self, name: str, array: RowArray, rows: int, chunk_rows: int) -> list[Chunk] | None:
-        """Where each chunk's bytes lie; None if another tool has compressed or rechunked the array."""
+        """Return each chunk's file and offset, or None if another tool compressed or rechunked the array."""
 
     @abstractmethod
     def write_catalog(self, catalog: Catalog, weights: bytes | None) -> None:
-        """Create or update the store atomically, with room for every row. None keeps the stored weights."""
+        """Create or update the store atomically, with room for all rows. None keeps the stored weights."""
 
     @abstractmethod
     def full_sizes(self, catalog: Catalog) -> dict[Path, int]:
@@ -160,7 +160,7 @@ class Store(ABC):
 
     @abstractmethod
     def replace_with(self, other: Path) -> None:
-        """Become the finished store at `other`, atomically."""
+        """Atomically replace this store with the finished one at `other`."""
 
     @abstractmethod
     def is_mid_update(self) -> bool: ...
@@ -171,11 +171,11 @@ class Store(ABC):
 
     @abstractmethod
     def delete(self) -> None:
-        """Call `require_replaceable` first."""
+        """Delete the cache. Call `require_replaceable` first."""
 
 
 def foreign_attributes(node: str, names: Iterable[str]) -> list[str]:
-    """Descriptions of the attributes of a group or an array. The root's name is empty."""
+    """Describe the attributes of a group or array that mpcache did not write. The root's name is empty."""
     return [
         f"{node} (the attribute {name})" if node else f"the attribute {name}"
         for name in names

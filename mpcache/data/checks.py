@@ -29,14 +29,14 @@ def dataset_warnings(dataset: Dataset) -> list[str]:
 
 
 def seen_before(items: list[Item], trained_on: np.ndarray, run: str) -> list[str]:
-    """Warnings of held-out images that `run` was trained on."""
+    """Return warnings about validation and test images that `run` was trained on."""
     warnings = []
     for split in ("val", "test"):
         hashes = short_hashes(item.content for item in items if item.split == split)
         if seen := np.isin(hashes, trained_on).sum():
             warnings.append(
                 f"{run} was trained on {seen:,} of the {len(hashes):,} {split} images, so their figures are "
-                "too good."
+                "optimistic."
             )
     return warnings
 
@@ -56,7 +56,7 @@ def _odd_classes(dataset: Dataset) -> list[str]:
     twice = [name for name in classes if name.endswith(".0") and name[:-2] in known]
     slips = SPREADSHEET_ERRORS if dataset.task.has_one_label else SPREADSHEET_ERRORS | EMPTY_LISTS
     if odd := twice + sorted(known & slips):
-        warnings.append(f"These classes look like a spreadsheet's slips, not like labels: {some_of(odd)}.")
+        warnings.append(f"These classes look like spreadsheet errors, not like labels: {some_of(odd)}.")
     if dataset.task.has_one_label:
         parts = {name: re.split(r"\s*[;|,]\s*", name) for name in classes}
         if joined := [name for name in classes if len(parts[name]) > 1 and known.issuperset(parts[name])]:
@@ -74,7 +74,7 @@ def _odd_classes(dataset: Dataset) -> list[str]:
 def _disagreeing(
     items: list[Item], key: Callable[[Item], Hashable], value: Callable[[Item], str]
 ) -> list[tuple[Item, Item]]:
-    """For each key whose images differ in `value`, two that do."""
+    """Return one pair of images for each `key` whose images differ in `value`."""
     first: dict[Hashable, Item] = {}
     pairs = {}
     for item in items:

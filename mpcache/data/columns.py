@@ -26,7 +26,7 @@ class MissingColumnError(MpcacheError):
 
 @dataclass(frozen=True, kw_only=True)
 class Columns:
-    """The user's names for columns. None looks for a usual name; "none" does without the column."""
+    """The column names that the user gave. None looks for a usual name; "none" ignores the column."""
 
     path: str | None = None
     label: str | None = None
@@ -52,7 +52,7 @@ class Columns:
         return [name for name in header if plain_name(name) in wanted]
 
     def locate(self, table: Path, header: list[str]) -> tuple[dict[str, str], list[str]]:
-        """Role → column name; and apart from these, the label columns."""
+        """Return the path, split and group columns by role, and the list of label columns."""
         given: list[str | None] = [self.label]
         if self.label and plain_name(self.label) not in map(plain_name, header):
             given = [name.strip() for name in self.label.split(",") if name.strip()] or [*given]

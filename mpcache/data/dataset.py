@@ -1,4 +1,4 @@
-"""The table that every input layout becomes."""
+"""The table of images that every kind of source is read into."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -28,12 +28,12 @@ MAX_IMAGES = 20_000_000
 
 class Item(NamedTuple):
     path: str  # from the dataset's root, with forward slashes; or absolute
-    label: str  # each task says how it holds its classes or numbers
+    label: str  # the task defines how this text encodes classes or numbers
     split: str  # empty where the source names none
     group: str = ""
     auto_split: bool = False  # mpcache chose the split, by holding out a validation split
     content: bytes = b""  # a 16-byte hash of the file
-    stamp: int = 0  # a hash of the file's size, times and inode: while it holds, so does `content`
+    stamp: int = 0  # hash of the file's size, times and inode; if it is unchanged, so is `content`
 
 
 class Skipped(NamedTuple):
@@ -51,7 +51,7 @@ class Dataset:
 
     @property
     def classes(self) -> list[str]:
-        """The labels of all splits together, so that a class missing from one keeps its index."""
+        """The sorted labels of all splits together, so that a class has the same index in every split."""
         if not self.task.has_classes:
             return self.quantities
         labels = {item.label for item in self.items}
@@ -74,7 +74,7 @@ class Dataset:
 
 
 def short_hashes(contents: Iterable[bytes]) -> np.ndarray:
-    """How a run remembers its training images."""
+    """Shorten content hashes to 8 bytes, the form in which a run records its training images."""
     return np.frombuffer(b"".join(content[:8] for content in contents), "<u8")
 
 

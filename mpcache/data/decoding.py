@@ -1,4 +1,4 @@
-"""An image file's bytes to upright 8-bit RGB."""
+"""Decoding an image file's bytes to upright 8-bit RGB."""
 
 import io
 import math
@@ -27,11 +27,11 @@ MAX_VALUES = 4 * MAX_PIXELS  # over all bands of a TIFF
 
 class Decoded(NamedTuple):
     image: Image.Image
-    used_range: UsedRange | None = None  # of a deep image that was mapped without a window
+    used_range: UsedRange | None = None  # for an image of over 8 bits that was converted without a window
 
 
 def check_header(data: bytes, rule: PixelRule) -> int:
-    """The number of pixels. Raises what `decode` would, as far as the header tells."""
+    """Return the number of pixels. Raise those errors of `decode` that the header alone reveals."""
     with _decoder_faults():
         if data.startswith(TIFF_SIGNATURES):
             with _open_tiff(data) as tiff:
@@ -73,7 +73,7 @@ def decode(data: bytes, rule: PixelRule) -> Decoded:
 
 @contextmanager
 def _decoder_faults() -> Iterator[None]:
-    """Decoders raise all kinds of exceptions on damaged files."""
+    """Turn the many exceptions that decoders raise on damaged files into UnreadableImageError."""
     try:
         with pillow_settings():
             yield
@@ -96,12 +96,12 @@ def _open_with_pillow(data: bytes, rule: PixelRule) -> Image.Image:
     if image.width * image.height > MAX_PIXELS:
         raise _too_large()
     if rule.window and _is_stretched_pnm(image):
-        raise MpcacheError("--window cannot apply to a deep PNM file like this. Save it as PNG or TIFF.")
+        raise MpcacheError("--window cannot apply to this PNM file of over 8 bits. Save it as PNG or TIFF.")
     return image
 
 
 def _is_stretched_pnm(image: Any) -> bool:
-    """Pillow scales the values by the file's stated maximum, unless they are grey and fill 16 bits."""
+    """Whether Pillow rescales this PNM file by its stated maximum: any of over 8 bits but full-range grey."""
     if image.format != "PPM" or not isinstance(settings := image.tile[0].args, tuple):
         return False
     return settings[-1] > 255 and (image.mode, settings[-1]) != ("I", 65535)
@@ -112,7 +112,7 @@ def _orientation(image: Image.Image) -> int:
 
 
 def _on_white(image: Image.Image) -> Image.Image:
-    """Dropping the alpha channel would turn a black drawing on a clear background all black."""
+    """Flatten onto white. Dropping alpha would turn a black drawing on a clear background all black."""
     if not image.has_transparency_data:
         return image if image.mode == "RGB" else image.convert("RGB")
     flat = Image.new("RGB", image.size)
@@ -123,7 +123,7 @@ def _on_white(image: Image.Image) -> Image.Image:
 
 
 def _from_values(values: np.ndarray, has_alpha: bool, orientation: int, rule: PixelRule) -> Decoded:
-    """`values` is [height, width, bands], with alpha, if any, last."""
+    """Convert an array [height, width, bands] to upright 8-bit RGB. Alpha, if any, is the last band."""
     if rule.bands:
         _require_bands(values.shape[2], rule)
         colour, has_alpha = values[:, :, [band - 1 for band in rule.bands]], False
@@ -164,7 +164,7 @@ def _open_tiff(data: bytes) -> Any:
 
 
 def _tiff_layout(tiff: Any, rule: PixelRule) -> _TiffLayout | None:
-    """None for the kinds of picture that Pillow reads better: palette, CMYK, YCbCr and bilevel."""
+    """Check a TIFF and find its layout, or return None to use Pillow: for palette, CMYK, YCbCr or 1-bit."""
     series, page = tiff.series[0], tiff.pages.first
     shape, axes = series.shape, (series.axes.index("Y"), series.axes.index("X"))
     if series.axes == "QYX" and shape[2] < min(shape[:2]):
@@ -182,7 +182,7 @@ def _tiff_layout(tiff: Any, rule: PixelRule) -> _TiffLayout | None:
         raise UnreadableImageError("its pages are separate pictures; save each in a file of its own")
     if is_for_pillow:
         if page.bitspersample > 8:
-            raise UnreadableImageError(f"deep {page.photometric.name} TIFF images are not supported")
+            raise UnreadableImageError(f"a {page.photometric.name} TIFF of over 8 bits is not supported")
         return None
     has_alpha = bands in (2, 4) and [int(kind) for kind in page.extrasamples][-1:] in ([1], [2])
     is_picture = bands - has_alpha == (3 if page.photometric.name == "RGB" else 1)

@@ -13,9 +13,9 @@ from mpcache.progress import log
 
 
 def few_shots(dataset: Dataset, shots: int, seed: int) -> Dataset:
-    """Validation is cut like training, or the choices would use labels that the model is said to lack.
+    """Keep `shots` images per class in training, and in validation so that tuning sees no extra labels.
 
-    A draw depends on the images' contents alone, and holds every smaller draw of its seed.
+    A draw depends only on the images' contents, and includes every smaller draw with the same seed.
     """
     if not dataset.task.has_one_label:
         raise MpcacheError(f"--shots counts the images of a class, and these are {dataset.task} targets.")
@@ -25,7 +25,7 @@ def few_shots(dataset: Dataset, shots: int, seed: int) -> Dataset:
     has_test = "test" in dataset.split_sizes
     splits: dict[Item, str] = {}
     if not has_test:
-        log.info("The whole validation split serves as the test split; choices use further training images.")
+        log.info("The validation split serves as the test split. Other training images choose the settings.")
     for (split, _), items in ranked.items():
         if split == "test" or (split == "val" and not has_test):
             splits |= dict.fromkeys(items, "test")
@@ -45,14 +45,14 @@ def _warn_of_thin_validation(splits: dict[Item, str]) -> None:
     trained, validated = ({item.label for item in splits if splits[item] == s} for s in ("train", "val"))
     if lacking := sorted(trained - validated):
         log.warning(
-            "The shots take every group of these classes, and leave none for validation: %s. "
-            "See --group-column none.",
+            "The training shots use every group of these classes, and leave none for validation: %s. "
+            "To ignore the groups, give --group-column none.",
             some_of(lacking),
         )
 
 
 def _ties(item: Item) -> list[bytes | str]:
-    """Images that share one of these must not lie on both sides."""
+    """Return the image's hash and group. Images that share either must stay in the same split."""
     return [item.content, group_key(item)] if item.group else [item.content]
 
 

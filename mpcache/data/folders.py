@@ -23,7 +23,7 @@ def find_images(folder: Path, prefix: str = "", ancestors: tuple[Path, ...] = ()
     for entry in entries:
         if entry.name.startswith(".") or entry.name in SYSTEM_FOLDERS:
             continue
-        # os.path takes a link that cannot be followed for neither; the entry's own methods raise an error.
+        # For a link that cannot be followed, os.path returns False, but the entry's own methods raise.
         is_link = entry.is_symlink()
         if os.path.isdir(entry) if is_link else entry.is_dir():
             if not entry.name.lower().endswith(".zarr"):  # a cache kept among its images
@@ -65,7 +65,7 @@ def read_folders(root: Path) -> Dataset:
 
 
 def _split_folders(root: Path, paths: list[str]) -> dict[str, str]:
-    """Top folder → split; empty if the top folders are classes. `train` may be a vehicle."""
+    """Map top folders to splits. Return {} if they are classes: `train` may be a kind of vehicle."""
     tops = {path.partition("/")[0] for path in paths if "/" in path}
     nested = {path.partition("/")[0] for path in paths if path.count("/") > 1}
     splits = {top: SPLIT_NAMES[top.lower()] for top in sorted(tops) if top.lower() in SPLIT_NAMES}
@@ -91,7 +91,7 @@ def _split_folders(root: Path, paths: list[str]) -> dict[str, str]:
 
 
 def _refuse_unrecognised_splits(root: Path, paths: list[str]) -> None:
-    """Such as training_set/ and test_set/, which would otherwise become the two classes."""
+    """Refuse folders such as training_set/ and test_set/, which would otherwise become two classes."""
     inside = defaultdict(set)
     for path in paths:
         top, *below = path.split("/")

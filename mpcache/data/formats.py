@@ -25,7 +25,7 @@ IMAGE_SUFFIXES = frozenset([*READABLE_SUFFIXES.split(), *OTHER_PICTURE_SUFFIXES.
 @shared_between_threads
 @contextmanager
 def pillow_settings() -> Iterator[None]:
-    """Pillow's own limit is below the largest phone photos, and the caller may allow truncated files."""
+    """Raise Pillow's limit to fit large phone photos. Refuse truncated files, whatever the caller set."""
     with (
         attributes_set(Image, MAX_IMAGE_PIXELS=MAX_PIXELS),
         attributes_set(ImageFile, LOAD_TRUNCATED_IMAGES=False),
@@ -44,7 +44,7 @@ def has_image_suffix(name: str) -> bool:
 
 
 def starts_as_image(path: Path) -> bool:
-    """Downloaded files often have no suffix."""
+    """Recognise an image by its first bytes, since downloaded files often have no suffix."""
     try:
         with pillow_settings(), path.open("rb") as file:
             is_tiff = not path.suffix and file.read(4) in TIFF_SIGNATURES  # GDAL's .ovr files are no images

@@ -14,7 +14,7 @@ VIEW_ASPECT = (3 / 4, 4 / 3)
 
 
 def fit(image: Image.Image, spec: Preprocessing) -> np.ndarray:
-    """The model's input, uint8 [crop, crop, 3]."""
+    """Resize and centre-crop an image to the model's input, uint8 [crop, crop, 3]."""
     if spec.resize_mode == "shortest" and max(image.size) > MAX_ASPECT_RATIO * min(image.size):
         # A long strip would grow to gigabytes, of which only the centre is kept.
         width, height = (min(side, MAX_ASPECT_RATIO * min(image.size)) for side in image.size)

@@ -1,4 +1,4 @@
-"""Deep values to 8 bits, by a rule that is the same for every image."""
+"""Converting 16-bit and float values to 8 bits, by a rule that is the same for every image."""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -14,7 +14,7 @@ FLOAT_OVERSHOOT = 0.05  # resampling leaves values a little outside 0 to 1
 
 
 class UsedRange(NamedTuple):
-    """Of deep images that were mapped without a window."""
+    """Counts the 16-bit or float images read without a window, and those that use little of their range."""
 
     images: int
     narrow_images: int
@@ -23,13 +23,13 @@ class UsedRange(NamedTuple):
 
 
 def strips(height: int, width: int) -> Iterator[slice]:
-    """Bands of rows. Converting a large image band by band spares several copies of the whole."""
+    """Yield strips of rows. Converting a large image strip by strip avoids several full copies."""
     step = max(1, STRIP_PIXELS // width)
     return (slice(top, min(top + step, height)) for top in range(0, height, step))
 
 
 def to_eight_bits(values: np.ndarray, window: tuple[float, ...] | None) -> np.ndarray:
-    """Without a window, integers span their type's range and floats 0 to 1. NaN becomes black."""
+    """Scale `window` to 0-255. The default is an integer type's range, or 0 to 1. NaN becomes black."""
     if values.dtype == np.uint8:
         return values
     low, high = window or _full_range(values.dtype)

@@ -1,4 +1,4 @@
-"""What the label cells of a table mean for each task. Each reader sees all rows, to settle their notation."""
+"""Parsing a table's label cells for each task. Each parser sees all rows, to detect their notation."""
 
 import json
 import re
@@ -34,7 +34,7 @@ class LabelCells(NamedTuple):
         return MpcacheError(f"{self.table}, line {line}: {problem}")
 
     def with_equal_numbers_merged(self) -> "LabelCells":
-        """JSON's 1 and 1.0 are one label. A file that writes each number one way keeps that spelling."""
+        """Merge JSON numbers such as 1 and 1.0. If each number has only one spelling, it is kept."""
         values = (
             value
             for row in self.rows
@@ -67,14 +67,14 @@ class LabelCells(NamedTuple):
 
 
 def single_labels(cells: LabelCells) -> list[str | None]:
-    """Here and below, None is a row that is not labelled."""
+    """Read one class from each row. Here and in the other parsers, None marks an unlabelled row."""
     if len(cells.columns) > 1:
         raise MpcacheError("Several label columns need --task multilabel or --task regression.")
     return [text if without_invisible(text) else None for _, [text] in cells.texts()]
 
 
 def listed_labels(cells: LabelCells, separator: str | None) -> list[str | None]:
-    """One column, whose cells each list an image's labels."""
+    """Read a single column in which each cell lists an image's labels."""
     values = [_unbracketed(cell) for [cell] in cells.rows]
     marks = PRESENT | ABSENT | {""}
     if any(values) and all(isinstance(cell, str) and _mark(cell) in marks for cell in values):
@@ -101,7 +101,7 @@ def listed_labels(cells: LabelCells, separator: str | None) -> list[str | None]:
 
 
 def marked_labels(cells: LabelCells) -> list[str | None]:
-    """A column for each label. An empty cell means no, unless the table has another way to say that."""
+    """Read one yes/no column per label. An empty cell means no, unless the table has an explicit no."""
     rows = [(line, list(map(_mark, texts))) for line, texts in cells.texts()]
     says_no = any(mark in ABSENT for _, marks in rows for mark in marks)
     known = PRESENT | (ABSENT if says_no else {""})
@@ -121,12 +121,12 @@ def marked_labels(cells: LabelCells) -> list[str | None]:
 
 
 def _mark(text: str) -> str:
-    """1.0 and 1e+00 are 1."""
+    """Normalise a yes/no cell: text becomes lower case, and 1.0 or 1e+00 becomes 1."""
     return f"{float(text):.15g}" if NUMBER.fullmatch(text) else text.lower()
 
 
 def _unbracketed(cell: Cell) -> Cell:
-    """Data frames save lists, arrays, tuples and sets as Python or R prints them."""
+    """Parse a list, array, tuple or set as Python or R prints it, which is how data frames save them."""
     if not isinstance(cell, str) or not (found := COLLECTION.fullmatch(cell)):
         return cell
     inside = NUMPY_SCALAR.sub(r"\1", next(filter(None, found.groups()), ""))

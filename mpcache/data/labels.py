@@ -7,15 +7,15 @@ from mpcache.data.spelling import appearance, tidied
 from mpcache.errors import MpcacheError, some_of
 from mpcache.progress import log
 
-MAX_TARGET_VALUES = 1_000_000_000  # several labels an image are held as a matrix
+MAX_TARGET_VALUES = 1_000_000_000  # multilabel targets are held as a matrix of images by labels
 
 
 def unify_labels(dataset: Dataset, source: object, label_case: str) -> None:
-    """Merge spellings that look the same. Case is the user's call: `a` and `A` may be two classes."""
+    """Merge labels that look the same. `label_case` decides on case, as `a` and `A` may be two classes."""
     task = dataset.task
     counts = Counter(name for item in dataset.items for name in task.names_in(item.label))
     if not task.has_one_label and len(counts) * len(dataset.items) > MAX_TARGET_VALUES:
-        raise MpcacheError(f"{source}: images times labels pass the limit of {MAX_TARGET_VALUES:,}.")
+        raise MpcacheError(f"{source}: images times labels exceeds the limit of {MAX_TARGET_VALUES:,}.")
     if len(counts) > MAX_CLASSES:
         raise MpcacheError(f"{source} has {len(counts):,} classes; the limit is {MAX_CLASSES:,}.")
     spellings: dict[str, str] = {}

@@ -54,7 +54,7 @@ class Loader(NamedTuple):
     preprocessing: Preprocessing
     view_seed: int = 0
     augment: Augment = augment
-    rule_is_fixed: bool = False  # by a trained model: an image that needs another rule is then just skipped
+    rule_is_fixed: bool = False  # True for a trained model: images that need other settings are skipped
 
     def load(self, requests: Sequence[Request]) -> Loaded:
         side = self.preprocessing.crop
@@ -83,7 +83,7 @@ class Loader(NamedTuple):
 
 
 class Decoders:
-    """Worker processes, started when first worth it and kept until the `with` block ends."""
+    """A pool of decoding processes, started once there is enough work and kept until the block ends."""
 
     def __init__(self, count: int | None, accelerated: bool) -> None:
         self.count = default_workers(accelerated) if count is None or loky is None else count
@@ -97,7 +97,7 @@ class Decoders:
             self._pool.shutdown(wait=True, kill_workers=error_type is not None)
 
     def load_ahead(self, loader: Loader, batches: Iterable[Sequence[Request]]) -> Iterator[Loaded]:
-        """The batches, in order."""
+        """Yield the decoded batches in order, while the workers decode the next ones."""
         batches = iter(batches)
         first = list(islice(batches, BATCHES_WORTH_WORKERS))
         if self.count == 0 or (len(first) < BATCHES_WORTH_WORKERS and not self._pool):
@@ -128,7 +128,7 @@ class Decoders:
 
 
 def sample_images(dataset: Dataset, preprocessing: Preprocessing) -> np.ndarray:
-    """The images with the lowest hashes: a choice across classes that renaming does not change."""
+    """Load a few sample images. Taking the lowest hashes mixes the classes and survives renaming."""
     ranked = sorted({item.content: item.path for item in dataset.items}.items())[: 4 * SAMPLES]
     loader = Loader(dataset.reader, preprocessing)
     pixels = loader.load([]).pixels
@@ -139,7 +139,7 @@ def sample_images(dataset: Dataset, preprocessing: Preprocessing) -> np.ndarray:
 
 
 def default_workers(accelerated: bool) -> int:
-    """A GPU needs nearly every core to feed it; on a CPU the backbone needs them itself."""
+    """Choose the number of decoders. A GPU needs nearly every core to feed it; a CPU backbone needs them."""
     if loky is None:
         return 0
     cores = max(1, loky.cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
@@ -148,7 +148,7 @@ def default_workers(accelerated: bool) -> int:
 
 @contextmanager
 def _ctrl_c_blocked_in_new_processes() -> Iterator[None]:
-    """They inherit this thread's mask, so it covers their imports too. Windows has no masks."""
+    """Block Ctrl-C in new processes, even during imports, by an inherited signal mask. Windows has none."""
     if os.name == "nt":
         yield
         return
@@ -169,5 +169,5 @@ def _follow_parent(parent: int) -> None:
             time.sleep(0.2)
         os._exit(1)
 
-    if os.name != "nt":  # there, a launcher may stand between parent and worker
+    if os.name != "nt":  # on Windows, a launcher may stand between parent and worker
         threading.Thread(target=watch, daemon=True).start()

@@ -10,13 +10,13 @@ from mpcache.progress import log
 MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none"}
 LARGEST_VALUE = 1e15  # whose square still fits float32
 OTHER_MARK = {".": ",", ",": "."}
-# With this mark between thousands, each of these is a whole number.
+# Matches a whole number that has this mark as its thousands separator.
 GROUPED = {mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+") for mark in OTHER_MARK}
 WHOLE = re.compile(r"[+-]?\d+")
 
 
 def numeric_labels(cells: LabelCells, decimal_mark: str | None, cell_separator: str) -> list[str | None]:
-    """Marks between thousands are read only if the user has named the `decimal_mark`."""
+    """Parse regression targets. Thousands separators are accepted only if `decimal_mark` is given."""
     rows = list(cells.texts())
     mark = decimal_mark or _evident_mark(cells, rows, cell_separator)
     labels: list[str | None] = []
@@ -50,7 +50,7 @@ def _value(text: str, mark: str, allows_thousands: bool) -> float | None:
 
 
 def _evident_mark(cells: LabelCells, rows: list[tuple[int, list[str]]], cell_separator: str) -> str:
-    """1.250 alone could be either; a value such as 0.5 beside it settles that."""
+    """Infer the decimal mark. 1.250 alone is ambiguous; a value such as 0.5 beside it settles that."""
     columns: list[list[tuple[int, str]]] = [[] for _ in cells.columns]
     for line, texts in rows:
         for column, text in zip(columns, texts, strict=True):

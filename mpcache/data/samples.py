@@ -24,7 +24,7 @@ CIFAR_RECORD_BYTES = CIFAR_LABEL_BYTES + 3 * CIFAR_SIDE**2
 
 
 class WrongSettingsError(MpcacheError):
-    """The image is sound, but needs other settings, such as --bands."""
+    """The image is intact, but needs other settings, such as --bands."""
 
     def __init__(self, place: str, reason: str) -> None:
         super().__init__(place, reason)
@@ -47,10 +47,10 @@ class SampleReader(ABC):
 
     @abstractmethod
     def place(self, key: str) -> str:
-        """Where the image lies, for messages."""
+        """Return the image's location, for messages."""
 
     def decode(self, key: str, rule: PixelRule, content: bytes = b"") -> Decoded:
-        """If a `content` hash is given, the image must still have it."""
+        """Read and decode an image. If a `content` hash is given, the file must still match it."""
         with self.reading(key):
             data = self.read(key)
             if content and content_hash(data) != content:
@@ -72,7 +72,7 @@ class SampleReader(ABC):
 
 @dataclass(frozen=True)
 class FileReader(SampleReader):
-    """A key is a path from `root`, or a record of CIFAR-100's binary files, such as train.bin/00042."""
+    """Reads a path relative to `root`, or a record of CIFAR-100's binary files, such as train.bin/00042."""
 
     root: Path
 
@@ -111,7 +111,7 @@ def _is_record(path: Path) -> bool:
 
 
 def _record_as_ppm(path: Path) -> bytes:
-    """As a PPM file, a record is hashed and decoded like any other image."""
+    """Return a CIFAR record as PPM bytes, so that it is hashed and decoded like any other image."""
     record = np.fromfile(
         path.parent, np.uint8, CIFAR_RECORD_BYTES, offset=int(path.name) * CIFAR_RECORD_BYTES
     )

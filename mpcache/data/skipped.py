@@ -10,10 +10,10 @@ SKIPS_NAMED = 20
 
 
 def refuse_skipped(root: Path, skipped: list[Skipped], *, strict: bool, any_left: bool) -> None:
-    """Skipping is an error under --strict, and when it leaves nothing."""
+    """Raise an error for skipped files under --strict, or if no image is left."""
     if skipped and (strict or not any_left):
         remedy = (
-            "Mend or remove such files, or leave out --strict to skip them."
+            "Repair or remove such files, or leave out --strict to skip them."
             if any_left
             else "No image is left. If a table's paths start from another folder, give it with --root."
         )

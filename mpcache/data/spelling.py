@@ -16,17 +16,17 @@ def without_invisible(text: str) -> str:
 
 
 def tidied(name: str) -> str:
-    """In one Unicode form, with single spaces and no invisible characters."""
+    """Normalise a name to one Unicode form, with single spaces and no invisible characters."""
     return " ".join(unicodedata.normalize("NFC", without_invisible(name)).split()) or name
 
 
 def appearance(name: str) -> str:
-    """Equal for names that a reader cannot tell apart."""
+    """Return a key that is equal for names that look the same."""
     return tidied(SHAPING.sub("", name))
 
 
 def shortest_number(text: str) -> str:
-    """1.0 and 1e0 become 1. Other text, 007 included, stays as it is."""
+    """Write a number in its shortest form: 1.0 and 1e0 become 1. Other text, even 007, is unchanged."""
     if not DECIMAL.fullmatch(text):
         return text
     plain = f"{Decimal(text) or Decimal():f}"  # -0 is 0

@@ -24,12 +24,12 @@ class HoldOut:
 
 
 def group_key(item: Item) -> str:
-    """Groups are compared without case: a needless merge is harmless, a missed one is a leak."""
+    """Return the group without letter case. A needless merge is harmless, but a missed one is a leak."""
     return item.group.casefold()
 
 
 def assign_splits(dataset: Dataset, hold_out: HoldOut, earlier: Iterable[Item] = ()) -> Dataset:
-    """Every image with a split. Those without one train; a validation split is held out if there is none."""
+    """Give every image a split, `train` by default, and hold out a validation split if there is none."""
     items = [item if item.split else item._replace(split="train") for item in dataset.items]
     if hold_out.fraction == 0 or any(item.split == "val" for item in items):
         return replace(dataset, items=items)
@@ -116,8 +116,8 @@ def _choose_validation(pool: list[Item], hold_out: HoldOut, earlier: list[Item])
             moved += sides.count("val")
     if moved:
         log.warning(
-            "%d validation images moved to training: their group or a copy of them trains, or their "
-            "class has no other training image.",
+            "%d validation images moved to training: their group or a copy of them is in the training "
+            "split, or their class has no other training image.",
             moved,
         )
     for unit in new:
@@ -128,6 +128,6 @@ def _choose_validation(pool: list[Item], hold_out: HoldOut, earlier: list[Item])
     if pool and not chosen:
         log.warning(
             "No validation split can be held out: each class lies in one image or one group. "
-            "If a table's group column is not meant as one, give --group-column none."
+            "To ignore a table's group column, give --group-column none."
         )
     return chosen

@@ -20,9 +20,9 @@ LARGE_IMAGE_PIXELS = 30_000_000
 def survey(
     dataset: Dataset, rule: PixelRule, earlier: Dataset | None = None, *, decodes: bool = False
 ) -> Dataset:
-    """The dataset with content hashes. Files that are untouched since `earlier` are not read again.
+    """Add content hashes to the dataset. Files that are unchanged since `earlier` are not read again.
 
-    Only headers are checked, unless it `decodes`.
+    Only headers are checked, unless `decodes` is set.
     """
     reader = dataset.reader
     known = {item.path: item for item in earlier.items} if earlier else {}

@@ -32,7 +32,7 @@ Cell = str | list[str]  # only JSON has lists
 
 
 class JsonNumber(str):
-    """A number of a JSON file, as it was written. Unlike text, it has only one reading."""
+    """A JSON number in its original spelling. Unlike in text cells, its decimal mark is unambiguous."""
 
 
 class Record(NamedTuple):
@@ -42,12 +42,12 @@ class Record(NamedTuple):
     path: str
     split: str = ""
     group: str = ""
-    first_cell: str = ""  # the first that is filled, which in a row of totals is its caption
+    first_cell: str = ""  # the first non-empty cell, which is the caption in a row of totals
     separator: str = ""  # between the cells, if the table has a header
 
 
 def read_records(table: Path, columns: Columns) -> Iterator[Record]:
-    """Each row that is not empty. Cells stay text."""
+    """Yield a record for each non-empty row. Cells stay text."""
     if table.stat().st_size > MAX_TABLE_BYTES:
         raise MpcacheError(f"{table} is larger than 4 GB, the limit for a label table. Drop unused columns.")
     try:
@@ -80,7 +80,7 @@ def _choose_reader(table: Path, head: list[str], lines: Iterator[str], columns: 
     if table.suffix.lower() in (".jsonl", ".ndjson") or (filled and filled[0].startswith("{")):
         return _json_records(table, lines, columns)
 
-    # The header is the line that names most roles, which passes over titles and finds the separator.
+    # The header is the line that names the most known columns. This skips titles and finds the separator.
     def roles_named(candidate: tuple[int, str]) -> int:
         cells = _cells(head[candidate[0]], candidate[1])
         if len(cells) < 2 or any(has_image_suffix(cell) for cell in cells):
@@ -200,7 +200,7 @@ def _json_text(value: object, name: str) -> str:
 
 
 def _list_records(table: Path, lines: Iterator[str], offset: int) -> Iterator[Record]:
-    """Path and label may both hold spaces, so the path ends at its image suffix."""
+    """Read `path label` lines. Both may contain spaces, so the path ends at its image suffix."""
     for number, line in enumerate(lines, offset + 1):
         text = line.strip()
         if not text.strip(SEPARATORS) or (text.startswith("#") and not _names_image(text)):

@@ -94,7 +94,7 @@ def _checked_records(table: Path, root: Path, columns: Columns, task: Task) -> I
 
 
 def _is_row_of_totals(record: Record, root: Path) -> bool:
-    """Its caption stands in place of the path, or comes first, with a count or nothing as the path."""
+    """Detect a totals row: its caption replaces the path, or comes first with a count or nothing as path."""
     has_no_path = record.path == record.first_cell or not record.path.strip("0123456789")
     if not has_no_path or has_image_suffix(record.path) or not TOTALS.fullmatch(record.first_cell):
         return False
@@ -102,7 +102,7 @@ def _is_row_of_totals(record: Record, root: Path) -> bool:
 
 
 def _one_row_an_image(items: list[Item]) -> list[Item]:
-    """A table may give each of an image's labels its own row."""
+    """Merge the rows of each image, since a table may give each label its own row."""
     names: dict[Item, list[str]] = {}
     for item in items:
         names.setdefault(item._replace(label=""), []).extend(MULTILABEL.names_in(item.label))
@@ -115,7 +115,7 @@ def _normal_path(path: str) -> str:
 
 
 def _with_name_on_disk(root: Path, item: Item) -> Item:
-    """macOS decomposes accents in file names and most editors compose them; tables of ids omit suffixes."""
+    """Find the file's name on disk, which may differ in Unicode form (macOS) or have an added suffix."""
     if (item.path.isascii() and has_image_suffix(item.path)) or os.path.exists(root / item.path):
         return item
     spellings = {item.path, without_invisible(item.path)}

@@ -16,7 +16,7 @@ JACKKNIFE_BLOCKS = 50
 
 
 class Estimate(NamedTuple):
-    """A figure, as the mean of `parts`. Those of different groups are independent."""
+    """A figure and the `parts` whose mean estimates it. Parts of different groups are independent."""
 
     task: Task
     value: float
@@ -25,7 +25,7 @@ class Estimate(NamedTuple):
 
 
 def estimate(task: Task, trials: Sequence[np.ndarray], targets: np.ndarray, groups: np.ndarray) -> Estimate:
-    """The mean over the trials, each of which is a model's outcomes."""
+    """Estimate the headline figure, averaged over the trials. Each trial is one model's outcomes."""
     by_image = [figures for one in trials if (figures := task.image_figures(one, targets)) is not None]
     if not by_image:
         return _jackknifed(task, trials, targets, groups)
@@ -34,7 +34,7 @@ def estimate(task: Task, trials: Sequence[np.ndarray], targets: np.ndarray, grou
 
 
 def interval(figure: Estimate) -> list[float] | None:
-    """None where a single group leaves no way to tell."""
+    """Return the figure's 95% interval, or None if there is only one group."""
     count = figure.groups.max() + 1
     if count < 2:
         return None
@@ -50,7 +50,7 @@ def interval(figure: Estimate) -> list[float] | None:
 
 
 def difference_interval(figure: Estimate, reference: Estimate) -> list[float] | None:
-    """Paired: images on which both models agree add no noise."""
+    """Return the paired 95% interval of the difference. Images on which both models agree add no noise."""
     count, groups = figure.groups.max() + 1, figure.groups
     if count < 2:
         return None
@@ -66,7 +66,7 @@ def difference_interval(figure: Estimate, reference: Estimate) -> list[float] | 
 def _jackknifed(
     task: Task, trials: Sequence[np.ndarray], targets: np.ndarray, groups: np.ndarray
 ) -> Estimate:
-    """For a figure such as mAP, which is no mean over images. Blocks of images are left out in turn."""
+    """Estimate a figure that is not a mean over images, such as mAP, by leaving out blocks in turn."""
     blocks = groups % JACKKNIFE_BLOCKS
     count = blocks.max() + 1
 

@@ -14,7 +14,7 @@ from mpcache.tasks import Task
 def matched_values(
     dataset: Dataset, items: list[Item], quantities: list[str], is_named: bool, source: StrPath
 ) -> np.ndarray:
-    """A single column may have another name if the user has named it, or if either has no name."""
+    """Match regression targets by name. A single column may differ if the user named it or one is unnamed."""
     values = dataset.targets(items)
     names = [*quantities, *dataset.quantities]
     if len(names) == 2 and (is_named or UNNAMED_LABEL in names):
@@ -32,7 +32,7 @@ def matched_values(
 def matched_labels(
     task: Task, items: list[Item], classes: list[str], label_case: str, source: StrPath
 ) -> tuple[np.ndarray, list[str]]:
-    """The targets, and warnings."""
+    """Match labels to the model's classes by name, and return the targets and any warnings."""
     warnings, by_case = [], {name.casefold(): name for name in classes}
     found = {name for item in items for name in task.names_in(item.label)}
     alike = _written_otherwise(found, classes)
@@ -63,7 +63,7 @@ def matched_labels(
 
 
 def _written_otherwise(labels: set[str], classes: list[str]) -> dict[str, str]:
-    """Label → the class that it stands for, where the two only look alike or are the same number."""
+    """Map each label to the model's class that looks the same or is the same number, spelled otherwise."""
 
     def key(name: str) -> str:
         return shortest_number(appearance(name))

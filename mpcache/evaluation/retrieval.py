@@ -30,7 +30,7 @@ class PoincareMap(nn.Module):
         nn.init.zeros_(self.linear.bias)
 
     def forward(self, summaries: Tensor) -> Tensor:
-        """The clip keeps points well inside the ball, so they need no cap at its edge."""
+        """Map summaries into the ball. Clipping keeps points well inside, so they need no cap at its edge."""
         tangent = self.linear(summaries)
         tangent = tangent * (CLIP / (tangent.norm(dim=1, keepdim=True) + 1e-5)).clamp_max(1)
         length = (math.sqrt(CURVATURE) * tangent.norm(dim=1, keepdim=True)).clamp_min(1e-12)
@@ -42,14 +42,14 @@ def cosine_distances(unit_rows: Tensor, unit_columns: Tensor) -> Tensor:
 
 
 def poincare_distances(rows: Tensor, columns: Tensor) -> Tensor:
-    """The length of (-x) ⊕ y follows from inner products, so no [m, n, width] array is formed."""
+    """Compute pairwise distances from inner products, so that no [m, n, width] array is formed."""
     products, x2, y2 = rows @ columns.T, rows.square().sum(1, keepdim=True), columns.square().sum(1)
     squared = (x2 + y2 - 2 * products) / (1 - 2 * CURVATURE * products + CURVATURE**2 * x2 * y2)
     return 2 / math.sqrt(CURVATURE) * (CURVATURE * squared).clamp_min(1e-12).sqrt().atanh()
 
 
 def trained_map(summaries: Tensor, labels: np.ndarray, seed: int) -> PoincareMap | None:
-    """Each batch has two images of each of its classes. None unless two classes have two images."""
+    """Train the map on batches of two images per class. Return None unless two classes have two images."""
     _, counts = np.unique(labels, return_counts=True)
     order, starts = np.argsort(labels, kind="stable"), counts.cumsum() - counts
     starts, counts = starts[counts > 1], counts[counts > 1]

@@ -16,7 +16,7 @@ from mpcache.specs import Json
 
 
 def restriction(asked: str, dataset: Dataset, classes: list[str]) -> tuple[str | None, np.ndarray]:
-    """What the logits are restricted to, and a mask of the model's `classes` that stay."""
+    """Resolve --restrict. Return the subset's name, and a mask of the model's `classes` that it keeps."""
     require_choice("--restrict", asked, RESTRICTIONS)
     name = _recognised(dataset) if asked == "auto" else asked
     if name == "none":
@@ -32,7 +32,7 @@ def restriction(asked: str, dataset: Dataset, classes: list[str]) -> tuple[str |
 
 
 def corruption_errors(items: list[Item], is_wrong: np.ndarray | None) -> Json:
-    """None for both, except on ImageNet-C. Severities count alike, whatever their sizes."""
+    """Return ImageNet-C's errors and mCE, or None for other data. Each severity has equal weight."""
     if is_wrong is None or not all(item.group in imagenet_c.GROUPS for item in items):
         return {"corruptions": None, "mce": None}
     groups, members = np.unique([item.group for item in items], return_inverse=True)
@@ -56,7 +56,7 @@ def corruption_errors(items: list[Item], is_wrong: np.ndarray | None) -> Json:
 
 
 def _recognised(dataset: Dataset) -> str:
-    """By having just those 200 classes, or some of them and a folder named so."""
+    """Name the ImageNet subset that has exactly these classes, or includes them and matches the folder."""
     if not dataset.task.has_one_label or not all(re.fullmatch(r"n\d{8}", c) for c in dataset.classes):
         return "none"
     classes, folder = set(dataset.classes), re.sub(r"[\W_]", "", dataset.root.name.lower())
@@ -68,7 +68,7 @@ def _recognised(dataset: Dataset) -> str:
 
 @cache
 def _synsets(name: str) -> set[str]:
-    """timm ships the lists. Importing it would import torch, which an ONNX file does not need."""
+    """Read a subset's classes from timm's files. Importing timm would import torch, which ONNX can avoid."""
     timm = find_spec("timm")
     assert timm
     assert timm.origin

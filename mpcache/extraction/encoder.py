@@ -1,4 +1,4 @@
-"""A batch of pixels through the backbone and into the cache's storage type."""
+"""Running the backbone on a batch of pixels, and converting the features to the cache's storage type."""
 
 from collections.abc import Sequence
 
@@ -28,7 +28,7 @@ class Encoder:
 
     @torch.inference_mode()
     def start(self, pixels: np.ndarray, paths: Sequence[str]) -> Arriving:
-        """On CUDA this returns at once, so that copies and the next batch overlap with this one."""
+        """Start encoding a batch, and return a function that waits for it. On CUDA, batches overlap."""
         images, copied = torch.from_numpy(pixels), None
         if self.device.type == "cuda":
             computing = torch.cuda.current_stream(self.device)

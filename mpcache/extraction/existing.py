@@ -30,7 +30,7 @@ class ExistingCache(NamedTuple):
 
     @classmethod
     def of(cls, store: Store) -> Self | None:
-        """Only the holder of the cache's lock may call this."""
+        """Recover and open the cache, or return None if there is none. The caller must hold its lock."""
         store.recover()
         if files.is_vacant(store.path):
             return None
@@ -39,7 +39,7 @@ class ExistingCache(NamedTuple):
         return cls(store.path, settings, store.intact_weights(catalog))
 
     def complete(self, config: ExtractConfig) -> ExtractConfig:
-        """The config, with this cache's storage settings wherever the user named none."""
+        """Fill in the storage settings that the user left out with those of this cache."""
         layout, views, hold_out = self.catalog.layout, self.catalog.views, self.catalog.hold_out
         recorded = {
             **{"dtype": layout.dtype, "summary_only": layout.summary_only, "pool": layout.backbone.pool},
@@ -68,7 +68,7 @@ class ExistingCache(NamedTuple):
                 )
 
     def backbone(self, config: ExtractConfig) -> Backbone:
-        """The cache's backbone. Settings that would change its features are refused."""
+        """Load the cache's backbone. Refuse settings that would change its features."""
         recorded, given = self.catalog.layout.backbone, config.backbone
         name = config.requested.get("backbone", recorded.name)
         is_same_name = name == recorded.name
@@ -109,7 +109,7 @@ class ExistingCache(NamedTuple):
 
 
 def read_source(config: ExtractConfig) -> tuple[Dataset, Json]:
-    """The dataset, and the record that lets a later update read it in the same way."""
+    """Read the dataset, and return it with the options that let a later update read it the same way."""
     names = SourceConfig.settings().keys() - {"task", "val_fraction"}  # the cache stores those two itself
     options = {name: value for name, value in sorted(config.requested.items()) if name in names}
     if config.reading.root:

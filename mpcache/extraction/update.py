@@ -104,7 +104,7 @@ def refuse_other_settings(path: Path, backbone: BackboneSpec, differing: list[st
 
 
 def _reusable_catalog(store: Store, blank: Catalog, force: bool) -> Catalog | None:
-    """The existing catalog, if its rows are to be kept. Two kinds of features never share a cache."""
+    """Return the existing catalog if its rows can be kept. A cache never mixes features of two settings."""
     if files.is_vacant(store.path):
         return None
     if not force:
@@ -150,7 +150,7 @@ def _announce(store: Store, catalog: Catalog, missing: np.ndarray) -> None:
         else (f"{layout.shape.tokens} tokens of {layout.shape.token_width} {layout.dtype} values an image")
     )
     log.info(
-        "%s will take %s, with %s. Computing in %s the features of %s images or views.",
+        "%s will take %s, with %s. Computing features in %s for %s images or views.",
         store.path,
         files.size_text(len(catalog.row_keys) * layout.row_bytes),
         kept,

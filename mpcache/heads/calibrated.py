@@ -6,7 +6,7 @@ from mpcache.heads.head import Head
 
 
 class CalibratedHead(nn.Module):
-    """A head with its temperature folded in or, for regression, the targets' unit."""
+    """Scales a head's outputs by its temperature or, for regression, back to the targets' units."""
 
     scale: Tensor
     shift: Tensor

@@ -21,11 +21,11 @@ class Examples(Protocol):
     def __len__(self) -> int: ...
 
     def summaries(self, views: bool = False) -> Labelled:
-        """Of the plain images, and with `views` also of any augmented ones that a cache holds."""
+        """Return the plain images' summaries and, with `views`, those of any cached augmented views."""
         ...
 
     def in_order(self, whole: bool = False) -> Iterator[Batch]:
-        """The plain images with all their tokens: this rank's consecutive share, or the whole split."""
+        """Yield the plain images with all their tokens: this rank's consecutive share, or the whole split."""
         ...
 
 
@@ -58,15 +58,15 @@ class Head(nn.Module):
 
 
 class SolvedHead(Head):
-    """On a frozen backbone, it is fitted in one piece and not by the training loop."""
+    """A head that, on a frozen backbone, is fitted by a solver and not by the training loop."""
 
     is_trainable = False
 
     @classmethod
     def is_solved_with(cls, optimiser: str | None) -> bool:
-        """One that can also take gradient steps does so if the user names an optimiser."""
+        """Whether to call `solve`. A head that is also trainable is trained if an optimiser is named."""
         return not (cls.is_trainable and optimiser)
 
     def solve(self, train: Examples, validation: Examples | None, objective: Objective, chosen: Json) -> Json:
-        """Set the parameters, and return what was chosen. A refit gets that back as `chosen`, to keep."""
+        """Fit the parameters and return the chosen settings. A refit passes them back as `chosen`."""
         raise NotImplementedError

@@ -65,7 +65,7 @@ class NearestNeighbours(SolvedHead):
         return {"neighbours": self._count}
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *arguments: Any, **options: Any) -> Any:
-        """The sizes depend on the training split."""
+        """Resize the buffers, whose sizes depend on the training split, and then load them."""
         images, self._count = len(state_dict["labels"]), int(state_dict["neighbours"])
         self.examples = self.examples.new_empty(images, self.examples.shape[1])
         self.labels = self.labels.new_empty(images)

@@ -12,7 +12,7 @@ MAX_CLASSIFIER_WEIGHTS = 2_000_000_000
 
 
 def zero_classifier(inputs: int, classes: int) -> nn.Linear:
-    """A random classifier is noise that a short training never fully removes."""
+    """Build a linear layer of zeros. Random weights are noise that a short training never fully removes."""
     if inputs * classes > MAX_CLASSIFIER_WEIGHTS:
         raise MpcacheError(
             f"A classifier of {inputs:,} inputs and {classes:,} classes passes the limit of "

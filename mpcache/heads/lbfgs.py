@@ -14,7 +14,7 @@ SUFFICIENT_DECREASE = 1e-4
 
 
 def minimise(objective: Callable[[Tensor], tuple[float, Tensor]], start: Tensor, scaling: Tensor) -> Tensor:
-    """`objective` gives the loss and its gradient; `scaling` estimates the inverse Hessian's diagonal."""
+    """Minimise a loss-and-gradient function. `scaling` estimates the inverse Hessian's diagonal."""
     point = start
     loss, gradient = objective(point)
     history: deque[tuple[Tensor, Tensor, float]] = deque(maxlen=HISTORY)
@@ -29,7 +29,7 @@ def minimise(objective: Callable[[Tensor], tuple[float, Tensor]], start: Tensor,
             if new_loss <= loss - SUFFICIENT_DECREASE * 0.5**halvings * expected:
                 break
         else:
-            break  # float32 can tell no lower loss
+            break  # no lower loss can be resolved in float32
         change = new_gradient - gradient
         if (curvature := _dot(move, change)) > 0:
             history.append((move, change, curvature))

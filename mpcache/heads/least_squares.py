@@ -30,7 +30,7 @@ class Fit(NamedTuple):
 
 
 class Spectrum(NamedTuple):
-    """The centred, weighted problem along its principal axes."""
+    """The centred, weighted problem, expressed in its principal axes."""
 
     spreads: Tensor  # [axes]
     held: Tensor  # [held rows, axes]
@@ -61,7 +61,7 @@ class System:
 
 
 class Dual(System):
-    """For few rows, which are all held."""
+    """Solves through the kernel matrix, for few rows. All of them are `held` in memory."""
 
     def __init__(self, held: Rows, first_block: int, objective: Objective) -> None:
         super().__init__(held, first_block, objective)
@@ -89,7 +89,7 @@ class Dual(System):
 
 
 class Primal(System):
-    """For many rows, which pass by once. `held` are some of them."""
+    """Solves through the scatter matrix, reading many rows once. `held` is a sample of them."""
 
     def __init__(self, held: Rows, every: Iterable[Rows], first_block: int, objective: Objective) -> None:
         super().__init__(held, first_block, objective)

@@ -65,7 +65,7 @@ class LinearProbe(SolvedHead):
 
 
 class _Regression:
-    """Works along the features' principal axes, where scaling each axis is a good preconditioner."""
+    """Solves the probe in the features' principal axes, where scaling each axis preconditions well."""
 
     def __init__(self, train: Labelled, objective: Objective) -> None:
         self.targets, self.objective, classes = train.targets, objective, objective.outputs

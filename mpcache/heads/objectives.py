@@ -1,4 +1,4 @@
-"""What a head's outputs are trained to mean, for each task."""
+"""The loss and the calibration of each task."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -27,7 +27,7 @@ class Calibration(NamedTuple):
 
 
 class Objective:
-    """Built from the training targets. With `balanced`, rare classes count as much as common ones."""
+    """A task's loss, built from the training targets. `balanced` weights rare and common classes alike."""
 
     def __init__(self, targets: Tensor, outputs: int, balanced: bool) -> None:
         self.outputs, self.balanced = outputs, balanced
@@ -40,25 +40,25 @@ class Objective:
         return (outputs,)
 
     def adopt_units(self, scale: list[float], shift: list[float]) -> None:
-        """Keep the units of a head that is trained already. Only a regression has any."""
+        """Take over the target scale and shift of a trained head. Only regression has them."""
 
     def class_weights(self, targets: Tensor) -> Tensor | None:
         return None
 
     def dense(self, targets: Tensor) -> Tensor:
-        """[images, outputs], which can be mixed."""
+        """Return the targets as [images, outputs], the form that mixup and CutMix need."""
         return targets
 
     def losses(self, outputs: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
-        """One for each image."""
+        """Return the loss of each image."""
         return self._losses(outputs, targets, smoothing, self.weights)
 
     def curvature(self, outputs: Tensor) -> float:
-        """The loss's typical second derivative by one output."""
+        """Estimate the loss's typical second derivative with respect to one output."""
         raise NotImplementedError
 
     def calibrate(self, outputs: Tensor | LazyOutputs, targets: Tensor) -> Calibration:
-        """The held-out loss at its best temperature: what every choice on validation minimises.
+        """Fit the temperature, and return it with the loss that every choice on validation minimises.
 
         Accuracy on a few hundred images is too noisy to choose by. This uses every image's margin, and does
         not reward or punish mere confidence. As in Platt's scaling, the targets allow for one more mistake
@@ -99,7 +99,7 @@ class Objective:
         raise NotImplementedError
 
     def _learned_outputs(self, targets: Tensor) -> Tensor:
-        """The indices of the outputs that some training image teaches."""
+        """Return the indices of the outputs that occur in the training targets."""
         return targets.any(0).nonzero().flatten()
 
     def _among_learned(self, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -165,7 +165,7 @@ class Multilabel(Objective):
 
 
 class Regression(Objective):
-    """Heads learn standardised targets, so that one learning rate suits any unit."""
+    """Squared error on standardised targets, so that one learning rate suits any unit."""
 
     def __init__(self, targets: Tensor, outputs: int, balanced: bool) -> None:
         super().__init__(targets, outputs, balanced)
@@ -189,7 +189,7 @@ class Regression(Objective):
 
 
 def in_parts(outputs: Tensor | LazyOutputs, images: int, width: int) -> Iterator[tuple[slice, Tensor]]:
-    """A few images' outputs at a time, so that what is computed from them takes little memory."""
+    """Yield the outputs of a few images at a time, to limit the memory of what is computed from them."""
     step = max(1, OUTPUTS_AT_A_TIME // width)
     for start in range(0, images, step):
         rows = slice(start, start + step)

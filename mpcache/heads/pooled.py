@@ -1,4 +1,4 @@
-"""What the heads that pool tokens by a fixed formula share: a classifier, and perhaps one on the summary."""
+"""Base classes for heads that pool tokens by a fixed formula, and may also classify the summary."""
 
 import torch
 from torch import Tensor, nn

@@ -24,7 +24,7 @@ from mpcache.progress import progress
 from mpcache.specs import FeatureShape, Json
 
 HELD_IMAGES = 5000
-WIDTH, WIDTH_FOR_MANY = 256, 96  # past HELD_IMAGES, a square of the inputs has to be decomposed
+WIDTH, WIDTH_FOR_MANY = 256, 96  # above HELD_IMAGES, an inputs-by-inputs matrix has to be decomposed
 MAX_PRIMAL_INPUTS = 16_384
 TOKENS_FOR_AXES = 65_536
 
@@ -52,7 +52,7 @@ class RidgeProbe(SolvedHead):
     def solve(self, train: Examples, validation: Examples | None, objective: Objective, chosen: Json) -> Json:
         device, stride = self.axes.device, math.ceil(len(train) / HELD_IMAGES)
         width = self._wanted_width or (WIDTH if stride == 1 else WIDTH_FOR_MANY)
-        if chosen:  # keeping the search's width may mean holding the validation images too
+        if chosen:  # a refit keeps the search's width, so it may have to hold the validation images too
             width, stride = self.options["width"], math.ceil(len(train) / (2 * HELD_IMAGES))
         self._allocate(width)
         self.to(device)

@@ -50,7 +50,7 @@ def open_classifier(path: Path, device: str, precision: str) -> Classifier:
 def classify_files(
     classifier: Classifier, reader: SampleReader, requests: Sequence[Request], skipped: list[Skipped]
 ) -> Iterator[tuple[list[int], np.ndarray]]:
-    """Positions among the requests, with their logits. Unreadable files are added to `skipped`."""
+    """Yield each batch's positions in `requests` and its logits. Add unreadable files to `skipped`."""
     batch_size = BATCH_ON_GPU if classifier.accelerated else BATCH_ON_CPU
     starts = range(0, len(requests), batch_size)
     loader = Loader(reader, classifier.backbone.preprocessing, rule_is_fixed=True)

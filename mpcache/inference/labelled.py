@@ -28,7 +28,7 @@ def open_labelled(source: Path, config: SourceConfig) -> tuple[Cache | None, Dat
 
 
 def with_splits(items: list[Item]) -> list[Item]:
-    """Images without a split count as test images."""
+    """Assign the images that have no split to the test split."""
     return [item if item.split else item._replace(split="test") for item in items]
 
 

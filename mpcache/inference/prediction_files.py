@@ -67,7 +67,7 @@ def _json_row(prediction: Prediction, top_k: int | None) -> Json:
 
 
 def _csv_row(prediction: Prediction, top_k: int | None) -> Json:
-    # With ./ in front, a path is no formula and still leads to its file.
+    # With ./ in front, a spreadsheet does not read the path as a formula, and the path stays valid.
     row: Json = {"path": f"./{prediction.path}" if starts_like_formula(prediction.path) else prediction.path}
     if not prediction.task.has_classes:
         return row | {

@@ -1,4 +1,4 @@
-"""How well summaries find images of their own class."""
+"""Measuring Recall@K: how often an image's nearest neighbours by summary include its own class."""
 
 from pathlib import Path
 
@@ -37,7 +37,7 @@ def measure_recall(
     """Measure Recall@K, and write its page to `path`."""
     device, strict, processor = execution.device, execution.strict, resolve_device(execution.device)
     if not (is_cache_path(source) or run):
-        raise MpcacheError(f"{source} is no cache. Run `mpcache extract` on it, or give a run with --run.")
+        raise MpcacheError(f"{source} is not a cache. Run `mpcache extract` on it, or give --run.")
     cache, dataset = open_labelled(source, config)
     if not dataset.task.has_one_label:
         raise MpcacheError(f"Recall needs one class for each image, and {source} has {dataset.task} targets.")
@@ -45,7 +45,7 @@ def measure_recall(
     split = split or ("test" if any(item.split == "test" for item in items) else "val")
     require_choice("split", split, ("val", "test"))
     if sum(item.split == split for item in items) < 2:
-        raise MpcacheError(f"{source} has under two {split} images, so there is nothing to search.")
+        raise MpcacheError(f"{source} has fewer than two {split} images, so there is nothing to search.")
     items = [item for item in items if item.split in ("train", split)]
     warnings = dataset_warnings(dataset) if cache else []
     if run:
@@ -64,7 +64,7 @@ def measure_recall(
     if to_ball := retrieval.trained_map(summaries[is_train], labels[is_train], seed):
         spaces["poincare"] = retrieval.Space(to_ball(searched), retrieval.poincare_distances)
     else:
-        warnings.append("The map into the Poincaré ball needs two training images of two classes.")
+        warnings.append("The map into the Poincaré ball needs two classes with two training images each.")
     if alone := int((np.bincount(kinds) == 1).sum()):
         warnings.append(f"{alone:,} {split} images are the only ones of their class, and count as misses.")
     warn(warnings)

@@ -82,7 +82,7 @@ def score_model(
 
 
 def _for_model(config: SourceConfig, classifier: Classifier) -> SourceConfig:
-    """A table is read for the model's task and, in a regression, from the columns that it learned from."""
+    """Set the config to read the model's task and, for regression, the columns that it was trained on."""
     if (
         not classifier.task.has_classes
         and config.label_column is None
@@ -93,7 +93,7 @@ def _for_model(config: SourceConfig, classifier: Classifier) -> SourceConfig:
 
 
 def _has_no_splits_of_its_own(dataset: Dataset) -> bool:
-    """A validation split that `extract` held out does not count."""
+    """Whether the source names no validation or test split. One that `extract` held out does not count."""
     return all(item.auto_split or item.split in ("", "train") for item in dataset.items)
 
 

@@ -5,7 +5,7 @@ from itertools import starmap
 from mpcache.figures import HEADLINES, TITLES, figure_text
 from mpcache.specs import Json
 
-SKEW = 0.08  # between top-1 and balanced accuracy, past which the former alone would mislead
+SKEW = 0.08  # a larger gap between top-1 and balanced accuracy makes top-1 alone misleading
 SPACES = {"cosine": "Cosine", "poincare": "Poincaré ball"}
 
 

@@ -18,7 +18,7 @@ class Mistake(NamedTuple):
 
 
 def by_class(scored: Scored, names: list[str]) -> list[Json]:
-    """Worst first. A precision or recall of no images is None."""
+    """Return each class's or target's metrics, worst first. Precision or recall over no images is None."""
     if by_target := scored.task.metrics_by_target(names, scored.outcomes, scored.targets):
         rows: list[Json] = [{"target": name, **figures} for name, figures in by_target.items()]
         return sorted(rows, key=lambda row: row["r2"])
@@ -48,7 +48,7 @@ def confused_pairs(scored: Scored, names: list[str]) -> list[Json]:
 
 
 def worst_mistakes(scored: Scored, names: list[str]) -> list[Mistake]:
-    """The most confident ones or, for regression, the largest."""
+    """Return the most confident mistakes or, for regression, the largest."""
     task, outcomes, targets = scored.task, scored.outcomes, scored.targets
     sizes = task.mistake_sizes(outcomes, targets)
     order = np.argsort(-sizes, stable=True)[:MISTAKES].tolist()

@@ -25,7 +25,7 @@ def results_of(rows: list[Json], best: Json, chosen: ResultRow, warnings: list[s
 
 
 def documents(results: Json, rows: Sequence[ResultRow], chosen: ResultRow) -> dict[str, bytes]:
-    """File name → content. The details are those of the `chosen` model."""
+    """Return the report's files as name → content. The details describe the `chosen` model."""
     from mpcache.report.page import page  # matplotlib is slow to import, and only one rank needs it
 
     written = {
@@ -45,7 +45,7 @@ def versioned_json(results: Json) -> bytes:
 
 
 def require_known_format(path: Path, record: Json) -> None:
-    """The first release wrote version 1 without saying so."""
+    """Refuse a newer format. A file without a version is version 1, from the first release."""
     require_readable_version(path, record.get("format_version", 1), FORMAT_VERSION)
 
 

@@ -49,7 +49,7 @@ class ResultRow:
 
     @cached_property
     def estimate(self) -> Estimate:
-        """Images go by their content, which pairs them between caches that list them differently."""
+        """The headline figure's estimate. Images are sorted by content, to pair them across caches."""
         assert self.split
         items, scored = self.items, [trial.splits[self.split] for trial in self.trials]
         order = sorted(range(len(items)), key=lambda index: (items[index].content, items[index].label))
@@ -100,7 +100,7 @@ class ResultRow:
 
 
 def reduced(metrics: list[Json], reduce: Callable[[list[float]], Any]) -> Json:
-    """Reduce each figure that all the metrics have, such as to its mean. Only two classes give an AUROC."""
+    """Apply `reduce`, such as the mean, to each figure that all metrics have. AUROC needs two classes."""
     return {
         split: {
             name: float(reduce([one[split][name] for one in metrics]))
@@ -113,7 +113,7 @@ def reduced(metrics: list[Json], reduce: Callable[[list[float]], Any]) -> Json:
 
 
 def best_of(rows: Sequence[ResultRow]) -> ResultRow:
-    """The lowest calibrated Brier score on validation, which is far less noisy than accuracy there."""
+    """Pick the row with the lowest calibrated Brier score on validation. Accuracy there is far noisier."""
     return min(rows, key=lambda row: row.validation_error)
 
 

@@ -27,7 +27,7 @@ def row_of(dataset: str | None, group: str | None, shots: int | None, trials: li
 
 
 def results_of(rows: list[Json]) -> Json:
-    """`metrics` is the mean of the tasks, or that of the most shots."""
+    """Summarise a series. `metrics` is the mean over the tasks, or the result with the most shots."""
     trials = [trial for row in rows for trial in row["seeds"]]
     members = {group: [row["metrics"] for row in rows if row["group"] == group] for group in GROUPS}
     return {

@@ -26,7 +26,7 @@ def as_csv(rows: list[Json], with_header: bool = True) -> bytes:
 
 
 def by_split(metrics: Json) -> Json:
-    """As columns, such as test_top1."""
+    """Flatten the metrics into columns such as test_top1."""
     return {f"{split}_{name}": value for split, figures in metrics.items() for name, value in figures.items()}
 
 

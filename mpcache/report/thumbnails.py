@@ -13,7 +13,7 @@ SIDE = 160
 
 
 def thumbnail(dataset: Dataset, item: Item, preprocessing: Preprocessing) -> str | None:
-    """A data URL; or None if the file is gone or has changed, for then it is not what was scored."""
+    """Return a thumbnail as a data URL, or None if the file is gone or has changed since it was scored."""
     batch = Loader(dataset.reader, preprocessing, rule_is_fixed=True).load([Request(item.path, item.content)])
     if batch.failures:
         return None

@@ -1,4 +1,4 @@
-"""A run's head and backbone as modules again."""
+"""Rebuilding a run's head and backbone as PyTorch modules."""
 
 from typing import TYPE_CHECKING
 
@@ -29,8 +29,8 @@ def restore_head(run: Run) -> CalibratedHead:
 
 
 def restore_features(run: Run) -> nn.Module:
-    """uint8 images → the Features that the head was trained on. The backbone's hash is checked."""
-    # A cache is evaluated without timm.
+    """Rebuild the backbone, with any tuning, that the head was trained on. Its hash is checked."""
+    # Imported here, so that evaluating a cache does not import timm.
     from mpcache.backbones.loading import restore_backbone
     from mpcache.tuning.tuned import Tuned, tuning_named
     from mpcache.tuning.tuning import Start
@@ -46,7 +46,7 @@ def restore_features(run: Run) -> nn.Module:
 
 @torch.no_grad()
 def load_tuning(run: Run, tuned: "Tuned") -> None:
-    """The run lacks those of the tuning's parameters that its head does not depend on, and names them."""
+    """Load the run's tuned weights. Those that the head does not depend on are listed, but not stored."""
     own = {BACKBONE_PREFIX + name: values for name, values in tuned.own_state().items()}
     stored = {name: values for name, values in run.weights.items() if name.startswith(BACKBONE_PREFIX)}
     odd = own.keys() ^ (stored.keys() | {BACKBONE_PREFIX + name for name in run.unreached})

@@ -43,8 +43,8 @@ class Run:
     tuning: str | None
     tuning_options: Json
     unreached: list[str]  # the tuning's parameters that the head does not depend on, and that are not stored
-    scale: list[float]  # of the head's outputs, and then
-    shift: list[float]  # added to them
+    scale: list[float]  # multiplies the head's outputs
+    shift: list[float]  # is added after scaling
     training: Json  # settings, choices, history, metrics and versions: for people to read
     weights: dict[str, np.ndarray]
     samples: np.ndarray
@@ -52,7 +52,7 @@ class Run:
     embedded_backbone: bytes | None
 
     def save(self, path: Path, documents: dict[str, bytes] | None = None) -> None:
-        """`documents` lie beside the run's own files. Nothing depends on them."""
+        """Write the run to `path` atomically, with `documents` as extra files that nothing depends on."""
         contents = {
             WEIGHTS: safetensors.numpy.save(self.weights),
             SAMPLES: safetensors.numpy.save({"images": self.samples, "trained_on": self.trained_on}),
@@ -128,13 +128,13 @@ class Run:
             ) from None
 
     def _check_against_tensors(self) -> None:
-        """run.json has no checksum, so that people can rename classes in it."""
+        """Check run.json against the tensors. It has no checksum, so that people can rename classes in it."""
         outputs = next((len(self.weights[name]) for name in ONE_PER_OUTPUT if name in self.weights), None)
         check_classes(self.classes, outputs)
         if not len(self.scale) == len(self.shift) == (1 if self.task.has_classes else len(self.classes)):
             raise ValueError(f"its output scale does not fit a {self.task} model")
         if self.samples.shape[1] != self.backbone.preprocessing.crop:
-            raise ValueError(f"it was trained on images of {self.samples.shape[1]} pixels, not of its crop")
+            raise ValueError(f"it was trained on images of {self.samples.shape[1]} pixels, not its crop size")
 
 
 def unfinished_folder(run: Path) -> Path:

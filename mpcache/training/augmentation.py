@@ -24,7 +24,7 @@ TRANSLATION = 0.45  # of the side, at most
 
 
 def image_augmenter(settings: AugmentationConfig) -> Augment:
-    """The usual case needs no timm, which each decoding process would have to import."""
+    """Choose the function that augments one image. The usual one spares the decoders from importing timm."""
     if settings.crop == "paper" or settings.randaugment:
         return partial(_strong_view, settings)
     return partial(geometry.augment if settings.crop == "mild" else geometry.mirror, flip=settings.flip)
@@ -49,7 +49,7 @@ def _strong_view(
 
 @dataclass(frozen=True)
 class BatchAugmenter:
-    """Random erasing, mixup and CutMix. Pixels become floats, on the same scale."""
+    """Applies random erasing, mixup and CutMix to a batch. Pixels become floats, still from 0 to 255."""
 
     settings: AugmentationConfig
     preprocessing: Preprocessing
@@ -77,7 +77,7 @@ class BatchAugmenter:
 
 @contextmanager
 def _seeded(seeds: Sequence[int]) -> Iterator[None]:
-    """timm draws from Python's and NumPy's global generators, which belong to the caller."""
+    """Seed Python's and NumPy's global generators, which timm draws from, and restore them afterwards."""
     before = random.getstate(), np.random.get_state()
     seed = int(np.random.SeedSequence(seeds).generate_state(1)[0])
     random.seed(seed)

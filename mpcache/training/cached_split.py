@@ -19,7 +19,7 @@ EVALUATION_TOKENS = {"cpu": 2048, "mps": 16384, "cuda": 65536}  # on a CPU, a ba
 
 
 class CachedSplit:
-    """Some of a cache's images. Summaries are small, and always held on the device."""
+    """Serves a split's features from a cache. Summaries are small, and always held on the device."""
 
     def __init__(
         self,
@@ -68,7 +68,7 @@ class CachedSplit:
         own = slice(self.ranks.rank, None, self.ranks.count)
 
         def picks() -> Tensor:
-            """One token from each equal stretch of the image: less noisy than a free draw, and cheaper."""
+            """Sample one token from each equal stretch: less noisy than a free draw, and cheaper."""
             draws = torch.randint(2**30, (batch_size, kept_tokens), generator=generator, device=self.device)
             return starts + draws[own] % widths
 
@@ -91,7 +91,7 @@ class CachedSplit:
     def _batches(
         self, windows: list[np.ndarray], batch_size: int, picks: Callable[[], Tensor] | None
     ) -> Iterator[Batch]:
-        """Windows hold positions in the table of views by images."""
+        """Yield each window's batches. A window holds flat indices into the [views, images] table of rows."""
         rows = (self._rows.ravel()[window] for window in windows)
         gathers = self._store.open(rows) if self._store else [None] * len(windows)
         for window, gather in zip(windows, gathers, strict=True):

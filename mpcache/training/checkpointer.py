@@ -1,4 +1,4 @@
-"""The folder beside a run in which live training saves each epoch. It goes when the run is written."""
+"""Checkpoints of live training, saved each epoch in a folder beside the run until the run is written."""
 
 import json
 import re
@@ -29,7 +29,7 @@ class Checkpointer:
         self.settings: Json = {}
 
     def claim(self, settings: Json) -> None:
-        """Keep what was saved if the settings are the same, even with --force: that is the same command."""
+        """Keep checkpoints whose settings match, even with --force. Discard others only with --force."""
         self.settings = json.loads(json.dumps(settings))
         self.ranks.on_first(self._claim)
 
@@ -90,7 +90,7 @@ class Checkpoint:
 
     @torch.no_grad()
     def load_into(self, tensors: dict[str, Tensor]) -> Json | None:
-        """The facts that were saved with these tensors, or None if nothing was."""
+        """Load the checkpoint into `tensors` and return its facts, or None if nothing was saved."""
         facts = self.folder.ranks.on_first(lambda: self._read_into(tensors))
         if facts is not None:
             self.folder.ranks.copy_from_first(list(tensors.values()))

@@ -20,14 +20,14 @@ FEW = 2
 
 
 class Cost(NamedTuple):
-    """Seconds for each image."""
+    """The seconds per image for scoring and for training."""
 
     scoring: float
     training: float
 
 
 def dry_run(network: Network, samples: np.ndarray, batch: int, precision: str, device: torch.device) -> Cost:
-    """Also freezes the parameters that the head's outputs do not depend on."""
+    """Time a trial step and check its memory. Freeze the parameters that the outputs do not depend on."""
     trial = clone(network).train()
 
     def run(count: int) -> Cost:
@@ -64,7 +64,7 @@ def dry_run(network: Network, samples: np.ndarray, batch: int, precision: str, d
 
 
 def _require_memory(needed: int, batch: int) -> None:
-    """The system would end a process that takes too much, with no message."""
+    """Refuse a step that needs more than the free memory. The system would kill it with no message."""
     if needed > (free := free_host_memory()):
         raise MpcacheError(
             f"A step of {batch:,} images needs about {files.size_text(needed)} of memory, and "

@@ -106,7 +106,7 @@ class Fitter:
     def _watch(self, model: nn.Module) -> Json:
         assert self.validation
         [outputs] = outputs_of([model], self.validation)
-        if not _is_finite(outputs):  # the next epoch finds that it has diverged
+        if not _is_finite(outputs):  # the next epoch will detect the divergence
             return {}
         return {f"val_{self.task.headline}": self.validation_figure(outputs)}
 
@@ -172,5 +172,5 @@ class Fitter:
 
 
 def _is_finite(values: Tensor) -> bool:
-    """Unlike `isfinite`, the extremes need no copy."""
+    """Check the minimum and maximum only, which avoids the copy that `isfinite` makes."""
     return all(extreme.isfinite() for extreme in values.aminmax())

@@ -40,7 +40,7 @@ class LiveSplit:
         dense = OBJECTIVES[dataset.task](self.targets, len(dataset.classes), False).dense
         self.augmenter = BatchAugmenter(config.augmentation, preprocessing, dense)
         self.frozen = None if config.tune else data.model.to(device)
-        # This is for training only. Plain images pass through the frozen backbone in float32.
+        # Only training uses this precision. Plain images pass through the frozen backbone in float32.
         self.precision = training_precision(config.precision, device, config.mode)
         self.scoring_batch = min(backbone_batch_size(device), 4 * images_in_a_pass)
 

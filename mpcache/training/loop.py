@@ -34,8 +34,8 @@ class Candidate:
     weight_decay: float
     history: list[Json] = field(default_factory=list)  # one entry for each epoch
     seconds: float = 0.0  # of its own steps
-    reading_seconds: float = 0.0  # which it shares with the others
-    diverged_in: int | None = None  # the epoch
+    reading_seconds: float = 0.0  # spent on reading batches, which all candidates share
+    diverged_in: int | None = None  # the epoch in which it diverged
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +50,7 @@ class Loop:
     watch: Callable[[nn.Module], Json] | None = None  # adds to each epoch's entry in the history
 
     def train(self, candidates: list[Candidate]) -> None:
-        """Train the models in place. One that diverges is marked, and left behind."""
+        """Train the models in place. One that diverges is marked and stops training."""
         keep_freed_memory()
         source, schedule, ranks = self.source, self.schedule, self.source.ranks
         is_graphed = source.device.type == "cuda" and ranks.count == 1 and self.mode == CACHED
@@ -155,6 +155,6 @@ def _seed_dropout(device: torch.device, seeds: list[int]) -> None:
 
 @contextmanager
 def _repeatable(device: torch.device) -> Iterator[None]:
-    """cuDNN's default gradients add in a varying order. The caller's random numbers are left as they were."""
+    """Make cuDNN's gradients deterministic for the block, and restore the caller's random state after it."""
     with attributes_set(torch.backends.cudnn, deterministic=True), own_random_numbers(device):
         yield

@@ -15,13 +15,13 @@ def token_budget(device: torch.device) -> int:
 
 
 def _free_gpu_memory(device: torch.device) -> int:
-    """The driver counts the blocks that PyTorch has cached as used, though PyTorch would reuse them."""
+    """Return the free GPU memory plus PyTorch's cached blocks, which the driver counts as used."""
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + cached
 
 
 def free_host_memory() -> int:
-    """psutil reports the whole machine, though a container or a cluster job may be allowed far less."""
+    """Return the free memory within the limits of a container or cluster job, which psutil ignores."""
     memory = psutil.Process().memory_info()
     own = memory.rss - getattr(memory, "shared", 0)
     return max(0, min([psutil.virtual_memory().available, *(limit - own for limit in _cgroup_limits())]))

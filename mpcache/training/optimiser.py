@@ -15,12 +15,12 @@ LOSS_SCALE_GROWTH = 2 ** (1 / 2000)  # each good step; an overflow halves the sc
 
 
 def lars_reach(peak_rate: float, steps: int) -> float:
-    """About how many times its own size LARS can move a matrix. The schedules' mean is half their peak."""
+    """Estimate how many times its own size LARS can move a matrix, at a mean rate of half the peak."""
     return peak_rate / 2 * steps * LARS_TRUST / (1 - MOMENTUM)
 
 
 class Optimiser:
-    """Uses the functional forms: the first optimiser object imports the compiler, which takes seconds."""
+    """Updates parameters with torch.optim's functions. Its classes take seconds to import the compiler."""
 
     def __init__(
         self, parameters: dict[str, Tensor], config: OptimisationConfig, decay: float, scales_loss: bool

@@ -32,7 +32,7 @@ def require_prunable(tuning: Tuning) -> None:
 
 
 class PruningSearch:
-    """`initial` is the untrained network, to which each retraining rewinds."""
+    """Tries each pruning ratio and keeps the best. Each retraining starts from the untrained `initial`."""
 
     def __init__(self, initial: Network, config: TuningConfig, has_validation: bool) -> None:
         self.initial, self.report = initial, Json()
@@ -47,7 +47,7 @@ class PruningSearch:
         self.retrainings = len(self.tokens) * len(self.segments)
         self.scoring_passes = 1 + sum(count > 0 for count in self.tokens) * any(self.segments)
         if self.retrainings > 1 and not has_validation:
-            raise MpcacheError("There is no validation split to choose ratios on. Give one of each.")
+            raise MpcacheError("There is no validation split to choose by. Give each --prune-* one value.")
 
     def run(self, fitter: Fitter, first: Fitted) -> Fitted:
         started, headline = time.perf_counter(), f"val_{fitter.task.headline}"
@@ -84,7 +84,7 @@ class PruningSearch:
         return replace(best, seconds=seconds)
 
     def refit(self, fitter: Fitter) -> Fitted:
-        """After `run`: train from the start under the best mask."""
+        """Train from the start with the best mask. Call `run` first."""
         stage = f"refit-{self.report['tokens']}-{self.report['segments']}"
         return fitter.train([self._rewound(self._best_mask)], stage=stage)[0]
 
@@ -101,7 +101,7 @@ class PruningSearch:
         )
 
         def scores(tokens: int, mask: Tensor) -> dict[str, Tensor]:
-            """Saved, so that a resumed search retrains with the very same masks."""
+            """Compute or load the scores. Saving them gives a resumed search exactly the same masks."""
             found = {"tokens": mask.new_zeros(len(mask)), "segments": torch.zeros_like(mask)}
             stage = fitter.checkpointer.stage(f"scores-{tokens}") if fitter.checkpointer else None
             if not (stage and stage.load_into(found) is not None):
@@ -125,7 +125,7 @@ class PruningSearch:
 def importance(
     network: Network, mask: Tensor, split: Split, objective: Objective, batch: int
 ) -> dict[str, Tensor]:
-    """The mean over the images of the loss's absolute derivative by each token's and segment's mask."""
+    """Score each token and segment by the mean absolute gradient of an image's loss for its mask."""
     network = clone(network).eval().requires_grad_(False)
     prompts, sums = prompts_of(network), np.zeros((len(mask), 1 + SEGMENTS))
     with progress("Scoring prompts", len(split.ranks.share(len(split)))) as advance:
@@ -148,7 +148,7 @@ def prompts_of(network: Network) -> VisualPrompts:
 
 
 def pruning_of(network: Network) -> Json | None:
-    """Without a search, a mask comes from the run that training continued."""
+    """Describe a mask that was inherited from the run that training continued, or return None."""
     masks = [module.mask for module in network.modules() if isinstance(module, VisualPrompts)]
     return _mask_facts(network) | {"tried": []} if masks and not masks[0].all() else None
 

@@ -24,7 +24,7 @@ def outputs_of(models: Sequence[nn.Module], split: Split) -> list[Tensor]:
 def collect(
     models: Sequence[nn.Module], split: Split, keep: Callable[[int, np.ndarray, np.ndarray], np.ndarray]
 ) -> list[np.ndarray]:
-    """What `keep` makes of each model's outputs and the targets. Every rank gets each image's row once."""
+    """Run the models on a split, and gather what `keep` returns. Every rank gets each image's row once."""
     count, done = len(split.ranks.share(len(split))), 0
     kept: dict[int, np.ndarray] = {}  # filled in place: joining batches would double the memory
     with progress("Scoring", count) as advance:

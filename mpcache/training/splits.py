@@ -18,5 +18,5 @@ class Split(Examples, Protocol):
     targets: Tensor
 
     def shuffled(self, batch_size: int, kept_tokens: int, random: np.random.Generator) -> Iterator[Batch]:
-        """One epoch of this rank's part of each batch. All batches are full: the last repeats images."""
+        """Yield this rank's part of each batch for one epoch. The last batch is filled with repeats."""
         ...

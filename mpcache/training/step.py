@@ -47,13 +47,13 @@ class Step:
         self.optimiser.update()
 
     def state(self) -> dict[str, Tensor]:
-        """All that the next step depends on, but for what is frozen."""
+        """Return the tensors that a checkpoint needs: trainable weights, buffers and optimiser state."""
         own = {**trainable(self.model), **dict(self.model.named_buffers())}
         return {f"model/{name}": values for name, values in own.items()} | self.optimiser.state()
 
 
 class GraphedStep(Step):
-    """A head's step is a hundred tiny kernels, so launching them costs more than running them.
+    """Replays a step as a CUDA graph: launching a head's hundred tiny kernels costs more than running them.
 
     The first steps run as usual, on a side stream as capture requires; later ones replay a CUDA graph.
     All batches must have one shape.

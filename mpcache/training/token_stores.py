@@ -38,7 +38,7 @@ class TokenStore(Protocol):
 def token_store(
     cache: Cache, rows: np.ndarray, device: torch.device, ranks: Ranks, max_bytes: int | None
 ) -> TokenStore:
-    """The fastest store that fits. `rows` are all that it will be asked for."""
+    """Choose the fastest store that fits in memory. `rows` are all the rows that it will be asked for."""
     rows = np.unique(rows)
     budget = token_budget(device) if max_bytes is None else min(token_budget(device), max_bytes)
     # Store and window size decide the shuffle, so ranks must agree on them, and runs should.
@@ -73,7 +73,7 @@ class Mapped:
 
 
 class Resident:
-    """Everything is uploaded once, and gathered on the device."""
+    """Uploads all tokens to the GPU once, and gathers batches there."""
 
     window_rows: int | None = None
 
@@ -93,7 +93,7 @@ class Resident:
 
 
 class Streamed:
-    """Threads read the next window while this one trains; on CUDA it then crosses on a second stream."""
+    """Reads the next window from disk while this one trains, and on CUDA uploads it on a second stream."""
 
     def __init__(self, cache: Cache, device: torch.device, window_bytes: int) -> None:
         self.cache, self.device = cache, device
@@ -134,7 +134,7 @@ class Streamed:
         return on_device, where
 
     def _next_buffer(self, rows: int) -> Stored:
-        """Buffers are reused, since touching fresh memory costs more than reading into it."""
+        """Return the idle buffer. Reusing it is cheaper, as touching fresh memory costs more than a read."""
         self._buffers.rotate()
         buffer = self._buffers[0]
         for name in _token_arrays(self.cache):

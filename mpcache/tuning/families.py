@@ -26,7 +26,7 @@ def family_of(model: nn.Module) -> str | None:
 
 
 def _is_plain(vit: Any) -> bool:
-    """Other blocks have no place for these methods, and nothing can be folded into a hybrid's stem."""
+    """Whether the ViT's blocks and stem are standard. Tunings fit no other block, nor a hybrid stem."""
     blocks = [
         type(block) is Block and type(block.attn) is Attention and hasattr(block.mlp, "fc2")
         for block in vit.blocks
@@ -35,7 +35,7 @@ def _is_plain(vit: Any) -> bool:
 
 
 class Site(NamedTuple):
-    """A block, and what its MLP reads and writes."""
+    """A block that a tuning can change, with the width and layout of its MLP's input and output."""
 
     block: Any
     width: int
@@ -48,5 +48,5 @@ def sites_of(model: nn.Module) -> list[Site]:
 
 
 def feature_parameters(model: nn.Module) -> dict[str, Tensor]:
-    """All but those of the model's own classifier."""
+    """Return all parameters except those of the model's own classifier."""
     return without_classifier(dict(model.named_parameters()), model)

@@ -1,4 +1,4 @@
-"""The last blocks train, and whatever follows them."""
+"""Partial fine-tuning: trains the last blocks and whatever follows them."""
 
 from dataclasses import dataclass
 

@@ -2,7 +2,7 @@ from torch import Tensor, nn
 
 
 class PerToken(nn.Linear):
-    """A linear map over the channels, wherever the block keeps them."""
+    """A linear layer over the channels, whether they are the first axis of a map or the last."""
 
     def __init__(self, inputs: int, outputs: int, channels_first: bool, bias: bool = True) -> None:
         super().__init__(inputs, outputs, bias)

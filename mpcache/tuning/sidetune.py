@@ -22,7 +22,7 @@ class Sidetune(Tuning):
     side_backbone: str = "resnet18.a1_in1k"
 
     def __post_init__(self) -> None:
-        # A run holds its weights, and only the name of the rest.
+        # A run stores the side network's weights but only the name of its architecture.
         if not timm.is_model(self.side_backbone):
             raise MpcacheError(
                 f"--side-backbone takes a plain timm name, such as resnet18, not {self.side_backbone!r}."

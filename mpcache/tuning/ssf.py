@@ -1,4 +1,4 @@
-"""SSF (Lian et al., NeurIPS 2022): a scale and a shift a channel, after every linear layer and norm."""
+"""SSF (Lian et al., NeurIPS 2022): a scale and shift per channel, after every linear layer and norm."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -33,7 +33,7 @@ def require_supported(name: str, backbone: Backbone) -> None:
 
 
 class Tuned(nn.Module):
-    """uint8 images → Features. It takes over the backbone that it is given."""
+    """A tuned backbone, from uint8 images to Features. It modifies the backbone that it is given."""
 
     def __init__(self, backbone: Backbone, tuning: Tuning, start: Start) -> None:
         super().__init__()
@@ -52,7 +52,7 @@ class Tuned(nn.Module):
         return self.inner(images)
 
     def own_state(self) -> dict[str, Tensor]:
-        """What the frozen backbone's weights do not hold."""
+        """Return the trainable parameters and the buffers that the tuning added."""
         trained = {name: values for name, values in self.inner.named_parameters() if values.requires_grad}
         return {**trained, **{name: self.inner.get_buffer(name) for name in self._own_buffers}}
 
@@ -62,7 +62,7 @@ class Tuned(nn.Module):
 
     @torch.no_grad()
     def folded(self) -> nn.Module:
-        """The same function for inference. This object is of no use afterwards."""
+        """Fold the tuning into an equivalent model for inference. This object is unusable afterwards."""
         for name, module in list(self.inner.named_modules()):
             if isinstance(module, Foldable):
                 self.inner.set_submodule(name, module.folded())

@@ -17,7 +17,7 @@ class Start(Enum):
 
 @dataclass(frozen=True, kw_only=True)
 class Tuning:
-    """Its fields are its options, whose flags and limits TuningOptions declares. A run stores them."""
+    """Base class of tunings. Its fields are the options that a run stores and TuningOptions declares."""
 
     families: ClassVar[tuple[str, ...] | None] = None  # None: any backbone
     learning_rate: ClassVar[float]
@@ -28,7 +28,7 @@ class Tuning:
 
 
 class Foldable(nn.Module):
-    """Has a cheaper form for inference."""
+    """A module that has a cheaper equivalent for inference."""
 
     def folded(self) -> nn.Module:
         raise NotImplementedError

@@ -32,7 +32,7 @@ class VptDeep(Tuning):
         is_vit = family_of(model) == VIT
         if self.read_out == "mae":
             if not is_vit:
-                raise MpcacheError(f"--read-out mae is for a ViT, and {backbone.spec.name} is none.")
+                raise MpcacheError(f"--read-out mae is for a ViT, and {backbone.spec.name} is not one.")
             use_mae_read_out(model)
         widths = [site.width for site in sites_of(model)]
         patch = getattr(model.patch_embed, "patch_size", (16, 16))

@@ -49,7 +49,7 @@ def read_dogs(root: Path) -> Dataset | None:
 def read_cars(root: Path) -> Dataset | None:
     test = (
         f"devkit/{CAR_TEST}" if (root / "devkit" / CAR_TEST).exists() else CAR_TEST
-    )  # a download of its own
+    )  # the test labels are a separate download
     if not has_layout(root, [CAR_TRAINING, test], ["cars_train", "cars_test"]):
         return None
     rows: list[Row] = []

@@ -9,7 +9,7 @@ from mpcache.errors import MpcacheError
 
 
 def has_layout(root: Path, telling: list[str], others: list[str]) -> bool:
-    """One of the `telling` files marks the layout. A part would be another dataset, so all must exist."""
+    """Whether any `telling` file exists. If so, require all files: a partial download is another dataset."""
     found = next((name for name in telling if (root / name).is_file()), None)
     if found and (missing := [name for name in telling + others if not (root / name).exists()]):
         raise MpcacheError(
@@ -31,7 +31,7 @@ def parsing(path: Path) -> Iterator[None]:
 
 
 def class_labels(numbers: set[int], names: Mapping[int, str]) -> dict[int, str]:
-    """The names, behind their numbers unless they are distinct and already sort in the official order."""
+    """Name numbered classes. Prefix the numbers unless the names are distinct and sort in official order."""
     if not numbers <= names.keys():
         return {number: str(number) for number in numbers}
     in_order, digits = [names[number] for number in sorted(numbers)], len(str(max(numbers, default=0)))

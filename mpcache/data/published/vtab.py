@@ -45,7 +45,7 @@ def tasks_in(folder: Path) -> list[Path]:
 
 
 def groups_of(tasks: list[str]) -> dict[str, str | None]:
-    """None for a folder that is not named after one of the 19 tasks."""
+    """Map each task folder to its group, or to None if it is not named after one of the 19 tasks."""
     groups: dict[str, str | None] = dict.fromkeys(tasks)
     for group, patterns in GROUPS.items():
         for pattern in patterns:

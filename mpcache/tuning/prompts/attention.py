@@ -30,7 +30,7 @@ class AttentionPrompting:
 
 class PromptedAttention(nn.Module):
     def __init__(self, settings: AttentionPrompting, heads: int, head_width: int, tokens: int) -> None:
-        """Only B and C use `tokens`, the length of the sequence."""
+        """Create the prompts. Only strategies B and C use `tokens`, the length of the sequence."""
         super().__init__()
         self.settings, length, strategy = settings, settings.length, settings.strategy
 
@@ -49,7 +49,7 @@ class PromptedAttention(nn.Module):
         self.key_features = prompt(strategy == "C", length + tokens, length)  # the prompts' rows come first
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
-        """[batch, heads, tokens, head width] each, and so is the result.
+        """Attend with the prompts. The inputs and the result are [batch, heads, tokens, head width].
 
         `mask` is that of `scaled_dot_product_attention`, over the tokens alone. All may see the prompts.
         """

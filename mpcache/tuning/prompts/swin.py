@@ -17,7 +17,7 @@ from mpcache.tuning.prompts.visual import VisualPrompts
 
 
 class PromptedSwin(nn.Module):
-    """Stands in for the timm model. Its summary is the mean of prompts and patches."""
+    """Wraps a timm Swin to add prompts. Its summary is the mean of prompts and patches."""
 
     def __init__(self, swin: Any, prompts: VisualPrompts, prompting: AttentionPrompting) -> None:
         super().__init__()

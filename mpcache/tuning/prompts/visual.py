@@ -28,7 +28,7 @@ class VisualPrompts(Foldable):
         self.is_folded = False
 
     def forward(self, block: int, batch: int) -> Tensor:
-        """[batch, prompts, width]. The mask may have a batch axis too, to get each image's own gradient."""
+        """Return a block's prompts [batch, prompts, width]. A batched mask gives per-image gradients."""
         tokens = self.tokens[block]
         if not self.is_folded:
             tokens = tokens * self._mask_for(tokens)
@@ -36,7 +36,7 @@ class VisualPrompts(Foldable):
 
     @torch.no_grad()
     def prune(self, mask: Tensor) -> None:
-        """Pruned tokens stay in the sequence, as zeros."""
+        """Apply a pruning mask. Pruned tokens stay in the sequence, as zeros."""
         self.mask.copy_(mask)
         for tokens in self.tokens:
             tokens.mul_(self._mask_for(tokens))

@@ -12,7 +12,7 @@ MAE_EPS = 1e-6
 
 
 class PromptedVit(nn.Module):
-    """Stands in for the timm model. A mean over the tokens takes in the prompts; the patch tokens do not."""
+    """Wraps a timm ViT to add prompts. Mean pooling includes them; the patch tokens leave them out."""
 
     def __init__(self, vit: Any, prompts: VisualPrompts, prompting: AttentionPrompting) -> None:
         super().__init__()
@@ -33,7 +33,7 @@ class PromptedVit(nn.Module):
 
 
 def use_mae_read_out(vit: Any) -> None:
-    """The mean of all but the prefix tokens, then a plain LayerNorm in place of the pretrained one."""
+    """Make the summary the mean of the non-prefix tokens, then a plain LayerNorm, not the pretrained one."""
     vit.global_pool, vit.attn_pool, vit.norm = "avg", None, nn.Identity()
     vit.fc_norm = nn.LayerNorm(vit.embed_dim, eps=MAE_EPS, elementwise_affine=False)
 

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test lint bench gpu
+.PHONY: demo test lint docs bench gpu
 
 demo: $(INSTALLED)
 	$(BIN)/mpcache demo
@@ -15,6 +15,9 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(INSTALLED)
+	$(BIN)/python docs/make_commands.py > docs/commands.md
 
 # DATA is a folder of train/, val/ and test/ class folders; see docs/performance.md.
 bench: $(INSTALLED)

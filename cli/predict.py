@@ -51,7 +51,7 @@ def command(as_json: bool, model: str, output: str | None, force: bool, **argume
 
 
 def describe(result: Json) -> Iterator[str]:
-    yield f"Wrote {result['output']}: {result['images']:,} images, {len(result['skipped']):,} skipped."
+    yield f"Wrote {result['output']}: {result['images']:,} classified, {len(result['skipped']):,} skipped."
 
 
 def _line(prediction: "Prediction", top_k: int | None) -> str:

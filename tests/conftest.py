@@ -41,11 +41,19 @@ def shared_operator_tables():
     return ONNXRegistry, staticmethod(cache_results(ONNXRegistry.from_torchlib))
 
 
-@pytest.fixture
-def shortcuts(monkeypatch):
-    """For files with many runs: no report, and one table of ONNX operators, which torch builds each time."""
+@pytest.fixture(autouse=True)
+def _savings(request, monkeypatch):
+    """Tiny jobs would mostly be starting workers, drawing charts and listing ONNX's operators."""
+    monkeypatch.setattr("mpcache.data.loader.default_workers", lambda accelerated: 0)
+    if request.path.parent.name != "report":
+        monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
     registry, from_torchlib = shared_operator_tables()
     monkeypatch.setattr(registry, "from_torchlib", from_torchlib)
+
+
+@pytest.fixture
+def shortcuts(monkeypatch):
+    """For files with many runs: they get no report."""
     monkeypatch.setattr("mpcache.experiments.single_run._report", lambda *_: {})
 
 

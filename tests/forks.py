@@ -43,6 +43,15 @@ class Fork:
         return tuple(file.read_text() for file in self._files)
 
 
+def forked_script(code, *arguments):
+    """Run Python code in a fork, and give what it printed."""
+    Path("script.py").write_text(code)
+    process = Fork("script.py", *arguments)
+    output, errors = process.communicate()
+    assert process.returncode == 0, errors
+    return output
+
+
 def _run(arguments, variables, folder, files):
     import torch
 

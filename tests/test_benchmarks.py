@@ -1,9 +1,7 @@
 import json
-import os
 import re
 from pathlib import Path
 
-import tiny
 from click.testing import CliRunner
 
 from benchmarks import gpu
@@ -19,17 +17,16 @@ def test_every_benchmark_runs_at_a_toy_size():
     assert sum(row["baseline"] is not None for row in rows) == 19
 
 
-def test_the_gpu_check_goes_on_past_a_failure_and_names_what_it_skips(tmp_path):
+def test_the_gpu_check_goes_on_past_a_failure_and_names_what_it_skips(tmp_path, monkeypatch):
     """The whole rehearsal, `python -m benchmarks.gpu --device cpu`, takes too long to run here."""
     (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({HIDDEN}))")
-    script = (
-        "from pathlib import Path; from benchmarks.gpu import Check\n"
-        "check = Check('cpu', 'quick', Path.cwd(), Path('report.json'), 600)\n"
-        "check._command('info', 'nowhere'); check.benchmark('batches'); check.seconds = 0; check.tests()"
-    )
-    tiny.python(
-        "-c", script, env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [tmp_path, gpu.CHECKOUT]))}
-    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr(gpu, "find_spec", lambda name: name not in HIDDEN or None)
+    check = gpu.Check("cpu", "quick", tmp_path, Path("report.json"), seconds=600)
+    check._command("info", "nowhere")
+    check.benchmark("batches")
+    check.seconds = 0
+    check.tests()
     report = json.loads(Path("report.json").read_text())
     assert [step["status"] for step in report["steps"]] == ["failed", "passed", "skipped"]
     assert not report["ok"]

@@ -34,10 +34,11 @@ def host_state():
 
 
 @contextmanager
-def unusual_host(mode):
+def unusual_host():
     with (
         _process_defaults.__wrapped__(),  # to undo the settings that have no `with` form
-        mode(),
+        torch.inference_mode(),
+        torch.no_grad(),
         torch.autocast("cpu", torch.bfloat16),
         torch.device("meta"),
         np.errstate(all="raise"),
@@ -67,12 +68,11 @@ def every_job(images, folder):
     yield mpcache.recall(cache, Path(folder, "recall.html"))["recall"]
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_an_unusual_host_gets_the_usual_results_and_keeps_its_settings(mode, flat_images, shortcuts):
+def test_an_unusual_host_gets_the_usual_results_and_keeps_its_settings(flat_images, shortcuts):
     cut = tiny.save(tiny.picture(77), flat_images / "red/cut.jpg")
     cut.write_bytes(cut.read_bytes()[:-200])
     wanted = list(every_job(flat_images, "usual"))
-    with unusual_host(mode):
+    with unusual_host():
         before = host_state()
         for found, expected in zip(every_job(flat_images, "unusual"), wanted, strict=True):
             assert found == expected

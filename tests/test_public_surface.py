@@ -67,3 +67,8 @@ def test_results_have_the_documented_keys(images, cache, run, shortcuts):
     for name, result in results.items():
         keys = set(re.findall(r"`(\w+)`", documented[name]))
         assert keys <= result.keys() if name == "info" else keys == result.keys(), name
+
+
+def test_jobs_holds_one_file_for_each_public_function():
+    files = {path.stem for path in (tiny.REPOSITORY / "mpcache/jobs").glob("*.py")}
+    assert files == {"__init__", *surface()["functions"]}

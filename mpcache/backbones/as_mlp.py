@@ -63,7 +63,7 @@ class Merging(nn.Module):
         return self.reduction(self.norm(torch.cat(grids, dim=1)))
 
 
-class Checkpoint(nn.Module):
+class Stage(nn.Module):
     def __init__(self, width: int, depth: int, merges: bool) -> None:
         super().__init__()
         self.blocks = nn.Sequential(*(AsMlpBlock(width) for _ in range(depth)))
@@ -86,10 +86,7 @@ class AsMlp(nn.Module):
         self.patch_embed.add_module("proj", nn.Conv2d(in_chans, embed_dim, PATCH, stride=PATCH))
         self.patch_embed.add_module("norm", GroupNorm1(embed_dim))
         self.layers = nn.Sequential(
-            *(
-                Checkpoint(width, depth, width != widths[-1])
-                for width, depth in zip(widths, depths, strict=True)
-            )
+            *(Stage(width, depth, width != widths[-1]) for width, depth in zip(widths, depths, strict=True))
         )
         self.norm = GroupNorm1(widths[-1])
         self.head = nn.Linear(widths[-1], num_classes) if num_classes else nn.Identity()
@@ -103,7 +100,7 @@ class AsMlp(nn.Module):
 
     def set_grad_checkpointing(self, enable: bool = True) -> None:
         for stage in self.modules():
-            if isinstance(stage, Checkpoint):
+            if isinstance(stage, Stage):
                 stage.grad_checkpointing = enable
 
     def forward_features(self, pixels: Tensor) -> Tensor:

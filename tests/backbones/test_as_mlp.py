@@ -14,7 +14,7 @@ def test_a_checkpoint_in_the_authors_layout_gives_their_logits():
     torch.save({"model": state}, "checkpoint.pth")
     arguments = {"embed_dim": 10, "depths": [1, 1, 2, 1], "num_classes": 4}
     choice = BackboneConfig(
-        backbone="as_mlp_tiny", weights="checkpoint.pth", arguments=arguments, img_size=64
+        backbone="as_mlp_tiny", weights="checkpoint.pth", backbone_args=arguments, img_size=64
     )
     model = load_backbone(choice).model
     summary = model.forward_head(model.forward_features(reference["image"]), pre_logits=True)

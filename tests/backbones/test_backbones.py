@@ -73,7 +73,7 @@ def test_each_family_gives_the_models_own_summary_and_exports(family, flat_image
     assert tiny.relative_error(stored_tokens, last[:, -tokens:]) < 1e-4
 
     (tmp_path / "weights.pt").unlink()  # the cache and the run carry their own copy
-    mpcache.probe("c.h5", "run", epochs=2, mix=False, device="cpu")
+    mpcache.probe("c.h5", "run", head="gap", with_summary=True, epochs=2, device="cpu")
     check = mpcache.export_onnx("run", device="cpu")
     assert check["max_logit_difference"] < 1e-4
     served, original = (mpcache.predict(path, flat_images, device="cpu") for path in ("run.onnx", "run"))

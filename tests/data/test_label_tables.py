@@ -132,7 +132,7 @@ def test_spellings_of_one_label(extract, tmp_path, caplog):
     assert extract(text, label_case="keep")["classes"] == ["Café", "café", "tea"]
 
 
-def test_a_group_never_straddles_a_carved_split(extract, tmp_path):
+def test_a_group_never_straddles_a_held_out_split(extract, tmp_path):
     files = sorted(tiny.class_folders(tmp_path / "data/more", 30, 100).rglob("*.png"))
     rows = [f"{file},{file.parent.name},{'pP'[n % 2]}{n % 15}\n" for n, file in enumerate(files)]
     for count in (70, 90):

@@ -23,10 +23,10 @@ def test_formats_hold_equal_values_with_or_without_workers(images, cache, tmp_pa
     assert [path.name for path in tmp_path.iterdir()] == ["c.h5"]
 
 
-def test_it_tells_the_size_the_carved_split_and_the_next_command(flat_images, tmp_path, cli):
+def test_it_tells_the_size_the_held_out_split_and_the_next_command(flat_images, tmp_path, cli):
     result = cli("extract", flat_images, *tiny.FLAGS)
     assert "will take 69.6 kB" in result.stderr
-    assert "6 training images are carved off" in result.stderr
+    assert "6 training images are held out" in result.stderr
     assert result.stdout.endswith("Next: mpcache probe flat.zarr\n")
     held_out = [
         path for path, split in tiny.column(tmp_path / "flat.zarr", "split").items() if split == "val"
@@ -34,7 +34,7 @@ def test_it_tells_the_size_the_carved_split_and_the_next_command(flat_images, tm
     assert Counter(path.split("/")[0] for path in held_out) == {"blue": 2, "green": 2, "red": 2}
 
 
-def test_the_carved_split_follows_the_seed(flat_images, tmp_path):
+def test_the_held_out_split_follows_the_seed(flat_images, tmp_path):
     splits = []
     for name, seed in (("a.h5", 1), ("b.h5", 1), ("c.h5", 2)):
         mpcache.extract(flat_images, name, seed=seed, **tiny.OPTIONS)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from forks import forked_script
 from sklearn.decomposition import PCA
 from sklearn.linear_model import Ridge, RidgeCV
 from sklearn.neighbors import KNeighborsClassifier
@@ -192,8 +193,8 @@ def test_each_head_learns_reloads_and_exports(head, digits):
     result = mpcache.probe(digits, "run", head=head, precision="fp32")
     assert result["metrics"]["test"]["top1"] > 0.3  # chance is 0.1
     assert mpcache.evaluate("run", digits)["metrics"] == result["metrics"]
-    mpcache.export_onnx("run", device="cpu")
-    served = mpcache.evaluate("run.onnx", digits.with_suffix(""), split="test")["metrics"]["test"]
+    mpcache.export_onnx("run", head_only=True, device="cpu")
+    served = mpcache.evaluate("run.onnx", digits, split="test")["metrics"]["test"]
     assert served["top1"] == pytest.approx(result["metrics"]["test"]["top1"], abs=0.03)
 
 
@@ -207,7 +208,10 @@ def test_the_page_on_adding_a_head(cache):
     registry.write_text(
         registry.read_text().replace("\nHEADS", f"{first}\nHEADS").replace("}\n", f"{entry}}}\n")
     )
-    script = "import sys\nfrom mpcache.cli.main import main\n"
+    script = (
+        "import sys\nfor name in [n for n in sys.modules if n.startswith('mpcache')]: del sys.modules[name]\n"
+    )
+    script += "sys.path.insert(0, '.')\nfrom mpcache.cli.main import main\n"
     script += "for line in sys.argv[1:]: main(line.split()[1:], standalone_mode=False)"
-    tiny.python("-c", script, *commands.splitlines())
+    forked_script(script, *commands.splitlines())
     assert mpcache.evaluate("run.onnx", cache.with_suffix(""))["metrics"]["test"]["top1"] == 1

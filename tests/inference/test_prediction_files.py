@@ -32,7 +32,7 @@ def test_both_formats_hold_what_is_returned_without_a_file(model, images, cli):
     wanted = mpcache.predict(model, images)["predictions"]
     result = cli("predict", model, images, "-o", "p.csv", "--top-k", 2, "--json")
     assert result == {"predictions": None, "output": "p.csv", "images": 63, "skipped": []}
-    assert "Wrote p.jsonl: 63 images" in cli("predict", model, images, "-o", "p.jsonl").stdout
+    assert "Wrote p.jsonl: 63 classified" in cli("predict", model, images, "-o", "p.jsonl").stdout
     lines = map(json.loads, Path("p.jsonl").read_text().splitlines())
     for row, line, prediction in zip(csv_rows("p.csv"), lines, wanted, strict=True):
         (label, confidence), (second, probability), _ = prediction["probabilities"].items()
@@ -67,7 +67,6 @@ def test_memory_does_not_grow_with_the_probabilities(model, images, monkeypatch)
         return tracemalloc.get_traced_memory()[1], tracemalloc.stop()
 
     monkeypatch.setattr(OnnxClassifier, "__init__", with_many_classes)
-    monkeypatch.setattr("mpcache.data.loader.default_workers", lambda _: 0)
     assert peak(22)[0] - peak(2)[0] < 240 * 5000 * 4 / 4
 
 

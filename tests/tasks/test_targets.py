@@ -71,7 +71,7 @@ def test_they_learn_and_serve(task, head, tune, table, cli):
         assert 0.7 < found["r2"] == pytest.approx(metrics.r2_score(truth, answers), abs=0.01)
         assert found["mae"] == pytest.approx(metrics.mean_absolute_error(truth, answers), rel=0.02)
     assert mpcache.evaluate("run", table)["metrics"]["test"] == pytest.approx(found, rel=0.02)
-    if bool(tune) == (head == "attentive"):
+    if (head, tune) == ("linear", None):  # the graph's end depends on the task alone
         assert "largest difference" in cli("export-onnx", "run", "--device", "cpu").stdout
         np.testing.assert_allclose(predicted("run.onnx", table), answers, rtol=1e-2, atol=1e-5)
         session = onnxruntime.InferenceSession("run.onnx", providers=["CPUExecutionProvider"])

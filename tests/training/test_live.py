@@ -144,7 +144,7 @@ def test_swin_drops_no_path_unless_asked(images):
 
 def test_a_stopped_run_resumes_to_the_same_weights(images, tmp_path):
     options = LIVE | EVERYTHING | {"epochs": 3}
-    mpcache.probe(images, "whole", **options)
+    mpcache.probe(images, "whole", **options | {"workers": 2})  # they change no view
     for _ in range(2):
         with tiny.stopped_after_a_save():
             mpcache.probe(images, "resumed", **options)

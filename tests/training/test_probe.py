@@ -7,6 +7,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import tiny
+from forks import forked_script
 from PIL import Image
 from sklearn import metrics
 from sklearn.linear_model import LogisticRegression
@@ -206,7 +207,7 @@ fitted = Fitted(model=None, seconds=0, validation_outputs=logits)
 calibrate_and_score(CLASSIFICATION, [fitted], Classification(targets, 4000, False), targets, None)
 print((peak() - before) / logits.nbytes)
 """
-    assert float(tiny.python("-c", script)) < 0.75
+    assert float(forked_script(script)) < 0.75
 
 
 def test_a_long_linear_solve_shows_progress(cache, monkeypatch, cli):

@@ -1,0 +1,51 @@
+"""The generated page is current, the tutorial's commands work, and every link leads somewhere."""
+
+import re
+import runpy
+import shlex
+import shutil
+from pathlib import Path
+
+import tiny
+
+from mpcache.cli.main import main
+
+DOCS = tiny.REPOSITORY / "docs"
+
+
+def test_the_page_of_commands_is_current_and_has_every_option():
+    page = (DOCS / "commands.md").read_text()
+    assert page == runpy.run_path(DOCS / "make_commands.py")["reference_page"](), "Run `make docs`."
+    for command, section in zip(main.commands.values(), page.split("\n## ")[1:], strict=True):
+        flags = {flag for option in command.params for flag in option.opts if flag.startswith("--")}
+        assert flags <= set(re.findall(r"--[\w-]+", section))
+
+
+def test_the_commands_of_the_tutorial(images, cli):
+    shutil.copytree(images, "photos")
+    tiny.save(tiny.picture(0), Path("new/photo.jpg"))
+    page = (DOCS / "tutorial.md").read_text()
+    Path("serve.py").write_text(re.search(r"```python\n(.*?)```", (DOCS / "serving.md").read_text(), re.S)[1])
+    commands = [shlex.split(line) for line in re.findall(r"^\$ (.*)", page, re.MULTILINE)]
+    assert len(commands) >= 8
+    for program, *words in commands:
+        if program == "python":
+            assert "red" in tiny.python(*words)
+        elif words[0] == "extract":  # later flags win, so this swaps in the tiny backbone
+            cli(*words, *tiny.FLAGS)
+        else:
+            cli(*words, *["--epochs", 1] if words[0] in ("probe", "compare") else [])
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_somewhere():
+    for page in (tiny.REPOSITORY / "README.md", *DOCS.glob("*.md")):
+        text = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+            target = page.parent / name if name else page
+            assert target.exists(), (page, name)
+            assert not anchor or anchor in anchors_of(target), (page, name, anchor)

@@ -105,7 +105,9 @@ class BackboneConfig(Config):
             raise MpcacheError("--img-size and img_size in --backbone-args differ. Give only one.")
         if any(values and len(values) != 3 for values in (self.mean, self.std)) or min(self.std or [1]) <= 0:
             raise MpcacheError("--mean and --std take three numbers each, and --std only positive ones.")
-        if not all(0 <= value <= 1 for value in self.mean or ()) or not max(self.std or [1]) < 10:
+        if not all(0 <= value <= 1 for value in self.mean or ()) or not all(
+            value < 10 for value in self.std or ()
+        ):
             raise MpcacheError("--mean and --std are for pixels from 0 to 1. Divide them by 255.")
 
     @property

@@ -92,13 +92,13 @@ class ExtractConfig(Config):
 @dataclass(frozen=True, kw_only=True)
 class ProbeConfig(Config):
     source: Path
-    requested: Json  # what the user or a recipe named, which the run records
+    requested: Json  # what the user, a recipe or a series named, which the run records
     train: TrainConfig
     series: SeriesConfig
     backbone: BackboneConfig
     reading: SourceConfig
     execution: ExecutionConfig
-    notices: list[str] = field(default_factory=list)  # about a recipe's settings that were left out
+    notices: list[str] = field(default_factory=list)  # warnings about a recipe's settings
     cache_dir: Path | None = setting(
         None, "Extract the images into this folder first, and train on that cache.", metavar="FOLDER"
     )

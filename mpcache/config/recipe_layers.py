@@ -7,10 +7,11 @@ from typing import Any, get_args, get_origin
 
 from mpcache.config.jobs import RECIPE_SETTINGS, head_and_tuning, training_mode
 from mpcache.config.recipes import BUILT_IN, Layer, read_recipe
+from mpcache.config.setting import TYPE_NAMES
 from mpcache.config.training import CACHED
 from mpcache.errors import MpcacheError
 from mpcache.files import is_cache_path
-from mpcache.specs import Json
+from mpcache.specs import DEFAULT_BACKBONE, Json
 
 MODES = ("cached", "frozen", "tuned")  # a [when] table may name these, as well as heads and tunings
 # A setting also cancels those of earlier layers that only made sense beside the value that it replaces.
@@ -20,7 +21,6 @@ CANCELS = {
     "seed": ("seeds",),
     "backbone": ("weights", "backbone_args", "mean", "std"),
 }
-TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", Path: "text"}
 
 
 def apply_recipe(given: Json, is_head_or_tuning: Callable[[str], bool]) -> Json:
@@ -52,14 +52,23 @@ def apply_recipe(given: Json, is_head_or_tuning: Callable[[str], bool]) -> Json:
     return settings
 
 
+def has_rate_of_another_model(settings: Json) -> bool:
+    """Whether the recipe is a run, and its learning rate now goes to another head or tuning."""
+    first = next(read_recipe(settings["recipe"], RECIPE_SETTINGS))
+    keeps_rate = first.origin.is_dir() and settings["lr"] == first.settings.get("lr")
+    return keeps_rate and head_and_tuning(settings) != head_and_tuning(first.settings)
+
+
 def _merge(layers: list[Json]) -> Json:
     merged: Json = {}
     for settings in layers:
         cancelled = {old for name in settings for old in CANCELS.get(name, ())}
-        if settings.get("backbone") == merged.get("backbone"):
+        if settings.get("backbone") == merged.get("backbone", DEFAULT_BACKBONE):
             cancelled -= set(CANCELS["backbone"])
         if settings.get("head") == "mp+":
             cancelled.add("tune")
+        if merged.get("head") == "mp+" and settings.get("tune") not in (None, "psrp"):
+            merged["head"] = "mp"
         merged = {name: value for name, value in merged.items() if name not in cancelled} | settings
     return merged
 

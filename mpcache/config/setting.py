@@ -7,10 +7,18 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, ClassVar, Self, TypeVar, get_args, get_origin
 
-from mpcache.errors import flag, require_at_least, require_between, require_choice, require_share
+from mpcache.errors import (
+    MpcacheError,
+    flag,
+    require_at_least,
+    require_between,
+    require_choice,
+    require_share,
+)
 from mpcache.specs import Json
 
 Value = TypeVar("Value")
+TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", Path: "text"}
 
 
 @dataclass(frozen=True)
@@ -30,6 +38,8 @@ class Setting:
     section: str = ""
 
     def check(self, value: Any) -> None:
+        if self.type in (bool, int, float) and (isinstance(value, str) or (self.type is int and value % 1)):
+            raise MpcacheError(f"{self.name} is {value!r}, and takes {TYPE_NAMES[self.type]}.")
         if self.choices:
             require_choice(flag(self.name), value, self.choices)
         if self.is_share:

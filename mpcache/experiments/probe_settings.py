@@ -9,7 +9,7 @@ from pathlib import Path
 
 from mpcache.config.inputs import FIXED_BY_EXTRACT
 from mpcache.config.jobs import ProbeConfig, head_and_tuning, training_mode
-from mpcache.config.recipe_layers import apply_recipe
+from mpcache.config.recipe_layers import apply_recipe, has_rate_of_another_model
 from mpcache.config.training import (
     LIVE,
     AugmentationConfig,
@@ -49,6 +49,11 @@ def probe_config(given: Json) -> ProbeConfig:
         settings.refuse(["refit"], "would train on more than the --shots", "Leave one of them out.")
     if values.get("optimiser") in ("sgd", "lars"):
         settings.refuse(["betas"], "is for AdamW", "SGD and LARS have a momentum of 0.9.")
+    if "lr" in settings.of_recipe and "lr" in values and has_rate_of_another_model(values):
+        settings.notify(
+            f"The learning rate {values['lr']} comes from the run {values['recipe']}, which has another head "
+            "or tuning. It may not suit this one: give --lr, or leave out --recipe for the default."
+        )
     return ProbeConfig.of(values, settings.notices)
 
 
@@ -71,11 +76,14 @@ class _Settings:
     def among(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if name in self.values]
 
+    def notify(self, notice: str) -> None:
+        self.notices.append(notice)
+        log.warning("%s", notice)
+
     def leave_out(self, names: Iterable[str], reason: str) -> None:
         """Drop those of the names that only the recipe has set."""
         if dropped := [name for name in self.among(names) if name in self.of_recipe]:
-            self.notices.append(f"Left out of the recipe, since each {reason}: {', '.join(dropped)}.")
-            log.warning("%s", self.notices[-1])
+            self.notify(f"Left out of the recipe, since each {reason}: {', '.join(dropped)}.")
             for name in dropped:
                 del self.values[name]
 

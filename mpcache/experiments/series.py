@@ -52,7 +52,9 @@ class Series:
     def run(self, config: ProbeConfig, folder: Path, ranks: Ranks) -> Json:
         """Train each run that the folder lacks, and write the series' report there."""
         started, groups = time.perf_counter(), vtab.groups_of([task.name for task in self.tasks])
-        sources = {task.name: task for task in self.tasks} or {"": config.source}
+        sources: dict[str | None, Path] = {task.name: task for task in self.tasks}
+        if not sources:
+            sources[None] = config.source  # one dataset, with no task name
         all_shots: list[int | None] = [*self.shots] or [None]
         names = {_run_name(*line) for line in product(sources, all_shots, self.seeds)}
         keeps_runs = ranks.on_first(lambda: _claim(folder, names, config.execution.force))
@@ -65,9 +67,11 @@ class Series:
                     for seed in self.seeds:
                         path = folder / _run_name(task, shots, seed)
                         trials.append(_trial(own.with_settings(seed=seed), path, data, keeps_runs, ranks))
+                        if not keeps_runs:  # the old results hold until a run has been replaced
+                            ranks.on_first(lambda: files.write_whole(folder / SERIES, UNFINISHED))
                         if len(trials) == 1 and own.train.refit:  # VTAB-1k's protocol searches once
                             own = _with_choices_of(trials[0], own)
-                    rows.append(series_report.row_of(task or None, groups.get(task), shots, trials))
+                    rows.append(series_report.row_of(task, groups.get(task) if task else None, shots, trials))
         finally:
             if ranks.is_first and os.listdir(folder) == [SERIES]:  # it was refused before its first run
                 files.remove(folder)
@@ -91,7 +95,7 @@ def _with_choices_of(search: Json, config: ProbeConfig) -> ProbeConfig:
     return config.with_settings(**chosen)
 
 
-def _run_name(task: str, shots: int | None, seed: int) -> str:
+def _run_name(task: str | None, shots: int | None, seed: int) -> str:
     return "-".join(filter(None, [task, f"{shots}shot" if shots else "", f"seed{seed}"]))
 
 
@@ -116,10 +120,7 @@ def _claim(folder: Path, names: set[str], force: bool) -> bool:
             f"{folder} holds a series with other runs: {some_of(others, 3)}. Choose another output with -o, "
             "or replace its report with --force."
         )
-    is_redone = force and is_finished
-    if is_redone:
-        files.write_whole(folder / SERIES, UNFINISHED)
-    return not is_redone
+    return not (force and is_finished)
 
 
 def _trial(config: ProbeConfig, path: Path, data: str, keeps: bool, ranks: Ranks) -> Json:

@@ -73,12 +73,12 @@ class TrainingData:
             self.cache.require_tokens()
         return head
 
-    def training_items(self, is_refitted: bool) -> list[Item]:
+    def training_items(self, with_validation: bool) -> list[Item]:
         """The images that the final model learns from."""
-        return self.dataset.split("train") + (self.dataset.split("val") if is_refitted else [])
+        return self.dataset.split("train") + (self.dataset.split("val") if with_validation else [])
 
-    def trained_on(self, is_refitted: bool) -> np.ndarray:
-        own = short_hashes(item.content for item in self.training_items(is_refitted))
+    def trained_on(self, with_validation: bool) -> np.ndarray:
+        own = short_hashes(item.content for item in self.training_items(with_validation))
         return np.union1d(own, self.earlier.trained_on) if self.earlier else np.unique(own)
 
     def warnings(self) -> list[str]:

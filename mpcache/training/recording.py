@@ -98,6 +98,8 @@ def _used_settings(config: TrainConfig, settings: Json, choices: Json, reads_tok
     if config.optimisation.optimiser not in (None, "adamw"):
         unused.add("betas")
     settings = settings | {"seed": config.seed, "lr": settings["lr"] or [choices.get("lr")]}
+    if not config.samples:  # so that repeating the run does not put the images back in
+        settings["samples"] = False
     return {name: value for name, value in settings.items() if name not in unused}
 
 

@@ -58,12 +58,8 @@ class Trainer:
             self.method = tuned_network.TunedNetwork(config, data, hardware)
         else:
             self.method = FrozenHeads(config, data, heads or [config.head], seeds or [config.seed])
-        self.config, self.data, self.hardware, self.checkpointer = (
-            self.method.config,
-            data,
-            hardware,
-            checkpointer,
-        )
+        self.config = self.method.config  # a tuning has filled in its own default rates
+        self.data, self.hardware, self.checkpointer = data, hardware, checkpointer
         self.precision = training_precision(config.precision, hardware.device, config.mode)
         self.schedule = self._schedule()
         self._decoders = Decoders(hardware.workers, hardware.is_accelerated)
@@ -81,7 +77,7 @@ class Trainer:
         with self._decoders, self._resumable():
             if not isinstance(method, FrozenHeads):
                 method.prepare(self.schedule, self.precision)
-                tuning = TuningFacts(method.tuning_options, self._untuned_figures())
+                tuning = TuningFacts(method.tuning_options, self._train_untuned())
             models, is_streamed = self._fit_and_score(with_test)
         if not isinstance(method, FrozenHeads):
             tuning = tuning._replace(pruning=method.pruning(models[0].fitted))
@@ -127,11 +123,9 @@ class Trainer:
         if self.config.refit and validation_targets is not None:
             log.info("Refitting on the training and validation images, with the same choices.")
             [searched] = fitted
-            fitted = [
-                self._refit(
-                    fitter(self._open(self.data.training_items(True)), None, searched.choices), searched
-                )
-            ]
+            both_splits = self._open(self.data.training_items(with_validation=True))
+            fitted = [self._refit(fitter(both_splits, None, searched.choices), searched)]
+            del both_splits
         test = self._open(items) if with_test and (items := dataset.split("test")) else None
         return calibrate_and_score(dataset.task, fitted, objective, validation_targets, test), is_streamed
 
@@ -197,7 +191,7 @@ class Trainer:
             own | self.schedule.as_settings() | (to_json(config.augmentation) if config.mode == LIVE else {})
         )
 
-    def _untuned_figures(self) -> Json | None:
+    def _train_untuned(self) -> Json | None:
         """What the same head reaches on the cache with default settings, to show what the tuning gains."""
         cache, head = self.data.cache, self.method.heads[self.config.head]
         if (
@@ -208,6 +202,7 @@ class Trainer:
             return None
         kept = {name: getattr(self.config, name) for name in ("head", "seed", "balance", "mix", "precision")}
         config = TrainConfig(mode=CACHED, head_options=HeadOptions.build(head.options), **kept)
+        log.info("First training %s on the cache, to show what the tuning gains.", config.head)
         [(run, _)] = Trainer(config, self.data, self.hardware).train(with_test=False)
         metrics, headline = run.training["metrics"], run.task.headline
         log.info("On the cache, %s has val_%s %.4g.", config.head, headline, metrics["val"][headline])

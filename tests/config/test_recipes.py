@@ -11,7 +11,9 @@ import mpcache
 from mpcache import MpcacheError
 from mpcache.config.recipe_layers import MODES
 from mpcache.config.recipes import BUILT_IN, read_recipe
+from mpcache.experiments.probe_settings import probe_config
 from mpcache.heads import HEADS
+from mpcache.specs import DEFAULT_BACKBONE
 from mpcache.tuning import TUNINGS
 
 pytestmark = pytest.mark.usefixtures("shortcuts")
@@ -115,9 +117,44 @@ def test_a_run_is_a_recipe_that_repeats_it(options, cache, images):
 
 
 def test_a_row_of_a_comparison_repeats_too(cache):
-    mpcache.compare(cache, "rows", heads="gap", seeds=2, epochs=2, **CPU)
+    mpcache.compare(cache, "rows", heads="gap", seeds=2, epochs=2, samples=False, **CPU)
     mpcache.probe(cache, "again", recipe="rows/gap-seed1", device="cpu")
     assert tiny.same_weights("rows/gap-seed1", "again")
+    assert mpcache.info("again")["samples"] == 0
+
+
+def test_a_runs_rate_for_another_head_gets_a_warning(cache):
+    mpcache.probe(cache, "first", head="gap", epochs=1, **CPU)
+    inherited = mpcache.probe(cache, "inherited", recipe="first", head="mlp")["warnings"]
+    own = mpcache.probe(cache, "own", recipe="first", head="mlp", lr=0.02)["warnings"]
+    assert inherited[:-1] == own
+    assert "comes from the run first" in inherited[-1]
+
+
+def test_flags_replace_only_what_they_contradict_in_a_recipe():
+    Path("r.toml").write_text('head = "mp+"\nweights = "mine.safetensors"')
+    config = probe_config(
+        {"source": "photos", "recipe": "r.toml", "tune": "lora", "backbone": DEFAULT_BACKBONE}
+    )
+    assert (config.train.head, config.train.tune, config.backbone.weights) == (
+        "mp",
+        "lora",
+        "mine.safetensors",
+    )
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"refit": "no"}, "takes true or false"),
+        ({"epochs": 2.5}, "takes a whole number"),
+        ({"ema": "0.9"}, "takes a number"),
+        ({"std": [1, float("nan"), 1]}, "--std"),
+    ],
+)
+def test_a_keyword_of_the_wrong_kind_is_refused(keywords, message, images):
+    with pytest.raises(MpcacheError, match=message):
+        mpcache.probe(images, "run", **keywords)
 
 
 def test_another_backbone_does_not_inherit_a_recipes_weights(images):

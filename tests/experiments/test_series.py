@@ -117,3 +117,11 @@ def test_later_seeds_of_a_refit_keep_the_first_seeds_pruning(images, shortcuts):
     mpcache.probe(images, "out", seeds=2, prune_tokens=[0.3, 0.7], **options)
     first, second = (mpcache.info(f"out/seed{seed}")["pruning"] for seed in range(2))
     assert (len(first["tried"]), len(second["tried"]), second["tokens"]) == (2, 1, first["tokens"])
+
+
+def test_a_refused_replacement_leaves_the_finished_series(cache):
+    mpcache.probe(cache, "series", seeds=2, epochs=1)
+    record = Path("series/series.json").read_bytes()
+    with pytest.raises(MpcacheError, match="width"):
+        mpcache.probe(cache, "series", seeds=2, epochs=1, width=7, force=True)
+    assert Path("series/series.json").read_bytes() == record

@@ -14,9 +14,9 @@ This page lists every command with every option, as `mpcache COMMAND --help` pri
 
 
 def reference_page() -> str:
-    parts = [INTRODUCTION]
+    parts, group = [INTRODUCTION], click.Context(main, info_name="mpcache", **main.context_settings)
     for name, command in main.commands.items():
-        context = click.Context(command, info_name=f"mpcache {name}", terminal_width=110)
+        context = click.Context(command, group, info_name=name, terminal_width=110)
         context.meta[SHOWS_ALL] = True
         parts.append(f"## {name}\n\n```text\n{command.get_help(context)}\n```\n")
     return "\n".join(parts)

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import shlex
+import sys
 from collections.abc import Callable, Iterable, Iterator
 
 import click
@@ -15,7 +16,13 @@ from mpcache.specs import Json
 class StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        click.echo(prefix + printable(record.getMessage()), err=True)
+        _echo_above_bar(prefix + printable(record.getMessage()), err=True)
+
+
+def _echo_above_bar(line: str, err: bool = False) -> None:
+    # A progress bar replaces a terminal's streams. Unless click is given the new one, it writes into the bar.
+    stream = sys.stderr if err else sys.stdout
+    click.echo(line, stream if stream.isatty() else None, err=err)
 
 
 def is_first_rank() -> bool:
@@ -32,7 +39,7 @@ def show(result: Json, as_json: bool, describe: Callable[[Json], Iterable[str]])
 def print_lines(lines: Iterable[str]) -> None:
     if is_first_rank():
         for line in lines:
-            click.echo(printable(line))
+            _echo_above_bar(printable(line))
 
 
 def next_step(*words: str) -> str:

@@ -38,9 +38,8 @@ def progress(title: str, total: int | None, unit: str = "images") -> Iterator[Ca
         from rich.progress import BarColumn, Progress
 
         columns = (title, BarColumn(), "{task.description}")
-        with Progress(
-            *columns, console=Console(stderr=True), transient=True, redirect_stdout=sys.stdout.isatty()
-        ) as bar:
+        console = Console(stderr=True, soft_wrap=True)  # a long path stays on one line
+        with Progress(*columns, console=console, transient=True, redirect_stdout=sys.stdout.isatty()) as bar:
             task = bar.add_task("", total=total)
 
             def advance_bar(count: int) -> None:

@@ -1,7 +1,9 @@
 import inspect
 import json
+import os
 import re
 import shutil
+import subprocess
 import threading
 import zipfile
 
@@ -180,3 +182,13 @@ def test_the_wheel_holds_every_module_and_no_bare_names(tmp_path):
     }
     assert {name for name in names if name.endswith(".py")} == wanted
     assert {"mpcache/report/frame.html", "mpcache/config/recipes/vtab.toml"} <= set(names)
+
+
+def test_on_a_terminal_predictions_are_printed_above_the_bar(model, images):
+    script = "import pty, sys; pty.spawn([sys.executable, '-m', 'mpcache', *sys.argv[1:]])"
+    terminal = {"env": os.environ | {"TERM": "xterm", "COLUMNS": "60"}, "stdin": subprocess.DEVNULL}
+    screen = tiny.python("-c", script, "predict", model, images / "test", **terminal)
+    assert "Classifying" in screen
+    lines = [line.rpartition("\x1b[2K")[2] for line in screen.splitlines()]  # that code erases a line
+    printed = [line.split()[0] for line in lines if line.endswith("%")]
+    assert printed == sorted(map(str, (images / "test").glob("*/*")))

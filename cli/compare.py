@@ -7,6 +7,7 @@ import mpcache
 from mpcache.cli import options
 from mpcache.cli.output import aligned, next_step, show
 from mpcache.config.jobs import ProbeConfig
+from mpcache.config.setting import given_values
 from mpcache.report.cells import table_cells
 from mpcache.specs import Json
 
@@ -45,7 +46,7 @@ def command(as_json: bool, **arguments: Any) -> None:
       mpcache compare photos.zarr
       mpcache compare dinov2.zarr convnext.zarr -o backbones --heads all --seeds 3
     """
-    show(mpcache.compare(**options.given(arguments)), as_json, describe)
+    show(mpcache.compare(**given_values(arguments)), as_json, describe)
 
 
 def describe(result: Json) -> Iterator[str]:

@@ -9,6 +9,7 @@ from mpcache.cli.help import SectionedCommand
 from mpcache.cli.launch import spread_over_gpus
 from mpcache.cli.output import next_step, show
 from mpcache.config.jobs import ExtractConfig
+from mpcache.config.setting import given_values
 from mpcache.specs import Json
 
 
@@ -32,7 +33,7 @@ def command(as_json: bool, device: str | None, **arguments: Any) -> None:
       mpcache extract photos/ -o convnext.zarr --backbone convnext_tiny --dtype int8
     """
     show(
-        mpcache.extract(device=spread_over_gpus(device or "auto"), **options.given(arguments)),
+        mpcache.extract(device=spread_over_gpus(device or "auto"), **given_values(arguments)),
         as_json,
         describe,
     )

@@ -33,12 +33,11 @@ class SectionedCommand(click.Command):
         sections: dict[str, list[tuple[str, str]]] = {"Options": []}
         for option in (one for one in self.get_params(ctx) if isinstance(one, click.Option)):
             setting = option.setting if isinstance(option, SettingOption) else None
-            if (record := option.get_help_record(ctx)) and (
-                not is_short or not setting or setting.name in COMMON
-            ):
-                sections.setdefault(setting.section if setting and not is_short else "Options", []).append(
-                    record
-                )
+            record = option.get_help_record(ctx)
+            if not record or (is_short and setting and setting.name not in COMMON):
+                continue
+            title = setting.section if setting and not is_short else "Options"
+            sections.setdefault(title, []).append(record)
         for title, records in sections.items():
             with formatter.section(title):
                 formatter.write_dl(records)

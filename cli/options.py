@@ -8,6 +8,7 @@ from typing import Any, get_args, get_origin
 import click
 
 from mpcache.config.choices import PRECISIONS
+from mpcache.config.jobs import ExecutionConfig
 from mpcache.config.setting import Config, Setting
 from mpcache.errors import flag
 from mpcache.specs import Json
@@ -17,8 +18,8 @@ METAVARS = {int: "N", float: "X", str: "NAME", Path: "PATH"}
 TABLE_SETTINGS = ("root", "path_column", "label_column", "split_column", "label_separator", "label_case")
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
-force = click.option("--force", is_flag=True, help="Replace an earlier output of mpcache's.")
-strict = click.option("--strict", is_flag=True, help="Stop at an unreadable image instead of skipping it.")
+force = click.option("--force", is_flag=True, help=ExecutionConfig.settings()["force"].help)
+strict = click.option("--strict", is_flag=True, help=ExecutionConfig.settings()["strict"].help)
 precision = click.option(
     "--precision",
     type=click.Choice(PRECISIONS),
@@ -83,11 +84,6 @@ def settings_of(config: type[Config], names: Iterable[str] | None = None) -> Dec
         return function
 
     return decorate
-
-
-def given(options: Json) -> Json:
-    """Without the options that were left out, so that the public function's defaults hold."""
-    return {name: value for name, value in options.items() if value is not None}
 
 
 def output(help: str) -> Decorator:

@@ -9,6 +9,7 @@ from mpcache.cli.help import SectionedCommand, help_all
 from mpcache.cli.launch import spread_over_gpus
 from mpcache.cli.output import aligned, metrics_table, next_step, show, targets_table
 from mpcache.config.jobs import ProbeConfig
+from mpcache.config.setting import given_values
 from mpcache.figures import TITLES, figure_text
 from mpcache.report.cells import model_name, series_cells
 from mpcache.specs import Json
@@ -41,7 +42,7 @@ def command(as_json: bool, device: str | None, **arguments: Any) -> None:
       mpcache probe photos/ --backbone convnext_tiny --head linear --tune ssf
     """
     show(
-        mpcache.probe(device=spread_over_gpus(device or "auto"), **options.given(arguments)),
+        mpcache.probe(device=spread_over_gpus(device or "auto"), **given_values(arguments)),
         as_json,
         describe,
     )

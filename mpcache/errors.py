@@ -4,6 +4,7 @@ import errno
 from collections.abc import Collection, Iterable
 from itertools import islice
 
+MAX_SEED = 2**63 - 1
 DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS)
 
 
@@ -57,7 +58,7 @@ def require_known_options(owner: str, given: Iterable[str], known: Collection[st
 
 
 def require_seed(seed: int | None) -> None:
-    if seed is not None and not 0 <= seed < 2**63:
+    if seed is not None and not 0 <= seed <= MAX_SEED:
         raise MpcacheError(f"--seed must be at least 0 and below 2**63, not {seed}.")
 
 

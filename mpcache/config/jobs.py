@@ -7,8 +7,8 @@ from typing import Any, Self
 from mpcache.config.choices import PRECISIONS, STORAGE_TYPES
 from mpcache.config.inputs import BackboneConfig, SourceConfig
 from mpcache.config.setting import Config, given_values, setting
-from mpcache.config.training import CACHED, LIVE, MAX_SEED, PRECISION_HELP, TrainConfig
-from mpcache.errors import MpcacheError
+from mpcache.config.training import CACHED, LIVE, PRECISION_HELP, TrainConfig
+from mpcache.errors import MAX_SEED, MpcacheError
 from mpcache.files import is_cache_path
 from mpcache.specs import Json
 

@@ -5,12 +5,11 @@ from pathlib import Path
 
 from mpcache.config.choices import CENTRINGS, PRECISIONS
 from mpcache.config.setting import Config, setting
-from mpcache.errors import MpcacheError, flag
+from mpcache.errors import MAX_SEED, MpcacheError, flag
 
 CACHED, LIVE = "cached", "live"
 LARGEST_RATE = 1e30  # float32 still holds this after it is scaled by a batch size
 MAX_SIZE = 4096  # of a rank or a number of prompts
-MAX_SEED = 2**63 - 1
 PRECISION_HELP = "The number type to compute in. auto takes a 16-bit type where the hardware is fast at it."
 Numbers = tuple[float, ...]
 

@@ -42,13 +42,13 @@ class ExistingCache(NamedTuple):
         """Fill in the storage settings that the user left out with those of this cache."""
         layout, views, hold_out = self.catalog.layout, self.catalog.views, self.catalog.hold_out
         recorded = {
-            **{"dtype": layout.dtype, "summary_only": layout.summary_only, "pool": layout.backbone.pool},
-            **{
-                "views": views.count,
-                "flip": views.flip,
-                "val_fraction": hold_out.fraction,
-                "seed": hold_out.seed,
-            },
+            "dtype": layout.dtype,
+            "summary_only": layout.summary_only,
+            "pool": layout.backbone.pool,
+            "views": views.count,
+            "flip": views.flip,
+            "val_fraction": hold_out.fraction,
+            "seed": hold_out.seed,
         }
         precision = layout.precision if config.cache.precision == "auto" else config.cache.precision
         return ExtractConfig.of(recorded | config.requested | {"precision": precision})

@@ -136,7 +136,8 @@ class Fitter:
     ) -> tuple[Candidate, float, Tensor]:
         """The best candidate, the linear probe's share in it, and their outputs on validation."""
         assert self.validation
-        targets, outputs = self.validation.targets, outputs_of([t.model for t in candidates], self.validation)
+        targets = self.validation.targets
+        outputs = outputs_of([candidate.model for candidate in candidates], self.validation)
         finite = [index for index, values in enumerate(outputs) if _is_finite(values)]
         if not finite:
             raise DivergedError("The trained model's outputs are not finite. Use a lower --lr.")

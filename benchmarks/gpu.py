@@ -191,7 +191,7 @@ def _hardware(device: str) -> str:
 @click.option("--time-limit", default=540, show_default=True, help="Seconds for the whole check.")
 def main(device: str, output: Path, time_limit: int) -> None:
     if device != "cpu" and not torch.cuda.is_available():
-        raise click.ClickException("PyTorch finds no CUDA GPU. To dry_run the check, give --device cpu.")
+        raise click.ClickException("PyTorch finds no CUDA GPU. To rehearse the check, give --device cpu.")
     output.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=".") as work:  # the system's temporary folder may be in RAM
         check = Check(

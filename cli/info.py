@@ -59,5 +59,10 @@ def _cache_facts(result: Json) -> Json:
     return {
         "images": f"{result['images']:,} ({splits}) in {result['root']}; {len(result['skipped']):,} skipped",
         "tokens": f"{tokens}; computed in {result['precision']}",
+        **(
+            {"blocks": f"{', '.join(map(str, result['blocks']))} of {result['depth']}"}
+            if result["blocks"]
+            else {}
+        ),
         "rows": f"{result['rows']:,}, {result['unused_rows']:,} unused; {result['views']} augmented views",
     }

@@ -1,6 +1,7 @@
 """Formatting metrics, and text from the user's data, for display."""
 
 import unicodedata
+from collections.abc import Sequence
 
 HEADLINES = {
     "classification": "top1",
@@ -36,3 +37,7 @@ def printable(text: object) -> str:
         ascii(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cs") or c in DIRECTION_CONTROLS else c
         for c in str(text)
     )
+
+
+def blocks_text(numbers: Sequence[int]) -> str:
+    return f"block{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"

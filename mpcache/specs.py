@@ -1,6 +1,7 @@
 """The descriptions of backbones and preprocessing that caches, runs and ONNX files store as JSON."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, Self
 
@@ -92,6 +93,16 @@ class FeatureShape:
     token_width: int
 
 
+@dataclass(frozen=True, kw_only=True)
+class BlockShape:
+    """The output of one block: `prefix` class and register tokens, and then the patch tokens."""
+
+    number: int  # counted from 1
+    prefix: int
+    tokens: int
+    width: int
+
+
 def differences(recorded: Json, wanted: Json) -> list[str]:
     """One phrase for each setting that differs, looking inside nested settings."""
     found = []
@@ -117,6 +128,12 @@ def check_classes(classes: object, outputs: int | None) -> None:
         raise ValueError(f"it lists {len(classes):,} classes, but the model has {outputs:,} outputs")
     if len(set(classes)) < len(classes):
         raise ValueError("it lists a class twice")
+
+
+def require_blocks(numbers: Iterable[int], depth: int, backbone: str) -> None:
+    for number in numbers:
+        if not 1 <= number <= depth:
+            raise MpcacheError(f"{backbone} has the blocks 1 to {depth}, and no block {number}.")
 
 
 def require_readable_version(what: object, found: int, newest: int) -> None:

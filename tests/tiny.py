@@ -28,6 +28,7 @@ FLAGS = [
     *("--backbone", "test_vit", "--weights", "none", "--img-size", "64", "--backbone-args", '{"depth": 1}'),
     *("--device", "cpu", "--precision", "fp32"),
 ]
+DEEP = OPTIONS | {"backbone_args": {"depth": 3}}  # for the tests of middle blocks
 # Name, constructor arguments, image size.
 TUNABLE = {
     "vit": (
@@ -35,6 +36,13 @@ TUNABLE = {
         {"embed_dim": 16, "depth": 2, "num_heads": 2, "init_values": 0.5},
         28,
     ),
+    "eva": ("eva02_base_patch14_224", {"embed_dim": 16, "depth": 2, "num_heads": 2}, 42),
+    "eva-joined": (
+        "eva02_tiny_patch14_224",
+        {"embed_dim": 24, "depth": 2, "num_heads": 2, "init_values": 0.5},
+        42,
+    ),
+    "beit": ("beit_base_patch16_224", {"embed_dim": 16, "depth": 2, "num_heads": 2}, 32),
     "swin": (
         "swin_tiny_patch4_window7_224",
         {"embed_dim": 16, "depths": [1, 1], "num_heads": [1, 2], "window_size": 2},

@@ -1,17 +1,19 @@
 """One interface to every architecture."""
 
 import math
+from collections.abc import Collection
 from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
-from mpcache.backbones.blocks import Blocks, blocks_of, run_layers
+from mpcache.backbones.blocks import Blocks, blocks_of
 from mpcache.backbones.training_mode import remove_drop_path, set_training
 from mpcache.errors import MpcacheError
 from mpcache.features import Features
-from mpcache.specs import BackboneSpec, FeatureShape
+from mpcache.specs import BackboneSpec, BlockShape, FeatureShape
 
 MAX_UNDECLARED_PREFIX_TOKENS = 5
 
@@ -39,23 +41,54 @@ class Backbone(nn.Module):
     def forward(self, images: Tensor) -> Features:
         return self._features(self.model.forward_features(self._normalised(images)))
 
-    def forward_to(self, images: Tensor, block: int) -> Tensor:
-        """Run up to `block` (counted from 1). The output has the model's layout and any prefix tokens."""
-        stem, blocks, _ = self._blocks_around(block)
-        return run_layers(stem + blocks[:block], self._normalised(images))
+    @property
+    def blocks(self) -> Blocks:
+        found = blocks_of(self.model, self.spec.preprocessing.crop)
+        if found is None:
+            raise MpcacheError(
+                f"{self.spec.name} cannot be split into blocks. Use a ViT, EVA-02, BEiT, Swin, ConvNeXt or "
+                "ResNet."
+            )
+        return found
 
-    def forward_from(self, output: Tensor, block: int) -> Features:
-        """Run the rest of the model on the `output` that `forward_to` gave for the same `block`."""
-        _, blocks, end = self._blocks_around(block)
-        return self._features(run_layers(blocks[block:] + end, output))
+    def block_outputs(self, images: Tensor, numbers: Collection[int]) -> dict[int, Tensor]:
+        """Run as far as the last of these blocks, counted from 1, and return their outputs as tokens."""
+        blocks, outputs = self.blocks, {}
+        values = blocks.stem(self._normalised(images))
+        for number, layer in enumerate(blocks.layers()[: max(numbers)], 1):
+            values = layer(values)
+            if number in numbers:
+                outputs[number] = blocks.as_tokens(values)
+        return outputs
+
+    def forward_from(self, tokens: Tensor, block: int, patches: Tensor | None = None) -> Features:
+        """Run the blocks after `block` on its output. `patches` [batch, kept] are those of a sample."""
+        blocks = self.blocks
+        values = blocks.from_tokens(tokens)
+        recomputes = getattr(blocks.model, "grad_checkpointing", False) and torch.is_grad_enabled()
+        for layer in blocks.layers(patches)[block:]:
+            values = checkpoint(layer, values, use_reentrant=False) if recomputes else layer(values)
+        return self._features(blocks.end(values))
+
+    def measure_blocks(self, numbers: Collection[int]) -> tuple[BlockShape, ...]:
+        """Return the shapes of these blocks' outputs, in ascending order."""
+        with torch.no_grad():
+            outputs = self.block_outputs(self._blank_image(), numbers) if numbers else {}
+        return tuple(
+            BlockShape(
+                number=number,
+                prefix=self.blocks.prefix,
+                tokens=output.shape[1] - self.blocks.prefix,
+                width=output.shape[2],
+            )
+            for number, output in outputs.items()
+        )
 
     def measure(self) -> FeatureShape:
         side = self.spec.preprocessing.crop
         try:
             with torch.no_grad():
-                summary, tokens = self(
-                    torch.zeros(1, side, side, 3, dtype=torch.uint8, device=self.mean.device)
-                )
+                summary, tokens = self(self._blank_image())
         except (AssertionError, RuntimeError, ValueError) as error:
             raise MpcacheError(
                 f"{self.spec.name} cannot run on images of {side} pixels: {error}. Try another --img-size."
@@ -72,15 +105,9 @@ class Backbone(nn.Module):
         summary = self.model.forward_head(output, pre_logits=True)
         return Features(summary.flatten(1), self._pooled(self._patch_tokens(output)))
 
-    def _blocks_around(self, block: int) -> Blocks:
-        found = blocks_of(self.model)
-        if found is None:
-            raise MpcacheError(f"{self.spec.name} cannot be split. Use a ViT, Swin, ConvNeXt or ResNet.")
-        if not 1 <= block <= len(found.blocks):
-            raise MpcacheError(
-                f"{self.spec.name} has the blocks 1 to {len(found.blocks)}, and no block {block}."
-            )
-        return found
+    def _blank_image(self) -> Tensor:
+        side = self.spec.preprocessing.crop
+        return torch.zeros(1, side, side, 3, dtype=torch.uint8, device=self.mean.device)
 
     def _patch_tokens(self, output: Tensor | list[Tensor]) -> Tensor:
         if not isinstance(output, Tensor):  # one map for each branch or stage

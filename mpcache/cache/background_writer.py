@@ -1,4 +1,4 @@
-"""Commits blocks on a thread of its own, while the backbone computes the next ones."""
+"""Commits batches on a thread of its own, while the backbone computes the next ones."""
 
 import threading
 from collections.abc import Callable
@@ -10,18 +10,18 @@ import numpy as np
 from mpcache.cache.row_files import RowFiles
 
 MAX_WAITING_BYTES = 256 * 2**20
-MAX_WAITING_BLOCKS = 8
+MAX_WAITING_BATCHES = 8
 
 # Calling it waits for the features, which may still be on their way from a GPU.
 Arriving = Callable[[], dict[str, np.ndarray]]
 
 
 class BackgroundWriter:
-    def __init__(self, row_files: RowFiles, block_rows: int) -> None:
+    def __init__(self, row_files: RowFiles, batch_rows: int) -> None:
         self._row_files = row_files
-        fitting = MAX_WAITING_BYTES // (block_rows * row_files.catalog.layout.row_bytes)
+        fitting = MAX_WAITING_BYTES // (batch_rows * row_files.catalog.layout.row_bytes)
         self._waiting: Queue[tuple[np.ndarray, Arriving] | None] = Queue(
-            min(MAX_WAITING_BLOCKS, max(2, fitting))
+            min(MAX_WAITING_BATCHES, max(2, fitting))
         )
         self._error: BaseException | None = None
         self._thread = threading.Thread(target=self._work, daemon=True)
@@ -31,7 +31,7 @@ class BackgroundWriter:
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
-        """Finish storing the blocks that were submitted, even on Ctrl-C."""
+        """Finish storing the batches that were submitted, even on Ctrl-C."""
         self._waiting.put(None)
         self._thread.join()
         if self._error and kind is None:
@@ -45,13 +45,13 @@ class BackgroundWriter:
     def _work(self) -> None:
         finished = False
         while not finished:
-            # All waiting blocks share one fsync, so a slow disk gets larger commits.
+            # All waiting batches share one fsync, so a slow disk gets larger commits.
             group = [self._waiting.get()]
             group += [self._waiting.get() for _ in range(self._waiting.qsize())]
             finished = group[-1] is None
-            blocks = [block for block in group if block is not None]
+            batches = [batch for batch in group if batch is not None]
             try:
-                if blocks and not self._error:
-                    self._row_files.commit([(rows, arriving()) for rows, arriving in blocks])
+                if batches and not self._error:
+                    self._row_files.commit([(rows, arriving()) for rows, arriving in batches])
             except BaseException as error:
                 self._error = error

@@ -8,7 +8,6 @@ import numpy as np
 import xxhash
 
 from mpcache.cache.catalog import RowKey
-from mpcache.cache.layout import FEATURE_ARRAYS
 
 SEAL = 0x6D706361
 
@@ -18,18 +17,18 @@ def checksum(key: RowKey, values: np.ndarray) -> int:
     return xxhash.xxh3_64_intdigest(values.data, int.from_bytes(content[:8], "little") ^ view) & 0xFFFFFFFF
 
 
-def records(keys: list[RowKey], features: dict[str, np.ndarray]) -> np.ndarray:
-    """Return each row's checksums and seal, as uint32 [rows, 4]."""
+def records(keys: list[RowKey], arrays: list[np.ndarray]) -> np.ndarray:
+    """Return each row's checksums and seal for one part's arrays, as uint32 [rows, 4]."""
     table = np.zeros((len(keys), 4), "<u4")
-    for name, rows in features.items():
-        table[:, FEATURE_ARRAYS.index(name)] = [checksum(k, row) for k, row in zip(keys, rows, strict=True)]
+    for column, rows in enumerate(arrays):
+        table[:, column] = [checksum(key, row) for key, row in zip(keys, rows, strict=True)]
     table[:, 3] = _seals(table)
     return table
 
 
 def sealed(table: np.ndarray) -> np.ndarray:
-    return table[:, 3] == _seals(table)
+    return table[..., 3] == _seals(table)
 
 
 def _seals(table: np.ndarray) -> np.ndarray:
-    return np.bitwise_xor.reduce(table[:, :3], axis=1) ^ np.uint32(SEAL)
+    return np.bitwise_xor.reduce(table[..., :3], axis=-1) ^ np.uint32(SEAL)

@@ -16,7 +16,7 @@ from mpcache.progress import progress
 def rewrite_used_rows(path: Path) -> tuple[int, int]:
     """Compact a cache and return its row counts before and after. The old one stays until the new is done."""
     old = Cache(path)
-    refuse_to_delete(path, old.store.lost_in_rewrite(), "compacting")
+    refuse_to_delete(path, old.store.lost_in_rewrite(old.layout), "compacting")
     kept = np.flatnonzero(old.catalog.used_rows())
     catalog = replace(old.catalog, row_keys=[old.catalog.row_keys[row] for row in kept])
     weights = old.embedded_weights()

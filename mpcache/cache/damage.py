@@ -7,7 +7,7 @@ import numpy as np
 
 from mpcache import files
 from mpcache.cache import checksums
-from mpcache.cache.layout import CHECKSUMS, FEATURE_ARRAYS
+from mpcache.cache.layout import CHECKSUMS
 from mpcache.cache.row_files import RowFiles
 from mpcache.progress import progress
 
@@ -39,18 +39,19 @@ class Damage:
 
 def find_damage(row_files: RowFiles) -> Damage:
     catalog, records = row_files.catalog, row_files.read_records()
-    sealed, present = checksums.sealed(records), row_files.present()
-    altered = np.zeros(row_files.count, bool)
+    sealed, lost = checksums.sealed(records), row_files.lost()
+    differs = np.zeros_like(sealed)
     with progress("Verifying", row_files.count, "rows") as advance:
         for start, stop in row_files.spans():
-            features = {name: row_files.read(name, start, stop) for name in catalog.layout.features}
-            found = checksums.records(catalog.row_keys[start:stop], features)
-            altered[start:stop] = (found != records[start:stop])[:, : len(FEATURE_ARRAYS)].any(axis=1)
+            for index, part in enumerate(row_files.parts):
+                arrays = [row_files.read(name, start, stop) for name in part.features]
+                found = checksums.records(catalog.row_keys[start:stop], arrays)
+                differs[index, start:stop] = (found != records[index, start:stop]).any(axis=1)
             advance(stop - start)
     return Damage(
-        unwritten=np.flatnonzero(catalog.used_rows() & ~sealed),
-        lost=np.flatnonzero(sealed & ~present),
-        altered=np.flatnonzero(sealed & present & altered),
+        unwritten=np.flatnonzero(catalog.used_rows() & ~sealed.all(axis=0)),
+        lost=np.flatnonzero(lost),
+        altered=np.flatnonzero((sealed & differs).any(axis=0) & ~lost),
         short_files=list(row_files.short_files()),
         dirty_padding=[name for name in row_files.arrays if _padding(row_files, name).view(np.uint8).any()],
     )

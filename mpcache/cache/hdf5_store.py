@@ -16,11 +16,9 @@ import numpy as np
 
 from mpcache import files
 from mpcache.cache.catalog import Catalog, Tables
-from mpcache.cache.layout import CHECKSUMS, RowArray
+from mpcache.cache.layout import RowArray
 from mpcache.cache.store import (
-    ARRAYS,
     COLUMNS,
-    GROUPS,
     HEADER,
     TABLES,
     WEIGHTS,
@@ -46,15 +44,16 @@ class Hdf5Store(Store):
         return self.path
 
     def foreign_entries(self) -> list[str]:
+        groups, arrays = self.own_nodes()
         with self._reading() as file:
-            names = [*file, *(f"{group}/{name}" for group in GROUPS for name in file.get(group, ()))]
+            names = [*file, *(f"{group}/{name}" for group in groups for name in file.get(group, ()))]
             attributes = [
                 a
-                for node in ("", *GROUPS, *ARRAYS)
+                for node in ("", *groups, *arrays)
                 if f"/{node}" in file
                 for a in foreign_attributes(node, file[f"/{node}"].attrs)
             ]
-        return [name for name in names if name not in (*GROUPS, *ARRAYS)] + attributes
+        return [name for name in names if name not in (*groups, *arrays)] + attributes
 
     def read_header(self) -> Json | None:
         if not self.path.is_file():
@@ -161,7 +160,9 @@ def _edit(path: Path, mode: str, catalog: Catalog, weights: bytes | None) -> Non
                 if name not in file:
                     _create_rows(file, name, array, catalog.layout.chunk_rows)
             known = {name: len(_chunk_extents(file[name])) for name in catalog.layout.arrays}
-            with _room_for_indexes(file, chunks - known[CHECKSUMS]):
+            with _room_for_indexes(
+                file, sum(chunks - known[part.checksums] for part in catalog.layout.parts)
+            ):
                 for name in known:
                     file[name].resize(len(catalog.row_keys), axis=0)
             new_chunks = [extent for name in known for extent in _chunk_extents(file[name])[known[name] :]]

@@ -1,17 +1,19 @@
 """The settings that determine a cache's features, and the arrays that store them."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from mpcache.specs import BackboneSpec, FeatureShape, Json, differences, to_json
+from mpcache.specs import BackboneSpec, BlockShape, FeatureShape, Json, differences, to_json
 
 MAX_CHUNK_ROWS = 256  # the checksums of one chunk then fill exactly one 4 KiB page
 MAX_CHUNK_BYTES = 128 * 2**20
 CHECKSUMS = "checksums"
 FEATURE_ARRAYS = ("summary", "tokens", "scales")  # also the order of a row's checksums
+BLOCK_GROUPS = ("blocks", "block_checksums")  # each has one array for each cached block
 
 
 class RowArray(NamedTuple):
@@ -23,6 +25,25 @@ class RowArray(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
+class Part(NamedTuple):
+    """Arrays that are written together: the last block's features, or one middle block's output.
+
+    Each part has its own checksums, so that a block can be added without touching the others.
+    """
+
+    checksums: str
+    features: tuple[str, ...]  # in the order of their checksums
+
+
+def block_part(block: int) -> Part:
+    values, checksums = (f"{group}/{block}" for group in BLOCK_GROUPS)
+    return Part(checksums, (values,))
+
+
+def block_array(block: int) -> str:
+    return block_part(block).features[0]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Layout:
     backbone: BackboneSpec
@@ -30,9 +51,71 @@ class Layout:
     precision: str
     dtype: str
     summary_only: bool
+    blocks: tuple[BlockShape, ...] = ()  # the middle blocks whose outputs are kept, in ascending order
+    depth: int | None = None  # the number of the backbone's last block; known only if `blocks` are kept
+
+    @property
+    def block_numbers(self) -> list[int]:
+        return [block.number for block in self.blocks]
+
+    @property
+    def block_dtype(self) -> str:
+        """Blocks are never stored as int8: a few huge channels would leave the others almost no levels."""
+        return "float16" if self.dtype == "int8" else self.dtype
 
     @property
     def features(self) -> dict[str, RowArray]:
+        stored = np.dtype(self.block_dtype).newbyteorder("<")
+        return self._last_features | {
+            block_array(block.number): RowArray((block.prefix + block.tokens, block.width), stored)
+            for block in self.blocks
+        }
+
+    @property
+    def parts(self) -> list[Part]:
+        last = Part(CHECKSUMS, tuple(name for name in FEATURE_ARRAYS if name in self._last_features))
+        return [last, *map(block_part, self.block_numbers)]
+
+    @property
+    def arrays(self) -> dict[str, RowArray]:
+        """All row arrays, checksums first, because the start of an HDF5 file survives truncation."""
+        return {part.checksums: RowArray((4,), np.dtype("<u4")) for part in self.parts} | self.features
+
+    @property
+    def row_bytes(self) -> int:
+        return sum(array.row_bytes for array in self.arrays.values())
+
+    def bytes_with(self, names: Iterable[str]) -> int:
+        """The size of a row that has these arrays, beside the small ones that every row has."""
+        return sum(self.arrays[name].row_bytes for name in (CHECKSUMS, "summary", *names))
+
+    @property
+    def chunk_rows(self) -> int:
+        """The rows in a chunk of any array. Blocks have no say in this, since they can be added later."""
+        fitting = max(1, MAX_CHUNK_BYTES // max(array.row_bytes for array in self._last_features.values()))
+        return min(MAX_CHUNK_ROWS, 2 ** (fitting.bit_length() - 1))
+
+    def differences_from(self, wanted: "Layout") -> list[str]:
+        """List the settings that differ, except the blocks."""
+        return differences(self._fingerprint(), wanted._fingerprint())
+
+    def as_json(self) -> Json:
+        """Without blocks, this is as format version 1 has it."""
+        return {
+            name: v for name, v in to_json(self).items() if self.blocks or name not in ("blocks", "depth")
+        }
+
+    @classmethod
+    def from_json(cls, fields: Json) -> Self:
+        nested: Json = {
+            "backbone": BackboneSpec.from_json(fields["backbone"]),
+            "shape": FeatureShape(**fields["shape"]),
+            "blocks": tuple(BlockShape(**block) for block in fields.get("blocks", ())),
+        }
+        return cls(**fields | nested)
+
+    @property
+    def _last_features(self) -> dict[str, RowArray]:
         arrays = {"summary": RowArray((self.shape.summary_width,), np.dtype("<f4"))}
         if not self.summary_only:
             if self.dtype == "int8":
@@ -41,31 +124,6 @@ class Layout:
             arrays["tokens"] = RowArray((self.shape.tokens, self.shape.token_width), stored)
         return arrays
 
-    @property
-    def arrays(self) -> dict[str, RowArray]:
-        """All row arrays, smallest first, because the start of an HDF5 file survives truncation."""
-        return {CHECKSUMS: RowArray((4,), np.dtype("<u4")), **self.features}
-
-    @property
-    def row_bytes(self) -> int:
-        return sum(array.row_bytes for array in self.arrays.values())
-
-    @property
-    def chunk_rows(self) -> int:
-        fitting = max(1, MAX_CHUNK_BYTES // max(array.row_bytes for array in self.arrays.values()))
-        return min(MAX_CHUNK_ROWS, 2 ** (fitting.bit_length() - 1))
-
-    def differences_from(self, wanted: "Layout") -> list[str]:
-        return differences(self._fingerprint(), wanted._fingerprint())
-
     def _fingerprint(self) -> Json:
-        own = {name: value for name, value in to_json(self).items() if name not in ("backbone", "shape")}
+        own = {name: getattr(self, name) for name in ("precision", "dtype", "summary_only")}
         return self.backbone.fingerprint() | own
-
-    @classmethod
-    def from_json(cls, fields: Json) -> Self:
-        nested: Json = {
-            "backbone": BackboneSpec.from_json(fields["backbone"]),
-            "shape": FeatureShape(**fields["shape"]),
-        }
-        return cls(**fields | nested)

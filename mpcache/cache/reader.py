@@ -10,7 +10,6 @@ import numpy as np
 
 from mpcache.cache import checksums
 from mpcache.cache.formats import store_at
-from mpcache.cache.layout import FEATURE_ARRAYS
 from mpcache.cache.row_files import RowFiles
 from mpcache.errors import MpcacheError, some_of
 
@@ -25,19 +24,24 @@ class Cache:
         with self.store.reading(self._revision):
             self.catalog = self.store.read_catalog()
             self._files = RowFiles(self.store, self.catalog)
-            self._records = self._files.read_records()
-            self._require_complete()
+            records = self._files.read_records()
+            self._require_complete(checksums.sealed(records))
             self.layout = self.catalog.layout
+        self._checksums = {
+            name: table[:, column]
+            for part, table in zip(self.layout.parts, records, strict=True)
+            for column, name in enumerate(part.features)
+        }
         self._checked = {name: np.zeros(self._files.count, bool) for name in self.layout.features}
         self._inodes: dict[Path, int] = {}
         is_mappable = None not in self._files.chunks.values()
         self._chunk = lru_cache(_open_file_budget() if is_mappable else 8)(self._open_chunk)
 
-    def _require_complete(self) -> None:
-        used, sealed = self.catalog.used_rows(), checksums.sealed(self._records)
-        if (lost := used & sealed & ~self._files.present()).any():
+    def _require_complete(self, sealed: np.ndarray) -> None:
+        used = self.catalog.used_rows()
+        if (lost := used & self._files.lost()).any():
             raise self._damaged(np.flatnonzero(lost))
-        if (missing := used & ~sealed).any():
+        if (missing := used & ~sealed.all(axis=0)).any():
             raise MpcacheError(
                 f"{self.path} is incomplete: {len(self.catalog.items_in(np.flatnonzero(missing))):,} of "
                 f"{len(self.catalog.dataset.items):,} images have no features yet. "
@@ -91,10 +95,7 @@ class Cache:
             )
 
     def _check(self, name: str, row: int, values: np.ndarray) -> None:
-        if (
-            checksums.checksum(self.catalog.row_keys[row], values)
-            != self._records[row, FEATURE_ARRAYS.index(name)]
-        ):
+        if checksums.checksum(self.catalog.row_keys[row], values) != self._checksums[name][row]:
             raise self._damaged(np.array([row]))
         self._checked[name][row] = True
 

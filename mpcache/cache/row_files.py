@@ -10,7 +10,6 @@ import numpy as np
 from mpcache import files
 from mpcache.cache import checksums
 from mpcache.cache.catalog import Catalog, DamagedCatalogError
-from mpcache.cache.layout import CHECKSUMS
 from mpcache.cache.store import Store
 from mpcache.errors import MpcacheError
 
@@ -19,7 +18,7 @@ class RowFiles:
     def __init__(self, store: Store, catalog: Catalog) -> None:
         self.store = store
         self.catalog = catalog
-        self.arrays = catalog.layout.arrays
+        self.arrays, self.parts = catalog.layout.arrays, catalog.layout.parts
         self.chunk_rows = catalog.layout.chunk_rows
         self.count = len(catalog.row_keys)
         try:
@@ -68,20 +67,25 @@ class RowFiles:
         return out
 
     def read_records(self) -> np.ndarray:
-        return np.concatenate([self.read(CHECKSUMS, start, stop) for start, stop in self.spans()])
+        """Return the checksums and seals, as [parts, rows, 4]."""
+        return np.stack(
+            [
+                np.concatenate([self.read(part.checksums, *span) for span in self.spans()])
+                for part in self.parts
+            ]
+        )
 
-    def present(self) -> np.ndarray:
-        """A mask of the rows whose bytes lie inside files that exist."""
-        present = np.ones(self.count, bool)
-        for name, array in self.arrays.items():
-            for start, stop in self.spans() if self.chunks[name] else ():
-                path, offset = self.place(name, start)
-                size = path.stat().st_size if path.exists() else 0
-                present[start + max(0, size - offset) // array.row_bytes : stop] = False
-        return present
+    def sealed(self) -> np.ndarray:
+        """A mask [parts, rows] of what is recorded as written."""
+        return checksums.sealed(self.read_records())
+
+    def lost(self) -> np.ndarray:
+        """A mask of the rows that are recorded as written, but lie beyond the end of their file."""
+        return (self.sealed() & ~self._present()).any(axis=0)
 
     def written(self) -> np.ndarray:
-        return checksums.sealed(self.read_records()) & self.present()
+        """A mask of the rows that have all their parts."""
+        return (self.sealed() & self._present()).all(axis=0)
 
     def short_files(self) -> dict[Path, int]:
         """Truncated files, with the size that they should have."""
@@ -95,25 +99,33 @@ class RowFiles:
                 f"Another tool has compressed or rechunked {self.store.path}, so it can be read but not "
                 "updated. Run `mpcache compact` on it first."
             )
-        self.forget(np.flatnonzero(checksums.sealed(self.read_records()) & ~self.present()))
+        self.forget(np.flatnonzero(self.lost()))
         for path, size in self.short_files().items():
             os.truncate(path, size)
 
-    def commit(self, blocks: list[tuple[np.ndarray, dict[str, np.ndarray]]]) -> None:
-        """Write blocks of (ascending rows, features). Checksums are written once the rows are on disk."""
+    def commit(self, batches: list[tuple[np.ndarray, dict[str, np.ndarray]]]) -> None:
+        """Write batches of (ascending rows, whole parts). Checksums are written once the rows are on disk."""
         touched = set()
-        for rows, features in blocks:
-            for part in self.stretches(rows):
+        for rows, features in batches:
+            for stretch in self.stretches(rows):
                 for name, values in features.items():
-                    touched.add(self.write(name, int(rows[part.start]), values[part]))
-        keys = self.catalog.row_keys
-        records = [checksums.records([keys[row] for row in rows], features) for rows, features in blocks]
+                    touched.add(self.write(name, int(rows[stretch.start]), values[stretch]))
         for path in touched:
             files.sync(path)
-        self._record(np.concatenate([rows for rows, _ in blocks]), np.concatenate(records))
+        keys = self.catalog.row_keys
+        for part in self.parts:
+            if own := [(rows, features) for rows, features in batches if part.features[0] in features]:
+                records = [
+                    checksums.records([keys[row] for row in rows], [features[name] for name in part.features])
+                    for rows, features in own
+                ]
+                self._record(
+                    part.checksums, np.concatenate([rows for rows, _ in own]), np.concatenate(records)
+                )
 
     def forget(self, rows: np.ndarray) -> None:
-        self._record(rows, np.zeros((len(rows), 4), "<u4"))
+        for part in self.parts:
+            self._record(part.checksums, rows, np.zeros((len(rows), 4), "<u4"))
 
     def write(self, name: str, row: int, values: np.ndarray) -> Path:
         path, offset = self.place(name, row)
@@ -127,14 +139,25 @@ class RowFiles:
             file.write(values.data)
         return path
 
-    def _record(self, rows: np.ndarray, records: np.ndarray) -> None:
+    def _present(self) -> np.ndarray:
+        """A mask [parts, rows] of what lies inside files that exist."""
+        present = np.ones((len(self.parts), self.count), bool)
+        for part, mask in zip(self.parts, present, strict=True):
+            for name in (part.checksums, *part.features):
+                for start, stop in self.spans() if self.chunks[name] else ():
+                    path, offset = self.place(name, start)
+                    size = path.stat().st_size if path.exists() else 0
+                    mask[start + max(0, size - offset) // self.arrays[name].row_bytes : stop] = False
+        return present
+
+    def _record(self, name: str, rows: np.ndarray, records: np.ndarray) -> None:
         """Write checksums, with one write within one page per chunk, so a kill cannot record half a batch."""
         chunk_of = rows // self.chunk_rows
         touched = set()
         for chunk in np.unique(chunk_of).tolist():
             start = chunk * self.chunk_rows
-            page = self.read(CHECKSUMS, start, min(start + self.chunk_rows, self.count))
+            page = self.read(name, start, min(start + self.chunk_rows, self.count))
             page[rows[chunk_of == chunk] - start] = records[chunk_of == chunk]
-            touched.add(self.write(CHECKSUMS, start, page))
+            touched.add(self.write(name, start, page))
         for path in touched:
             files.sync(path)

@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 
 from mpcache.cache.catalog import Catalog, DamagedCatalogError, Tables, require_known_format
-from mpcache.cache.layout import CHECKSUMS, FEATURE_ARRAYS, RowArray
+from mpcache.cache.layout import BLOCK_GROUPS, CHECKSUMS, FEATURE_ARRAYS, Layout, RowArray
 from mpcache.errors import MpcacheError
 from mpcache.overwriting import refuse_to_delete, require_replaceable
 from mpcache.specs import Json
@@ -128,11 +128,20 @@ class Store(ABC):
     def foreign_entries(self) -> list[str]:
         """The files, arrays and attributes that someone else has put into this cache."""
 
-    def lost_in_update(self) -> list[str]:
-        """List the foreign entries that `write_catalog` would destroy: those in our groups and arrays."""
-        return [name for name in self.foreign_entries() if re.split("[/ ]", name)[0] in (*GROUPS, *ARRAYS)]
+    def own_nodes(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """The names of the groups and of the arrays that mpcache writes in this cache."""
+        try:
+            layout = Layout.from_json((self.read_header() or {})["layout"])
+        except (KeyError, TypeError, ValueError):  # a damaged header must not stop --force
+            return GROUPS, ARRAYS
+        return _groups_of(layout), tuple(dict.fromkeys([*ARRAYS, *layout.arrays]))
 
-    def lost_in_rewrite(self) -> list[str]:
+    def lost_in_update(self, layout: Layout) -> list[str]:
+        """List the foreign entries that `write_catalog` would destroy: those in our groups and arrays."""
+        ours = (*_groups_of(layout), *ARRAYS)
+        return [name for name in self.foreign_entries() if re.split("[/ ]", name)[0] in ours]
+
+    def lost_in_rewrite(self, layout: Layout) -> list[str]:
         """The foreign entries that `replace_with` would not keep."""
         return self.foreign_entries()
 
@@ -172,6 +181,10 @@ class Store(ABC):
     @abstractmethod
     def delete(self) -> None:
         """Delete the cache. Call `require_replaceable` first."""
+
+
+def _groups_of(layout: Layout) -> tuple[str, ...]:
+    return (*GROUPS, *BLOCK_GROUPS) if layout.blocks else GROUPS
 
 
 def foreign_attributes(node: str, names: Iterable[str]) -> list[str]:

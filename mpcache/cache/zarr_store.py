@@ -6,6 +6,7 @@ the committed folder, and its entries are then moved into place; moving can be r
 
 import json
 import math
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -15,11 +16,9 @@ import zarr
 
 from mpcache import files
 from mpcache.cache.catalog import Catalog, Tables
-from mpcache.cache.layout import RowArray
+from mpcache.cache.layout import BLOCK_GROUPS, Layout, RowArray
 from mpcache.cache.store import (
-    ARRAYS,
     COLUMNS,
-    GROUPS,
     HEADER,
     TABLES,
     WEIGHTS,
@@ -33,11 +32,6 @@ from mpcache.specs import Json
 
 METADATA = "zarr.json"
 STAGED, COMMITTED = ".staged", ".committed"
-OWN_FILE = re.compile(
-    rf"(({'|'.join((*GROUPS, *ARRAYS))})/)?zarr\.json"
-    rf"|({'|'.join(ARRAYS)})/c([./]\d+)*"  # a chunk
-    rf"|({STAGED}|{COMMITTED})/.*"
-)
 
 
 class ZarrStore(Store):
@@ -51,13 +45,19 @@ class ZarrStore(Store):
         return self._attributes().get(HEADER)
 
     def foreign_entries(self) -> list[str]:
+        groups, arrays = self.own_nodes()
+        own_file = re.compile(
+            rf"(({'|'.join((*groups, *arrays))})/)?zarr\.json"
+            rf"|({'|'.join(arrays)})/c([./]\d+)*"  # a chunk
+            rf"|({STAGED}|{COMMITTED})/.*"
+        )
         attributes = [
-            a for node in ("", *GROUPS, *ARRAYS) for a in foreign_attributes(node, self._attributes(node))
+            a for node in ("", *groups, *arrays) for a in foreign_attributes(node, self._attributes(node))
         ]
-        return foreign_files(self.path, lambda name: bool(OWN_FILE.fullmatch(name))) + attributes
+        return foreign_files(self.path, lambda name: bool(own_file.fullmatch(name))) + attributes
 
-    def lost_in_rewrite(self) -> list[str]:
-        return self.lost_in_update()
+    def lost_in_rewrite(self, layout: Layout) -> list[str]:
+        return self.lost_in_update(layout)
 
     def read_columns(self) -> Tables:
         columns: Tables = {}
@@ -122,17 +122,7 @@ class ZarrStore(Store):
         files.remove(self.path / STAGED)
         if not self.is_mid_update():
             return
-        for entry in sorted((self.path / COMMITTED).iterdir()):
-            target = self.path / entry.name
-            if entry.is_file():
-                entry.replace(target)
-            elif (inside := [path.name for path in entry.iterdir()]) == [METADATA]:
-                (entry / METADATA).replace(target / METADATA)  # an array that grows and keeps its chunks
-                files.sync(target)
-            elif inside:
-                files.remove(target)
-                entry.rename(target)
-        files.sync(self.path)
+        _move_entries(self.path / COMMITTED, self.path)
         files.remove(self.path / COMMITTED)
         files.sync(self.path)
 
@@ -147,6 +137,21 @@ class ZarrStore(Store):
         if not self.header_file.is_file():
             return {}
         return json.loads(self.header_file.read_bytes()).get("attributes", {})
+
+
+def _move_entries(committed: Path, group: Path) -> None:
+    """Move an update's entries into a group. Repeating this after a crash finishes the job."""
+    for entry in sorted(committed.iterdir()):
+        target = group / entry.name
+        if entry.is_file():
+            entry.replace(target)
+        elif entry.name in BLOCK_GROUPS or (inside := os.listdir(entry)) == [METADATA]:
+            target.mkdir(exist_ok=True)  # arrays that only grow keep their chunks
+            _move_entries(entry, target)
+        elif inside:
+            files.remove(target)
+            entry.rename(target)
+    files.sync(group)
 
 
 @ctrl_c_deferred()  # Zarr's threads would go on writing into a folder that is being removed

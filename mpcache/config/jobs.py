@@ -46,6 +46,11 @@ class CacheConfig(Config):
     summary_only: bool = setting(
         False, "Store no tokens. That is enough for linear, knn and mlp.", is_negatable=False
     )
+    blocks: tuple[int, ...] = setting(
+        (),
+        "Also keep the output of these blocks (or stages), counted from 1, for `probe --blocks` and "
+        "`probe --from-block`. They can be added to an existing cache.",
+    )
     views: int = setting(0, "Also cache N augmented views of each training image.", limits=(0, 1000))
     flip: bool = setting(True, "Mirror half of those views.")
     seed: int = setting(
@@ -109,6 +114,15 @@ class ProbeConfig(Config):
         derived = {"head": head, "tune": tune, "mode": training_mode(requested), "notices": notices}
         return cls.build(requested | derived | {"requested": requested})
 
+    @property
+    def name(self) -> str:
+        """A name for the run's folder, such as mp-lora-from8."""
+        train, requested = self.train, self.requested
+        blocks = train.blocks and f"block{'+'.join(map(str, train.blocks))}"
+        start = train.tuning.from_block and f"from{train.tuning.from_block}"
+        parts = (requested.get("head", train.head), requested.get("tune"), blocks, start)
+        return "-".join(str(part) for part in parts if part)
+
     def with_settings(self, **changes: Any) -> Self:
         """The config of another run of a series. None returns a setting to its default."""
         return self.of(given_values(self.requested | changes), self.notices)
@@ -129,6 +143,10 @@ def head_and_tuning(requested: Json) -> tuple[str, str | None]:
 
 
 def training_mode(requested: Json) -> str:
-    """Training reads a cache if there is one, unless a tuning changes the features with every step."""
+    """Training reads a cache if there is one, unless a tuning changes features that it has stored.
+
+    `probe_config` requests a `mode` when it finds that the cache lacks the block that a tuning starts from.
+    """
     has_cache = is_cache_path(Path(requested["source"])) or requested.get("cache_dir")
-    return CACHED if has_cache and not head_and_tuning(requested)[1] else LIVE
+    changes_cached = head_and_tuning(requested)[1] and not requested.get("from_block")
+    return requested.get("mode", CACHED if has_cache and not changes_cached else LIVE)

@@ -90,6 +90,11 @@ class TuningConfig(Config):
 
     section = "Tuning the backbone"
 
+    from_block: int | None = setting(
+        None,
+        "Tune only the blocks after this one. If the cache has its output, no image is read.",
+        at_least=1,
+    )
     init: Path | None = setting(None, "Continue from the head and the tuning of this run.", metavar="RUN")
     prune_tokens: Numbers | None = setting(
         None, "Prune this share of the visual prompts, and retrain. Of several shares, the best is kept."
@@ -141,7 +146,7 @@ class OptimisationConfig(Config):
     train_tokens: int | None = setting(
         None,
         "How many of an image's cached tokens each step samples.",
-        usual="1/12, but at least 24 and at most 96",
+        usual="1/12, but at least 24 and at most 96; with --from-block, 1/4",
         at_least=2,
     )
     accumulate: int = setting(1, "Take each batch in N passes, to save memory.", at_least=1)
@@ -242,6 +247,11 @@ class TrainConfig(Config):
         "Also tune the backbone, with psrp, lora, ssf, adaptformer, adapter, vpt-shallow, vpt-deep, e2vpt, "
         "bias, partial, sidetune or full.",
     )
+    blocks: tuple[int, ...] | None = setting(
+        None,
+        "The cached blocks whose output the head reads, together.",
+        usual="the cached one that is best on validation",
+    )
     balance: bool = setting(False, "Let rare classes count as much as common ones.")
     seed: int = setting(0, "The same seed gives the same run.", limits=(0, MAX_SEED))
     samples: bool = setting(
@@ -266,3 +276,15 @@ class TrainConfig(Config):
         super().__post_init__()
         if self.optimisation.epochs == 0 and not self.tuning.init:
             raise MpcacheError("--epochs must be at least 1, unless --init continues from a trained run.")
+        if self.blocks == ():
+            raise MpcacheError("--blocks takes one block or more, such as 4,8.")
+
+    @property
+    def runs_backbone(self) -> bool:
+        """Whether each step runs at least part of the backbone, which makes epochs slow."""
+        return self.mode == LIVE or self.tune is not None
+
+    @property
+    def cached_block(self) -> int | None:
+        """The block whose cached output a tuning starts from."""
+        return self.tuning.from_block if self.mode == CACHED else None

@@ -31,7 +31,7 @@ def data_hash(config: ProbeConfig) -> str:
     source, table = config.source, xxhash.xxh3_64()
     if is_cache_path(source):
         catalog = store_at(source).read_catalog()
-        dataset, features = catalog.dataset, hash_of(to_json(catalog.layout), to_json(catalog.views))
+        dataset, features = catalog.dataset, hash_of(catalog.layout.as_json(), to_json(catalog.views))
     else:
         dataset = read_dataset(source, config.reading)
         features = _files_hash(dataset.root / item.path for item in dataset.items)

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import fields
 from pathlib import Path
 
+from mpcache.cache.formats import store_at
 from mpcache.config.inputs import FIXED_BY_EXTRACT
 from mpcache.config.jobs import ProbeConfig, head_and_tuning, training_mode
 from mpcache.config.recipe_layers import apply_recipe, has_rate_of_another_model
@@ -24,6 +25,8 @@ from mpcache.heads import HEADS
 from mpcache.heads.building import option_names
 from mpcache.progress import log
 from mpcache.specs import Json
+
+PLAIN_IMAGES = {"crop": "none", "flip": False}
 
 
 def probe_config(given: Json) -> ProbeConfig:
@@ -105,7 +108,11 @@ def _check_tuning(settings: _Settings, head: str, tuning: str) -> None:
     require_choice("tuning", tuning, TUNINGS)
     own = [field.name for field in fields(TUNINGS[tuning])]
     settings.keep_own_options(f"--tune {tuning}", TuningOptions.settings(), own)
-    settings.refuse(["cache_dir"], "is for a frozen backbone", "A tuning trains live.")
+    settings.refuse(["blocks"], "is for a frozen backbone", "To tune the last blocks, give --from-block.")
+    if "from_block" not in settings.values:
+        settings.refuse(
+            ["cache_dir"], "is for a frozen backbone", "Without --from-block, a tuning trains live."
+        )
     if tuning == "sidetune":
         settings.refuse(["grad_checkpointing"], "saves nothing with sidetune", "Use --accumulate.")
     if not HEADS[head].is_trainable:
@@ -132,12 +139,27 @@ def _check_solved_head(settings: _Settings, head: str) -> None:
 
 
 def _check_source(settings: _Settings) -> None:
-    source, for_live = Path(settings.values["source"]), list(AugmentationConfig.settings())
+    values = settings.values
+    source, for_live = Path(values["source"]), list(AugmentationConfig.settings())
     if is_cache_path(source):
         remedy = "To change it, give the images instead."
         settings.refuse([*FIXED_BY_EXTRACT, "cache_dir"], f"was fixed when {source} was extracted", remedy)
         for_live.append("root")
-    if training_mode(settings.values) == LIVE:
+        if (block := values.get("from_block")) and block not in _cached_blocks(source):
+            values["mode"] = LIVE
+    if training_mode(values) == LIVE:
         settings.refuse(["train_tokens"], "is for training from a cache", "Live training uses every token.")
+        settings.refuse(["blocks"], "is for training from a cache", "Give --cache-dir, or a cache.")
+    elif "from_block" in values:
+        for name, plain in PLAIN_IMAGES.items():  # a cached block has them so already
+            if values.get(name) == plain:
+                del values[name]
+        settings.refuse(
+            for_live, "is for live training", "Give the images, or use `mpcache extract --views`."
+        )
     else:
         settings.refuse(for_live, "is for live training", "Give --tune NAME, or the images without a cache.")
+
+
+def _cached_blocks(cache: Path) -> list[int]:
+    return store_at(cache).read_catalog().layout.block_numbers

@@ -87,6 +87,8 @@ def _with_choices_of(search: Json, config: ProbeConfig) -> ProbeConfig:
     choices, pruning, chosen = search["choices"], search["pruning"], Json()
     if len(optimisation.lr or optimisation.base_lr or ()) > 1:
         chosen |= {"lr": [choices["lr"]], "base_lr": None}
+    if "blocks" in choices:
+        chosen["blocks"] = choices["blocks"]
     if len(optimisation.weight_decay) > 1:
         chosen["weight_decay"] = [choices["weight_decay"]]
     if max(len(tuning.prune_tokens or ()), len(tuning.prune_segments or ())) > 1:

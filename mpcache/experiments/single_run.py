@@ -1,12 +1,12 @@
 """Training one run, and saving it with its report."""
 
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from mpcache import files
 from mpcache.config.inputs import FIXED_BY_EXTRACT
 from mpcache.config.jobs import RECIPE_SETTINGS, ExtractConfig, ProbeConfig
-from mpcache.config.training import CACHED
 from mpcache.devices import Hardware, resolve_precision
 from mpcache.experiments.input_hashes import hash_of, weights_hash
 from mpcache.progress import warn
@@ -15,6 +15,7 @@ from mpcache.report import documents
 from mpcache.report.rows import ResultRow, Trial
 from mpcache.runs.run import require_room_for_run
 from mpcache.specs import Json
+from mpcache.training.block_search import BlockSearch
 from mpcache.training.checkpointer import Checkpointer
 from mpcache.training.data import TrainingData
 from mpcache.training.recording import TrainingResult
@@ -32,9 +33,14 @@ def train_and_save(config: ProbeConfig, path: Path, ranks: Ranks, inputs_hash: s
         Hardware.of(config.execution, ranks),
     )
     ranks.on_first(lambda: require_room_for_run(path, force, documents.NAMES))
-    data = _load_data(config, hardware)
-    checkpointer = None if config.train.mode == CACHED else Checkpointer(path, ranks, force)
-    trainer = Trainer(config.train, data, hardware, checkpointer)
+    data = load_data(config, hardware)
+    checkpointer = Checkpointer(path, ranks, force) if config.train.runs_backbone else None
+    searches = BlockSearch.applies(config.train, data)
+    trainer = (
+        BlockSearch(config.train, data, hardware)
+        if searches
+        else Trainer(config.train, data, hardware, checkpointer)
+    )
     warn(known_warnings := data.warnings())
 
     [result] = trainer.train()
@@ -56,18 +62,19 @@ def train_and_save(config: ProbeConfig, path: Path, ranks: Ranks, inputs_hash: s
     summary = {
         name: value for name, value in facts.items() if name not in ("settings", "history", "versions")
     }
+    summary |= {"blocks": result.run.blocks, "from_block": result.run.from_block}
     return summary | {"skipped": [skip._asdict() for skip in data.dataset.skipped]}
 
 
-def _load_data(config: ProbeConfig, hardware: Hardware) -> TrainingData:
-    if config.train.mode == CACHED:
-        data = TrainingData.of_cache(
-            _extracted(config, config.cache_dir, hardware) if config.cache_dir else config.source
-        )
-    else:
-        from mpcache.training.live_data import load_live_data  # training from a cache does without timm
+def load_data(config: ProbeConfig, hardware: Hardware) -> TrainingData:
+    if config.cache_dir:
+        config = replace(config, source=_extracted(config, config.cache_dir, hardware))
+    if config.train.runs_backbone:
+        from mpcache.training.live_data import load_with_backbone  # a head on a cache does without timm
 
-        data = load_live_data(config, hardware.ranks)
+        data = load_with_backbone(config, hardware.ranks)
+    else:
+        data = TrainingData.of_cache(config.source)
     return data.with_shots(config.series.shots[0], config.train.seed) if config.series.shots else data
 
 
@@ -78,6 +85,8 @@ def _extracted(config: ProbeConfig, folder: Path, hardware: Hardware) -> Path:
     requested = config.requested
     options = {name: requested[name] for name in (*FIXED_BY_EXTRACT, "root") if name in requested}
     options["precision"] = resolve_precision(config.train.precision, hardware.device)
+    if blocks := config.train.blocks or config.train.cached_block:
+        options["blocks"] = blocks
     suffix = hash_of(str(config.source.resolve()), options, weights_hash(config))[:8]
     cache = folder / files.named_after(config.source, f"-{suffix}.zarr")
     options |= {

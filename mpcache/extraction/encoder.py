@@ -9,7 +9,7 @@ from torch import Tensor
 from mpcache.allocator import keep_freed_memory
 from mpcache.backbones.backbone import Backbone
 from mpcache.cache.background_writer import Arriving
-from mpcache.cache.layout import Layout
+from mpcache.cache.layout import Layout, Part, block_array, block_part
 from mpcache.devices import computing_in
 from mpcache.errors import MpcacheError
 
@@ -27,8 +27,8 @@ class Encoder:
             self._upload, self._download = torch.cuda.Stream(device), torch.cuda.Stream(device)
 
     @torch.inference_mode()
-    def start(self, pixels: np.ndarray, paths: Sequence[str]) -> Arriving:
-        """Start encoding a batch, and return a function that waits for it. On CUDA, batches overlap."""
+    def start(self, pixels: np.ndarray, paths: Sequence[str], parts: list[Part]) -> Arriving:
+        """Start computing these parts, and return a function that waits for them. Batches can overlap."""
         images, copied = torch.from_numpy(pixels), None
         if self.device.type == "cuda":
             computing = torch.cuda.current_stream(self.device)
@@ -36,7 +36,7 @@ class Encoder:
                 images = images.pin_memory().to(self.device, non_blocking=True)
             computing.wait_stream(self._upload)
             images.record_stream(computing)
-            on_device = self._encode(images)
+            on_device = self._encode(images, parts)
             self._download.wait_stream(computing)
             with torch.cuda.stream(self._download):  # a non-blocking copy to the host lands in pinned memory
                 stored = {name: values.to("cpu", non_blocking=True) for name, values in on_device.items()}
@@ -44,31 +44,42 @@ class Encoder:
                 values.record_stream(self._download)
             copied = self._download.record_event()
         else:
-            stored = {name: values.cpu() for name, values in self._encode(images.to(self.device)).items()}
+            stored = {
+                name: values.cpu() for name, values in self._encode(images.to(self.device), parts).items()
+            }
 
         def arrive() -> dict[str, np.ndarray]:
             if copied is not None:
                 copied.synchronize()
             self._require_storable(stored[PEAKS].numpy(), paths)
-            return {name: stored[name].numpy() for name in self.layout.features}
+            return {name: stored[name].numpy() for part in parts for name in part.features}
 
         return arrive
 
-    def _encode(self, images: Tensor) -> dict[str, Tensor]:
-        with computing_in(self.layout.precision, self.device):
-            summary, tokens = self.backbone(images)
-        token_peaks = tokens.abs().amax(dim=2).float()
+    def _encode(self, images: Tensor, parts: list[Part]) -> dict[str, Tensor]:
+        """Return the parts' arrays, and each image's largest values: overall, and in float16 arrays."""
+        layout = self.layout
+        numbers = [number for number in layout.block_numbers if block_part(number) in parts]
+        with computing_in(layout.precision, self.device):
+            outputs = self.backbone.block_outputs(images, numbers) if numbers else {}
+            values = {block_array(number): output for number, output in outputs.items()}
+            if layout.parts[0] in parts:  # when blocks are added to a cache, the later ones need not run
+                last = max(numbers, default=0)
+                features = self.backbone.forward_from(outputs[last], last) if last else self.backbone(images)
+                values |= features._asdict()
+        peaks = {name: array.abs().flatten(1).amax(dim=1).float() for name, array in values.items()}
+        if layout.dtype == "int8" and "tokens" in values:
+            scales = (values["tokens"].abs().amax(dim=2).float() / INT8_PEAK).clamp_min(torch.finfo().tiny)
+            values |= {"scales": scales, "tokens": (values["tokens"].float() / scales.unsqueeze(2)).round()}
         stored = {
-            "summary": summary.float().contiguous(),
-            PEAKS: torch.stack([summary.abs().amax(dim=1).float(), token_peaks.amax(dim=1)], dim=1),
+            name: values[name].to(getattr(torch, array.dtype.name)).contiguous()
+            for name, array in layout.features.items()
+            if name in values
         }
-        if self.layout.summary_only:
-            return stored
-        if self.layout.dtype == "int8":
-            stored["scales"] = (token_peaks / INT8_PEAK).clamp_min(torch.finfo().tiny).contiguous()
-            tokens = (tokens.float() / stored["scales"].unsqueeze(2)).round()
-        stored["tokens"] = tokens.to(getattr(torch, self.layout.dtype)).contiguous()
-        return stored
+        overall = torch.stack(list(peaks.values())).amax(dim=0)
+        halves = [peaks[name] for name, array in stored.items() if array.dtype == torch.float16]
+        of_halves = torch.stack([torch.zeros_like(overall), *halves]).amax(dim=0)
+        return stored | {PEAKS: torch.stack([overall, of_halves], dim=1)}
 
     def _require_storable(self, peaks: np.ndarray, paths: Sequence[str]) -> None:
         if not (finite := np.isfinite(peaks).all(axis=1)).all():
@@ -79,9 +90,9 @@ class Encoder:
                 f"The features of {paths[finite.argmin()]} are not finite. "
                 f"{cause or 'Check the weights of the backbone'}, and start again with --force."
             )
-        is_half = self.layout.dtype == "float16" and not self.layout.summary_only
-        if is_half and peaks[:, 1].max() > float(np.finfo(np.float16).max):
+        if peaks[:, 1].max() > float(np.finfo(np.float16).max):
             raise MpcacheError(
                 f"The tokens of {paths[int(peaks[:, 1].argmax())]} reach {peaks[:, 1].max():.3g}, which "
-                "overflows float16. Extract with --dtype float32 or int8, and --force."
+                f"overflows float16. Extract with --dtype float32{'' if self.layout.blocks else ' or int8'}, "
+                "and --force."
             )

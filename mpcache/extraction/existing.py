@@ -51,7 +51,8 @@ class ExistingCache(NamedTuple):
             "seed": hold_out.seed,
         }
         precision = layout.precision if config.cache.precision == "auto" else config.cache.precision
-        return ExtractConfig.of(recorded | config.requested | {"precision": precision})
+        blocks = [*layout.block_numbers, *config.cache.blocks]
+        return ExtractConfig.of(recorded | config.requested | {"precision": precision, "blocks": blocks})
 
     def read_source(self, config: ExtractConfig) -> tuple[Dataset, Json]:
         """Read the source as it was read before, as far as the user and the table's columns allow."""

@@ -2,6 +2,7 @@
 
 import time
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +27,7 @@ from mpcache.extraction.rows import fill_rows
 from mpcache.extraction.update import begin_update, finish_update
 from mpcache.progress import warn
 from mpcache.ranks import launched_ranks
-from mpcache.specs import Json
+from mpcache.specs import Json, require_blocks
 
 
 def extract_features(config: ExtractConfig, path: Path) -> Json:
@@ -67,6 +68,7 @@ def extract_features(config: ExtractConfig, path: Path) -> Json:
         "extracted": extracted,
         "reused": len(stored.items) - extracted,
         "skipped": [skip._asdict() for skip in stored.skipped],
+        "blocks": catalog.layout.block_numbers,
         "classes": stored.classes,
         "splits": stored.split_sizes,
         "warnings": warnings,
@@ -79,14 +81,20 @@ def _blank_catalog(
 ) -> Catalog:
     """A catalog with the settings of the cache, and no images yet."""
     cache = config.cache
+    layout = Layout(
+        backbone=backbone.spec,
+        shape=backbone.measure(),
+        precision=resolve_precision(cache.precision, hardware.device),
+        dtype=cache.dtype,
+        summary_only=bool(cache.summary_only),
+    )
+    if cache.blocks:
+        depth = len(backbone.blocks)
+        require_blocks(cache.blocks, depth, backbone.spec.name)
+        middle = set(cache.blocks) - {depth}  # the last block's output is kept as `tokens`
+        layout = replace(layout, blocks=backbone.measure_blocks(middle), depth=depth)
     return Catalog(
-        layout=Layout(
-            backbone=backbone.spec,
-            shape=backbone.measure(),
-            precision=resolve_precision(cache.precision, hardware.device),
-            dtype=cache.dtype,
-            summary_only=bool(cache.summary_only),
-        ),
+        layout=layout,
         dataset=Dataset(Path(), []),
         hold_out=HoldOut(fraction=float(config.reading.val_fraction), seed=cache.seed),
         views=Views(count=cache.views, seed=cache.seed, flip=cache.flip),

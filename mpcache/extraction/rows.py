@@ -50,6 +50,7 @@ def fill_rows(
 
     view = partial(augment, flip=catalog.views.flip)
     loader = Loader(catalog.dataset.reader, backbone.spec.preprocessing, catalog.views.seed, view)
+    sealed = row_files.sealed()
     encoder, filled = Encoder(backbone, catalog.layout, device), Filled()
     with (
         Decoders(hardware.workers, hardware.is_accelerated) as decoders,
@@ -63,7 +64,11 @@ def fill_rows(
             filled.unreadable |= {asked[position].content: why for position, why in batch.failures.items()}
             filled.used_range = widest([filled.used_range, batch.used_range])
             if readable := [position for position in range(len(rows)) if position not in batch.failures]:
-                writer.submit(rows[readable], encoder.start(batch.pixels, [asked[p].path for p in readable]))
+                parts = [
+                    part for part, done in zip(row_files.parts, sealed, strict=True) if not done[rows].all()
+                ]
+                paths = [asked[position].path for position in readable]
+                writer.submit(rows[readable], encoder.start(batch.pixels, paths, parts))
             advance(len(rows))
     return filled
 

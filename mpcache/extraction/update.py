@@ -14,6 +14,7 @@ from mpcache.backbones import checkpoints
 from mpcache.backbones.backbone import Backbone
 from mpcache.cache import planning
 from mpcache.cache.catalog import Catalog
+from mpcache.cache.layout import Layout
 from mpcache.cache.row_files import RowFiles
 from mpcache.cache.store import Store, weights_checksum
 from mpcache.config.jobs import ExecutionConfig
@@ -22,11 +23,13 @@ from mpcache.data.skipped import refuse_skipped
 from mpcache.data.splits import announce_splits
 from mpcache.data.survey import survey
 from mpcache.errors import MpcacheError, some_of
+from mpcache.figures import blocks_text
 from mpcache.overwriting import refuse_to_delete
 from mpcache.progress import log
 from mpcache.specs import BackboneSpec
 
 TABLE_BYTES_PER_IMAGE = 200
+MAX_BLOCK_CHUNK_BYTES = 2**32 - 1  # HDF5's limit
 SMALLER = "Free some, or make the cache smaller with --dtype int8, --pool 2 or --summary-only."
 
 
@@ -54,7 +57,9 @@ def begin_update(
             )
         earlier = None
     if earlier:
-        blank = replace(blank, layout=earlier.layout, weights_checksum=earlier.weights_checksum)
+        layout = replace(earlier.layout, blocks=blank.layout.blocks, depth=blank.layout.depth)
+        blank = replace(blank, layout=layout, weights_checksum=earlier.weights_checksum)
+    _require_storable_chunks(blank.layout)
 
     weights = None
     if blank.layout.backbone.needs_embedding and not (earlier and store.intact_weights(earlier)):
@@ -68,6 +73,9 @@ def begin_update(
         row_files.prepare_for_writing()
         missing[: row_files.count] &= ~row_files.written()
     needed = int(missing.sum()) * catalog.layout.row_bytes + len(weights or b"")
+    if added_bytes := catalog.layout.row_bytes - (earlier or catalog).layout.row_bytes:  # of new blocks
+        needed += int((catalog.used_rows() & ~missing).sum()) * added_bytes
+        missing = catalog.used_rows()
     freed = files.size_on_disk(store.path) if earlier is None else 0
     files.require_free_space(store.path, needed + TABLE_BYTES_PER_IMAGE * len(dataset.items) - freed, SMALLER)
     _announce(store, catalog, missing)
@@ -77,7 +85,7 @@ def begin_update(
         store.write_catalog(catalog, weights)
     elif weights or earlier.encode()[0] != catalog.encode()[0]:
         _report_changes(earlier.dataset, dataset)
-        refuse_to_delete(store.path, store.lost_in_update(), "an update")
+        refuse_to_delete(store.path, store.lost_in_update(catalog.layout), "an update")
         store.write_catalog(catalog, weights)
     return Work(catalog, np.flatnonzero(missing))
 
@@ -89,7 +97,7 @@ def finish_update(store: Store, catalog: Catalog, unreadable: dict[bytes, str]) 
     catalog = planning.without_images(catalog, unreadable)
     dataset = catalog.dataset
     refuse_skipped(dataset.root, dataset.skipped, strict=False, any_left=bool(dataset.items))
-    refuse_to_delete(store.path, store.lost_in_update(), "an update")
+    refuse_to_delete(store.path, store.lost_in_update(catalog.layout), "an update")
     store.write_catalog(catalog, None)
     return catalog
 
@@ -122,9 +130,20 @@ def _reusable_catalog(store: Store, blank: Catalog, force: bool) -> Catalog | No
     except MpcacheError:
         return None
     is_same = (earlier.hold_out, earlier.views) == (blank.hold_out, blank.views)
+    is_same &= earlier.layout.blocks == blank.layout.blocks
     if not is_same or earlier.layout.differences_from(blank.layout) or None in row_files.chunks.values():
         return None
     return earlier if (earlier.used_rows() & ~row_files.written()).any() else None
+
+
+def _require_storable_chunks(layout: Layout) -> None:
+    for name, array in layout.features.items():
+        if array.row_bytes * layout.chunk_rows > MAX_BLOCK_CHUNK_BYTES:
+            raise MpcacheError(
+                f"{name} would take {files.size_text(array.row_bytes)} an image, and this cache has room for "
+                f"{files.size_text(MAX_BLOCK_CHUNK_BYTES // layout.chunk_rows)}. Keep a later block, or use "
+                "a smaller --img-size."
+            )
 
 
 def _report_changes(earlier: Dataset, dataset: Dataset) -> None:
@@ -149,6 +168,8 @@ def _announce(store: Store, catalog: Catalog, missing: np.ndarray) -> None:
         if layout.summary_only
         else (f"{layout.shape.tokens} tokens of {layout.shape.token_width} {layout.dtype} values an image")
     )
+    if layout.blocks:
+        kept += f", and the output of {blocks_text(layout.block_numbers)} in {layout.block_dtype}"
     log.info(
         "%s will take %s, with %s. Computing features in %s for %s images or views.",
         store.path,

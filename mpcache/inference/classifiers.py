@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
-from mpcache.data.dataset import Skipped
+from mpcache.cache.reader import Cache
+from mpcache.data.dataset import Item, Skipped
 from mpcache.data.formats import has_image_suffix
 from mpcache.data.intensity import warn_if_narrow, widest
 from mpcache.data.loader import Decoders, Loader, Request
@@ -33,6 +34,17 @@ class Classifier(Protocol):
         ...
 
     def from_features(self, summary: np.ndarray, tokens: np.ndarray | None) -> np.ndarray: ...
+
+
+@runtime_checkable
+class BlockReader(Protocol):
+    """A classifier that may be able to start from the cached output of middle blocks."""
+
+    def can_start_in(self, cache: Cache) -> bool: ...
+
+    def from_blocks(self, cache: Cache, items: list[Item]) -> Iterator[np.ndarray]:
+        """Yield the logits of the items in their order, a batch at a time."""
+        ...
 
 
 def open_classifier(path: Path, device: str, precision: str) -> Classifier:

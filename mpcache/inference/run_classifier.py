@@ -1,13 +1,19 @@
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from mpcache.cache.reader import Cache
+from mpcache.data.dataset import Item
 from mpcache.devices import computing_in, resolve_device, resolve_precision
-from mpcache.features import Features
+from mpcache.features import BlockOutput, Features
+from mpcache.ranks import Ranks
 from mpcache.runs.restoring import restore_features, restore_head
 from mpcache.runs.run import Run
+from mpcache.training.cached_inputs import cached_inputs
+from mpcache.training.cached_split import CachedSplit
 
 
 class RunClassifier:
@@ -17,7 +23,7 @@ class RunClassifier:
         self._precision = resolve_precision(precision, self._device)
         self._head = restore_head(self._run).to(self._device)
         self.is_tuned = bool(self._run.tuning)
-        self.takes_features = not self.is_tuned
+        self.takes_features = not (self.is_tuned or self._run.blocks)
         self.trained_on = self._run.trained_on
         self.task = self._run.task
         self.classes = self._run.classes
@@ -37,9 +43,29 @@ class RunClassifier:
             torch.from_numpy(summary), torch.empty(0) if tokens is None else torch.from_numpy(tokens)
         )
 
+    def can_start_in(self, cache: Cache) -> bool:
+        run, layout = self._run, cache.layout
+        cached = {
+            *layout.block_numbers,
+            *([] if layout.summary_only and self.reads_tokens else [layout.depth]),
+        }
+        needed = {run.from_block} if run.from_block else set(run.blocks)
+        is_same = layout.backbone.fingerprint() == run.backbone.fingerprint()
+        return is_same and bool(needed) and needed <= cached
+
+    def from_blocks(self, cache: Cache, items: list[Item]) -> Iterator[np.ndarray]:
+        inputs = cached_inputs(cache, self._run.blocks, self._run.from_block)
+        with_tokens = self.is_tuned or self.reads_tokens
+        split = CachedSplit(cache, items, self._device, Ranks(), with_tokens=with_tokens, inputs=inputs)
+        for batch in split.in_order():
+            yield self._logits(*(self._run_backbone(batch.inputs) if self.is_tuned else batch.inputs))
+
     def _features(self, pixels: np.ndarray) -> Features:
+        return self._run_backbone(torch.from_numpy(pixels).to(self._device))
+
+    def _run_backbone(self, inputs: torch.Tensor | BlockOutput) -> Features:
         with torch.no_grad(), computing_in(self._precision, self._device):
-            return self._model(torch.from_numpy(pixels).to(self._device))
+            return self._model(inputs)
 
     def _logits(self, summary: torch.Tensor, tokens: torch.Tensor) -> np.ndarray:
         features = Features(*(values.to(self._device, torch.float32) for values in (summary, tokens)))

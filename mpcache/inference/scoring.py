@@ -10,7 +10,7 @@ import numpy as np
 from mpcache.cache.reader import Cache
 from mpcache.config.choices import IMAGENET_SUBSETS
 from mpcache.config.inputs import SourceConfig
-from mpcache.data.dataset import SPLITS, Dataset, Item
+from mpcache.data.dataset import SPLITS, Dataset, Item, Skipped
 from mpcache.data.loader import Request
 from mpcache.data.skipped import refuse_skipped, report_skipped
 from mpcache.data.table_rows import UNNAMED_LABEL
@@ -18,9 +18,9 @@ from mpcache.errors import MpcacheError, require_choice
 from mpcache.evaluation.matching import matched_labels, matched_values
 from mpcache.evaluation.shifts import corruption_errors, restriction
 from mpcache.files import StrPath, is_cache_path
-from mpcache.inference.classifiers import Classifier, classify_files
+from mpcache.inference.classifiers import BlockReader, Classifier, classify_files
 from mpcache.inference.labelled import leak_warnings, open_labelled, with_splits
-from mpcache.progress import log, warn
+from mpcache.progress import log, progress, warn
 from mpcache.specs import Json, differences
 
 CACHED_BATCH = 32
@@ -48,14 +48,8 @@ def score_model(
     warn(warnings)  # before the long part
 
     skipped = list(dataset.skipped)
-    if cache and classifier.takes_features:
-        batches = _from_cache(classifier, cache, items)
-    else:
-        batches = classify_files(
-            classifier, dataset.reader, [Request(i.path, i.content) for i in items], skipped
-        )
     seen, parts = [], []
-    for positions, outputs in batches:
+    for positions, outputs in outputs_for(classifier, cache, dataset, items, skipped):
         seen += positions
         parts.append(task.outcomes(outputs[:, kept], targets[positions]))
     refuse_skipped(dataset.root, skipped, strict=strict, any_left=bool(seen))
@@ -79,6 +73,26 @@ def score_model(
         "warnings": warnings + leaks,
         "skipped": [skip._asdict() for skip in skipped],
     }
+
+
+def outputs_for(
+    classifier: Classifier, cache: Cache | None, dataset: Dataset, items: list[Item], skipped: list[Skipped]
+) -> Iterator[tuple[list[int], np.ndarray]]:
+    """Yield each batch's positions in `items` and its logits. The cache is used if it suits the model."""
+    if cache and classifier.takes_features:
+        batches = _from_cache(classifier, cache, items)
+    elif cache and isinstance(classifier, BlockReader) and classifier.can_start_in(cache):
+        batches = classifier.from_blocks(cache, items)
+    else:
+        requests = [Request(item.path, item.content) for item in items]
+        yield from classify_files(classifier, dataset.reader, requests, skipped)
+        return
+    done = 0
+    with progress("Scoring", len(items)) as advance:
+        for outputs in batches:
+            yield list(range(done, done + len(outputs))), outputs
+            done += len(outputs)
+            advance(len(outputs))
 
 
 def _for_model(config: SourceConfig, classifier: Classifier) -> SourceConfig:
@@ -111,9 +125,7 @@ def _chosen_items(dataset: Dataset, split: str | None, source: StrPath) -> list[
     raise MpcacheError(f"{source} has no {split} split. Leave out --split.")
 
 
-def _from_cache(
-    classifier: Classifier, cache: Cache, items: list[Item]
-) -> Iterator[tuple[list[int], np.ndarray]]:
+def _from_cache(classifier: Classifier, cache: Cache, items: list[Item]) -> Iterator[np.ndarray]:
     if differing := differences(cache.layout.backbone.fingerprint(), classifier.backbone.fingerprint()):
         raise MpcacheError(
             f"{cache.path} holds other features than the model was trained on: its "
@@ -125,7 +137,4 @@ def _from_cache(
     for start in range(0, len(rows), CACHED_BATCH):
         batch = rows[start : start + CACHED_BATCH]
         tokens = cache.token_values(batch) if classifier.reads_tokens else None
-        yield (
-            list(range(start, start + len(batch))),
-            classifier.from_features(cache.gather("summary", batch), tokens),
-        )
+        yield classifier.from_features(cache.gather("summary", batch), tokens)

@@ -12,6 +12,7 @@ from mpcache.export.metadata import FEATURES, IMAGES, Metadata, data_file_of
 from mpcache.export.recognition import has_data_file, is_exported_model
 from mpcache.export.runtime import require_device
 from mpcache.export.verification import check_export, check_images
+from mpcache.figures import blocks_text
 from mpcache.files import StrPath
 from mpcache.isolation import isolated
 from mpcache.overwriting import require_replaceable
@@ -46,6 +47,11 @@ def export_onnx(
         raise MpcacheError(
             f"{run} tunes its backbone, so no frozen one gives the features that its head needs. "
             "Leave out --head-only."
+        )
+    if head_only and stored.blocks:
+        raise MpcacheError(
+            f"{run} reads {blocks_text(stored.blocks)}, and a head alone takes the last block's features. "
+            "Leave out --head-only, or probe with --blocks set to the last block."
         )
     with files.sole_writer(path):
         require_replaceable(path, force, "a model", is_exported_model)

@@ -32,7 +32,9 @@ def probe(
     batch_norm: bool | None = None,
     init_std: float | None = None,
     mix: bool | None = None,
+    blocks: int | Sequence[int] | None = None,
     tune: str | None = None,
+    from_block: int | None = None,
     init: StrPath | None = None,
     rank: int | None = None,
     depth: int | None = None,
@@ -107,14 +109,12 @@ def probe(
 ) -> Json:
     """Fit a head on the training split, choosing on validation, and score it.
 
-    It trains live, on the images, if `source` is not a cache or if a tuning changes the backbone. Several
-    seeds, several `shots`, or a folder of VTAB-1k tasks give a folder of runs.
+    It trains live, on the images, if `source` is not a cache, or if a tuning changes the backbone and does
+    not start at a cached block. Several seeds, several `shots`, or a folder of VTAB-1k tasks give a folder
+    of runs.
     """
     config = probe_config(given_values(locals()))
-    model_name = "-".join(
-        filter(None, [config.requested.get("head", config.train.head), config.requested.get("tune")])
-    )
-    path = Path(output) if output else files.named_after(config.source, f"-{model_name}")
+    path = Path(output) if output else files.named_after(config.source, f"-{config.name}")
     series = Series.of(config)
     with launched_ranks() as ranks, ExitStack() as lock:
         ranks.on_first(lambda: lock.enter_context(files.sole_writer(path)))

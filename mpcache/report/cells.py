@@ -2,7 +2,7 @@
 
 from itertools import starmap
 
-from mpcache.figures import HEADLINES, TITLES, figure_text
+from mpcache.figures import HEADLINES, TITLES, blocks_text, figure_text
 from mpcache.specs import Json
 
 SKEW = 0.08  # a larger gap between top-1 and balanced accuracy makes top-1 alone misleading
@@ -10,7 +10,10 @@ SPACES = {"cosine": "Cosine", "poincare": "Poincaré ball"}
 
 
 def model_name(result: Json) -> str:
-    return f"{result['head']} with {result['tuning']}" if result["tuning"] else result["head"]
+    name = f"{result['head']} with {result['tuning']}" if result["tuning"] else result["head"]
+    if result.get("from_block"):
+        return f"{name} from block {result['from_block']}"
+    return f"{name} on {blocks_text(result['blocks'])}" if result.get("blocks") else name
 
 
 def table_cells(results: Json) -> list[list[str]]:

@@ -75,6 +75,8 @@ class ResultRow:
             "backbone": run.backbone.name,
             "head": run.head,
             "tuning": run.tuning,
+            "blocks": run.blocks,
+            "from_block": run.from_block,
             "run": self.best_trial.path,
             "metrics": reduced([one["metrics"] for one in seeds], np.mean),
             "interval": interval(self.estimate) if self.split else None,

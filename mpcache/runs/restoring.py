@@ -9,6 +9,7 @@ from mpcache.errors import MpcacheError, some_of
 from mpcache.heads.building import build_head
 from mpcache.heads.calibrated import CalibratedHead
 from mpcache.runs.run import BACKBONE_PREFIX, Run
+from mpcache.specs import require_blocks
 
 if TYPE_CHECKING:
     from mpcache.tuning.tuned import Tuned
@@ -32,14 +33,18 @@ def restore_features(run: Run) -> nn.Module:
     """Rebuild the backbone, with any tuning, that the head was trained on. Its hash is checked."""
     # Imported here, so that evaluating a cache does not import timm.
     from mpcache.backbones.loading import restore_backbone
+    from mpcache.backbones.partial_backbones import MiddleBlocks
     from mpcache.tuning.tuned import Tuned, tuning_named
     from mpcache.tuning.tuning import Start
 
     backbone = restore_backbone(run.backbone, run.embedded_backbone)
+    if run.blocks:
+        require_blocks(run.blocks, len(backbone.blocks), run.backbone.name)
+        return MiddleBlocks(backbone, run.blocks, run.shape.tokens).eval()
     if not run.tuning:
         return backbone
     with torch.random.fork_rng(devices=[]):
-        tuned = Tuned(backbone, tuning_named(run.tuning, run.tuning_options), Start.STORED)
+        tuned = Tuned(backbone, tuning_named(run.tuning, run.tuning_options), Start.STORED, run.from_block)
     load_tuning(run, tuned)
     return tuned.folded()
 

@@ -24,7 +24,7 @@ from mpcache.specs import (
 )
 from mpcache.tasks import TASKS, Task
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SERIES = "series.json"  # in a folder of runs
 WEIGHTS, BACKBONE, SAMPLES = "weights.safetensors", "backbone.safetensors", "samples.safetensors"
 ONE_PER_OUTPUT = ("classifier.bias", "second_order.bias", "class_weights")  # each head has one of these
@@ -34,14 +34,17 @@ RUN_FILES = (RUN_RECORD, WEIGHTS, BACKBONE, SAMPLES)
 
 @dataclass(frozen=True, kw_only=True)
 class Run:
+    format_version: int  # the oldest that describes this run, so that older releases can read what they know
     task: Task
     backbone: BackboneSpec
+    blocks: list[int]  # those that the head reads; empty if it reads only the last
     shape: FeatureShape
     classes: list[str]
     head: str
     head_options: Json
     tuning: str | None
     tuning_options: Json
+    from_block: int | None  # the tuning changed only the blocks after this one
     unreached: list[str]  # the tuning's parameters that the head does not depend on, and that are not stored
     scale: list[float]  # multiplies the head's outputs
     shift: list[float]  # is added after scaling
@@ -60,13 +63,14 @@ class Run:
         if self.embedded_backbone is not None:
             contents[BACKBONE] = self.embedded_backbone
         record = {
-            "format_version": FORMAT_VERSION,
+            "format_version": self.format_version,
             "task": self.task.name,
             "head": {"name": self.head, "options": self.head_options},
             "tuning": {"name": self.tuning, "options": self.tuning_options, "unreached": self.unreached},
             "output": {"scale": self.scale, "shift": self.shift},
             "backbone": to_json(self.backbone),
             "shape": to_json(self.shape),
+            **({"blocks": self.blocks, "from_block": self.from_block} if self.format_version > 1 else {}),
             "classes": self.classes,
             **self.training,
             "sha256": {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()},
@@ -90,7 +94,7 @@ class Run:
             raise MpcacheError(f"{path} {what}. Make a run with `mpcache probe`.")
         try:
             record = json.loads((path / RUN_RECORD).read_bytes())
-            require_readable_version(path, record.pop("format_version"), FORMAT_VERSION)
+            require_readable_version(path, version := record.pop("format_version"), FORMAT_VERSION)
             head, tuning, output, hashes = map(record.pop, ("head", "tuning", "output", "sha256"))
             backbone = BackboneSpec.from_json(record.pop("backbone"))
 
@@ -102,7 +106,10 @@ class Run:
 
             samples = safetensors.numpy.load(checked(SAMPLES))
             run = cls(
+                format_version=version,
                 task=TASKS[record.pop("task")],
+                blocks=record.pop("blocks") if version > 1 else [],
+                from_block=record.pop("from_block") if version > 1 else None,
                 backbone=backbone,
                 shape=FeatureShape(**record.pop("shape")),
                 classes=record.pop("classes"),
@@ -133,6 +140,9 @@ class Run:
         check_classes(self.classes, outputs)
         if not len(self.scale) == len(self.shift) == (1 if self.task.has_classes else len(self.classes)):
             raise ValueError(f"its output scale does not fit a {self.task} model")
+        numbers = [*self.blocks, *([] if self.from_block is None else [self.from_block])]
+        if not all(type(number) is int and number > 0 for number in numbers):
+            raise ValueError("its blocks are not whole numbers from 1 on")
         if self.samples.shape[1] != self.backbone.preprocessing.crop:
             raise ValueError(f"it was trained on images of {self.samples.shape[1]} pixels, not its crop size")
 

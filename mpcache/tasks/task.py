@@ -32,6 +32,11 @@ class Task:
     def headline(self) -> str:
         return HEADLINES[self.name]
 
+    @property
+    def can_sample_tokens(self) -> bool:
+        """In other tasks, a sample of an image's tokens would miss small objects and bias counts or areas."""
+        return self.has_one_label
+
     def merit(self, headline_figure: float) -> float:
         return headline_figure if self.higher_is_better else -headline_figure
 

@@ -1,6 +1,7 @@
 """Batches of features from a cache."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 import torch
@@ -9,10 +10,11 @@ from torch import Tensor
 from mpcache.cache.reader import Cache
 from mpcache.data.dataset import Item
 from mpcache.devices import upload
-from mpcache.features import Batch, Features
+from mpcache.features import Batch, BlockOutput, Features
 from mpcache.heads.head import Labelled
 from mpcache.ranks import Ranks
-from mpcache.training.token_stores import READ_BYTES, Stored, token_store
+from mpcache.training.cached_inputs import CachedInputs, LastBlock, StartingBlock
+from mpcache.training.token_stores import READ_BYTES, token_store
 
 MIN_BLOCKS_IN_WINDOW = 128  # or a dataset that is sorted by class would show few classes at a time
 EVALUATION_TOKENS = {"cpu": 2048, "mps": 16384, "cuda": 65536}  # on a CPU, a batch should fit its caches
@@ -29,16 +31,21 @@ class CachedSplit:
         ranks: Ranks,
         *,
         with_tokens: bool,
+        inputs: CachedInputs | None = None,
         views: int = 0,
         max_bytes: int | None = None,
     ) -> None:
         self.cache, self.device, self.ranks = cache, device, ranks
         self._rows = np.stack([cache.catalog.rows(items, view) for view in range(views + 1)])
-        summaries = cache.read_into("summary", self._rows.ravel(), cache.empty("summary", self._rows.size))
-        self._summaries = torch.from_numpy(summaries).to(device)
+        self._inputs = inputs or LastBlock(cache)
+        self._summaries = self._inputs.summaries(self._rows.ravel()).to(device)
         targets = cache.catalog.dataset.targets(items)
         self.targets = torch.from_numpy(targets).to(device)
-        self._store = token_store(cache, self._rows, device, ranks, max_bytes) if with_tokens else None
+        self._store = (
+            token_store(cache, self._inputs.arrays, self._rows, device, ranks, max_bytes)
+            if with_tokens
+            else None
+        )
 
     def __len__(self) -> int:
         return len(self.targets)
@@ -52,15 +59,18 @@ class CachedSplit:
         return Labelled(self._summaries[: count * len(self)], torch.cat([self.targets] * count))
 
     def shuffled(self, batch_size: int, kept_tokens: int, random: np.random.Generator) -> Iterator[Batch]:
-        count, tokens = len(self), self.cache.layout.shape.tokens
+        count, tokens = len(self), self._inputs.tokens
         window, block = self._window_size(batch_size), 1
         if self.is_streamed:  # neighbours are read together, and shuffled again within the window
-            block = max(1, min(READ_BYTES // self.cache.layout.row_bytes, window // MIN_BLOCKS_IN_WINDOW))
+            row_bytes = self.cache.layout.bytes_with(self._inputs.arrays)
+            block = max(1, min(READ_BYTES // row_bytes, window // MIN_BLOCKS_IN_WINDOW))
         blocks = random.permutation(-(-count // block))
         images = (blocks[:, None] * block + np.arange(block)).ravel()
         views = random.integers(len(self._rows), size=len(blocks)).repeat(block)
         order = np.resize((views * count + images)[images < count], -(-count // batch_size) * batch_size)
-        windows = [random.permutation(order[i : i + window]) for i in range(0, len(order), window)]
+        windows = [order[i : i + window] for i in range(0, len(order), window)]
+        if self.is_streamed or not isinstance(self._inputs, StartingBlock):  # otherwise, as in live training
+            windows = [random.permutation(window) for window in windows]
 
         generator = torch.Generator(self.device).manual_seed(int(random.integers(2**63)))
         edges = torch.arange(kept_tokens + 1, device=self.device) * tokens // kept_tokens
@@ -78,7 +88,7 @@ class CachedSplit:
         )
 
     def in_order(self, whole: bool = False) -> Iterator[Batch]:
-        tokens = self.cache.layout.shape.tokens if self._store else 1
+        tokens = self._inputs.tokens if self._store else 1
         batch_size = max(1, min(1024, EVALUATION_TOKENS[self.device.type] // tokens))
         own = self.ranks.share(len(self), whole)
         window = self._window_size(batch_size)
@@ -100,12 +110,7 @@ class CachedSplit:
             for start in range(0, len(window), batch_size):
                 batch = slice(start, start + batch_size)
                 summary = self._summaries.index_select(0, positions[batch])
-                tokens = (
-                    _values(gather(batch, picks() if picks else None)) if gather else summary[:, :0, None]
-                )
-                yield Batch(Features(summary, tokens), targets[batch])
-
-
-def _values(stored: Stored) -> Tensor:
-    tokens = stored["tokens"].float()
-    return tokens.mul_(stored["scales"].unsqueeze(2)) if "scales" in stored else tokens
+                inputs: Features | BlockOutput = Features(summary, summary[:, :0, None])
+                if gather:
+                    inputs = self._inputs.batch(summary, partial(gather, batch), picks() if picks else None)
+                yield Batch(inputs, targets[batch])

@@ -1,6 +1,7 @@
 """What a run is trained on: a dataset and a backbone, with the cached features or the backbone itself."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
@@ -8,15 +9,17 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 
 from mpcache.cache.reader import Cache
-from mpcache.config.training import CACHED, TrainConfig
+from mpcache.config.training import TrainConfig
 from mpcache.data.checks import dataset_warnings, seen_before
 from mpcache.data.dataset import Dataset, Item, short_hashes
 from mpcache.data.few_shot import few_shots, short_classes
 from mpcache.errors import MpcacheError, some_of
+from mpcache.figures import blocks_text
 from mpcache.heads.building import build_head, require_task
 from mpcache.heads.head import Head
 from mpcache.runs.run import Run
-from mpcache.specs import BackboneSpec, FeatureShape
+from mpcache.specs import BackboneSpec, FeatureShape, require_blocks
+from mpcache.training.cached_inputs import JoinedBlocks
 
 if TYPE_CHECKING:  # training from a cache does without timm, which is slow to import
     from mpcache.backbones.backbone import Backbone
@@ -33,7 +36,8 @@ class TrainingData:
     samples: np.ndarray
     embedded_backbone: bytes | None
     cache: Cache | None = None
-    model: "Backbone | None" = None  # for live training
+    blocks: tuple[int, ...] = ()  # those that a head reads, with this `shape`; empty for the last alone
+    model: "Backbone | None" = None  # for a training that runs the backbone
     earlier: Run | None = None  # the run that training continues from
     shots: int | None = None
 
@@ -64,13 +68,29 @@ class TrainingData:
     def with_shots(self, shots: int, seed: int) -> Self:
         return replace(self, dataset=few_shots(self.dataset, shots, seed), shots=shots)
 
+    def with_blocks(self, numbers: Sequence[int]) -> Self:
+        """The same images, with the features of these cached blocks."""
+        assert self.cache
+        layout, wanted = self.cache.layout, tuple(sorted(set(numbers)))
+        depth = layout.depth or self._depth()
+        require_blocks(wanted, depth, self.backbone.name)
+        if missing := [number for number in wanted if number not in (*layout.block_numbers, depth)]:
+            raise MpcacheError(
+                f"{self.path} lacks {blocks_text(missing)}. Run its `mpcache extract` command again with "
+                f"--blocks {','.join(map(str, missing))}, which keeps all that it has."
+            )
+        if wanted == (depth,):
+            return self
+        return replace(self, blocks=wanted, shape=JoinedBlocks(self.cache, wanted).shape)
+
     def new_head(self, config: TrainConfig, seed: int) -> Head:
         """An untrained head. One that cannot work on this data is refused."""
         require_task(config.head, self.dataset.task.name)
         options = config.head_options.given()
         head = build_head(config.head, self.shape, len(self.dataset.classes), options, seed, config.init_std)
-        if head.reads_tokens and self.cache and config.mode == CACHED:
-            self.cache.require_tokens()
+        cache = None if config.runs_backbone else self.cache
+        if head.reads_tokens and cache and (not self.blocks or cache.layout.depth in self.blocks):
+            cache.require_tokens()
         return head
 
     def training_items(self, with_validation: bool) -> list[Item]:
@@ -95,6 +115,11 @@ class TrainingData:
         """The report also lists the skipped files, which the terminal showed when they were found."""
         skipped = [f"{skip.path} ({skip.reason})" for skip in self.dataset.skipped]
         return self.warnings() + ([f"Files that were skipped: {some_of(skipped)}."] if skipped else [])
+
+    def _depth(self) -> int:
+        from mpcache.backbones.loading import restore_backbone
+
+        return len(restore_backbone(self.backbone, self.embedded_backbone).blocks)
 
     def _require_resolvable_targets(self) -> None:
         columns = np.array([json.loads(item.label) for item in self.dataset.split("train")]).T

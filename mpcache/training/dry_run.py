@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from mpcache import files
 from mpcache.devices import backbone_batch_size, computing_in, own_random_numbers
 from mpcache.errors import MpcacheError
+from mpcache.features import BlockOutput
 from mpcache.training.memory import free_host_memory
 from mpcache.training.network import Network, clone, trainable
 from mpcache.training.stopwatch import Stopwatch
@@ -18,6 +18,8 @@ LESS_MEMORY = (
 )
 FEW = 2
 
+Inputs = Tensor | BlockOutput
+
 
 class Cost(NamedTuple):
     """The seconds per image for scoring and for training."""
@@ -26,15 +28,19 @@ class Cost(NamedTuple):
     training: float
 
 
-def dry_run(network: Network, samples: np.ndarray, batch: int, precision: str, device: torch.device) -> Cost:
-    """Time a trial step and check its memory. Freeze the parameters that the outputs do not depend on."""
+def dry_run(
+    network: Network, in_step: Inputs, in_scoring: Inputs, batch: int, precision: str, device: torch.device
+) -> Cost:
+    """Time a trial step and check its memory. Freeze the parameters that the outputs do not depend on.
+
+    The inputs are those of one image.
+    """
     trial = clone(network).train()
 
     def run(count: int) -> Cost:
-        images = torch.from_numpy(samples[np.arange(count) % len(samples)]).to(device)
         stopwatch = Stopwatch(device)
         with stopwatch.running(), computing_in(precision, device):
-            total = trial(images).float().sum()
+            total = trial(_repeated(in_step, count)).float().sum()
         forward = stopwatch.read()
         with stopwatch.running():
             total.backward()
@@ -58,9 +64,19 @@ def dry_run(network: Network, samples: np.ndarray, batch: int, precision: str, d
         else:
             run(max(FEW, batch))  # the first pass at a size chooses its kernels
         cost = run(max(FEW, batch))
+        if in_scoring is not in_step:
+            with torch.no_grad(), (stopwatch := Stopwatch(device)).running():
+                trial(_repeated(in_scoring, batch))
+            cost = cost._replace(scoring=stopwatch.read() / batch)
     for name, values in trainable(trial).items():
         network.get_parameter(name).requires_grad_(values.grad is not None)
     return cost
+
+
+def _repeated(inputs: Inputs, count: int) -> Inputs:
+    if isinstance(inputs, BlockOutput):
+        return BlockOutput(*(values.repeat_interleave(count, 0) for values in inputs))
+    return inputs.repeat_interleave(count, 0)
 
 
 def _require_memory(needed: int, batch: int) -> None:

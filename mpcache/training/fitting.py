@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from mpcache.config.training import LIVE
 from mpcache.errors import DivergedError
 from mpcache.heads.head import Head, SolvedHead
 from mpcache.heads.objectives import LazyOutputs, Objective, in_parts
@@ -44,7 +43,8 @@ class Fitter:
     schedule: Schedule
     seed: int
     precision: str
-    mode: str
+    runs_backbone: bool
+    watches: bool  # whether each epoch ends with a pass over the validation split
     checkpointer: Checkpointer | None = None
     chosen: Json = field(default_factory=dict)  # the choices of an earlier search, which this fit keeps
 
@@ -87,9 +87,9 @@ class Fitter:
             schedule=self.schedule,
             seed=self.seed,
             precision=self.precision,
-            mode=self.mode,
+            runs_backbone=self.runs_backbone,
             checkpoint=self.checkpointer.stage(stage) if self.checkpointer else None,
-            watch=self._watch if self.validation and self.mode == LIVE else None,
+            watch=self._watch if self.validation and self.watches else None,
         ).train([candidate for search in searches for candidate in search])
         return [self._best(search, linear) for search in searches]
 

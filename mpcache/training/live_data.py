@@ -1,5 +1,6 @@
-"""Loading the images and the backbone for live training."""
+"""Loading the images and the backbone for a training that runs the backbone."""
 
+import logging
 from dataclasses import replace
 
 from mpcache.backbones import checkpoints
@@ -24,7 +25,7 @@ from mpcache.training.tuned_network import configured_tuning
 from mpcache.tuning.tuned import require_supported
 
 
-def load_live_data(config: ProbeConfig, ranks: Ranks) -> TrainingData:
+def load_with_backbone(config: ProbeConfig, ranks: Ranks) -> TrainingData:
     """Settings that cannot work are refused before the images are read, which can take long."""
     earlier = Run.load(config.train.tuning.init) if config.train.tuning.init else None
     if config.train.tune:
@@ -64,23 +65,30 @@ def _from_images(config: ProbeConfig, ranks: Ranks) -> TrainingData:
 
 
 def _behind_cache(config: ProbeConfig, ranks: Ranks) -> TrainingData:
-    """The very images and weights that a cache was made from."""
+    """The very weights that a cache was made from and, for live training, the very images."""
     data, root = TrainingData.of_cache(config.source), config.reading.root
     backbone = _prepared(restore_backbone(data.backbone, data.embedded_backbone), config.train)
+    if config.train.cached_block:
+        return replace(data, model=backbone)
     dataset = replace(data.dataset, root=root.resolve()) if root else data.dataset
-    ranks.on_first(lambda: _require_unchanged(dataset, data))
-    log.info(
-        "--tune %s changes the features with every step, so the cached ones cannot be used. Training live on "
-        "the images in %s.",
-        config.train.tune,
+    reason = (
+        f"--tune {config.train.tune} changes the features with every step, so the cached ones cannot be used"
+    )
+    if block := config.train.tuning.from_block:
+        reason = f"{data.path} lacks block {block}, which `mpcache extract --blocks {block}` would add"
+    log.log(
+        logging.WARNING if block else logging.INFO,
+        "%s. Training live on the images in %s.",
+        reason,
         dataset.root,
     )
+    ranks.on_first(lambda: _require_unchanged(dataset, data))
     return replace(data, dataset=dataset, model=backbone)
 
 
 def _prepared(backbone: Backbone, config: TrainConfig) -> Backbone:
     if config.tune:
-        require_supported(config.tune, backbone)
+        require_supported(config.tune, backbone, config.tuning.from_block)
     if config.augmentation.drop_path:
         add_drop_path(backbone.model, config.augmentation.drop_path, backbone.spec.name)
     if config.tuning.grad_checkpointing:

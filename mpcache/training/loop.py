@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from mpcache.allocator import keep_freed_memory
-from mpcache.config.training import CACHED, LIVE
 from mpcache.devices import own_random_numbers
 from mpcache.heads.objectives import Objective
 from mpcache.progress import log, progress
@@ -45,7 +44,7 @@ class Loop:
     schedule: Schedule
     seed: int
     precision: str
-    mode: str = CACHED
+    runs_backbone: bool = False
     checkpoint: Checkpoint | None = None  # where each epoch is saved, and found again after a kill
     watch: Callable[[nn.Module], Json] | None = None  # adds to each epoch's entry in the history
 
@@ -53,7 +52,7 @@ class Loop:
         """Train the models in place. One that diverges is marked and stops training."""
         keep_freed_memory()
         source, schedule, ranks = self.source, self.schedule, self.source.ranks
-        is_graphed = source.device.type == "cuda" and ranks.count == 1 and self.mode == CACHED
+        is_graphed = source.device.type == "cuda" and ranks.count == 1 and not self.runs_backbone
         kind = GraphedStep if is_graphed else Step
         steps = [
             kind(one.model, self.objective, schedule.config, one.weight_decay, self.precision, ranks)
@@ -117,7 +116,7 @@ class Loop:
                 with stopwatch.running():
                     step(batch)
             advance(schedule.batch_size)
-            is_checked = self.mode == LIVE and index % LIVE_STEPS_BETWEEN_CHECKS == 1
+            is_checked = self.runs_backbone and index % LIVE_STEPS_BETWEEN_CHECKS == 1
             if is_checked and not any(math.isfinite(self._mean_loss(step)) for _, step in running):
                 break
         own_seconds = [stopwatch.read() for stopwatch in stopwatches]
@@ -138,7 +137,7 @@ class Loop:
         self.source.ranks.copy_from_first(list(candidate.model.buffers()))
         watched = self.watch(candidate.model.eval()) if self.watch else {}
         candidate.history.append({"epoch": number, "loss": loss, **watched})
-        if self.mode == LIVE:
+        if self.runs_backbone:
             figures = "".join(f", {name} {value:.4g}" for name, value in watched.items())
             log.info("Epoch %d of %d: loss %.4g%s.", number, self.schedule.all_epochs, loss, figures)
 

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
+from mpcache.features import BlockOutput
 from mpcache.heads.head import Head
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -15,8 +16,8 @@ class Network(nn.Module):
         super().__init__()
         self.backbone, self.head = backbone, head
 
-    def forward(self, images: Tensor) -> Tensor:
-        return self.head(self.backbone(images).in_float32())
+    def forward(self, inputs: Tensor | BlockOutput) -> Tensor:
+        return self.head(self.backbone(inputs).in_float32())
 
 
 def clone(model: Model) -> Model:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from mpcache.config.training import LIVE, OptimisationConfig, TrainConfig
+from mpcache.data.dataset import Dataset
 from mpcache.evaluation.scored import Scored, calibration_error
 from mpcache.runs.run import BACKBONE_PREFIX, Run
 from mpcache.specs import Json
@@ -35,16 +36,17 @@ def record(
     """`settings` are those that the trainer worked with."""
     fitted, dataset = model.fitted, data.dataset
     head, tuned_state, unreached = fitted.model, {}, []
+    needs_version_2 = bool(data.blocks or config.tuning.from_block)
     if isinstance(fitted.model, Network):
         head, unreached = fitted.model.head, fitted.model.backbone.unreached()
+        needs_version_2 |= fitted.model.backbone.has_joined_projections
         tuned_state = {BACKBONE_PREFIX + name: v for name, v in fitted.model.backbone.own_state().items()}
     samples = data.samples if config.samples else data.samples[:0]
-    by_target = {
-        name: dataset.task.metrics_by_target(dataset.classes, scored.outcomes, scored.targets)
-        for name, scored in model.splits.items()
-    }
     run = Run(
+        format_version=2 if needs_version_2 else 1,
         task=dataset.task,
+        blocks=list(data.blocks),
+        from_block=config.tuning.from_block,
         backbone=data.backbone,
         shape=data.shape,
         classes=dataset.classes,
@@ -58,9 +60,7 @@ def record(
         training={
             "mode": config.mode,
             "trainable_parameters": parameter_count(fitted.model),
-            "metrics": {name: scored.metrics for name, scored in model.splits.items()},
-            "metrics_by_target": None if dataset.task.has_classes else by_target,
-            "calibration": _calibration(model) if dataset.task.has_classes else None,
+            **figures_of(model.splits, dataset, model.temperature),
             "choices": fitted.choices,
             "cached": tuning.untuned,
             "pruning": tuning.pruning,
@@ -82,18 +82,28 @@ def record(
     return TrainingResult(run, model.splits)
 
 
-def _calibration(model: ScoredModel) -> Json:
-    errors = {
-        name: {stage: calibration_error(bins) for stage, bins in scored.reliability().items()}
-        for name, scored in model.splits.items()
-    }
-    return {"temperature": model.temperature, "error": errors}
+def figures_of(splits: dict[str, Scored], dataset: Dataset, temperature: float) -> Json:
+    """The entries of a run's record that follow from its outcomes."""
+    task, by_target, calibration = dataset.task, None, None
+    if task.has_classes:
+        errors = {
+            name: {stage: calibration_error(bins) for stage, bins in scored.reliability().items()}
+            for name, scored in splits.items()
+        }
+        calibration = {"temperature": temperature, "error": errors}
+    else:
+        by_target = {
+            name: task.metrics_by_target(dataset.classes, scored.outcomes, scored.targets)
+            for name, scored in splits.items()
+        }
+    metrics = {name: scored.metrics for name, scored in splits.items()}
+    return {"metrics": metrics, "metrics_by_target": by_target, "calibration": calibration}
 
 
 def _used_settings(config: TrainConfig, settings: Json, choices: Json, reads_tokens: bool) -> Json:
     """The settings that played a part. With the head and the tuning, they repeat the run."""
     unused = set() if "lr" in choices else set(OptimisationConfig.settings())  # a solved head has no rate
-    if config.mode == LIVE or not reads_tokens:
+    if config.mode == LIVE or not (reads_tokens or config.tune):
         unused.add("train_tokens")
     if config.optimisation.optimiser not in (None, "adamw"):
         unused.add("betas")

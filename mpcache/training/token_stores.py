@@ -23,8 +23,8 @@ MAX_WINDOW_BYTES = 256 * 2**20
 READ_BYTES = 2**20  # reads of this size run at nearly a disk's sequential rate
 READERS = 4
 
-Stored = dict[str, Tensor]  # "tokens", and "scales" for int8
-Gather = Callable[[slice, Tensor | None], Stored]  # the second argument picks tokens: [batch, kept]
+Stored = dict[str, Tensor]  # by the name of the cache's array
+Gather = Callable[[slice, str, Tensor | None], Tensor]  # of that array; the last argument picks tokens
 
 
 class TokenStore(Protocol):
@@ -36,7 +36,12 @@ class TokenStore(Protocol):
 
 
 def token_store(
-    cache: Cache, rows: np.ndarray, device: torch.device, ranks: Ranks, max_bytes: int | None
+    cache: Cache,
+    arrays: list[str],
+    rows: np.ndarray,
+    device: torch.device,
+    ranks: Ranks,
+    max_bytes: int | None,
 ) -> TokenStore:
     """Choose the fastest store that fits in memory. `rows` are all the rows that it will be asked for."""
     rows = np.unique(rows)
@@ -45,10 +50,14 @@ def token_store(
     budget = min(ranks.gather(budget))
     room = min(MAX_WINDOW_BYTES, budget // 3, *ranks.gather(free_host_memory() // 4))
     window_bytes = 2 ** max(0, room.bit_length() - 1)
-    if len(rows) * cache.layout.row_bytes > budget:
+    if len(rows) * cache.layout.bytes_with(arrays) > budget:
         log.info("The tokens of %s rows do not fit in memory, and are streamed from disk.", f"{len(rows):,}")
-        return Streamed(cache, device, window_bytes)
-    return Resident(cache, rows, device, window_bytes) if device.type == "cuda" else Mapped(cache, device)
+        return Streamed(cache, arrays, device, window_bytes)
+    return (
+        Resident(cache, arrays, rows, device, window_bytes)
+        if device.type == "cuda"
+        else Mapped(cache, device)
+    )
 
 
 class Mapped:
@@ -62,12 +71,9 @@ class Mapped:
     def open(self, windows: Iterable[np.ndarray]) -> Iterator[Gather]:
         for rows in windows:
 
-            def gather(batch: slice, picks: Tensor | None, rows: np.ndarray = rows) -> Stored:
+            def gather(batch: slice, name: str, picks: Tensor | None, rows: np.ndarray = rows) -> Tensor:
                 chosen = None if picks is None else picks.cpu().numpy()
-                return {
-                    name: torch.from_numpy(self.cache.gather(name, rows[batch], chosen)).to(self.device)
-                    for name in _token_arrays(self.cache)
-                }
+                return torch.from_numpy(self.cache.gather(name, rows[batch], chosen)).to(self.device)
 
             yield gather
 
@@ -77,15 +83,17 @@ class Resident:
 
     window_rows: int | None = None
 
-    def __init__(self, cache: Cache, rows: np.ndarray, device: torch.device, window_bytes: int) -> None:
+    def __init__(
+        self, cache: Cache, arrays: list[str], rows: np.ndarray, device: torch.device, window_bytes: int
+    ) -> None:
         self.rows, self.device = rows, device
-        self.stored = {name: _allocate(cache, name, len(rows), device) for name in _token_arrays(cache)}
-        source = Streamed(cache, device, window_bytes)
+        self.stored = {name: _allocate(cache, name, len(rows), device) for name in arrays}
+        source = Streamed(cache, arrays, device, window_bytes)
         starts = range(0, len(rows), source.window_rows)
         windows = (rows[start : start + source.window_rows] for start in starts)
         for start, gather in zip(starts, source.open(windows), strict=True):
-            for name, values in gather(slice(None), None).items():
-                self.stored[name][start : start + len(values)] = values
+            for name in arrays:
+                self.stored[name][start : start + source.window_rows] = gather(slice(None), name, None)
 
     def open(self, windows: Iterable[np.ndarray]) -> Iterator[Gather]:
         for rows in windows:
@@ -95,9 +103,9 @@ class Resident:
 class Streamed:
     """Reads the next window from disk while this one trains, and on CUDA uploads it on a second stream."""
 
-    def __init__(self, cache: Cache, device: torch.device, window_bytes: int) -> None:
-        self.cache, self.device = cache, device
-        self.window_rows = max(1, window_bytes // cache.layout.row_bytes)
+    def __init__(self, cache: Cache, arrays: list[str], device: torch.device, window_bytes: int) -> None:
+        self.cache, self.arrays, self.device = cache, arrays, device
+        self.window_rows = max(1, window_bytes // cache.layout.bytes_with(arrays))
         # Streams of one priority come from a pool of 32, in turn. A higher priority keeps this one apart
         # from those on which steps are captured as graphs, which would record the copies.
         self._copies = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
@@ -137,7 +145,7 @@ class Streamed:
         """Return the idle buffer. Reusing it is cheaper, as touching fresh memory costs more than a read."""
         self._buffers.rotate()
         buffer = self._buffers[0]
-        for name in _token_arrays(self.cache):
+        for name in self.arrays:
             if len(buffer.get(name, ())) < rows:
                 buffer[name] = _allocate(
                     self.cache, name, rows, torch.device("cpu"), self._copies is not None
@@ -151,10 +159,6 @@ class Streamed:
         return _gather_from(stored, positions)
 
 
-def _token_arrays(cache: Cache) -> list[str]:
-    return [name for name in cache.layout.features if name != "summary"]
-
-
 def _allocate(cache: Cache, name: str, rows: int, device: torch.device, pinned: bool = False) -> Tensor:
     array = cache.layout.features[name]
     return torch.empty(
@@ -163,13 +167,11 @@ def _allocate(cache: Cache, name: str, rows: int, device: torch.device, pinned: 
 
 
 def _gather_from(stored: Stored, positions: Tensor) -> Gather:
-    def gather(batch: slice, picks: Tensor | None) -> Stored:
+    def gather(batch: slice, name: str, picks: Tensor | None) -> Tensor:
+        values = stored[name]
         if picks is None:
-            return {name: values.index_select(0, positions[batch]) for name, values in stored.items()}
-        flat = torch.add(picks, positions[batch].unsqueeze(1), alpha=stored["tokens"].shape[1]).flatten()
-        return {
-            name: values.flatten(0, 1).index_select(0, flat).unflatten(0, picks.shape)
-            for name, values in stored.items()
-        }
+            return values.index_select(0, positions[batch])
+        flat = torch.add(picks, positions[batch].unsqueeze(1), alpha=values.shape[1]).flatten()
+        return values.flatten(0, 1).index_select(0, flat).unflatten(0, picks.shape)
 
     return gather

@@ -9,22 +9,26 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from datetime import timedelta
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
+from torch import Tensor
 
 from mpcache.config.training import CACHED, LIVE, HeadOptions, TrainConfig
 from mpcache.data.dataset import Item
 from mpcache.data.loader import Decoders
 from mpcache.devices import Hardware, training_precision
 from mpcache.errors import DivergedError, MpcacheError, is_out_of_memory
-from mpcache.heads.objectives import OBJECTIVES
+from mpcache.heads.objectives import OBJECTIVES, Objective
 from mpcache.progress import log
 from mpcache.specs import Json, to_json
+from mpcache.training.cached_inputs import cached_inputs
 from mpcache.training.cached_split import CachedSplit
 from mpcache.training.checkpointer import Checkpointer
 from mpcache.training.data import TrainingData
-from mpcache.training.dry_run import LESS_MEMORY
+from mpcache.training.dry_run import LESS_MEMORY, Cost
 from mpcache.training.fitting import Fitted, Fitter
 from mpcache.training.frozen_heads import FrozenHeads
 from mpcache.training.recording import TrainingResult, TuningFacts, record
@@ -36,10 +40,26 @@ if TYPE_CHECKING:
     from mpcache.training.tuned_network import TunedNetwork
 
 
+class Search(NamedTuple):
+    """The models that were fitted on the training split, with their choices made."""
+
+    fitted: list[Fitted]
+    objective: Objective
+    validation_targets: Tensor | None
+    is_streamed: bool  # whether the training tokens were streamed from disk
+
+    def validation_loss(self) -> float:
+        """The calibrated loss of the only model."""
+        [fitted] = self.fitted
+        assert fitted.validation_outputs is not None
+        assert self.validation_targets is not None
+        return self.objective.calibrate(fitted.validation_outputs, self.validation_targets).loss
+
+
 class Trainer:
     """Trains the config's head or, for a comparison, several `heads` with several `seeds`.
 
-    Building it checks that they suit the data. Live training saves each epoch with the `checkpointer`.
+    Building it checks that they suit the data. A slow training saves each epoch with a `checkpointer`.
     """
 
     def __init__(
@@ -52,6 +72,7 @@ class Trainer:
         seeds: Sequence[int] = (),
     ) -> None:
         self.method: FrozenHeads | TunedNetwork
+        data = data.with_blocks(config.blocks) if config.blocks else data
         if config.tune:
             from mpcache.training import tuned_network  # training from a cache does without timm
 
@@ -61,6 +82,8 @@ class Trainer:
         self.config = self.method.config  # a tuning has filled in its own default rates
         self.data, self.hardware, self.checkpointer = data, hardware, checkpointer
         self.precision = training_precision(config.precision, hardware.device, config.mode)
+        cache = data.cache if config.mode == CACHED else None
+        self._inputs = cached_inputs(cache, data.blocks, config.cached_block) if cache else None
         self.schedule = self._schedule()
         self._decoders = Decoders(hardware.workers, hardware.is_accelerated)
         if config.balance and not data.dataset.task.has_classes:
@@ -71,20 +94,24 @@ class Trainer:
                 "Give one --lr and one --weight-decay."
             )
 
-    def train(self, with_test: bool = True) -> list[TrainingResult]:
-        """One result for each head and seed."""
+    def train(
+        self, with_test: bool = True, with_untuned: bool = True, searched: Search | None = None
+    ) -> list[TrainingResult]:
+        """One result for each head and seed. A caller that has run `search` passes its outcome."""
         method, tuning = self.method, TuningFacts({})
         with self._decoders, self._resumable():
             if not isinstance(method, FrozenHeads):
-                method.prepare(self.schedule, self.precision)
-                tuning = TuningFacts(method.tuning_options, self._train_untuned())
-            models, is_streamed = self._fit_and_score(with_test)
+                duration = timedelta(seconds=round(self.expected_seconds(with_test)))
+                log.info("Estimated time: %s, at %.1f images a second.", duration, 1 / self.cost.training)
+                tuning = TuningFacts(method.tuning_options, self._train_untuned() if with_untuned else None)
+            searched = searched or self.search()
+            models = self._refit_and_score(searched, with_test)
         if not isinstance(method, FrozenHeads):
             tuning = tuning._replace(pruning=method.pruning(models[0].fitted))
         machine = {
             "device": str(self.hardware.device),
             "ranks": self.hardware.ranks.count,
-            "streamed": is_streamed,
+            "streamed": searched.is_streamed,
         }
         settings = {"source": str(self.data.path)} | self._settings() | machine
         return [
@@ -92,42 +119,57 @@ class Trainer:
             for (head, seed), model in zip(method.rows, models, strict=True)
         ]
 
-    def _fit_and_score(self, with_test: bool) -> tuple[list[ScoredModel], bool]:
-        """The models, and whether their training tokens were streamed from disk."""
+    @cached_property
+    def cost(self) -> Cost:
+        """A tuning's seconds for each image. The trial pass also refuses what cannot train."""
+        assert not isinstance(self.method, FrozenHeads)
+        return self.method.prepare(self.schedule, self.precision)
+
+    def expected_seconds(self, with_test: bool) -> float:
+        """How long a tuning will take."""
+        assert not isinstance(self.method, FrozenHeads)
+        return self.method.expected_seconds(self.schedule, self.cost, with_test)
+
+    def search(self) -> Search:
+        """Fit on the training split, and make every choice on validation."""
         dataset, earlier = self.data.dataset, self.data.earlier
         training = self._open(dataset.split("train"))
         objective = OBJECTIVES[dataset.task](training.targets, len(dataset.classes), self.config.balance)
         if earlier:
             objective.adopt_units(earlier.scale, earlier.shift)
-
-        def fitter(training: Split, validation: Split | None, chosen: Json) -> Fitter:
-            return Fitter(
-                task=dataset.task,
-                training=training,
-                validation=validation,
-                objective=objective,
-                schedule=self.schedule,
-                seed=self.config.seed,
-                precision=self.precision,
-                mode=self.config.mode,
-                checkpointer=self.checkpointer,
-                chosen=chosen,
-            )
-
         validation = self._open(items) if (items := dataset.split("val")) else None
-        fitted = self.method.fit(fitter(training, validation, {}))
+        fitted = self.method.fit(self._fitter(objective, training, validation, {}))
         is_streamed = isinstance(training, CachedSplit) and training.is_streamed
-        validation_targets = validation.targets if validation else None
-        del training, validation  # the next split needs their memory on the device
+        return Search(fitted, objective, validation.targets if validation else None, is_streamed)
 
+    def _refit_and_score(self, searched: Search, with_test: bool) -> list[ScoredModel]:
+        fitted, objective, validation_targets, _ = searched
+        dataset = self.data.dataset
         if self.config.refit and validation_targets is not None:
             log.info("Refitting on the training and validation images, with the same choices.")
-            [searched] = fitted
+            [first] = fitted
             both_splits = self._open(self.data.training_items(with_validation=True))
-            fitted = [self._refit(fitter(both_splits, None, searched.choices), searched)]
-            del both_splits
+            fitted = [self._refit(self._fitter(objective, both_splits, None, first.choices), first)]
+            del both_splits  # the next split needs its memory on the device
         test = self._open(items) if with_test and (items := dataset.split("test")) else None
-        return calibrate_and_score(dataset.task, fitted, objective, validation_targets, test), is_streamed
+        return calibrate_and_score(dataset.task, fitted, objective, validation_targets, test)
+
+    def _fitter(
+        self, objective: Objective, training: Split, validation: Split | None, chosen: Json
+    ) -> Fitter:
+        return Fitter(
+            task=self.data.dataset.task,
+            training=training,
+            validation=validation,
+            objective=objective,
+            schedule=self.schedule,
+            seed=self.config.seed,
+            precision=self.precision,
+            runs_backbone=self.config.runs_backbone,
+            watches=self.config.mode == LIVE,
+            checkpointer=self.checkpointer,
+            chosen=chosen,
+        )
 
     def _refit(self, fitter: Fitter, searched: Fitted) -> Fitted:
         """The new model keeps the search's validation outputs, since it has trained on those images."""
@@ -149,7 +191,9 @@ class Trainer:
             batch = self.schedule.images_in_a_pass(ranks.count)
             return LiveSplit(self.data, items, self.config, self.hardware, self._decoders, batch)
         assert cache
-        with_tokens = any(head.reads_tokens for head in self.method.heads.values())
+        with_tokens = self.config.runs_backbone or any(
+            head.reads_tokens for head in self.method.heads.values()
+        )
         views = cache.catalog.views.count if items[0].split == "train" else 0
         return CachedSplit(
             cache,
@@ -157,16 +201,17 @@ class Trainer:
             device,
             ranks,
             with_tokens=with_tokens,
+            inputs=self._inputs,
             views=views,
             max_bytes=self.hardware.max_bytes,
         )
 
     def _schedule(self) -> Schedule:
-        config, tokens, ranks = self.config, self.data.shape.tokens, self.hardware.ranks.count
+        config, ranks = self.config, self.hardware.ranks.count
+        tokens = (self._inputs or self.data.shape).tokens
         multiple = ranks * (2 if config.augmentation.mixes else 1)  # mixup and CutMix take images in pairs
         schedule = Schedule.of(config.optimisation, len(self.data.dataset.split("train")), tokens, multiple)
-        # In other tasks, a sample of the tokens would miss small objects and bias counts or areas.
-        samples_tokens = self.data.dataset.task.has_one_label or config.optimisation.train_tokens
+        samples_tokens = self.data.dataset.task.can_sample_tokens or config.optimisation.train_tokens
         if config.mode == LIVE or not samples_tokens:
             schedule = replace(schedule, train_tokens=tokens)
         modules = (module for head in self.method.heads.values() for module in head.modules())
@@ -186,6 +231,8 @@ class Trainer:
             "precision": self.precision,
             "balance": config.balance,
             "refit": config.refit,
+            **({"blocks": list(config.blocks)} if config.blocks else {}),
+            **({"from_block": config.tuning.from_block} if config.tuning.from_block else {}),
         }
         return (
             own | self.schedule.as_settings() | (to_json(config.augmentation) if config.mode == LIVE else {})

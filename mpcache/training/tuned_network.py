@@ -1,17 +1,19 @@
 """Fitting a head together with a tuning of the backbone."""
 
 from dataclasses import replace
-from datetime import timedelta
 
 import torch
+from torch import Tensor
 
 from mpcache.config.training import TrainConfig
 from mpcache.devices import Hardware
 from mpcache.errors import MpcacheError
+from mpcache.features import BlockOutput
 from mpcache.progress import log
 from mpcache.runs.restoring import load_tuning
 from mpcache.runs.run import Run
 from mpcache.specs import Json, to_json
+from mpcache.training.cached_inputs import StartingBlock
 from mpcache.training.data import TrainingData
 from mpcache.training.dry_run import Cost, dry_run
 from mpcache.training.fitting import Fitted, Fitter
@@ -23,6 +25,7 @@ from mpcache.tuning.tuned import Tuned, tuning_named
 from mpcache.tuning.tuning import Start, Tuning
 
 WARM_HEAD_RATE = 1e-4
+TOKEN_SHARE, FEWEST_TOKENS = 1 / 4, 48  # of a cached block, in a step
 
 
 def configured_tuning(config: TrainConfig, earlier: Run | None) -> Tuning:
@@ -44,7 +47,9 @@ class TunedNetwork:
         head = continued_head(earlier, data, config) if earlier else data.new_head(config, config.seed)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(config.seed + 1)  # the head has drawn from the seed itself
-            tuned = Tuned(data.model, tuning, Start.NEUTRAL if earlier else Start.FRESH)
+            tuned = Tuned(
+                data.model, tuning, Start.NEUTRAL if earlier else Start.FRESH, config.tuning.from_block
+            )
         if earlier and earlier.tuning:
             load_tuning(earlier, tuned)
         self.network = Network(tuned, head).to(hardware.device)
@@ -55,22 +60,27 @@ class TunedNetwork:
         if not (rates.lr or rates.base_lr):  # the user's --lr holds for both; by default, each has its own
             head_lr = rates.head_lr or (WARM_HEAD_RATE if earlier else head.learning_rate)
             rates = replace(rates, lr=(tuning.learning_rate,), head_lr=head_lr)
+        if config.cached_block:
+            rates = replace(rates, train_tokens=_tokens_in_a_step(config, tuning, data, config.cached_block))
         self.tuning_options = to_json(tuning)
         self.config = replace(config, optimisation=rates)
 
-    def prepare(self, schedule: Schedule, precision: str) -> None:
-        """Try one pass, to refuse what cannot train and to say how long the training will take."""
+    def prepare(self, schedule: Schedule, precision: str) -> Cost:
+        """Try one pass, to refuse what cannot train and to measure the rates of all ranks together."""
         config, ranks = self.config, self.hardware.ranks.count
         if config.tuning.prunes:
             self.search = PruningSearch(self.network, config.tuning, "val" in self.data.dataset.split_sizes)
         batch = schedule.images_in_a_pass(ranks)
-        cost = dry_run(self.network, self.data.samples, batch, precision, self.hardware.device)
+        image = torch.from_numpy(self.data.samples[:1]).to(self.hardware.device)
+        whole, sampled = (
+            self._block_examples(image, schedule.train_tokens) if config.cached_block else (image, image)
+        )
+        cost = dry_run(self.network, sampled, whole, batch, precision, self.hardware.device)
         if not trainable(self.network.backbone):
             raise MpcacheError(
                 f"--tune {config.tune}, with these options, trains nothing that the {config.head} head reads."
             )
-        duration = timedelta(seconds=round(self._expected_seconds(schedule, cost) / ranks))
-        log.info("Estimated time: %s, at %.1f images a second.", duration, ranks / cost.training)
+        return Cost(cost.scoring / ranks, cost.training / ranks)
 
     def fit(self, fitter: Fitter) -> list[Fitted]:
         fitter.announce(f"{self.config.head} with {self.config.tune}")
@@ -82,11 +92,12 @@ class TunedNetwork:
     def pruning(self, fitted: Fitted) -> Json | None:
         return self.search.report if self.search else pruning_of(fitted.model)
 
-    def _expected_seconds(self, schedule: Schedule, cost: Cost) -> float:
+    def expected_seconds(self, schedule: Schedule, cost: Cost, with_test: bool) -> float:
         train, val, test = (len(self.data.dataset.split(name)) for name in ("train", "val", "test"))
         epochs, search = schedule.all_epochs, self.search
-        one_training = epochs * train * cost.training + (epochs + 1) * val * cost.scoring
-        seconds = schedule.candidates * one_training + test * cost.scoring
+        validations = 1 if self.config.cached_block else epochs + 1
+        one_training = epochs * train * cost.training + validations * val * cost.scoring
+        seconds = schedule.candidates * one_training + with_test * test * cost.scoring
         if self.config.refit and val:
             seconds += epochs * (train + val) * cost.training
         if search:
@@ -97,3 +108,30 @@ class TunedNetwork:
                 search.retrainings,
             )
         return seconds
+
+    @torch.no_grad()
+    def _block_examples(self, image: Tensor, kept: int) -> tuple[BlockOutput, BlockOutput]:
+        """An image as the cache gives it for scoring, and as it gives it for a step."""
+        cut = self.network.backbone.inner
+        whole, prefix = cut.frozen_output(image), cut.first.blocks.prefix
+        if prefix + kept == whole.tokens.shape[1]:
+            return whole, whole
+        return whole, BlockOutput(
+            whole.tokens[:, : prefix + kept], torch.arange(kept, device=image.device)[None]
+        )
+
+
+def _tokens_in_a_step(config: TrainConfig, tuning: Tuning, data: TrainingData, block: int) -> int:
+    """How many of the cached block's patches a step takes."""
+    assert data.model
+    assert data.cache
+    tokens, wanted = StartingBlock(data.cache, block).tokens, config.optimisation.train_tokens
+    if data.model.blocks.can_drop_tokens and tuning.can_drop_tokens:
+        usual = max(FEWEST_TOKENS, round(tokens * TOKEN_SHARE))
+        return wanted or (usual if data.dataset.task.can_sample_tokens else tokens)
+    if wanted and wanted < tokens:
+        raise MpcacheError(
+            f"With --tune {config.tune}, the blocks of {data.backbone.name} need all {tokens:,} tokens. "
+            "Leave out --train-tokens."
+        )
+    return tokens

@@ -11,11 +11,15 @@ from mpcache.training.data import TrainingData
 
 def require_same_model(earlier: Run, config: TrainConfig) -> None:
     """Options that the user leaves out are taken from the earlier run."""
-    recorded: Json = {"head": earlier.head, **earlier.head_options}
-    wanted: Json = {"head": config.head, **config.head_options.given()}
+    recorded: Json = {"head": earlier.head, "--blocks": earlier.blocks or None, **earlier.head_options}
+    wanted: Json = {"head": config.head, "--blocks": None, **config.head_options.given()}
     if earlier.tuning:
-        recorded |= {"tuning": earlier.tuning, **earlier.tuning_options}
-        wanted |= {"tuning": config.tune, **config.tuning.options.given()}
+        recorded |= {"tuning": earlier.tuning, "--from-block": earlier.from_block, **earlier.tuning_options}
+        wanted |= {
+            "tuning": config.tune,
+            "--from-block": config.tuning.from_block,
+            **config.tuning.options.given(),
+        }
     _refuse(differences(recorded, recorded | wanted), config)
 
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+from timm.layers import LayerScale
 from torch import Tensor, nn
 
 from mpcache.backbones.backbone import Backbone
@@ -35,6 +37,9 @@ class AdaptFormer(Tuning):
 
 def _take_branch(block: Any) -> nn.Sequential:
     branch = nn.Sequential()
+    if getattr(block, "gamma_2", None) is not None:  # EVA-02 and BEiT keep their LayerScale as a bare vector
+        block.ls2 = LayerScale(len(block.gamma_2))
+        block.ls2.gamma, block.gamma_2 = block.gamma_2, nn.Parameter(torch.ones_like(block.gamma_2), False)
     for name in MLP_BRANCH:
         if hasattr(block, name):
             branch.append(getattr(block, name))

@@ -26,7 +26,7 @@ class Partial(Tuning):
         del model.after_all_blocks
         if self.depth > len(blocks):
             raise MpcacheError(
-                f"--depth is {self.depth}, and {backbone.spec.name} has {len(blocks)} blocks. "
+                f"--depth is {self.depth}, and {backbone.spec.name} has {len(blocks)} blocks to tune. "
                 "To train everything, use --tune full."
             )
         chosen = set(rest).union(*blocks[-self.depth :])

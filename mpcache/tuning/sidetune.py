@@ -17,6 +17,7 @@ from mpcache.tuning.tuning import Start, Tuning
 
 @dataclass(frozen=True, kw_only=True)
 class Sidetune(Tuning):
+    families_from_block = ()  # the side network reads the images
     learning_rate = 1e-4
 
     side_backbone: str = "resnet18.a1_in1k"

@@ -6,12 +6,14 @@ import torch
 from torch import Tensor, nn
 
 from mpcache.backbones.backbone import Backbone
+from mpcache.backbones.partial_backbones import CutBackbone, require_later_blocks
 from mpcache.config.training import TuningOptions
 from mpcache.errors import MpcacheError, require_choice, require_known_options
-from mpcache.features import Features
+from mpcache.features import BlockOutput, Features
 from mpcache.specs import Json
 from mpcache.tuning import TUNINGS
-from mpcache.tuning.families import family_of
+from mpcache.tuning.families import BEIT, EVA, family_of
+from mpcache.tuning.plain_blocks import join_projections
 from mpcache.tuning.tuning import Foldable, Start, Tuning
 
 
@@ -22,7 +24,7 @@ def tuning_named(name: str, options: Json) -> Tuning:
     return TUNINGS[name](**options)
 
 
-def require_supported(name: str, backbone: Backbone) -> None:
+def require_supported(name: str, backbone: Backbone, from_block: int | None = None) -> None:
     family = family_of(backbone.model)
     supported = [other for other, kind in TUNINGS.items() if kind.families is None or family in kind.families]
     if name not in supported:
@@ -30,15 +32,32 @@ def require_supported(name: str, backbone: Backbone) -> None:
             f"--tune {name} works on {', '.join(TUNINGS[name].families or ())}, and not on "
             f"{backbone.spec.name}. That backbone supports: {', '.join(supported)}."
         )
+    if from_block:
+        require_later_blocks(backbone, from_block)
+        if (families := TUNINGS[name].families_from_block) is not None and family not in families:
+            raise MpcacheError(
+                f"--tune {name} cannot start at a middle block of {backbone.spec.name}. Leave out "
+                "--from-block, or use --tune ssf."
+            )
 
 
 class Tuned(nn.Module):
-    """A tuned backbone, from uint8 images to Features. It modifies the backbone that it is given."""
+    """A tuned backbone, from uint8 images to Features. It modifies the backbone that it is given.
 
-    def __init__(self, backbone: Backbone, tuning: Tuning, start: Start) -> None:
+    With `from_block`, only the blocks after that one are tuned, and its output can stand in for the images.
+    """
+
+    def __init__(
+        self, backbone: Backbone, tuning: Tuning, start: Start, from_block: int | None = None
+    ) -> None:
         super().__init__()
-        frozen = list(backbone.buffers())
-        self.inner = tuning.apply(backbone, start)
+        cut = CutBackbone(backbone, from_block) if from_block else None
+        self.has_joined_projections = bool(tuning.families) and family_of(backbone.model) in (EVA, BEIT)
+        if self.has_joined_projections:
+            join_projections(backbone.model)
+        frozen = list((cut or backbone).buffers())
+        applied = tuning.apply(backbone, start)
+        self.inner = cut or applied
         stored = self.inner.state_dict().keys()
         self._own_buffers = [
             name
@@ -48,8 +67,8 @@ class Tuned(nn.Module):
         self._offered = list(self.own_state())
         self.eval()
 
-    def forward(self, images: Tensor) -> Features:
-        return self.inner(images)
+    def forward(self, inputs: Tensor | BlockOutput) -> Features:
+        return self.inner(inputs)
 
     def own_state(self) -> dict[str, Tensor]:
         """Return the trainable parameters and the buffers that the tuning added."""

@@ -20,6 +20,8 @@ class Tuning:
     """Base class of tunings. Its fields are the options that a run stores and TuningOptions declares."""
 
     families: ClassVar[tuple[str, ...] | None] = None  # None: any backbone
+    families_from_block: ClassVar[tuple[str, ...] | None] = None  # a further limit, with --from-block
+    can_drop_tokens: ClassVar[bool] = True  # whether a step can take a sample of a cached block's tokens
     learning_rate: ClassVar[float]
 
     def apply(self, backbone: Backbone, start: Start) -> nn.Module:

@@ -7,7 +7,7 @@ from torch import nn
 
 from mpcache.backbones.backbone import Backbone
 from mpcache.errors import MpcacheError
-from mpcache.tuning.families import VIT, WITH_ATTENTION, family_of, sites_of
+from mpcache.tuning.families import SWIN, VIT, family_of, sites_of
 from mpcache.tuning.prompts.attention import AttentionPrompting
 from mpcache.tuning.prompts.swin import PromptedSwin
 from mpcache.tuning.prompts.visual import VisualPrompts
@@ -17,7 +17,9 @@ from mpcache.tuning.tuning import Start, Tuning
 
 @dataclass(frozen=True, kw_only=True)
 class VptDeep(Tuning):
-    families = WITH_ATTENTION
+    families = (VIT, SWIN)
+    families_from_block = (VIT,)
+    can_drop_tokens = False
     learning_rate = 1e-2
     is_deep: ClassVar[bool] = True
 

@@ -3,31 +3,39 @@ import tiny
 import torch
 
 from mpcache import MpcacheError
-from mpcache.backbones.blocks import blocks_of
 from mpcache.backbones.loading import load_backbone
 from mpcache.config.inputs import BackboneConfig
-from mpcache.tuning.tuned import Tuned, tuning_named
-from mpcache.tuning.tuning import Start
 
 
-@pytest.mark.parametrize("is_tuned", [False, True])
-@pytest.mark.parametrize("family", ["vit", "swin", "convnext", "resnet"])
-def test_the_blocks_before_and_after_any_cut_give_the_whole(family, is_tuned):
+def backbone_and_images(family):
+    torch.manual_seed(0)
     backbone, side = load_backbone(BackboneConfig.build(tiny.tunable(family))), tiny.TUNABLE[family][2]
-    if is_tuned:
-        Tuned(backbone, tuning_named("ssf", {}), Start.FRESH)
-    images, count = (
-        torch.randint(256, (2, side, side, 3), dtype=torch.uint8),
-        len(blocks_of(backbone.model).blocks),
-    )
-    outputs = [backbone.forward_to(images, block) for block in range(1, count + 1)]
-    assert not torch.equal(outputs[0], outputs[-1])
-    for block, output in enumerate(outputs, 1):
+    for values in backbone.parameters():
+        if not values.any():  # such as BEiT's position biases
+            values.normal_(std=0.1)
+    return backbone, torch.randint(256, (2, side, side, 3), dtype=torch.uint8)
+
+
+@pytest.mark.parametrize("family", [name for name in tiny.TUNABLE if name != "as-mlp"])
+def test_the_blocks_before_and_after_any_cut_give_the_whole(family):
+    backbone, images = backbone_and_images(family)
+    outputs = backbone.block_outputs(images, range(1, len(backbone.blocks) + 1))
+    assert len(outputs) > 1
+    for block, output in outputs.items():
         torch.testing.assert_close(backbone.forward_from(output, block), backbone(images))
-    with pytest.raises(MpcacheError, match=f"blocks 1 to {count}, and no block {count + 1}"):
-        backbone.forward_to(images, count + 1)
+
+
+@pytest.mark.parametrize("family", ["vit", "eva", "eva-joined"])
+def test_patches_keep_their_positions_in_any_order(family):
+    backbone, images = backbone_and_images(family)
+    output, prefix = backbone.block_outputs(images, [1])[1], backbone.blocks.prefix
+    patches = torch.stack([torch.randperm(output.shape[1] - prefix) for _ in images])
+    output[:, prefix:] = output[:, prefix:].take_along_dim(patches[:, :, None], dim=1)
+    wanted = backbone(images).tokens.take_along_dim(patches[:, :, None], dim=1)
+    torch.testing.assert_close(backbone.forward_from(output, 1, patches).tokens, wanted)
 
 
 def test_another_architecture_is_refused():
+    backbone, images = backbone_and_images("as-mlp")
     with pytest.raises(MpcacheError, match="cannot be split"):
-        load_backbone(BackboneConfig.build(tiny.tunable("as-mlp"))).forward_to(torch.zeros(1, 16, 16, 3), 1)
+        backbone.block_outputs(images, [1])

@@ -27,7 +27,9 @@ def test_an_epoch_shows_one_view_of_each_image(device, store, viewed, monkeypatc
     cache = Cache(viewed)
     if store == "resident":  # the GPU's store, which also works on a CPU
         monkeypatch.setattr(
-            token_stores, "Mapped", lambda c, d: token_stores.Resident(c, np.arange(600), d, 2**16)
+            token_stores,
+            "Mapped",
+            lambda c, d: token_stores.Resident(c, ["scales", "tokens"], np.arange(600), d, 2**16),
         )
     dataset, limit = cache.catalog.dataset, 600_000 if store == "streamed" else None
     split = CachedSplit(

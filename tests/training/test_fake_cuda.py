@@ -193,7 +193,9 @@ def stored(request, images, tmp_path_factory):
 @pytest.mark.parametrize("store", ["mapped", "resident", "streamed"])
 def test_every_token_store(store, stored, stand_ins, monkeypatch):
     if store == "mapped":  # the store of Apple's GPUs, whose picks come back from the device
-        monkeypatch.setattr(token_stores, "Resident", lambda c, rows, d, size: token_stores.Mapped(c, d))
+        monkeypatch.setattr(
+            token_stores, "Resident", lambda c, arrays, rows, d, size: token_stores.Mapped(c, d)
+        )
         monkeypatch.setattr(torch.Tensor, "numpy", lambda values: np.zeros(values.shape, int))
     limit = 60_000 if store == "streamed" else None
     with faking(GPU):

@@ -5,13 +5,13 @@ import click
 
 import mpcache
 from mpcache.cli import options
-from mpcache.cli.output import aligned, next_step, show
+from mpcache.cli.output import comparison_table, next_step, show
 from mpcache.config.jobs import ProbeConfig
 from mpcache.config.setting import given_values
-from mpcache.report.cells import table_cells
 from mpcache.specs import Json
 
 SETTINGS = (
+    "from_block",
     "seed",
     "epochs",
     "lr",
@@ -30,6 +30,9 @@ SETTINGS = (
 @click.option(
     "--heads", metavar="A[,B...]|all", help="The heads to try.  [default: linear,knn,mp,attentive,ridge]"
 )
+@click.option(
+    "--tune", metavar="A[,B...]", help="Also try the mp head with each of these tunings, which is slow."
+)
 @click.option("--seeds", type=int, default=1, metavar="N", help="Train with N seeds, from --seed on.")
 @options.settings_of(ProbeConfig, SETTINGS)
 @options.device()
@@ -39,21 +42,19 @@ def command(as_json: bool, **arguments: Any) -> None:
     """Try several heads, and say which to ship.
 
     With several caches of the same images, this compares their backbones too. The best is chosen on the
-    validation split. Each row is saved as a run.
+    validation split. Each row is saved as a run. Middle blocks that a cache has are tried too.
 
     \b
     Examples:
       mpcache compare photos.zarr
       mpcache compare dinov2.zarr convnext.zarr -o backbones --heads all --seeds 3
+      mpcache compare photos.zarr --tune psrp,lora --from-block 8
     """
     show(mpcache.compare(**given_values(arguments)), as_json, describe)
 
 
 def describe(result: Json) -> Iterator[str]:
-    table = table_cells(result)
-    yield from aligned(table, table[0].index("head") + 1)
-    if result["split"] == "val":
-        yield "There is no test split. These images also guided the choices, so the figures are optimistic."
+    yield from comparison_table(result)
     best = result["best"]["run"]
     yield f"Wrote {result['report']}, and each row's run beside it. Best on validation: {best}."
     yield next_step("export-onnx", best)

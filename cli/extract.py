@@ -29,6 +29,7 @@ def command(as_json: bool, device: str | None, **arguments: Any) -> None:
     \b
     Examples:
       mpcache extract photos/
+      mpcache extract photos/ --blocks 4,8
       mpcache extract labels.csv -o scans.h5 --group-column patient
       mpcache extract photos/ -o convnext.zarr --backbone convnext_tiny --dtype int8
     """

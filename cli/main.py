@@ -14,6 +14,7 @@ from mpcache.cli import (
     evaluate,
     export_onnx,
     extract,
+    fit,
     info,
     predict,
     probe,
@@ -27,7 +28,7 @@ from mpcache.progress import log
 from mpcache.version import __version__
 
 INTERRUPTED = 130
-RESUMABLE = ("extract", "probe", "demo")
+RESUMABLE = ("fit", "extract", "probe", "demo")
 OUT_OF_MEMORY = "Out of memory. Use a smaller --batch-size or --max-memory, or a --device with more free."
 REMEDIES = {
     errno.ENOSPC: "Free some space and run the same command again; finished work is kept.",
@@ -78,6 +79,7 @@ def main() -> None:
     \b
     Examples:
       mpcache demo
+      mpcache fit photos/
       mpcache extract photos/ -o photos.zarr
       mpcache probe photos.zarr -o run
       mpcache export-onnx run -o model.onnx
@@ -85,7 +87,7 @@ def main() -> None:
 
 
 for module in (
-    *(extract, probe, compare, export_onnx, predict, evaluate, recall),
+    *(fit, extract, probe, compare, export_onnx, predict, evaluate, recall),
     *(info, verify, compact, doctor, demo),
 ):
     main.add_command(module.command)

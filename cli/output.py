@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 import click
 
 from mpcache.figures import PLAIN_NUMBERS, TITLES, figure_text, printable
+from mpcache.report.cells import table_cells
 from mpcache.specs import Json
 
 
@@ -53,6 +54,13 @@ def aligned(table: list[list[str]], names: int = 1) -> Iterator[str]:
     for line in lines:
         cells = zip(line, widths, strict=True)
         yield "  ".join(f"{cell:{'<' if n < names else '>'}{width}}" for n, (cell, width) in enumerate(cells))
+
+
+def comparison_table(results: Json) -> Iterator[str]:
+    table = table_cells(results)
+    yield from aligned(table, table[0].index("head") + 1)
+    if results["split"] == "val":
+        yield "There is no test figure. These images also guided the choices, so the figures are optimistic."
 
 
 def metrics_table(metrics: Json) -> Iterator[str]:

@@ -14,13 +14,27 @@ from mpcache.figures import TITLES, figure_text
 from mpcache.report.cells import model_name, series_cells
 from mpcache.specs import Json
 
+COMMON = (
+    "head",
+    "tune",
+    "from_block",
+    "blocks",
+    "balance",
+    "seed",
+    "samples",
+    "epochs",
+    "lr",
+    "batch_size",
+    "device",
+    "force",
+)
 SHARING_NOTE = (
     "Before you share the run: it holds up to eight of your images, and its report shows more. "
     "--no-samples leaves them all out."
 )
 
 
-@click.command("probe", cls=SectionedCommand)
+@click.command("probe", cls=SectionedCommand, common=COMMON)
 @click.argument("source", metavar="CACHE|SOURCE")
 @options.output("The run's folder.  [default: the input's name and the head's]")
 @options.recipe("Take settings from paper, vtab, mae-linear, a TOML file or a run. Flags override them.")
@@ -31,14 +45,14 @@ def command(as_json: bool, device: str | None, **arguments: Any) -> None:
     """Train a classifier, and save it as a run.
 
     On a cache from `mpcache extract`, this takes seconds. With --tune, or with images in place of a cache,
-    every step runs the backbone, and the same command resumes a training that was stopped. Every choice is
-    made on the validation split; the test split is only scored.
+    every step runs the backbone (with --from-block, only its end), and the same command resumes a training
+    that was stopped. Every choice is made on the validation split; the test split is only scored.
 
     \b
     Examples:
       mpcache probe photos.zarr
       mpcache probe photos.zarr -o run --lr 1e-3,3e-3,1e-2 --epochs 30
-      mpcache probe photos.zarr --head mp+
+      mpcache probe photos.zarr --head mp+ --from-block 8
       mpcache probe photos/ --backbone convnext_tiny --head linear --tune ssf
     """
     show(

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from mpcache.jobs.evaluate import evaluate
     from mpcache.jobs.export_onnx import export_onnx
     from mpcache.jobs.extract import extract
+    from mpcache.jobs.fit import fit
     from mpcache.jobs.info import info
     from mpcache.jobs.predict import predict
     from mpcache.jobs.probe import probe
@@ -37,6 +38,7 @@ __all__ = [
     "evaluate",
     "export_onnx",
     "extract",
+    "fit",
     "info",
     "predict",
     "probe",

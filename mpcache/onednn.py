@@ -1,7 +1,10 @@
 """Runs large float32 linear layers with oneDNN. PyTorch's MKL is far slower on AMD with AVX-512."""
 
+import platform
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,9 +16,20 @@ FEWEST_PRODUCTS = 2**24  # below this, the copies cost more than is gained
 
 
 def faster_inference() -> AbstractContextManager[object]:
-    """Run the block's large linear layers with oneDNN, on AVX-512 CPUs and only when gradients are off."""
-    helps = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return _LinearByOneDnn() if helps and not torch.is_grad_enabled() else nullcontext()
+    """Run the block's large linear layers with oneDNN, where that helps and only when gradients are off."""
+    return _LinearByOneDnn() if _beats_mkl() and not torch.is_grad_enabled() else nullcontext()
+
+
+@cache
+def _beats_mkl() -> bool:
+    """On Intel's own CPUs, MKL is the faster one."""
+    cpuinfo = Path("/proc/cpuinfo")
+    is_amd = "AuthenticAMD" in (cpuinfo.read_text() if cpuinfo.exists() else platform.processor())
+    return (
+        is_amd
+        and torch.backends.mkldnn.is_available()
+        and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    )
 
 
 class _LinearByOneDnn(TorchFunctionMode):

@@ -7,9 +7,13 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
+from mpcache.deadline import require_time
+
 log = logging.getLogger("mpcache")
 
 SECONDS_BETWEEN_LINES = 10
+# Under a time limit, work stops early once its rate shows that even this share of the rest would not fit.
+SECONDS_FOR_A_RATE, SURE_SHARE = 4, 0.7
 
 
 def warn(warnings: Iterable[str]) -> None:
@@ -25,6 +29,13 @@ def progress(title: str, total: int | None, unit: str = "images") -> Iterator[Ca
     """
     started = reported = time.monotonic()
     done = 0
+
+    def count(finished: int) -> None:
+        nonlocal done
+        done, spent = done + finished, time.monotonic() - started
+        if total and done and spent > SECONDS_FOR_A_RATE:
+            require_time(SURE_SHARE * spent * (total - done) / done)
+        require_time()
 
     def status() -> str:
         rate = done / max(time.monotonic() - started, 1e-9)
@@ -42,17 +53,16 @@ def progress(title: str, total: int | None, unit: str = "images") -> Iterator[Ca
         with Progress(*columns, console=console, transient=True, redirect_stdout=sys.stdout.isatty()) as bar:
             task = bar.add_task("", total=total)
 
-            def advance_bar(count: int) -> None:
-                nonlocal done
-                done += count
+            def advance_bar(finished: int) -> None:
+                count(finished)
                 bar.update(task, completed=done, description=status())
 
             yield advance_bar
         return
 
-    def advance_log(count: int) -> None:
-        nonlocal done, reported
-        done += count
+    def advance_log(finished: int) -> None:
+        nonlocal reported
+        count(finished)
         if time.monotonic() - reported >= SECONDS_BETWEEN_LINES:
             reported = time.monotonic()
             log.info("%s: %s", title, status())

@@ -4,10 +4,11 @@ import torch
 from mpcache.devices import computing_in
 
 
-@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="the CPU has no AVX-512")
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="PyTorch was built without oneDNN")
 @pytest.mark.parametrize("bias", [True, False])
 @pytest.mark.parametrize("shape", [(300, 256), (2, 150, 256), (2, 15, 10, 256)])
-def test_large_layers_give_the_same_values(shape, bias):
+def test_large_layers_give_the_same_values(shape, bias, monkeypatch):
+    monkeypatch.setattr("mpcache.onednn._beats_mkl", lambda: True)
     layer, values = (
         torch.nn.Linear(256, 256, bias),
         torch.randn(shape[::-1]).permute(*range(len(shape))[::-1]),

@@ -60,7 +60,7 @@ class Layout:
 
     @property
     def block_dtype(self) -> str:
-        """Blocks are never stored as int8: a few huge channels would leave the others almost no levels."""
+        """Blocks are never stored as int8: in tokens with a huge channel, the others would round to zero."""
         return "float16" if self.dtype == "int8" else self.dtype
 
     @property

@@ -126,7 +126,7 @@ class OptimisationConfig(Config):
     epochs: int | None = setting(
         None,
         "Passes over the training images.",
-        usual="8, or more for a small dataset",
+        usual="8 (6 with --from-block), or more for a small dataset",
         limits=(0, 1_000_000),
     )
     lr: Numbers | None = setting(

@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+import numpy as np
 import xxhash
 
 from mpcache.data.dataset import Dataset, Item
@@ -26,6 +27,18 @@ class HoldOut:
 def group_key(item: Item) -> str:
     """Return the group without letter case. A needless merge is harmless, but a missed one is a leak."""
     return item.group.casefold()
+
+
+def group_numbers(items: Iterable[Item]) -> np.ndarray:
+    """Number the independent draws from 0. Images of one group, and copies of a file, are one draw."""
+    numbers: dict[str | bytes, int] = {}
+    return np.array([numbers.setdefault(group_key(item) or item.content, len(numbers)) for item in items])
+
+
+def folds_of(items: list[Item], count: int) -> list[list[Item]]:
+    """Deal the units out into folds, class by class."""
+    units = sorted(_units(items), key=lambda unit: (unit[0].label, min(item.content for item in unit)))
+    return [[item for unit in units[fold::count] for item in unit] for fold in range(count)]
 
 
 def assign_splits(dataset: Dataset, hold_out: HoldOut, earlier: Iterable[Item] = ()) -> Dataset:

@@ -38,7 +38,7 @@ def interval(figure: Estimate) -> list[float] | None:
     count = figure.groups.max() + 1
     if count < 2:
         return None
-    variance, quantile = _variance_of_mean(figure.parts, figure.groups), _quantile(count)
+    variance, quantile = variance_of_mean(figure.parts, figure.groups), _quantile(count)
     value, margin = figure.value, quantile * math.sqrt(variance)
     if not figure.task.has_one_label:
         return [max(0.0, value - margin), min(1.0 if figure.task.has_classes else math.inf, value + margin)]
@@ -58,7 +58,7 @@ def difference_interval(figure: Estimate, reference: Estimate) -> list[float] | 
     if figure.task.has_one_label:  # Bonett and Price: one more win and one more loss
         parts, groups = np.append(parts, [1, -1]), np.append(groups, [count, count + 1])
         centre = parts.mean()
-    margin = _quantile(count) * math.sqrt(_variance_of_mean(parts, groups))
+    margin = _quantile(count) * math.sqrt(variance_of_mean(parts, groups))
     limit = 1.0 if figure.task.has_classes else math.inf  # two shares cannot differ by more
     return [max(-limit, float(centre - margin)), min(limit, float(centre + margin))]
 
@@ -78,7 +78,7 @@ def _jackknifed(
     return Estimate(task, whole, np.array(parts), np.arange(count))
 
 
-def _variance_of_mean(parts: np.ndarray, groups: np.ndarray) -> float:
+def variance_of_mean(parts: np.ndarray, groups: np.ndarray) -> float:
     sums = np.bincount(groups, parts - parts.mean())
     return float(np.square(sums).sum() * len(sums) / (len(sums) - 1)) / len(parts) ** 2
 

@@ -28,12 +28,16 @@ def comparable_caches(paths: list[Path]) -> list[TrainingData]:
     first, *others = datasets = [TrainingData.of_cache(path) for path in paths]
     for other in others:
         _require_same_data(first, other)
-    if not first.dataset.split("val"):
+    require_validation(first)
+    return datasets
+
+
+def require_validation(data: TrainingData) -> None:
+    if not data.dataset.split("val"):
         raise MpcacheError(
-            f"{first.path} has no validation split to choose a head on. Run `mpcache extract` again with "
+            f"{data.path} has no validation split to choose a head on. Run `mpcache extract` again with "
             "--val-fraction 0.2, which computes no features anew."
         )
-    return datasets
 
 
 def _require_same_data(first: TrainingData, other: TrainingData) -> None:

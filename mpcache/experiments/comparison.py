@@ -1,13 +1,17 @@
-"""Training several heads on one or more caches, and choosing the best on validation."""
+"""Training several models on one or more caches, and choosing the best on validation."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from mpcache import files
 from mpcache.config.training import TrainConfig
 from mpcache.devices import Hardware
 from mpcache.errors import MpcacheError
+from mpcache.experiments.probe_settings import probe_config
+from mpcache.experiments.serving_cost import ServingCosts
+from mpcache.experiments.single_run import load_data
 from mpcache.overwriting import foreign_files, json_record, refuse_to_delete, require_replaceable
 from mpcache.progress import log, warn
 from mpcache.report import documents
@@ -17,36 +21,40 @@ from mpcache.specs import RUN_RECORD, Json
 from mpcache.training.data import TrainingData
 from mpcache.training.trainer import Trainer
 
-REFERENCE = "linear"  # every row is measured against this head, on the same cache
+REFERENCE = "linear"  # every row is measured against this head, on the last block of the same cache
+
+
+class Models(NamedTuple):
+    """What a comparison trains on each cache."""
+
+    heads: Sequence[str]
+    heads_are_named: bool  # if so, one that a cache does not allow is an error; otherwise it is left out
+    tunings: Sequence[str]  # each goes with the mp head
+    seeds: range
+
+
+class _Rows(NamedTuple):
+    """The trainers of some rows, and each row's name by its head."""
+
+    trainers: list[Trainer]
+    names: dict[str, str]
 
 
 class Comparison:
-    """Trains several heads on each cache. It checks them all before it trains any.
-
-    A head that a cache does not allow is an error if `heads_are_named`, and is otherwise left out.
-    """
+    """Trains several models on each cache. It checks them all before it trains any."""
 
     def __init__(
-        self,
-        config: TrainConfig,
-        datasets: list[TrainingData],
-        hardware: Hardware,
-        heads: Sequence[str],
-        heads_are_named: bool,
-        seeds: range,
+        self, settings: Json, datasets: list[TrainingData], hardware: Hardware, models: Models
     ) -> None:
-        self.entries = []
-        for data, prefix in zip(datasets, _prefixes([data.path for data in datasets]), strict=True):
-            names = [
-                name for name in heads if _is_possible(replace(config, head=name), data, heads_are_named)
-            ]
-            trainer = Trainer(
-                config, data, hardware, heads=list(dict.fromkeys([REFERENCE, *names])), seeds=seeds
-            )
-            self.entries.append((trainer, names, prefix))
+        self.settings, self.hardware, self.models = settings, hardware, models
+        self.planned = {
+            prefix: [*self._frozen_rows(data), *self._tuned_rows(data)]
+            for data, prefix in zip(datasets, _prefixes([data.path for data in datasets]), strict=True)
+        }
         self.warnings = list(
             dict.fromkeys(warning for data in datasets for warning in data.report_warnings())
         )
+        self.costs = ServingCosts(hardware.device)
 
     def run(self, folder: Path, force: bool) -> Json:
         """Save each run, and the report, in that folder."""
@@ -55,16 +63,69 @@ class Comparison:
             _require_room(folder, force)
             with files.scratch_beside(folder) as scratch:
                 scratch.mkdir()
-                pairs = [pair for entry in self.entries for pair in _train_rows(*entry, folder, scratch)]
-                rows = [row for row, _ in pairs]
-                best = best_of(rows)
-                table = [row.as_json(reference, best) for row, reference in pairs]
-                results = documents.results_of(table, table[rows.index(best)], best, self.warnings)
-                for name, content in documents.documents(results, rows, best).items():
+                pairs = [pair for prefix in self.planned for pair in self._train(prefix, folder, scratch)]
+                results, pages = report_of(pairs, best_of([row for row, _ in pairs]), self.warnings)
+                for name, content in pages.items():
                     (scratch / name).write_bytes(content)
                 _require_room(folder, force)  # files may have been put there meanwhile
                 files.publish(scratch, folder)
         return {"report": str(folder / documents.PAGE), **results}
+
+    def _frozen_rows(self, data: TrainingData) -> Iterator[_Rows]:
+        """The heads on the last block, and then on each cached one: mp, unless heads are named."""
+        assert data.cache
+        config, (heads, are_named, _, seeds) = (
+            TrainConfig.build(self.settings | {"from_block": None}),
+            self.models,
+        )
+        names = [name for name in heads if _is_possible(replace(config, head=name), data, are_named)]
+        trainer = Trainer(
+            config, data, self.hardware, heads=list(dict.fromkeys([REFERENCE, *names])), seeds=seeds
+        )
+        yield _Rows([trainer], {name: name for name in names})
+        if names := list(heads if are_named else ["mp"]):
+            for block in data.cache.layout.block_numbers:
+                trainer = Trainer(
+                    replace(config, blocks=(block,)), data, self.hardware, heads=names, seeds=seeds
+                )
+                yield _Rows([trainer], {name: f"{name}-block{block}" for name in names})
+
+    def _tuned_rows(self, data: TrainingData) -> Iterator[_Rows]:
+        for tuning in self.models.tunings:
+            given = self.settings | {"source": str(data.path), "tune": tuning}
+            configs = [probe_config(given | {"seed": seed}) for seed in self.models.seeds]
+            trainers = [Trainer(one.train, load_data(one, self.hardware), self.hardware) for one in configs]
+            yield _Rows(trainers, {"mp": configs[0].name})
+
+    def _train(self, prefix: str, folder: Path, scratch: Path) -> Iterator[tuple[ResultRow, ResultRow]]:
+        """Yield one cache's rows, each with the row to measure it against. The runs go into `scratch`."""
+        data, reference = self.planned[prefix][0].trainers[0].data, None
+        log.info("Comparing on %s.", data.path)
+        for trainers, names in self.planned[prefix]:
+            results = [result for trainer in trainers for result in trainer.train(with_untuned=False)]
+            rows = {}
+            for head in {result.run.head for result in results}:
+                own, trials = [result for result in results if result.run.head == head], []
+                for run, splits in own:
+                    seed = f"-seed{run.training['settings']['seed']}" if len(own) > 1 else ""
+                    name = prefix + names.get(head, head) + seed
+                    trials.append(Trial(str(folder / name), run, splits))
+                    if head in names:
+                        run.training.update(self.costs.of(run))
+                        run.save(scratch / name)
+                rows[head] = ResultRow(str(data.path), data.dataset, trials)
+            reference = reference or rows[REFERENCE]
+            yield from ((rows[head], reference) for head in names)
+
+
+def report_of(
+    pairs: list[tuple[ResultRow, ResultRow]], best: ResultRow, warnings: list[str], more: Json | None = None
+) -> tuple[Json, dict[str, bytes]]:
+    """The results and the report's files, for rows that are each paired with their reference."""
+    rows = [row for row, _ in pairs]
+    table = [row.as_json(reference, best) for row, reference in pairs]
+    results = documents.results_of(table, table[rows.index(best)], best, warnings) | (more or {})
+    return results, documents.documents(results, rows, best)
 
 
 def _is_possible(config: TrainConfig, data: TrainingData, is_required: bool) -> bool:
@@ -76,23 +137,6 @@ def _is_possible(config: TrainConfig, data: TrainingData, is_required: bool) -> 
         log.warning("%s is left out. %s", config.head, error)
         return False
     return True
-
-
-def _train_rows(
-    trainer: Trainer, names: list[str], prefix: str, folder: Path, scratch: Path
-) -> list[tuple[ResultRow, ResultRow]]:
-    """Each head's row, with the row to measure it against. The runs are saved in `scratch`."""
-    log.info("Comparing on %s.", trainer.data.path)
-    results, rows = trainer.train(), {}
-    for head in {REFERENCE, *names}:
-        own, trials = [result for result in results if result.run.head == head], []
-        for run, splits in own:
-            name = f"{prefix}{head}-seed{run.training['settings']['seed']}" if len(own) > 1 else prefix + head
-            trials.append(Trial(str(folder / name), run, splits))
-            if head in names:
-                run.save(scratch / name)
-        rows[head] = ResultRow(str(trainer.data.path), trainer.data.dataset, trials)
-    return [(rows[head], rows[REFERENCE]) for head in names]
 
 
 def _prefixes(caches: list[Path]) -> list[str]:

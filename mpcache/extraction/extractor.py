@@ -1,6 +1,7 @@
 """Making, resuming or updating a cache: list the images, write the catalog, then compute the missing rows."""
 
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -29,8 +30,11 @@ from mpcache.progress import warn
 from mpcache.ranks import launched_ranks
 from mpcache.specs import Json, require_blocks
 
+# Sees the work before anything is written. It may refuse, or return another config for the same backbone.
+Review = Callable[[ExtractConfig, Dataset, Backbone], ExtractConfig]
 
-def extract_features(config: ExtractConfig, path: Path) -> Json:
+
+def extract_features(config: ExtractConfig, path: Path, review: Review | None = None) -> Json:
     started, store, execution = time.perf_counter(), store_at(path), config.execution
     with launched_ranks() as ranks, ExitStack() as lock:
         if ranks.machines() > 1 and not store.safe_across_machines:
@@ -47,6 +51,7 @@ def extract_features(config: ExtractConfig, path: Path) -> Json:
         backbone = existing.backbone(config) if existing else load_backbone(config.backbone)
         ranks.require_same(backbone.spec.weights_hash, f"weights for {backbone.spec.name}")
 
+        config = review(config, dataset, backbone) if review else config
         blank = _blank_catalog(config, backbone, hardware, source_record)
         work = ranks.on_first(lambda: begin_update(store, blank, dataset, backbone, execution))
         row_files = RowFiles(store, work.catalog)

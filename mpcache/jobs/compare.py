@@ -11,7 +11,7 @@ from mpcache.config.training import TrainConfig
 from mpcache.devices import Hardware
 from mpcache.errors import MpcacheError, require_choice, require_seed
 from mpcache.experiments.comparable import comparable_caches
-from mpcache.experiments.comparison import Comparison
+from mpcache.experiments.comparison import Comparison, Models
 from mpcache.files import StrPath
 from mpcache.heads import HEADS
 from mpcache.isolation import isolated
@@ -27,6 +27,8 @@ def compare(
     output: StrPath | None = None,
     *,
     heads: str | Sequence[str] | None = None,
+    tune: str | Sequence[str] | None = None,
+    from_block: int | None = None,
     seeds: int = 1,
     seed: int | None = None,
     epochs: int | None = None,
@@ -42,19 +44,25 @@ def compare(
 ) -> Json:
     """Fit several heads on one or several caches of the same images, and choose the best on validation.
 
-    `heads` is a list of names, or "all". The seeds are `seed` and those that follow it.
+    `heads` is a list of names, or "all". `tune` adds a row for each of these tunings with the mp head, which
+    takes far longer. The seeds are `seed` and those that follow it.
     """
     given, started = given_values(locals()), time.perf_counter()
     if is_launched():
         raise MpcacheError("compare runs in one process. Start it without torchrun.")
     names, are_named = _head_names(heads)
-    config, hardware = TrainConfig.build(given), Hardware.of(ExecutionConfig.build(given), Ranks())
+    tunings = list(dict.fromkeys(["psrp"] * ("mp+" in names) + (_listed(tune) if tune is not None else [])))
+    if from_block is not None and not tunings:
+        raise MpcacheError("--from-block needs a tuning. Give --tune NAME, or --heads mp+.")
+    settings = {name: given[name] for name in TrainConfig.settings() if name in given and name != "tune"}
+    config, hardware = TrainConfig.build(settings), Hardware.of(ExecutionConfig.build(given), Ranks())
     all_seeds = range(config.seed, config.seed + (SeriesConfig.build(given).seeds or 1))
     require_seed(all_seeds[-1])
     paths = [given["caches"]] if isinstance(given["caches"], str) else given["caches"]
     datasets = comparable_caches([Path(path) for path in paths])
     folder = Path(output) if output else files.named_after(datasets[0].path, "-compare")
-    results = Comparison(config, datasets, hardware, names, are_named, all_seeds).run(folder, force)
+    models = Models([name for name in names if name != "mp+"], are_named, tunings, all_seeds)
+    results = Comparison(settings, datasets, hardware, models).run(folder, force)
     return results | {"seconds": time.perf_counter() - started}
 
 
@@ -62,9 +70,13 @@ def _head_names(heads: str | Sequence[str] | None) -> tuple[list[str], bool]:
     """The names, and whether the user gave them one by one."""
     if heads is None:
         return list(DEFAULT_HEADS), False
-    names = [name.strip() for name in (heads.split(",") if isinstance(heads, str) else heads)] or [""]
+    names = _listed(heads)
     for name in names:
-        if name == "mp+":
-            raise MpcacheError("mp+ trains live, and compare uses caches. Run `mpcache probe --head mp+`.")
-        require_choice("head", name, [*HEADS, "all"])
-    return (list(HEADS), False) if "all" in names else (list(dict.fromkeys(names)), True)
+        require_choice("head", name, [*HEADS, "mp+", "all"])
+    if "all" in names:
+        return [*HEADS, *(name for name in names if name == "mp+")], False
+    return list(dict.fromkeys(names)), True
+
+
+def _listed(names: str | Sequence[str]) -> list[str]:
+    return [name.strip() for name in (names.split(",") if isinstance(names, str) else names)] or [""]

@@ -37,8 +37,11 @@ def table_cells(results: Json) -> list[list[str]]:
         interval = f" ({bounds(versus['interval'], True)})" if versus["interval"] else ""
         return f"{figure_text(metric, versus['difference'], True)}{interval} {versus['verdict']}"
 
+    def is_best(row: Json) -> bool:
+        return len(rows) > 1 and row == results["best"]
+
     def versus_best(row: Json) -> str:
-        return row["versus_best"]["verdict"] if row["versus_best"] else "best" if len(rows) > 1 else ""
+        return row["versus_best"]["verdict"] if row["versus_best"] else "best" if is_best(row) else ""
 
     columns = [
         ("cache", [row["cache"] if has_caches else "" for row in rows]),
@@ -46,10 +49,15 @@ def table_cells(results: Json) -> list[list[str]]:
         (f"val {TITLES[metric]}", [figure(row, "val" if split == "test" else None) for row in rows]),
         (f"{split} {TITLES[metric]}", [figure(row, split) for row in rows]),
         ("95% interval", [bounds(row["interval"]) for row in rows]),
-        ("balanced", [figure_text("top1", value) if is_skewed else "" for value in balanced]),
+        (
+            "balanced",
+            [figure_text("top1", value) if is_skewed and value is not None else "" for value in balanced],
+        ),
         ("versus linear", [versus_linear(row) for row in rows]),
         ("versus best", [versus_best(row) for row in rows]),
         ("parameters", [f"{row['trainable_parameters']:,}" for row in rows]),
+        ("MB", [f"{row['model_bytes'] / 1e6:,.1f}" if row["model_bytes"] else "" for row in rows]),
+        ("ms an image", [f"{row['latency_ms']:,.1f}" if row["latency_ms"] else "" for row in rows]),
         ("seconds", [f"{row['seconds']:.1f}" for row in rows]),
     ]
     return _filled(columns)

@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import wraps
 from itertools import cycle
 from typing import Any, Concatenate, ParamSpec
@@ -69,10 +69,11 @@ def chart(draw: Callable[Concatenate[Any, Options], None]) -> Callable[Options, 
 def figure_against_seconds(axes: Any, results: Json) -> None:
     split, metric, rows = results["split"], HEADLINES[results["task"]], results["results"]
     caches = list(dict.fromkeys(row["cache"] for row in rows))
-    for row in rows:
-        seconds, colour = max(row["seconds"], 0.01), COLOURS.get(row["head"], BLUE)
+    colours = _colours(map(_short_name, rows))
+    for row in (row for row in rows if split in row["metrics"]):
+        seconds, colour = max(row["seconds"], 0.01), colours[_short_name(row)]
         marker = MARKERS[caches.index(row["cache"]) % len(MARKERS)]
-        axes.plot(seconds, row["metrics"][split][metric], marker, color=colour, label=row["head"])
+        axes.plot(seconds, row["metrics"][split][metric], marker, color=colour, label=_short_name(row))
         if row["interval"]:
             axes.plot([seconds] * 2, row["interval"], color=colour, linewidth=1)
     for number, marker in zip(range(len(caches) if len(caches) > 1 else 0), cycle(MARKERS)):
@@ -90,13 +91,11 @@ def figure_against_seconds(axes: Any, results: Json) -> None:
 @chart
 def training_losses(axes: Any, rows: Sequence[ResultRow]) -> None:
     caches = list(dict.fromkeys(row.cache for row in rows))
-    for row in rows:
+    names = [_short_name(vars(row.best_trial.run)) for row in rows]
+    for row, name in zip(rows, names, strict=True):
         if history := row.best_trial.run.training["history"]:
-            dashes, colour = (
-                DASHES[caches.index(row.cache) % len(DASHES)],
-                COLOURS.get(row.best_trial.run.head, BLUE),
-            )
-            _curve(axes, history, "loss", color=colour, linestyle=dashes, label=row.best_trial.run.head)
+            dashes = DASHES[caches.index(row.cache) % len(DASHES)]
+            _curve(axes, history, "loss", color=_colours(names)[name], linestyle=dashes, label=name)
     for number, dashes in zip(range(len(caches) if len(caches) > 1 else 0), cycle(DASHES)):
         axes.plot([], [], linestyle=dashes, color=GREY, label=f"cache {number + 1}")
     axes.set(ylabel="training loss")
@@ -173,6 +172,21 @@ def _curve(axes: Any, history: list[Json], name: str, **style: Any) -> None:
     axes.plot(epochs, values, marker="." if len(history) < 40 else None, linewidth=1.2, **style)
     axes.set(xlabel="epoch")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+
+
+def _short_name(model: Json) -> str:
+    """A name that fits in a legend."""
+    if model["tuning"]:
+        return f"{model['tuning']}, from {model['from_block']}" if model["from_block"] else model["tuning"]
+    return f"{model['head']} on {'+'.join(map(str, model['blocks']))}" if model["blocks"] else model["head"]
+
+
+def _colours(names: Iterable[str]) -> dict[str, str]:
+    """A head has the same colour in every report. Other models get the colours that are left."""
+    distinct = list(dict.fromkeys(names))
+    own = {name: COLOURS[name] for name in distinct if name in COLOURS}
+    free = [colour for colour in PALETTE if colour not in own.values()] or PALETTE
+    return own | dict(zip((name for name in distinct if name not in own), cycle(free)))
 
 
 def _name_values(axis: Any, metric: str) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mpcache.data.dataset import Dataset, Item
-from mpcache.data.splits import group_key
+from mpcache.data.splits import group_numbers
 from mpcache.evaluation.intervals import Estimate, difference_interval, estimate, interval
 from mpcache.evaluation.scored import Scored
 from mpcache.runs.run import Run
@@ -53,10 +53,9 @@ class ResultRow:
         assert self.split
         items, scored = self.items, [trial.splits[self.split] for trial in self.trials]
         order = sorted(range(len(items)), key=lambda index: (items[index].content, items[index].label))
-        numbers: dict[str | bytes, int] = {}
-        groups = [numbers.setdefault(group_key(items[i]) or items[i].content, len(numbers)) for i in order]
+        groups = group_numbers(items[index] for index in order)
         trials = [one.outcomes[order] for one in scored]
-        return estimate(self.dataset.task, trials, scored[0].targets[order], np.array(groups))
+        return estimate(self.dataset.task, trials, scored[0].targets[order], groups)
 
     def as_json(self, linear: "ResultRow | None" = None, best: "ResultRow | None" = None) -> Json:
         facts = [(trial.path, trial.run.training) for trial in self.trials]
@@ -70,6 +69,7 @@ class ResultRow:
             for path, one in facts
         ]
         run = self.best_trial.run
+        is_scored = self.split == (best or self).split  # `fit` may have had no time to test this row
         return {
             "cache": self.cache,
             "backbone": run.backbone.name,
@@ -79,17 +79,19 @@ class ResultRow:
             "from_block": run.from_block,
             "run": self.best_trial.path,
             "metrics": reduced([one["metrics"] for one in seeds], np.mean),
-            "interval": interval(self.estimate) if self.split else None,
-            "versus_linear": self._versus(linear),
+            "interval": interval(self.estimate) if self.split and is_scored else None,
+            "versus_linear": self._versus(linear) if is_scored else None,
             "versus_best": self._versus(best),
             "validation_error": self.validation_error if "val" in seeds[0]["metrics"] else None,
             "trainable_parameters": run.training["trainable_parameters"],
+            "model_bytes": run.training.get("model_bytes"),
+            "latency_ms": run.training.get("latency_ms"),
             "seconds": float(np.mean([one["seconds"] for one in seeds])),
             "seeds": seeds,
         }
 
     def _versus(self, other: "ResultRow | None") -> Json | None:
-        if other is None or other is self:
+        if other is None or other is self or other.split != self.split:
             return None
         difference, bounds = (
             self.estimate.value - other.estimate.value,
@@ -119,7 +121,9 @@ def best_of(rows: Sequence[ResultRow]) -> ResultRow:
     return min(rows, key=lambda row: row.validation_error)
 
 
+def squared_errors(run: Run, scored: Scored) -> np.ndarray:
+    return scored.task.squared_errors(scored.outcomes, scored.targets, run.training["settings"]["balance"])
+
+
 def _validation_error(trial: Trial) -> float:
-    scored = trial.splits["val"]
-    balanced = trial.run.training["settings"]["balance"]
-    return float(scored.task.squared_errors(scored.outcomes, scored.targets, balanced).mean(dtype=float))
+    return float(squared_errors(trial.run, trial.splits["val"]).mean(dtype=float))

@@ -43,7 +43,9 @@ def _flat(row: Json, is_best: bool) -> Json:
         flat[name] = versus.get("difference")
         flat[f"{name}_low"], flat[f"{name}_high"] = versus.get("interval") or (None, None)
         flat[f"{name}_verdict"] = versus.get("verdict")
-    return flat | {name: row[name] for name in ("validation_error", "trainable_parameters", "seconds")}
+    flat |= {name: row[name] for name in ("validation_error", "trainable_parameters", "seconds")}
+    flat["blocks"] = " ".join(map(str, row["blocks"]))
+    return flat | {name: row[name] for name in ("from_block", "model_bytes", "latency_ms")}
 
 
 def _inert(value: object) -> object:

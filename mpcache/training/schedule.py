@@ -7,7 +7,7 @@ from typing import Self
 from mpcache.config.training import OptimisationConfig
 from mpcache.specs import Json, to_json
 
-EPOCHS = 8
+EPOCHS, EPOCHS_FROM_A_BLOCK = 8, 6
 FEWEST_STEPS = 150  # small datasets get more epochs, to reach this
 FEWEST_EPOCHS, ENOUGH_IMAGES_SEEN = 4, 2_000_000  # very large ones get fewer
 BATCH_SIZES = {0: 32, 4_000: 64, 16_000: 128, 64_000: 256}  # from this many training images on
@@ -27,11 +27,13 @@ class Schedule:
     train_tokens: int
 
     @classmethod
-    def of(cls, config: OptimisationConfig, images: int, tokens: int, multiple: int = 1) -> Self:
-        """The batch is rounded up to a multiple, such as the number of ranks."""
+    def of(
+        cls, config: OptimisationConfig, images: int, tokens: int, multiple: int = 1, epochs: int = EPOCHS
+    ) -> Self:
+        """`epochs` is the default for a dataset of ordinary size. The batch is rounded up to a multiple."""
         usual_batch = max(size for fewest, size in BATCH_SIZES.items() if images >= fewest)
         batch_size = math.ceil(min(config.batch_size or usual_batch, images) / multiple) * multiple
-        epochs = min(EPOCHS, max(FEWEST_EPOCHS, ENOUGH_IMAGES_SEEN // images))
+        epochs = min(epochs, max(FEWEST_EPOCHS, ENOUGH_IMAGES_SEEN // images))
         epochs = max(epochs, math.ceil(FEWEST_STEPS / math.ceil(images / batch_size)))
         usual_tokens = min(MOST_TOKENS, max(FEWEST_TOKENS, round(tokens * TOKEN_SHARE)))
         return cls(

@@ -33,7 +33,7 @@ from mpcache.training.fitting import Fitted, Fitter
 from mpcache.training.frozen_heads import FrozenHeads
 from mpcache.training.recording import TrainingResult, TuningFacts, record
 from mpcache.training.results import ScoredModel, calibrate_and_score
-from mpcache.training.schedule import Schedule
+from mpcache.training.schedule import EPOCHS, EPOCHS_FROM_A_BLOCK, Schedule
 from mpcache.training.splits import Split
 
 if TYPE_CHECKING:
@@ -210,7 +210,10 @@ class Trainer:
         config, ranks = self.config, self.hardware.ranks.count
         tokens = (self._inputs or self.data.shape).tokens
         multiple = ranks * (2 if config.augmentation.mixes else 1)  # mixup and CutMix take images in pairs
-        schedule = Schedule.of(config.optimisation, len(self.data.dataset.split("train")), tokens, multiple)
+        epochs = EPOCHS_FROM_A_BLOCK if config.tuning.from_block else EPOCHS
+        schedule = Schedule.of(
+            config.optimisation, len(self.data.dataset.split("train")), tokens, multiple, epochs
+        )
         samples_tokens = self.data.dataset.task.can_sample_tokens or config.optimisation.train_tokens
         if config.mode == LIVE or not samples_tokens:
             schedule = replace(schedule, train_tokens=tokens)

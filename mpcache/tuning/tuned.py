@@ -24,9 +24,13 @@ def tuning_named(name: str, options: Json) -> Tuning:
     return TUNINGS[name](**options)
 
 
-def require_supported(name: str, backbone: Backbone, from_block: int | None = None) -> None:
+def supported_tunings(backbone: Backbone) -> list[str]:
     family = family_of(backbone.model)
-    supported = [other for other, kind in TUNINGS.items() if kind.families is None or family in kind.families]
+    return [name for name, kind in TUNINGS.items() if kind.families is None or family in kind.families]
+
+
+def require_supported(name: str, backbone: Backbone, from_block: int | None = None) -> None:
+    family, supported = family_of(backbone.model), supported_tunings(backbone)
     if name not in supported:
         raise MpcacheError(
             f"--tune {name} works on {', '.join(TUNINGS[name].families or ())}, and not on "

@@ -1,0 +1,94 @@
+"""Exporting a run: build its model, write the graph, check it, and only then publish the file."""
+
+import time
+from pathlib import Path
+
+import torch
+
+from mpcache import files
+from mpcache.errors import MpcacheError, require_at_least
+from mpcache.export.graph import ExportedModel, write_graph
+from mpcache.export.metadata import FEATURES, IMAGES, Metadata, data_file_of
+from mpcache.export.recognition import has_data_file, is_exported_model
+from mpcache.export.runtime import require_device
+from mpcache.export.verification import check_export, check_images
+from mpcache.figures import blocks_text
+from mpcache.overwriting import require_replaceable
+from mpcache.progress import log
+from mpcache.runs.restoring import restore_features, restore_head
+from mpcache.runs.run import Run
+from mpcache.specs import Json
+
+LOWEST_OPSET = 18
+
+
+def export_run(
+    run: Path,
+    path: Path,
+    *,
+    fp16: bool = False,
+    head_only: bool = False,
+    opset: int = LOWEST_OPSET,
+    device: str,
+    force: bool,
+) -> Json:
+    started = time.perf_counter()
+    require_at_least(LOWEST_OPSET, opset=opset)
+    require_device(device)
+    if path.suffix.lower() != ".onnx" or path.is_dir():
+        raise MpcacheError(f"{path} cannot be the model: give -o the name of a file that ends in .onnx.")
+    stored = Run.load(run)
+    if head_only and stored.tuning:
+        raise MpcacheError(
+            f"{run} tunes its backbone, so no frozen one gives the features that its head needs. "
+            "Leave out --head-only."
+        )
+    if head_only and stored.blocks:
+        raise MpcacheError(
+            f"{run} reads {blocks_text(stored.blocks)}, and a head alone takes the last block's features. "
+            "Leave out --head-only, or probe with --blocks set to the last block."
+        )
+    with files.sole_writer(path):
+        require_replaceable(path, force, "a model", is_exported_model)
+        require_replaceable(data_file_of(path), force, "a file of weights", lambda _: has_data_file(path))
+        backbone = restore_features(stored)
+        model = ExportedModel(None if head_only else backbone, restore_head(stored), stored.task)
+        images = torch.from_numpy(check_images(stored.samples, stored.backbone.preprocessing))
+        inputs = {IMAGES: images}
+        if head_only:
+            inputs = {
+                name: values.contiguous() for name, values in zip(FEATURES, backbone(images), strict=True)
+            }
+        metadata = Metadata(
+            classes=stored.classes,
+            backbone=stored.backbone,
+            head=stored.head,
+            reads_tokens=model.head.head.reads_tokens,
+            task=stored.task,
+            tuning=stored.tuning,
+        )
+        with files.scratch_beside(path) as scratch:
+            log.info("Exporting the graph.")
+            write_graph(model.in_half_precision() if fp16 else model, inputs, metadata, scratch, opset)
+            log.info("Checking it in ONNX Runtime.")
+            check = check_export(scratch, model, inputs, fp16=fp16, device=device)
+            is_split = _publish(scratch, path)
+    return {
+        "model": str(path),
+        "external_data": str(data_file_of(path)) if is_split else None,
+        "task": stored.task.name,
+        "head_only": head_only,
+        **check,
+        "seconds": time.perf_counter() - started,
+    }
+
+
+def _publish(scratch: Path, path: Path) -> bool:
+    is_split = data_file_of(scratch).exists()
+    if is_split:
+        path.unlink(missing_ok=True)  # the old graph must never meet the new weights
+        files.publish(data_file_of(scratch), data_file_of(path))
+    files.publish(scratch, path)
+    if not is_split:
+        data_file_of(path).unlink(missing_ok=True)
+    return is_split

@@ -1,0 +1,1 @@
+"""`fit`: from images to the best model that a time limit allows."""

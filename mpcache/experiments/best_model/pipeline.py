@@ -1,0 +1,180 @@
+"""The whole of `fit`: extract, search, score, export and report, in one folder and within one limit."""
+
+import math
+import time
+from pathlib import Path
+
+from mpcache import files
+from mpcache.backbones.backbone import Backbone
+from mpcache.backbones.loading import restore_backbone
+from mpcache.cache.reader import Cache
+from mpcache.config.jobs import ExecutionConfig, ExtractConfig
+from mpcache.config.training import TrainConfig
+from mpcache.data.dataset import Dataset
+from mpcache.deadline import OutOfTimeError, time_limit
+from mpcache.devices import Hardware
+from mpcache.errors import MpcacheError, flag
+from mpcache.experiments.best_model.finished import Finished
+from mpcache.experiments.best_model.planning import (
+    BackboneFacts,
+    extraction_seconds,
+    too_little_time,
+    with_middle_blocks,
+)
+from mpcache.experiments.best_model.search import CandidateSearch
+from mpcache.experiments.comparison import REFERENCE, report_of
+from mpcache.export.exporter import export_run
+from mpcache.extraction.extractor import extract_features
+from mpcache.overwriting import json_record
+from mpcache.progress import log, warn
+from mpcache.ranks import Ranks
+from mpcache.report import documents
+from mpcache.report.rows import ResultRow, Trial
+from mpcache.specs import Json
+
+MARKER, CACHE, RUNS, MODEL = "fit.json", "cache.zarr", "runs", "model.onnx"
+SECONDS_AFTER_EXTRACTION = 600  # if no limit is given
+REPORT_SECONDS = 3
+GRACE = 0.08  # the share of the limit by which extraction or the winner's test may overrun, and not be lost
+SHARE_FOR_OTHER_TESTS = 0.1  # of the limit; the losers' test figures decide nothing
+FOR_TRAINING = ("seed", "balance", "samples", "precision")
+
+
+class Pipeline:
+    def __init__(self, given: Json, folder: Path, started: float) -> None:
+        """`given` holds the user's arguments. The limit counts from `started`, a `time.monotonic()`."""
+        self.given, self.folder, self.started = given, folder, started
+        self.config = ExtractConfig.of({name: v for name, v in given.items() if name != "time_limit"})
+        TrainConfig.build(
+            {name: given.get(name) for name in FOR_TRAINING}
+        )  # checks them before the long part
+        self.hardware = Hardware.of(self.config.execution, Ranks())
+        self.limit = given.get("time_limit", math.inf)
+        self.end = started + self.limit
+        self.facts: BackboneFacts
+
+    def run(self) -> Json:
+        with files.sole_writer(self.folder):
+            self._claim()
+            try:
+                return self._fit()
+            finally:
+                if [entry.name for entry in self.folder.iterdir()] == [MARKER]:  # it was refused
+                    files.remove(self.folder)
+
+    def _fit(self) -> Json:
+        cache = self._cache()
+        if math.isinf(self.limit):
+            self.limit, self.end = SECONDS_AFTER_EXTRACTION, time.monotonic() + SECONDS_AFTER_EXTRACTION
+        is_given = cache == self.config.source
+        names = (*FOR_TRAINING, "root") if is_given else FOR_TRAINING  # a cache's images may have moved
+        settings = {name: self.given[name] for name in names if name in self.given} | {"source": str(cache)}
+        reuses = not self.config.execution.force
+        search = CandidateSearch(settings, self.folder / RUNS, self.hardware, self._seconds_for_work, reuses)
+        if is_given:  # otherwise, extraction has shown these
+            warn(search.data.warnings())
+        best = search.run(self.facts.tunings)
+        log.info("Chose %s.", best.name)
+        return self._finish(search, best)
+
+    def _seconds_left(self) -> float:
+        return self.end - time.monotonic() - REPORT_SECONDS
+
+    def _seconds_for_work(self) -> float:
+        return self._seconds_left() - self.facts.export_seconds
+
+    def _claim(self) -> None:
+        marker = self.folder / MARKER
+        if files.is_vacant(self.folder):
+            files.write_whole(marker, documents.versioned_json({"command": "mpcache fit"}))
+        record = json_record(marker, ("format_version", "command"))
+        if record is None:
+            raise MpcacheError(
+                f"{self.folder} exists, and `mpcache fit` did not write it. Choose another output with -o."
+            )
+        documents.require_known_format(marker, record)
+
+    def _cache(self) -> Path:
+        """Extract the source, unless it is a cache already. Either way, measure the backbone."""
+        source = self.config.source
+        if files.is_cache_path(source):
+            free = (*FOR_TRAINING, "root", *ExecutionConfig.settings())
+            for name in (
+                name for name in ExtractConfig.settings() if name in self.given and name not in free
+            ):
+                raise MpcacheError(
+                    f"{flag(name)} was fixed when {source} was extracted. To change it, give the images."
+                )
+            cache = Cache(source)
+            backbone = restore_backbone(cache.layout.backbone, cache.embedded_weights())
+            self.facts = BackboneFacts.measure(backbone, cache.layout.precision, self.hardware.device)
+            self._require_time(backbone, 0)
+            return source
+        try:
+            with time_limit(self.end + GRACE * self.limit - time.monotonic()):
+                extract_features(self.config, self.folder / CACHE, self._review)
+        except OutOfTimeError:
+            raise MpcacheError(
+                f"Extraction is too slow for --time-limit {self.limit:g}. Run the same command again to go "
+                "on from here, or give it more time."
+            ) from None
+        return self.folder / CACHE
+
+    def _review(self, config: ExtractConfig, dataset: Dataset, backbone: Backbone) -> ExtractConfig:
+        cache = self.folder / CACHE
+        self.facts = BackboneFacts.measure(backbone, config.cache.precision, self.hardware.device)
+        config = with_middle_blocks(config, backbone, len(dataset.items), cache)
+        if dataset.items:  # otherwise, extraction says what is wrong
+            self._require_time(
+                backbone, extraction_seconds(config, dataset, backbone, self.facts, self.hardware, cache)
+            )
+        return config
+
+    def _require_time(self, backbone: Backbone, extraction: float) -> None:
+        others = time.monotonic() - self.started + self.facts.export_seconds + REPORT_SECONDS
+        if extraction + others > self.limit:
+            raise too_little_time(backbone, extraction, others, self.limit)
+
+    def _finish(self, search: CandidateSearch, best: Finished) -> Json:
+        warnings, model = search.data.report_warnings(), self.folder / MODEL
+        if not search.score_test(best, self._seconds_for_work() + GRACE * self.limit):
+            warnings.append("There was no time to score the test split. Run the same command again to do so.")
+            warn(warnings[-1:])
+        device = str(self.hardware.device) if self.hardware.device.type == "cuda" else "cpu"
+        check = export_run(
+            best.path, model, device="auto" if self.given["device"] == "auto" else device, force=True
+        )
+        candidates = sorted(search.finished, key=lambda one: one.run.training["seconds"]["train"])
+        end = time.monotonic() + min(self._seconds_left(), SHARE_FOR_OTHER_TESTS * self.limit)
+        for one in candidates:
+            search.score_test(one, end - time.monotonic())
+        rows = {
+            one.name: ResultRow(
+                str(search.data.path),
+                search.data.dataset,
+                [
+                    Trial(
+                        str(one.path),
+                        one.run,
+                        {split: one.splits[split] for split in best.splits if split in one.splits},
+                    )
+                ],
+            )
+            for one in candidates
+        }
+        pairs = [(row, rows[REFERENCE]) for row in rows.values()]
+        results, pages = report_of(
+            pairs, rows[best.name], warnings, {"model": str(model), "left_out": search.left_out}
+        )
+        for name, content in pages.items():
+            files.write_whole(self.folder / name, content)
+        return results | {
+            "metrics": best.run.training["metrics"],
+            "metrics_by_target": best.run.training["metrics_by_target"],
+            "run": str(best.path),
+            "cache": str(search.data.path),
+            "report": str(self.folder / documents.PAGE),
+            "export": check,
+            "skipped": [skip._asdict() for skip in search.data.dataset.skipped],
+            "seconds": time.monotonic() - self.started,
+        }

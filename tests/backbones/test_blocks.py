@@ -39,3 +39,13 @@ def test_another_architecture_is_refused():
     backbone, images = backbone_and_images("as-mlp")
     with pytest.raises(MpcacheError, match="cannot be split"):
         backbone.block_outputs(images, [1])
+
+
+def test_a_sample_of_equal_patches_gives_what_all_of_them_give():
+    """This holds only if attention counts each sampled patch for those that it stands for."""
+    backbone, _ = backbone_and_images("vit")
+    prefix, patch = torch.randn(2, 5, 16), torch.randn(2, 1, 16)
+    whole, sample = (torch.cat([prefix, patch.expand(-1, count, -1)], dim=1) for count in (4, 2))
+    wanted = backbone.forward_from(whole, 1).summary
+    torch.testing.assert_close(backbone.forward_from(sample, 1, torch.zeros(2, 2)).summary, wanted)
+    assert not torch.allclose(backbone.forward_from(sample, 1).summary, wanted, atol=1e-4)

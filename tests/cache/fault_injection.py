@@ -142,6 +142,7 @@ def run_trials(suffix, scenario, trials):
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
     root, cache, start = Path("data"), Path(f"out/cache{suffix}"), Path("start")
     extract = ["extract", str(root), "-o", str(cache), *tiny.FLAGS, "--workers", "0", "--dtype", "float32"]
+    extract += ["--backbone-args", '{"depth": 3}', "--blocks", "1"] if scenario == "blocks" else []
     cache.parent.mkdir()
     if scenario != "fresh":
         tiny.class_folders(root, 20, 5000)
@@ -154,7 +155,9 @@ def run_trials(suffix, scenario, trials):
     if scenario == "compact":
         assert attempt(extract)[0] == 0
     shutil.copytree(cache.parent, start)
-    command = ["compact", str(cache)] if scenario == "compact" else extract
+    command = {"compact": ["compact", str(cache)], "blocks": [*extract, "--blocks", "2"]}.get(
+        scenario, extract
+    )
 
     status, undisturbed = attempt(command)
     assert status == 0

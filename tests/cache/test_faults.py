@@ -23,7 +23,7 @@ TRIALS = int(os.environ.get("MPCACHE_FAULT_TRIALS", 5))  # one of each kind
 CLEAN_ENDS = {"ctrl-c": (0, 130), "disk-full": (0, 1)}
 
 
-@pytest.mark.parametrize("scenario", ["fresh", "update", "compact"])
+@pytest.mark.parametrize("scenario", ["fresh", "update", "compact", "blocks"])
 @pytest.mark.parametrize("suffix", [".zarr", ".h5"])
 def test_a_stopped_command_resumes_to_the_same_bytes(suffix, scenario):
     process = Fork(Path(__file__).with_name("fault_injection.py"), suffix, scenario, TRIALS)

@@ -2,6 +2,7 @@ import csv
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from sklearn.calibration import calibration_curve
 
 import mpcache
 from mpcache import MpcacheError
+from mpcache.experiments import serving_cost
 from mpcache.training.cached_split import CachedSplit
 
 QUICK = {"epochs": 2, "train_tokens": 8, "device": "cpu", "precision": "fp32"}
@@ -159,3 +161,29 @@ def test_balance_lifts_a_rare_class(head, skewed):
     )
     assert balanced["balanced_accuracy"] > plain["balanced_accuracy"] + 0.02
     assert balanced["auroc"] > 0.8
+
+
+def test_middle_blocks_get_rows_and_tunings_get_them_when_asked(images):
+    mpcache.extract(images, "c.h5", blocks=[1, 2], **tiny.DEEP)
+    result = mpcache.compare("c.h5", heads="mp,mp+", tune="lora", from_block=2, seeds=2, **QUICK)
+    rows = {Path(row["seeds"][0]["run"]).name.removesuffix("-seed0"): row for row in result["results"]}
+    assert list(rows) == ["mp", "mp-block1", "mp-block2", "mp-psrp-from2", "mp-lora-from2"]
+    assert all(row["versus_linear"] and row["latency_ms"] > 0 for row in rows.values())
+    mpcache.probe("c.h5", "alone", tune="lora", from_block=2, seed=1, **QUICK)
+    assert tiny.same_weights("alone", "c-compare/mp-lora-from2-seed1")
+    sizes = {name: row["model_bytes"] for name, row in rows.items()}
+    assert (
+        sizes["mp-block1"]
+        < sizes["mp-block2"]
+        < sizes["mp"]
+        == sizes["mp-lora-from2"]
+        < sizes["mp-psrp-from2"]
+    )
+    exported = Path(mpcache.export_onnx(rows["mp-block2"]["run"])["model"]).stat().st_size
+    assert exported == pytest.approx(sizes["mp-block2"], rel=0.1)
+
+
+def test_a_backbone_that_cannot_be_fetched_only_leaves_out_size_and_latency(cache, monkeypatch):
+    monkeypatch.setattr(serving_cost, "restore_features", mock.Mock(side_effect=MpcacheError("Offline.")))
+    [row] = mpcache.compare(cache, heads="linear")["results"]
+    assert (row["model_bytes"], row["latency_ms"]) == (None, None)

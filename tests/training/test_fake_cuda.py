@@ -21,7 +21,7 @@ from mpcache.backbones.loading import load_backbone
 from mpcache.cache.reader import Cache
 from mpcache.config.inputs import BackboneConfig
 from mpcache.config.training import OptimisationConfig
-from mpcache.features import Features
+from mpcache.features import BlockOutput, Features
 from mpcache.heads import HEADS
 from mpcache.heads.building import build_head
 from mpcache.heads.objectives import OBJECTIVES
@@ -29,6 +29,7 @@ from mpcache.ranks import Ranks
 from mpcache.specs import FeatureShape
 from mpcache.tasks import TASKS
 from mpcache.training import memory, pruning, token_stores
+from mpcache.training.cached_inputs import cached_inputs
 from mpcache.training.cached_split import CachedSplit
 from mpcache.training.network import Network, trainable
 from mpcache.training.optimiser import Optimiser
@@ -112,7 +113,7 @@ def test_every_head(name, task, device):
         (family, name)
         for family in tiny.TUNABLE
         for name, kind in TUNINGS.items()
-        if kind.families is None or family in map(str.lower, kind.families)
+        if kind.families is None or family[:3] in (one[:3].lower() for one in kind.families)
     ],
 )
 def test_every_tuning(family, tuning):
@@ -129,6 +130,21 @@ def test_every_tuning(family, tuning):
         with faking(device):
             images = torch.empty(4, side, side, 3, dtype=torch.uint8, device=device)
             take_a_step(moved(network, device), images, objective, targets_for("classification", device))
+
+
+@pytest.mark.parametrize("family", ["vit", "eva"])
+def test_a_tuning_from_a_sample_of_a_cached_block(family):
+    backbone = load_backbone(BackboneConfig.build(tiny.tunable(family)))
+    shape, prefix = backbone.measure(), backbone.blocks.prefix
+    network = Network(
+        Tuned(backbone, TUNINGS["lora"](), Start.FRESH, 1), build_head("mp", shape, 3, {"width": 32})
+    )
+    objective = OBJECTIVES[TASKS["classification"]](torch.arange(3), 3, False)
+    for device in (META, GPU):
+        with faking(device):
+            patches = torch.zeros(4, 2, dtype=torch.long, device=device)
+            inputs = BlockOutput(torch.empty(4, prefix + 2, 16, device=device), patches)
+            take_a_step(moved(network, device), inputs, objective, targets_for("classification", device))
 
 
 @pytest.mark.parametrize("scales_loss", [False, True])
@@ -186,7 +202,7 @@ def stand_ins(monkeypatch):
 @pytest.fixture(scope="module", params=["float16", "int8"])
 def stored(request, images, tmp_path_factory):
     path = tmp_path_factory.mktemp("fake") / "c.h5"
-    mpcache.extract(images, path, dtype=request.param, **tiny.OPTIONS)
+    mpcache.extract(images, path, dtype=request.param, blocks=1, **tiny.DEEP)
     return Cache(path)
 
 
@@ -209,6 +225,20 @@ def test_every_token_store(store, stored, stand_ins, monkeypatch):
     assert sum(len(batch.targets) for batch in in_order) == 63
     # Graphs are captured on streams of the default priority, whose pool the copies must stay out of.
     assert all(call.kwargs["priority"] < 0 for call in stand_ins.call_args_list)
+
+
+@pytest.mark.parametrize("reading", [{"blocks": [1, 3]}, {"from_block": 1}], ids=str)
+def test_batches_of_middle_blocks(reading, stored, stand_ins, monkeypatch):
+    inputs = cached_inputs(stored, **reading)
+    monkeypatch.setattr(
+        inputs, "summaries", lambda rows: torch.empty(len(rows), 0)
+    )  # the host computes these
+    with faking(GPU):
+        split = CachedSplit(
+            stored, stored.catalog.dataset.items, GPU, Ranks(), with_tokens=True, inputs=inputs
+        )
+        batches = [*split.shuffled(8, 5, np.random.default_rng(0)), *split.in_order()]
+    assert {values.device for values in tree_leaves(batches)} == {GPU}
 
 
 def test_memory_that_torch_has_cached_counts_as_free(monkeypatch):

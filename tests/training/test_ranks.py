@@ -4,6 +4,7 @@ import json
 import socket
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -121,3 +122,18 @@ def test_a_series_with_a_search_and_a_refit_on_two_ranks_equals_one_process(imag
     assert json.loads(found)["metrics"] == cli(*command, "-o", "one")["metrics"]
     one, two = tiny.weights("one/seed1"), tiny.weights("two/seed1")
     assert tiny.relative_error(two["second_order.weight"], one["second_order.weight"]) < 1e-3
+
+
+def test_two_ranks_cache_a_block_and_tune_from_it_as_one_process_does(single, cli):
+    flags = [*EXTRACT, "--backbone-args", '{"depth": 2}', "--blocks", 1]
+    for rank in start_ranks("extract", single, "-o", "two.h5", *flags):
+        assert (rank.communicate(timeout=120), rank.returncode)[1] == 0
+    cli("extract", single, "-o", "one.h5", *flags)
+    assert tiny.relative_error(*(tiny.stock(Path(name), "blocks/1") for name in ("two.h5", "one.h5"))) < 1e-5
+    command = ["probe", "one.h5", "--tune", "lora", "--from-block", 1, "--epochs", 1, "--train-tokens", 8]
+    command += ["--width", 32, "--device", "cpu", "--precision", "fp32"]
+    for rank in start_ranks(*command, "-o", "two"):
+        assert (rank.communicate(timeout=120), rank.returncode)[1] == 0
+    cli(*command, "-o", "one")
+    one, two = tiny.weights("one"), tiny.weights("two")
+    assert max(abs(one[name] - two[name]).max() for name in one) < 1e-3

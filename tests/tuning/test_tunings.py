@@ -33,16 +33,23 @@ BESIDE_AN_MLP = ["psrp", "ssf", "adaptformer", "adapter", *ANYWHERE]
 SUPPORTED = {
     "vit": list(TUNINGS),
     "swin": list(TUNINGS),
+    **{family: ["lora", *BESIDE_AN_MLP] for family in ("eva", "eva-joined", "beit")},
     "convnext": BESIDE_AN_MLP,
     "as-mlp": BESIDE_AN_MLP,
     "resnet": ["ssf", *ANYWHERE],
 }
-PAIRS = [(family, tuning) for family, tunings in SUPPORTED.items() for tuning in tunings]
+PAIRS = [
+    (family, tuning)
+    for family, tunings in SUPPORTED.items()
+    for tuning in tunings
+    if tuning not in ANYWHERE or not family.startswith(("eva", "beit"))
+]
 # An export takes seconds. These cover each module that a tuning adds, in each layout that it has. The other
 # pairs share their graphs: bias, partial and full add nothing, and lora is folded away.
 EXPORTED = {
     *(("vit", name) for name in ("psrp", "ssf", "adapter", "vpt-shallow", "e2vpt", "sidetune")),
     *(("swin", "e2vpt"), ("convnext", "adaptformer"), ("as-mlp", "psrp"), ("resnet", "ssf")),
+    *(("eva", "lora"), ("beit", "adaptformer")),
 }
 VIT_B, LINEAR_HEAD = "vit_base_patch16_224", 769_000
 
@@ -174,7 +181,8 @@ def test_each_pair_trains_only_its_own_and_reloads_and_exports(family, tuning, i
         np.testing.assert_allclose(tiny.served(model, run.samples), wanted, atol=wanted.std(0).min() / 100)
     if tuning in ("ssf", "lora"):
         folded, plain = restore_features(run).state_dict(), tiny_backbone(family).state_dict()
-        assert all(name.endswith(".bias") for name in folded.keys() ^ plain.keys())
+        joined = ("qkv.weight", "_proj.weight") if family == "eva" else ()
+        assert all(name.endswith(("bias", *joined)) for name in folded.keys() ^ plain.keys())
 
 
 @pytest.mark.parametrize(
@@ -184,6 +192,9 @@ def test_each_pair_trains_only_its_own_and_reloads_and_exports(family, tuning, i
 def test_those_that_start_at_zero_equal_the_frozen_model(family, tuning):
     backbone, side = tiny_backbone(family), tiny.TUNABLE[family][2]
     pixels = torch.randint(256, (3, side, side, 3), dtype=torch.uint8)
+    for name, values in backbone.named_parameters():
+        if name.endswith(("q_bias", "v_bias", "q_proj.bias", "v_proj.bias")):  # these are about to be joined
+            values.normal_()
     wanted = backbone(pixels)
     start = Start.NEUTRAL if tuning in ("psrp", "ssf") else Start.FRESH
     torch.testing.assert_close(Tuned(backbone, tuning_named(tuning, {}), start)(pixels), wanted)
@@ -224,7 +235,7 @@ def test_no_backward_pass_runs_below_the_lowest_trained_block():
     assert in_graph == [False, True]
 
 
-@pytest.mark.parametrize("family", ["convnext", "as-mlp", "resnet"])
+@pytest.mark.parametrize("family", ["eva", "beit", "convnext", "as-mlp", "resnet"])
 def test_other_pairs_are_refused_with_those_that_work(family, images, tmp_path):
     listed = ", ".join(name for name in TUNINGS if name in SUPPORTED[family])
     for tuning in TUNINGS.keys() - set(SUPPORTED[family]):

@@ -39,9 +39,9 @@ OF_EXTRACT = (*SourceConfig.settings(), *BackboneConfig.settings(), "dtype", "bl
 def command(as_json: bool, **arguments: Any) -> None:
     """Go from labelled images to the best model that the time allows.
 
-    This extracts SOURCE, tries heads and tunings from cheap to dear, chooses on the validation split, and
-    exports the winner as a checked ONNX file. SOURCE is what `mpcache extract` takes, or a cache. Run it
-    again with more time to try more: the cache and the finished runs are reused.
+    This extracts SOURCE, tries heads and then tunings, chooses on the validation split, and exports the
+    winner as a checked ONNX file. SOURCE is what `mpcache extract` takes, or a cache. Run it again with more
+    time to try more: the cache and the finished runs are reused.
 
     \b
     Examples:

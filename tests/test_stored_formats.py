@@ -12,6 +12,8 @@ import mpcache
 
 FIXTURES = tiny.REPOSITORY / "tests/fixtures/v1"
 EXPECTED = json.loads((FIXTURES / "expected.json").read_text())
+FIXTURES_V2 = FIXTURES.with_name("v2")
+EXPECTED_V2 = json.loads((FIXTURES_V2 / "expected.json").read_text())
 
 
 @pytest.fixture(scope="module")
@@ -62,6 +64,35 @@ def test_a_version_1_cache_keeps_its_targets(task, stored):
 def test_a_version_1_run_is_a_recipe_that_repeats_it(stored):
     again = mpcache.probe(FIXTURES / "cache.zarr", "again", recipe=stored / "mp", device="cpu")
     assert again["choices"] == pytest.approx(mpcache.info(stored / "mp")["choices"], rel=1e-4)
+
+
+@pytest.fixture(scope="module")
+def stored_v2(tmp_path_factory):
+    """Caches with middle blocks, of version 1's images; runs that use them; and tuned EVA-02 and BEiT."""
+    folder = tmp_path_factory.mktemp("v2")
+    shutil.unpack_archive(FIXTURES_V2 / "files.zip", folder)
+    return folder
+
+
+@pytest.mark.parametrize("name", EXPECTED_V2["outputs"])
+def test_a_version_2_model_predicts_the_same(name, stored_v2):
+    assert json.loads((stored_v2 / name / "run.json").read_text())["format_version"] == 2
+    [found] = mpcache.predict(stored_v2 / name, FIXTURES / "images/red/0.png", device="cpu")["predictions"]
+    assert found["probabilities"] == pytest.approx(EXPECTED_V2["outputs"][name], abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["cache.zarr", "cache.h5"])
+def test_a_version_2_cache_verifies_trains_and_grows(name, stored_v2, tmp_path):
+    copy, images = (
+        shutil.copytree(stored_v2, tmp_path / "v2"),
+        shutil.copytree(FIXTURES / "images", tmp_path / "images"),
+    )
+    assert mpcache.verify(copy / name)["ok"]
+    assert mpcache.probe(copy / name, tune="lora", from_block=2, epochs=1)["mode"] == "cached"
+    for run, metrics in EXPECTED_V2["metrics"].items() if name == "cache.zarr" else ():
+        assert mpcache.evaluate(copy / run, copy / name)["metrics"] == metrics
+    tiny.save(tiny.picture(99), images / "red/new.png")
+    assert mpcache.extract(images, copy / name)["extracted"] == 1
 
 
 def test_the_documented_way_to_read_a_cache(cache, tmp_path):

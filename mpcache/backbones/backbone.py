@@ -84,6 +84,12 @@ class Backbone(nn.Module):
             for number, output in outputs.items()
         )
 
+    @torch.no_grad()
+    def overflows_float16(self, numbers: Collection[int]) -> bool:
+        """Try these blocks on a blank image. The largest values of a block hardly depend on the image."""
+        outputs = self.block_outputs(self._blank_image(), numbers).values()
+        return any(output.half().isinf().any() for output in outputs)
+
     def measure(self) -> FeatureShape:
         side = self.spec.preprocessing.crop
         try:

@@ -1,6 +1,5 @@
 """What a run's whole model would cost to serve: its size, and its time for one image."""
 
-import statistics
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,7 +15,7 @@ from mpcache.runs.run import Run
 from mpcache.specs import Json
 from mpcache.training.stopwatch import Stopwatch
 
-TIMED_PASSES = 3
+TIMED_PASSES = 5  # the fastest counts, since other work on the machine only ever adds time
 
 
 class _Measured(NamedTuple):
@@ -65,9 +64,7 @@ class ServingCosts:
             with stopwatch.running():
                 model(inputs)
             seconds.append(stopwatch.read())
-        return _Measured(
-            outputs, sum(w.nbytes for w in weights if id(w) in used.ids), statistics.median(seconds)
-        )
+        return _Measured(outputs, sum(w.nbytes for w in weights if id(w) in used.ids), min(seconds))
 
 
 class _TensorsInUse(TorchFunctionMode):

@@ -26,6 +26,7 @@ from mpcache.errors import MpcacheError
 from mpcache.extraction.existing import ExistingCache, read_source
 from mpcache.extraction.rows import fill_rows
 from mpcache.extraction.update import begin_update, finish_update
+from mpcache.figures import blocks_text
 from mpcache.progress import warn
 from mpcache.ranks import launched_ranks
 from mpcache.specs import Json, require_blocks
@@ -98,6 +99,12 @@ def _blank_catalog(
         require_blocks(cache.blocks, depth, backbone.spec.name)
         middle = set(cache.blocks) - {depth}  # the last block's output is kept as `tokens`
         layout = replace(layout, blocks=backbone.measure_blocks(middle), depth=depth)
+        # Found later, this would leave an existing cache with a block that can never be finished.
+        if middle and layout.block_dtype == "float16" and backbone.overflows_float16(middle):
+            raise MpcacheError(
+                f"The output of {blocks_text(sorted(middle))} of {backbone.spec.name} overflows float16. "
+                "Name other blocks, or make a new cache with --dtype float32."
+            )
     return Catalog(
         layout=layout,
         dataset=Dataset(Path(), []),

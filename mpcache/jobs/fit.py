@@ -54,7 +54,7 @@ def fit(
     strict: bool = False,
     force: bool = False,
 ) -> Json:
-    """Extract, try models from cheap to dear, choose on validation, export the winner and write a report.
+    """Extract, try ever slower trainings, choose on validation, export the winner and write a report.
 
     `time_limit` is the total in seconds. Without it, extraction takes what it needs and the rest gets 600.
     Another call with the same `output` reuses the cache and the finished runs. `source` may be a cache.

@@ -16,15 +16,17 @@ class BlockSearch:
 
     def __init__(self, config: TrainConfig, data: TrainingData, hardware: Hardware) -> None:
         assert data.cache
-        layout, refusals = data.cache.layout, []
+        layout, refusals = data.cache.layout, {}
         self.trainers: dict[int, Trainer] = {}
         for block in filter(None, (layout.depth, *reversed(layout.block_numbers))):  # a tie goes to the last
             try:
                 self.trainers[block] = Trainer(replace(config, blocks=(block,)), data, hardware)
             except MpcacheError as error:  # such as a cache that has no tokens of the last block
-                refusals.append(error)
+                refusals[block] = error
         if not self.trainers:
-            raise refusals[0]
+            raise next(iter(refusals.values()))
+        for block, refusal in refusals.items():
+            log.warning("Block %d is left out. %s", block, refusal)
 
     @staticmethod
     def applies(config: TrainConfig, data: TrainingData) -> bool:

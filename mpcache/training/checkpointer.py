@@ -36,6 +36,10 @@ class Checkpointer:
     def stage(self, name: str) -> "Checkpoint":
         return Checkpoint(self, self.path / f"{name}.safetensors")
 
+    def saved_epochs(self) -> int:
+        facts = self.stage("training").load_into({})
+        return facts["epochs"] if facts else 0
+
     def remove(self) -> None:
         if self.settings:
             self.ranks.on_first(self._remove_own_files)
@@ -74,6 +78,10 @@ class Checkpointer:
         for entry in self.path.iterdir():
             if _is_saved_state(entry.name):
                 entry.unlink()
+
+
+def is_only_checkpoints(folder: Path) -> bool:
+    return (folder / SETTINGS).is_file() and not foreign_files(folder, _is_saved_state)
 
 
 def _is_saved_state(name: str) -> bool:

@@ -234,7 +234,7 @@ class Trainer:
             "precision": self.precision,
             "balance": config.balance,
             "refit": config.refit,
-            **({"blocks": list(config.blocks)} if config.blocks else {}),
+            **({"blocks": list(self.data.blocks)} if self.data.blocks else {}),
             **({"from_block": config.tuning.from_block} if config.tuning.from_block else {}),
         }
         return (

@@ -126,12 +126,13 @@ def _tokens_in_a_step(config: TrainConfig, tuning: Tuning, data: TrainingData, b
     assert data.model
     assert data.cache
     tokens, wanted = StartingBlock(data.cache, block).tokens, config.optimisation.train_tokens
-    if data.model.blocks.can_drop_tokens and tuning.can_drop_tokens:
+    # Pooling averages neighbours, which a sample does not have.
+    if data.model.blocks.can_drop_tokens and tuning.can_drop_tokens and data.backbone.pool == 1:
         usual = max(FEWEST_TOKENS, round(tokens * TOKEN_SHARE))
         return wanted or (usual if data.dataset.task.can_sample_tokens else tokens)
     if wanted and wanted < tokens:
         raise MpcacheError(
-            f"With --tune {config.tune}, the blocks of {data.backbone.name} need all {tokens:,} tokens. "
-            "Leave out --train-tokens."
+            f"With --tune {config.tune} on {data.path}, the blocks need all {tokens:,} tokens: only a ViT or "
+            "EVA-02 without prompts or --pool can take a sample. Leave out --train-tokens."
         )
     return tokens

@@ -2,6 +2,7 @@
 
 from mpcache.config.training import TrainConfig
 from mpcache.errors import MpcacheError, some_of
+from mpcache.figures import blocks_text
 from mpcache.heads.head import Head
 from mpcache.runs.restoring import restore_head
 from mpcache.runs.run import Run
@@ -11,8 +12,14 @@ from mpcache.training.data import TrainingData
 
 def require_same_model(earlier: Run, config: TrainConfig) -> None:
     """Options that the user leaves out are taken from the earlier run."""
-    recorded: Json = {"head": earlier.head, "--blocks": earlier.blocks or None, **earlier.head_options}
-    wanted: Json = {"head": config.head, "--blocks": None, **config.head_options.given()}
+    if earlier.blocks:
+        raise MpcacheError(
+            f"Training cannot continue from {config.tuning.init}: its head reads "
+            f"{blocks_text(earlier.blocks)}, and a tuning's head reads the last. Make that run with --blocks "
+            "set to the last block, or leave out --init."
+        )
+    recorded: Json = {"head": earlier.head, **earlier.head_options}
+    wanted: Json = {"head": config.head, **config.head_options.given()}
     if earlier.tuning:
         recorded |= {"tuning": earlier.tuning, "--from-block": earlier.from_block, **earlier.tuning_options}
         wanted |= {

@@ -145,11 +145,11 @@ def test_altered_backbone_weights_are_found_and_stored_anew(filled, many_images)
 
 def test_a_newer_format_is_refused(filled):
     if filled.suffix == ".zarr":
-        zarr.open_group(filled, mode="r+").attrs["mpcache"] = {"format_version": 2}
+        zarr.open_group(filled, mode="r+").attrs["mpcache"] = {"format_version": 99}
     else:
         with h5py.File(filled, "r+") as file:
-            file.attrs["mpcache"] = json.dumps({"format_version": 2})
-    with pytest.raises(MpcacheError, match="format version 2, from a newer mpcache"):
+            file.attrs["mpcache"] = json.dumps({"format_version": 99})
+    with pytest.raises(MpcacheError, match="format version 99, from a newer mpcache"):
         mpcache.probe(filled)
 
 

@@ -11,7 +11,7 @@ import tiny
 
 import mpcache
 from mpcache import MpcacheError, deadline, progress
-from mpcache.experiments.best_model import choosing, pipeline, planning, search
+from mpcache.experiments.best_model import choosing, pipeline, planning, search, testing
 from mpcache.experiments.best_model.finished import Finished
 from mpcache.jobs import fit as job
 from mpcache.training import schedule, tuned_network
@@ -23,6 +23,7 @@ CANDIDATES = [
     "ridge",
     "mp-block2",
     "mp-block2+3",
+    "ridge-block2+3",
     "mp-lora-from2",
     "mp-psrp-from2",
     "mp-lora",
@@ -50,7 +51,7 @@ def clock(monkeypatch, no_export):
     """Stands still. An image takes the backbone 0.1 s, a tuning's step 1 s, and an export takes 10 s."""
     clock = mock.Mock(now=0.0)
     clock.monotonic = clock.perf_counter = lambda: clock.now
-    for module in (job, pipeline, planning, search, deadline, progress):
+    for module in (job, pipeline, planning, testing, deadline, progress):
         monkeypatch.setattr(module, "time", clock)
     measure, dry_run = planning.BackboneFacts.measure, tuned_network.dry_run
     monkeypatch.setattr(
@@ -71,7 +72,9 @@ def test_the_exported_model_gives_the_winners_figures(task, stripes, cli):
     column = {"classification": "label", "multilabel": "tags", "regression": "angle"}[task]
     flags = [*tiny.FLAGS, "--backbone-args", '{"depth": 3}', "--task", task, "--label-column", column]
     result = cli("fit", stripes / "table.csv", *flags, "--dtype", "float32", "--json")
-    assert names(result) == sorted(name for name in CANDIDATES if name != "ridge" or task == "classification")
+    assert names(result) == sorted(
+        name for name in CANDIDATES if "ridge" not in name or task == "classification"
+    )
     assert (result["model"], result["left_out"]) == (str(Path("table-fit/model.onnx")), [])
     assert result["best"] in result["results"]
     assert result["metrics"] == result["best"]["metrics"] == mpcache.info(result["run"])["metrics"]
@@ -102,8 +105,8 @@ def test_shuffling_the_test_labels_changes_no_choice(stripes, tmp_path, clock):
 
 def test_more_time_reuses_the_cache_and_the_finished_runs(stripes, clock):
     first = mpcache.fit(stripes, "out", time_limit=125, **tiny.DEEP)
-    assert names(first) == sorted([*CANDIDATES[:5], "mp-lora-from2-3epochs"])  # an epoch takes 32 s
-    assert [one["name"] for one in first["left_out"]] == CANDIDATES[6:]
+    assert names(first) == sorted([*CANDIDATES[:6], "mp-lora-from2-3epochs"])  # an epoch takes 32 s
+    assert [one["name"] for one in first["left_out"]] == CANDIDATES[7:]
     before = {name: Path("out/runs", name, "run.json").stat().st_mtime_ns for name in names(first)}
     with mock.patch("mpcache.extraction.encoder.Encoder.start", side_effect=AssertionError):
         assert names(mpcache.fit(stripes, "out", time_limit=125)) == names(first)
@@ -117,9 +120,9 @@ def test_ctrl_c_keeps_the_runs_and_the_epochs(stripes, clock, caplog):
     with caplog.at_level("INFO", "mpcache"):
         mpcache.fit(stripes, "out", time_limit=30)
         assert "Trying" not in caplog.text
-        with mock.patch.object(search, "PREFERRED_TUNINGS", ["lora"]), tiny.stopped_after_a_save():
-            mpcache.fit(stripes, "out", time_limit=300)
-    assert "Resuming after epoch 1" in caplog.text
+        result = mpcache.fit(stripes, "out", time_limit=200)  # enough for five more epochs, but not for six
+    assert "Resuming after epoch 1 of 6" in caplog.text
+    assert "mp-lora-from2" in names(result)
 
 
 def test_a_candidate_that_overruns_is_never_shipped(stripes, clock, monkeypatch):
@@ -145,6 +148,40 @@ def test_changed_labels_or_a_damaged_run_are_trained_again(stripes, tmp_path, cl
     (root / "train/000/000.png").rename(root / "train/045/moved.png")
     mpcache.fit(root, "out", time_limit=30)
     assert not np.array_equal(tiny.weights("out/runs/mp")["projection.weight"], weights["projection.weight"])
+
+
+def test_flags_are_remembered_and_runs_with_others_are_deleted(stripes, clock):
+    mpcache.fit(stripes, "out", time_limit=125, views=1, **tiny.DEEP)
+    Path("out/runs/mp-block2/notes.txt").write_text("mine")
+    mpcache.fit(stripes, "out", time_limit=30, samples=False, seed=1)
+    result = mpcache.fit(stripes, "out", time_limit=30)
+    assert sorted(path.name for path in Path("out/runs").iterdir()) == sorted(CANDIDATES[:6])
+    assert Path("out/runs/mp-block2/notes.txt").exists()
+    assert {(mpcache.info(row["run"])["samples"], row["seeds"][0]["seed"]) for row in result["results"]} == {
+        (0, 1)
+    }
+
+
+def test_a_renamed_target_is_renamed_in_the_model(stripes, tmp_path, clock):
+    table = shutil.copytree(stripes, tmp_path / "images") / "table.csv"
+    for name in ("angle", "degrees"):
+        table.write_text(table.read_text().replace("angle", name))
+        result = mpcache.fit(table, "out", time_limit=30, task="regression", label_column=name, **tiny.DEEP)
+        assert mpcache.info(result["run"])["classes"] == [name]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"task": "regression", "label_column": "angle", "balance": True}, "is for classes"),
+        ({"split_column": "none", "val_fraction": 0}, "above 0"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_extraction(options, message, stripes):
+    Path("empty").mkdir()
+    with pytest.raises(MpcacheError, match=message):
+        mpcache.fit(stripes / "table.csv", "empty", **tiny.DEEP | options)
+    assert not list(Path("empty").iterdir())
 
 
 def test_an_extraction_that_cannot_fit_is_refused_at_once_with_a_size_that_would(stripes, clock):
@@ -178,7 +215,7 @@ def test_another_folder_and_a_bad_limit_are_refused(images):
         ({"lora": -3}, "mp"),
     ],
 )
-def test_a_dearer_candidate_needs_a_lead_of_one_standard_error(gains, winner):
+def test_a_slower_candidate_needs_a_lead_of_one_standard_error(gains, winner):
     """Each candidate's errors have noise of their own, so that the gains are in standard errors."""
     count, candidates = 400, []
     dataset = mock.Mock(

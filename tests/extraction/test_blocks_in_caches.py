@@ -111,11 +111,20 @@ def test_a_users_own_blocks_are_not_overwritten(flat_images, tmp_path):
     assert tiny.stock(tmp_path / "c.zarr", "blocks/1").tolist() == [0, 1, 2]
 
 
-def test_a_block_that_overflows_float16_is_refused(flat_images, monkeypatch):
+def test_a_block_that_overflows_float16_is_refused_and_the_cache_stays(flat_images):
+    mpcache.extract(flat_images, "c.h5", **tiny.DEEP | {"backbone_args": {"depth": 3, "init_values": 1e7}})
+    with pytest.raises(MpcacheError, match="overflows float16"):
+        mpcache.extract(flat_images, "c.h5", blocks=2)
+    assert mpcache.verify("c.h5")["ok"]
+
+
+def test_an_overflow_in_only_some_images_is_refused_too(flat_images, monkeypatch):
     outputs = Backbone.block_outputs
-    monkeypatch.setattr(
-        Backbone, "block_outputs", lambda *given: {n: 1e7 * v for n, v in outputs(*given).items()}
-    )
+
+    def large_unless_blank(backbone, images, numbers):
+        return {n: (1e7 if images.any() else 1) * v for n, v in outputs(backbone, images, numbers).items()}
+
+    monkeypatch.setattr(Backbone, "block_outputs", large_unless_blank)
     with pytest.raises(MpcacheError, match=r"overflows float16\. Extract with --dtype float32,"):
         mpcache.extract(flat_images, "c.h5", blocks=1, dtype="int8", **tiny.DEEP)
 

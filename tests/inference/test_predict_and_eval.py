@@ -84,8 +84,8 @@ def test_damaged_and_newer_runs_are_refused(run, images, tmp_path):
     (copy / "weights.safetensors").write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
     with pytest.raises(MpcacheError, match=r"damaged.*weights\.safetensors"):
         mpcache.predict(copy, images)
-    (copy / "run.json").write_text(json.dumps({"format_version": 2}))
-    with pytest.raises(MpcacheError, match="format version 2, from a newer mpcache"):
+    (copy / "run.json").write_text(json.dumps({"format_version": 99}))
+    with pytest.raises(MpcacheError, match="format version 99, from a newer mpcache"):
         mpcache.predict(copy, images)
 
 

@@ -155,6 +155,13 @@ def test_a_tuning_from_the_cache_reads_no_image_and_exports(task, stripes, tmp_p
         assert mpcache.evaluate("model.onnx", stripes / "table.csv")["metrics"]["test"] == wanted
 
 
+@pytest.mark.parametrize(("pool", "tokens"), [(1, 49), (2, 196)])
+def test_a_step_takes_a_quarter_of_the_tokens_unless_they_are_pooled(pool, tokens, images):
+    mpcache.extract(images, "c.h5", blocks=2, pool=pool, **tiny.DEEP | {"img_size": 224})
+    mpcache.probe("c.h5", "run", head="mp+", from_block=2, **QUICK | {"epochs": 1})
+    assert mpcache.info("run")["settings"]["train_tokens"] == tokens
+
+
 def test_a_block_that_is_not_cached_is_computed_live(stripes, caplog):
     mpcache.extract(stripes, "c.h5", blocks=2, **tiny.DEEP)
     result = mpcache.probe("c.h5", "run", tune="lora", from_block=1, **QUICK)

@@ -58,13 +58,20 @@ def test_two_ranks_under_the_launcher_equal_one(single, tmp_path, capfd):
     assert_same_features(tmp_path / "c.h5", single)
 
 
+def has_a_row(cache):
+    try:
+        return len(mpcache.verify(cache)["damaged"]) < 600
+    except mpcache.MpcacheError:  # it is not there yet, or was written to meanwhile
+        return False
+
+
 def test_a_killed_rank_is_made_up_for_by_another_number_of_ranks(single, cache_path):
     machines = 2 if cache_path.suffix == ".zarr" else 1
     first, second = start_ranks(
         "extract", single, "-o", cache_path, *EXTRACT, "--batch-size", 1, machines=machines
     )
     ranks = [psutil.Process(rank.pid) for rank in (first, second)]
-    while not cache_path.exists() or len(mpcache.verify(cache_path)["damaged"]) == 600:
+    while not has_a_row(cache_path):
         assert first.poll() is None, first.communicate()
         for rank in ranks:
             rank.resume()

@@ -79,7 +79,7 @@ def cross_validate(config: TrainConfig, data: TrainingData, hardware: Hardware) 
 
 
 def _best_of_each_kind(finished: Sequence[Finished]) -> list[Finished]:
-    """From the cheapest kind of training to the dearest."""
+    """From the quickest kind of training to the slowest."""
     kinds: dict[tuple[bool, bool], list[Finished]] = {}
     for one in finished:
         kinds.setdefault((one.run.tuning is not None, one.run.training["mode"] == LIVE), []).append(one)

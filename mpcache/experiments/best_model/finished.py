@@ -8,11 +8,14 @@ from zipfile import BadZipFile
 
 import numpy as np
 
+from mpcache import files
 from mpcache.data.dataset import Dataset
 from mpcache.errors import MpcacheError
 from mpcache.evaluation.scored import Scored
+from mpcache.overwriting import foreign_files
 from mpcache.report.rows import squared_errors
-from mpcache.runs.run import Run, require_room_for_run
+from mpcache.runs.run import RUN_FILES, Run, require_room_for_run
+from mpcache.training.checkpointer import is_only_checkpoints
 
 OUTCOMES = "outcomes.npz"
 CROSS_VALIDATED = "cross_validated"
@@ -63,3 +66,16 @@ class Finished:
                 return cls(path, run, splits, arrays.get(CROSS_VALIDATED))
         except (BadZipFile, EOFError, FileNotFoundError, KeyError, MpcacheError, ValueError):
             return None
+
+
+def finished_in(folder: Path, dataset: Dataset, inputs_hash: str | None) -> list[Finished]:
+    """Load the candidates that have this hash. Delete the others, which show other data or settings."""
+    paths = sorted(folder.glob("[!.]*"))
+    found = [one for path in paths if inputs_hash and (one := Finished.load(path, dataset, inputs_hash))]
+    for path in set(paths) - {one.path for one in found}:
+        is_candidate = (path / OUTCOMES).exists() and not foreign_files(
+            path, (*RUN_FILES, OUTCOMES).__contains__
+        )
+        if is_candidate or (is_only_checkpoints(path) and not found):
+            files.remove(path)
+    return found

@@ -1,6 +1,7 @@
 """The whole of `fit`: extract, search, score, export and report, in one folder and within one limit."""
 
 import math
+import os
 import time
 from pathlib import Path
 
@@ -37,17 +38,18 @@ SECONDS_AFTER_EXTRACTION = 600  # if no limit is given
 REPORT_SECONDS = 3
 GRACE = 0.08  # the share of the limit by which extraction or the winner's test may overrun, and not be lost
 SHARE_FOR_OTHER_TESTS = 0.1  # of the limit; the losers' test figures decide nothing
-FOR_TRAINING = ("seed", "balance", "samples", "precision")
+REMEMBERED = ("seed", "balance", "samples")  # as the cache remembers the settings of extraction
+FOR_TRAINING = (*REMEMBERED, "precision", *ExecutionConfig.settings())
 
 
 class Pipeline:
     def __init__(self, given: Json, folder: Path, started: float) -> None:
         """`given` holds the user's arguments. The limit counts from `started`, a `time.monotonic()`."""
         self.given, self.folder, self.started = given, folder, started
-        self.config = ExtractConfig.of({name: v for name, v in given.items() if name != "time_limit"})
-        TrainConfig.build(
-            {name: given.get(name) for name in FOR_TRAINING}
-        )  # checks them before the long part
+        # As in probe, the seed leaves the held-out split and the views alone.
+        self.config = ExtractConfig.of({name: v for name, v in given.items() if name not in REMEMBERED})
+        self.training = {name: given[name] for name in FOR_TRAINING if name in given}
+        TrainConfig.build(self.training)  # checks the values before the long part
         self.hardware = Hardware.of(self.config.execution, Ranks())
         self.limit = given.get("time_limit", math.inf)
         self.end = started + self.limit
@@ -55,22 +57,23 @@ class Pipeline:
 
     def run(self) -> Json:
         with files.sole_writer(self.folder):
+            existed = self.folder.exists()
             self._claim()
             try:
                 return self._fit()
             finally:
-                if [entry.name for entry in self.folder.iterdir()] == [MARKER]:  # it was refused
-                    files.remove(self.folder)
+                if os.listdir(self.folder) == [MARKER]:  # it was refused
+                    files.remove(self.folder / MARKER if existed else self.folder)
 
     def _fit(self) -> Json:
-        cache = self._cache()
+        is_given = files.is_cache_path(self.config.source)
+        cache = self._given_cache() if is_given else self._extracted_cache()
         if math.isinf(self.limit):
             self.limit, self.end = SECONDS_AFTER_EXTRACTION, time.monotonic() + SECONDS_AFTER_EXTRACTION
-        is_given = cache == self.config.source
-        names = (*FOR_TRAINING, "root") if is_given else FOR_TRAINING  # a cache's images may have moved
-        settings = {name: self.given[name] for name in names if name in self.given} | {"source": str(cache)}
-        reuses = not self.config.execution.force
-        search = CandidateSearch(settings, self.folder / RUNS, self.hardware, self._seconds_for_work, reuses)
+        moved = {"root": self.given["root"]} if is_given and "root" in self.given else {}
+        settings = self.training | moved | {"source": str(cache)}
+        search = CandidateSearch(settings, self.folder / RUNS, self._seconds_for_work)
+        self._write_marker()
         if is_given:  # otherwise, extraction has shown these
             warn(search.data.warnings())
         best = search.run(self.facts.tunings)
@@ -84,32 +87,37 @@ class Pipeline:
         return self._seconds_left() - self.facts.export_seconds
 
     def _claim(self) -> None:
-        marker = self.folder / MARKER
+        """Take a new folder, or the settings of the fit that wrote this one."""
         if files.is_vacant(self.folder):
-            files.write_whole(marker, documents.versioned_json({"command": "mpcache fit"}))
-        record = json_record(marker, ("format_version", "command"))
+            self._write_marker()
+        record = json_record(self.folder / MARKER, ("format_version", "command"))
         if record is None:
             raise MpcacheError(
                 f"{self.folder} exists, and `mpcache fit` did not write it. Choose another output with -o."
             )
-        documents.require_known_format(marker, record)
+        documents.require_known_format(self.folder / MARKER, record)
+        if not self.config.execution.force:
+            self.training = {name: record[name] for name in REMEMBERED if name in record} | self.training
 
-    def _cache(self) -> Path:
-        """Extract the source, unless it is a cache already. Either way, measure the backbone."""
+    def _write_marker(self) -> None:
+        settings = {name: self.training[name] for name in REMEMBERED if name in self.training}
+        files.write_whole(
+            self.folder / MARKER, documents.versioned_json({"command": "mpcache fit", **settings})
+        )
+
+    def _given_cache(self) -> Path:
         source = self.config.source
-        if files.is_cache_path(source):
-            free = (*FOR_TRAINING, "root", *ExecutionConfig.settings())
-            for name in (
-                name for name in ExtractConfig.settings() if name in self.given and name not in free
-            ):
-                raise MpcacheError(
-                    f"{flag(name)} was fixed when {source} was extracted. To change it, give the images."
-                )
-            cache = Cache(source)
-            backbone = restore_backbone(cache.layout.backbone, cache.embedded_weights())
-            self.facts = BackboneFacts.measure(backbone, cache.layout.precision, self.hardware.device)
-            self._require_time(backbone, 0)
-            return source
+        if fixed := sorted(ExtractConfig.settings().keys() & self.given.keys() - {*FOR_TRAINING, "root"}):
+            raise MpcacheError(
+                f"{flag(fixed[0])} was fixed when {source} was extracted. To change it, give the images."
+            )
+        cache = Cache(source)
+        backbone = restore_backbone(cache.layout.backbone, cache.embedded_weights())
+        self.facts = BackboneFacts.measure(backbone, cache.layout.precision, self.hardware.device)
+        self._require_time(backbone, 0)
+        return source
+
+    def _extracted_cache(self) -> Path:
         try:
             with time_limit(self.end + GRACE * self.limit - time.monotonic()):
                 extract_features(self.config, self.folder / CACHE, self._review)
@@ -121,6 +129,11 @@ class Pipeline:
         return self.folder / CACHE
 
     def _review(self, config: ExtractConfig, dataset: Dataset, backbone: Backbone) -> ExtractConfig:
+        """Refuse what cannot work before the images are extracted, and choose the middle blocks."""
+        if self.training.get("balance") and not dataset.task.has_classes:
+            raise MpcacheError(f"--balance is for classes, and {config.source} has regression targets.")
+        if config.reading.val_fraction == 0 and not dataset.split("val"):
+            raise MpcacheError("fit chooses on a validation split. Give a --val-fraction above 0.")
         cache = self.folder / CACHE
         self.facts = BackboneFacts.measure(backbone, config.cache.precision, self.hardware.device)
         config = with_middle_blocks(config, backbone, len(dataset.items), cache)
@@ -137,7 +150,7 @@ class Pipeline:
 
     def _finish(self, search: CandidateSearch, best: Finished) -> Json:
         warnings, model = search.data.report_warnings(), self.folder / MODEL
-        if not search.score_test(best, self._seconds_for_work() + GRACE * self.limit):
+        if not search.tester.score(best, self._seconds_for_work() + GRACE * self.limit):
             warnings.append("There was no time to score the test split. Run the same command again to do so.")
             warn(warnings[-1:])
         device = str(self.hardware.device) if self.hardware.device.type == "cuda" else "cpu"
@@ -147,7 +160,7 @@ class Pipeline:
         candidates = sorted(search.finished, key=lambda one: one.run.training["seconds"]["train"])
         end = time.monotonic() + min(self._seconds_left(), SHARE_FOR_OTHER_TESTS * self.limit)
         for one in candidates:
-            search.score_test(one, end - time.monotonic())
+            search.tester.score(one, end - time.monotonic())
         rows = {
             one.name: ResultRow(
                 str(search.data.path),

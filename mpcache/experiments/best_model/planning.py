@@ -59,6 +59,11 @@ def with_middle_blocks(config: ExtractConfig, backbone: Backbone, images: int, c
     if config.cache.blocks or blocks is None or (depth := len(blocks)) < 2:
         return config
     numbers = (round(depth / 3), round(2 * depth / 3)) if depth >= FEWEST_BLOCKS_FOR_TWO else (depth - 1,)
+    if config.cache.dtype != "float32" and backbone.overflows_float16(numbers):
+        log.warning(
+            "No middle block is tried, since their values overflow float16. --dtype float32 allows them."
+        )
+        return config
     shape = backbone.measure()
     values = shape.tokens * shape.token_width + sum(
         b.tokens * b.width for b in backbone.measure_blocks(numbers)
@@ -96,13 +101,19 @@ def extraction_seconds(
 
 def too_little_time(backbone: Backbone, extraction: float, others: float, limit: float) -> MpcacheError:
     """The refusal of a limit, with the image size that would fit. Time grows with the number of pixels."""
-    remedy = f"Give a --time-limit of {math.ceil(1.2 * (extraction + others)):,} or more, or none"
+    remedy = (
+        f"Give no limit, or one well above {math.ceil(extraction + others):,} so that training has time too"
+    )
+    if extraction < 1:
+        return MpcacheError(
+            f"Starting and exporting take about {others:,.0f} s, more than --time-limit {limit:g}. {remedy}."
+        )
     side = backbone.spec.preprocessing.crop
     stride = getattr(getattr(backbone.model, "patch_embed", None), "patch_size", [USUAL_STRIDE])[0]
     share = 0.7 * max(0.0, limit - others) / max(extraction, 1e-9)  # the rest is for training
     if SMALLEST_SIDE <= (smaller := int(side * math.sqrt(share)) // stride * stride) < side:
         shorter = extraction * (smaller / side) ** 2
-        remedy += f", or use --img-size {smaller}, which would take about {shorter:,.0f} s"
+        remedy += f". With --img-size {smaller}, extraction would take about {shorter:,.0f} s"
     else:
         remedy += f". No smaller --img-size of {backbone.spec.name} would fit"
     return MpcacheError(

@@ -178,7 +178,9 @@ def _short_name(model: Json) -> str:
     """A name that fits in a legend."""
     if model["tuning"]:
         return f"{model['tuning']}, from {model['from_block']}" if model["from_block"] else model["tuning"]
-    return f"{model['head']} on {'+'.join(map(str, model['blocks']))}" if model["blocks"] else model["head"]
+    if len(model["blocks"]) > 1:
+        return f"{model['head']}, joined"
+    return f"{model['head']} on {model['blocks'][0]}" if model["blocks"] else model["head"]
 
 
 def _colours(names: Iterable[str]) -> dict[str, str]:

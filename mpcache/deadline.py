@@ -6,6 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+# Work stops early once its rate shows that even this share of the rest would not fit.
+SECONDS_FOR_A_RATE, SURE_SHARE = 4, 0.7
+
 _deadline: ContextVar[float] = ContextVar("deadline", default=math.inf)
 
 
@@ -25,3 +28,18 @@ def time_limit(seconds: float) -> Iterator[None]:
 def require_time(seconds: float = 0.0) -> None:
     if time.monotonic() + seconds > _deadline.get():
         raise OutOfTimeError
+
+
+class Pace:
+    """Checks one piece of work against the limit. Its rate counts from its first report, after any set-up."""
+
+    def __init__(self, total: int | None) -> None:
+        self.total = total
+        self._first: tuple[float, int] | None = None
+
+    def check(self, done: int) -> None:
+        since, done_then = self._first = self._first or (time.monotonic(), done)
+        spent = time.monotonic() - since
+        if self.total and spent > SECONDS_FOR_A_RATE and done > done_then:
+            require_time(SURE_SHARE * spent * (self.total - done) / (done - done_then))
+        require_time()

@@ -7,13 +7,11 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
-from mpcache.deadline import require_time
+from mpcache.deadline import Pace
 
 log = logging.getLogger("mpcache")
 
 SECONDS_BETWEEN_LINES = 10
-# Under a time limit, work stops early once its rate shows that even this share of the rest would not fit.
-SECONDS_FOR_A_RATE, SURE_SHARE = 4, 0.7
 
 
 def warn(warnings: Iterable[str]) -> None:
@@ -25,17 +23,16 @@ def warn(warnings: Iterable[str]) -> None:
 def progress(title: str, total: int | None, unit: str = "images") -> Iterator[Callable[[int], None]]:
     """Yield a function that counts finished work. A terminal gets a bar; a log gets a line now and then.
 
-    `total` is None where the amount of work is not known beforehand.
+    `total` is None where the amount of work is not known beforehand. Under a time limit, counting raises
+    OutOfTimeError if the work will not finish.
     """
     started = reported = time.monotonic()
-    done = 0
+    done, pace = 0, Pace(total)
 
     def count(finished: int) -> None:
         nonlocal done
-        done, spent = done + finished, time.monotonic() - started
-        if total and done and spent > SECONDS_FOR_A_RATE:
-            require_time(SURE_SHARE * spent * (total - done) / done)
-        require_time()
+        done += finished
+        pace.check(done)
 
     def status() -> str:
         rate = done / max(time.monotonic() - started, 1e-9)

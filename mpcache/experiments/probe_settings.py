@@ -147,6 +147,8 @@ def _check_source(settings: _Settings) -> None:
         for_live.append("root")
         if (block := values.get("from_block")) and block not in _cached_blocks(source):
             values["mode"] = LIVE
+            if values.pop("train_tokens", None):
+                settings.notify(f"--train-tokens does not apply, since block {block} is not cached.")
     if training_mode(values) == LIVE:
         settings.refuse(["train_tokens"], "is for training from a cache", "Live training uses every token.")
         settings.refuse(["blocks"], "is for training from a cache", "Give --cache-dir, or a cache.")

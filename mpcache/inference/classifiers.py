@@ -43,7 +43,7 @@ class BlockReader(Protocol):
     def can_start_in(self, cache: Cache) -> bool: ...
 
     def from_blocks(self, cache: Cache, items: list[Item]) -> Iterator[np.ndarray]:
-        """Yield the logits of the items in their order, a batch at a time."""
+        """Return the logits of the items in their order, a batch at a time."""
         ...
 
 

@@ -57,8 +57,8 @@ class RunClassifier:
         inputs = cached_inputs(cache, self._run.blocks, self._run.from_block)
         with_tokens = self.is_tuned or self.reads_tokens
         split = CachedSplit(cache, items, self._device, Ranks(), with_tokens=with_tokens, inputs=inputs)
-        for batch in split.in_order():
-            yield self._logits(*(self._run_backbone(batch.inputs) if self.is_tuned else batch.inputs))
+        batches = (batch.inputs for batch in split.in_order())
+        return (self._logits(*(self._run_backbone(one) if self.is_tuned else one)) for one in batches)
 
     def _features(self, pixels: np.ndarray) -> Features:
         return self._run_backbone(torch.from_numpy(pixels).to(self._device))

@@ -191,9 +191,8 @@ class Trainer:
             batch = self.schedule.images_in_a_pass(ranks.count)
             return LiveSplit(self.data, items, self.config, self.hardware, self._decoders, batch)
         assert cache
-        with_tokens = self.config.runs_backbone or any(
-            head.reads_tokens for head in self.method.heads.values()
-        )
+        heads = self.method.heads.values()
+        with_tokens = self.config.runs_backbone or any(head.reads_tokens for head in heads)
         views = cache.catalog.views.count if items[0].split == "train" else 0
         return CachedSplit(
             cache,

@@ -116,9 +116,9 @@ def test_more_time_reuses_the_cache_and_the_finished_runs(stripes, clock):
 
 def test_ctrl_c_keeps_the_runs_and_the_epochs(stripes, clock, caplog):
     with tiny.stopped_after_a_save():
-        mpcache.fit(stripes, "out", time_limit=300, **tiny.DEEP)
+        mpcache.fit(stripes, "out", time_limit=300, force=True, **tiny.DEEP)
     with caplog.at_level("INFO", "mpcache"):
-        mpcache.fit(stripes, "out", time_limit=30)
+        mpcache.fit(stripes, "out", time_limit=30, force=True, **tiny.DEEP)
         assert "Trying" not in caplog.text
         result = mpcache.fit(stripes, "out", time_limit=200)  # enough for five more epochs, but not for six
     assert "Resuming after epoch 1 of 6" in caplog.text
@@ -186,8 +186,12 @@ def test_what_cannot_work_is_refused_before_extraction(options, message, stripes
 
 def test_an_extraction_that_cannot_fit_is_refused_at_once_with_a_size_that_would(stripes, clock):
     options = tiny.DEEP | {"img_size": 160}
-    with pytest.raises(MpcacheError, match=r"about 7 s, .* passes --time-limit 17\. .* --img-size 96,"):
+    with pytest.raises(
+        MpcacheError, match=r"--time-limit 17 is too short: extraction needs about 7 s, .* --img-size 96,"
+    ):
         mpcache.fit(stripes, "out", time_limit=17, **options)
+    with pytest.raises(MpcacheError, match="No smaller image size or backbone would fit"):
+        mpcache.fit(stripes, "out", time_limit=13.1, **options)
     assert not Path("out").exists()
 
 

@@ -164,7 +164,7 @@ def test_a_step_takes_a_quarter_of_the_tokens_unless_they_are_pooled(pool, token
 
 def test_a_block_that_is_not_cached_is_computed_live(stripes, caplog):
     mpcache.extract(stripes, "c.h5", blocks=2, **tiny.DEEP)
-    result = mpcache.probe("c.h5", "run", tune="lora", from_block=1, **QUICK)
+    result = mpcache.probe("c.h5", "run", tune="lora", from_block=1, train_tokens=8, **QUICK)
     assert (result["mode"], result["from_block"]) == ("live", 1)
     assert "lacks block 1" in caplog.text
 

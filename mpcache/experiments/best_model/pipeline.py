@@ -18,12 +18,13 @@ from mpcache.errors import MpcacheError, flag
 from mpcache.experiments.best_model.finished import Finished
 from mpcache.experiments.best_model.planning import (
     BackboneFacts,
-    extraction_seconds,
-    too_little_time,
+    Workload,
+    faster_extraction,
     with_middle_blocks,
 )
 from mpcache.experiments.best_model.search import CandidateSearch
 from mpcache.experiments.comparison import REFERENCE, report_of
+from mpcache.experiments.input_hashes import hash_of
 from mpcache.export.exporter import export_run
 from mpcache.extraction.extractor import extract_features
 from mpcache.overwriting import json_record
@@ -73,7 +74,7 @@ class Pipeline:
         moved = {"root": self.given["root"]} if is_given and "root" in self.given else {}
         settings = self.training | moved | {"source": str(cache)}
         search = CandidateSearch(settings, self.folder / RUNS, self._seconds_for_work)
-        self._write_marker()
+        self._write_marker(unfinished=self._command_hash)
         if is_given:  # otherwise, extraction has shown these
             warn(search.data.warnings())
         best = search.run(self.facts.tunings)
@@ -96,13 +97,20 @@ class Pipeline:
                 f"{self.folder} exists, and `mpcache fit` did not write it. Choose another output with -o."
             )
         documents.require_known_format(self.folder / MARKER, record)
+        if record.get("unfinished") == self._command_hash:  # its --force has done its work, so this resumes
+            self.config = ExtractConfig.of(self.config.requested | {"force": False})
+            self.training["force"] = False
         if not self.config.execution.force:
             self.training = {name: record[name] for name in REMEMBERED if name in record} | self.training
 
-    def _write_marker(self) -> None:
+    @property
+    def _command_hash(self) -> str:
+        return hash_of({name: value for name, value in self.given.items() if name != "time_limit"})
+
+    def _write_marker(self, **state: str) -> None:
         settings = {name: self.training[name] for name in REMEMBERED if name in self.training}
         files.write_whole(
-            self.folder / MARKER, documents.versioned_json({"command": "mpcache fit", **settings})
+            self.folder / MARKER, documents.versioned_json({"command": "mpcache fit", **settings, **state})
         )
 
     def _given_cache(self) -> Path:
@@ -114,7 +122,7 @@ class Pipeline:
         cache = Cache(source)
         backbone = restore_backbone(cache.layout.backbone, cache.embedded_weights())
         self.facts = BackboneFacts.measure(backbone, cache.layout.precision, self.hardware.device)
-        self._require_time(backbone, 0)
+        self._require_time(backbone)
         return source
 
     def _extracted_cache(self) -> Path:
@@ -137,50 +145,48 @@ class Pipeline:
         cache = self.folder / CACHE
         self.facts = BackboneFacts.measure(backbone, config.cache.precision, self.hardware.device)
         config = with_middle_blocks(config, backbone, len(dataset.items), cache)
-        if dataset.items:  # otherwise, extraction says what is wrong
-            self._require_time(
-                backbone, extraction_seconds(config, dataset, backbone, self.facts, self.hardware, cache)
-            )
+        workload = Workload.of(config, dataset, backbone, self.hardware, cache) if dataset.items else None
+        self._require_time(backbone, workload)
         return config
 
-    def _require_time(self, backbone: Backbone, extraction: float) -> None:
+    def _require_time(self, backbone: Backbone, workload: Workload | None = None) -> None:
         others = time.monotonic() - self.started + self.facts.export_seconds + REPORT_SECONDS
-        if extraction + others > self.limit:
-            raise too_little_time(backbone, extraction, others, self.limit)
+        extraction = workload.seconds(workload.missing, self.facts.seconds_per_image) if workload else 0
+        if extraction + others <= self.limit:
+            return
+        message = (
+            f"--time-limit {self.limit:g} is too short: extraction needs about {extraction:,.0f} s, and "
+            f"starting and exporting {others:,.0f} s. Leave it out, or allow time for training too."
+        )
+        if workload and extraction:
+            available, device = self.limit - others, self.hardware.device
+            message += f" {faster_extraction(workload, backbone, self.facts, available, device)}"
+        raise MpcacheError(message)
 
     def _finish(self, search: CandidateSearch, best: Finished) -> Json:
+        """Test and export the winner, test the others as far as time allows, and write the report."""
         warnings, model = search.data.report_warnings(), self.folder / MODEL
         if not search.tester.score(best, self._seconds_for_work() + GRACE * self.limit):
             warnings.append("There was no time to score the test split. Run the same command again to do so.")
             warn(warnings[-1:])
-        device = str(self.hardware.device) if self.hardware.device.type == "cuda" else "cpu"
-        check = export_run(
-            best.path, model, device="auto" if self.given["device"] == "auto" else device, force=True
-        )
+        device = self.config.execution.device
+        check = export_run(best.path, model, device="cpu" if device == "mps" else device, force=True)
+
         candidates = sorted(search.finished, key=lambda one: one.run.training["seconds"]["train"])
-        end = time.monotonic() + min(self._seconds_left(), SHARE_FOR_OTHER_TESTS * self.limit)
+        end, rows = time.monotonic() + min(self._seconds_left(), SHARE_FOR_OTHER_TESTS * self.limit), {}
         for one in candidates:
             search.tester.score(one, end - time.monotonic())
-        rows = {
-            one.name: ResultRow(
-                str(search.data.path),
-                search.data.dataset,
-                [
-                    Trial(
-                        str(one.path),
-                        one.run,
-                        {split: one.splits[split] for split in best.splits if split in one.splits},
-                    )
-                ],
+            splits = {name: scored for name, scored in one.splits.items() if name in best.splits}
+            rows[one.name] = ResultRow(
+                str(search.data.path), search.data.dataset, [Trial(str(one.path), one.run, splits)]
             )
-            for one in candidates
-        }
         pairs = [(row, rows[REFERENCE]) for row in rows.values()]
         results, pages = report_of(
             pairs, rows[best.name], warnings, {"model": str(model), "left_out": search.left_out}
         )
         for name, content in pages.items():
             files.write_whole(self.folder / name, content)
+        self._write_marker()
         return results | {
             "metrics": best.run.training["metrics"],
             "metrics_by_target": best.run.training["metrics_by_target"],

@@ -7,19 +7,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, Self
 
-import numpy as np
 import torch
 
 from mpcache import files
 from mpcache.backbones.backbone import Backbone
 from mpcache.backbones.blocks import blocks_of
+from mpcache.backbones.loading import load_backbone
 from mpcache.cache.formats import store_at
 from mpcache.cache.row_files import RowFiles
+from mpcache.config.inputs import RANDOM_WEIGHTS, BackboneConfig
 from mpcache.config.jobs import ExtractConfig
 from mpcache.data.dataset import Dataset
 from mpcache.data.loader import Loader, Request, default_workers
 from mpcache.devices import Hardware, backbone_batch_size, computing_in, resolve_precision
-from mpcache.errors import MpcacheError
 from mpcache.progress import log
 from mpcache.training.stopwatch import Stopwatch
 from mpcache.tuning.tuned import supported_tunings
@@ -30,6 +30,8 @@ FEWEST_BLOCKS_FOR_TWO = 6
 DECODED_IMAGES = 8
 DISK_SHARE = 0.8
 SMALLEST_SIDE, USUAL_STRIDE = 56, 32
+SMALL_BACKBONE = "mobilenetv3_small_100"
+SHARE_FOR_EXTRACTION = 0.7  # of the time, in what a refusal suggests; the rest is for training
 
 
 class BackboneFacts(NamedTuple):
@@ -75,48 +77,49 @@ def with_middle_blocks(config: ExtractConfig, backbone: Backbone, images: int, c
     return replace(config, cache=replace(config.cache, blocks=numbers))
 
 
-def extraction_seconds(
-    config: ExtractConfig,
-    dataset: Dataset,
-    backbone: Backbone,
-    facts: BackboneFacts,
-    hardware: Hardware,
-    cache: Path,
-) -> float:
-    """Estimate the time for the images that the cache lacks."""
-    rows = sum(1 + config.cache.views * (item.split in ("", "train")) for item in dataset.items)
-    if not (config.execution.force or files.is_vacant(cache)):
-        catalog = store_at(cache).read_catalog()
-        if set(config.cache.blocks) <= {*catalog.layout.block_numbers, catalog.layout.depth}:
-            rows -= int(RowFiles(store_at(cache), catalog).written().sum())
-    sample = [dataset.items[i] for i in np.linspace(0, len(dataset.items) - 1, DECODED_IMAGES, dtype=int)]
-    started = time.perf_counter()
-    Loader(dataset.reader, backbone.spec.preprocessing, rule_is_fixed=True).load(
-        [Request(i.path) for i in sample]
-    )
-    decoding = (time.perf_counter() - started) / len(sample)
-    workers = default_workers(hardware.is_accelerated) if hardware.workers is None else hardware.workers
-    return max(0, rows) * max(facts.seconds_per_image, decoding / max(1, workers))
+class Workload(NamedTuple):
+    """The images and views that are to be extracted."""
+
+    rows: int
+    missing: int  # those of them that the cache lacks
+    decoding_seconds: float  # for one image, with all the workers at it
+
+    @classmethod
+    def of(
+        cls, config: ExtractConfig, dataset: Dataset, backbone: Backbone, hardware: Hardware, cache: Path
+    ) -> Self:
+        missing = rows = sum(1 + config.cache.views * (item.split in ("", "train")) for item in dataset.items)
+        if not (config.execution.force or files.is_vacant(cache)):
+            catalog = store_at(cache).read_catalog()
+            if set(config.cache.blocks) <= {*catalog.layout.block_numbers, catalog.layout.depth}:
+                missing = max(0, rows - int(RowFiles(store_at(cache), catalog).written().sum()))
+        loader = Loader(dataset.reader, backbone.spec.preprocessing, rule_is_fixed=True)
+        sample = [
+            Request(item.path) for item in dataset.items[:: math.ceil(len(dataset.items) / DECODED_IMAGES)]
+        ]
+        loader.load(sample[:1])  # this imports the decoders
+        started = time.perf_counter()
+        loader.load(sample)
+        workers = default_workers(hardware.is_accelerated) if hardware.workers is None else hardware.workers
+        return cls(rows, missing, (time.perf_counter() - started) / len(sample) / max(1, workers))
+
+    def seconds(self, rows: int, backbone_seconds: float) -> float:
+        return rows * max(backbone_seconds, self.decoding_seconds)
 
 
-def too_little_time(backbone: Backbone, extraction: float, others: float, limit: float) -> MpcacheError:
-    """The refusal of a limit, with the image size that would fit. Time grows with the number of pixels."""
-    remedy = (
-        f"Give no limit, or one well above {math.ceil(extraction + others):,} so that training has time too"
-    )
-    if extraction < 1:
-        return MpcacheError(
-            f"Starting and exporting take about {others:,.0f} s, more than --time-limit {limit:g}. {remedy}."
-        )
-    side = backbone.spec.preprocessing.crop
+def faster_extraction(
+    workload: Workload, backbone: Backbone, facts: BackboneFacts, available: float, device: torch.device
+) -> str:
+    """Name a smaller image size, or else a smaller backbone, that would fit in `available` seconds."""
+    side, budget = backbone.spec.preprocessing.crop, SHARE_FOR_EXTRACTION * available
     stride = getattr(getattr(backbone.model, "patch_embed", None), "patch_size", [USUAL_STRIDE])[0]
-    share = 0.7 * max(0.0, limit - others) / max(extraction, 1e-9)  # the rest is for training
-    if SMALLEST_SIDE <= (smaller := int(side * math.sqrt(share)) // stride * stride) < side:
-        shorter = extraction * (smaller / side) ** 2
-        remedy += f". With --img-size {smaller}, extraction would take about {shorter:,.0f} s"
-    else:
-        remedy += f". No smaller --img-size of {backbone.spec.name} would fit"
-    return MpcacheError(
-        f"Extraction would take about {extraction:,.0f} s, and starting and exporting {others:,.0f} s, which "
-        f"passes --time-limit {limit:g}. {remedy}."
-    )
+    for smaller in range((side - 1) // stride * stride, SMALLEST_SIDE - 1, -stride):
+        # The backbone's time grows with the number of pixels.
+        seconds = workload.seconds(workload.rows, facts.seconds_per_image * (smaller / side) ** 2)
+        if seconds <= budget:
+            return f"With --img-size {smaller}, extraction would take about {seconds:,.0f} s."
+    small = load_backbone(BackboneConfig(backbone=SMALL_BACKBONE, weights=RANDOM_WEIGHTS))
+    seconds = workload.seconds(workload.rows, BackboneFacts.measure(small, "auto", device).seconds_per_image)
+    if seconds <= budget:
+        return f"With --backbone {SMALL_BACKBONE}, extraction would take about {seconds:,.0f} s."
+    return "No smaller image size or backbone would fit."

@@ -14,7 +14,7 @@ import mpcache
 from benchmarks.harness import SUFFIX, Bench, build_backbone
 from mpcache.cache.row_files import RowFiles
 from mpcache.data.folders import find_images
-from mpcache.data.loader import default_workers
+from mpcache.data.workers import default_workers
 from mpcache.devices import backbone_batch_size, computing_in, fastest_precision
 
 

@@ -22,6 +22,7 @@ from mpcache.cli import (
     verify,
 )
 from mpcache.cli.output import StderrHandler, is_first_rank
+from mpcache.cli.process import tune_process
 from mpcache.errors import MpcacheError, is_out_of_memory
 from mpcache.figures import printable
 from mpcache.progress import log
@@ -40,6 +41,10 @@ REMEDIES = {
 
 
 class Commands(click.Group):
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        tune_process()
+        return super().__call__(*arguments, **keywords)
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
 

@@ -11,7 +11,8 @@ from mpcache.export.graph import ExportedModel, write_graph
 from mpcache.export.metadata import FEATURES, IMAGES, Metadata, data_file_of
 from mpcache.export.recognition import has_data_file, is_exported_model
 from mpcache.export.runtime import require_device
-from mpcache.export.verification import check_export, check_images
+from mpcache.export.streamlining import streamline
+from mpcache.export.verification import Reference, check_export, check_images
 from mpcache.figures import blocks_text
 from mpcache.overwriting import require_replaceable
 from mpcache.progress import log
@@ -67,11 +68,13 @@ def export_run(
             task=stored.task,
             tuning=stored.tuning,
         )
+        reference = Reference.of(model, inputs)
+        streamline(model)
         with files.scratch_beside(path) as scratch:
             log.info("Exporting the graph.")
             write_graph(model.in_half_precision() if fp16 else model, inputs, metadata, scratch, opset)
             log.info("Checking it in ONNX Runtime.")
-            check = check_export(scratch, model, inputs, fp16=fp16, device=device)
+            check = check_export(scratch, reference, fp16=fp16, device=device)
             is_split = _publish(scratch, path)
     return {
         "model": str(path),

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from mpcache.errors import MpcacheError
 from mpcache.export.metadata import Metadata, data_file_of
+from mpcache.export.operators import TRANSLATIONS
 from mpcache.features import Features
 from mpcache.heads.calibrated import CalibratedHead
 from mpcache.heads.objectives import OBJECTIVES
@@ -69,6 +70,7 @@ def write_graph(
                 opset_version=opset,
                 dynamic_shapes=(tuple({0: "batch"} for _ in example),),
                 dynamo=True,
+                custom_translation_table=TRANSLATIONS,
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:

@@ -9,7 +9,7 @@ from mpcache.specs import BackboneSpec, require_readable_version, to_json
 from mpcache.tasks import TASKS, Task
 from mpcache.version import __version__
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 IMAGES = "images"
 FEATURES = ("summary", "tokens")
 
@@ -32,7 +32,7 @@ class Metadata:
         if self.backbone.needs_embedding:  # keep the user's folder names out of a shared file
             backbone["name"] = Path(self.backbone.name).name
         values = {
-            "format_version": FORMAT_VERSION,
+            "format_version": self.backbone.preprocessing.format_version,
             "classes": self.classes,
             "preprocessing": backbone.pop("preprocessing"),
             "task": self.task.name,

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
+from mpcache.cores import usable_cores
 from mpcache.errors import MpcacheError
 from mpcache.export.metadata import IMAGES, Metadata
 from mpcache.progress import log
@@ -18,6 +19,7 @@ from mpcache.specs import check_classes
 
 CPU, CUDA, TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
 FATAL_ONLY = 4
+SPIN_MICROSECONDS = 100  # an idle thread then sleeps, and leaves its core to the decoders
 
 
 class OnnxModel:
@@ -106,6 +108,9 @@ def provider_starts(provider: str, model: bytes) -> bool:
 def _start(model: str | bytes, provider: str, provider_options: dict[str, int]) -> Any:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = FATAL_ONLY
+    if (cores := usable_cores()) != os.cpu_count():  # the runtime's own count ignores a container's quota
+        options.intra_op_num_threads = cores
+    options.add_session_config_entry("session.intra_op.spin_duration_us", str(SPIN_MICROSECONDS))
     providers: list[Any] = [CPU]
     with redirect_stdout(io.StringIO()):  # it prints its fallbacks, and stdout is for results
         if provider != CPU and provider in listed_providers():

@@ -1,8 +1,8 @@
 """The self-check: the exported file in ONNX Runtime against float32 PyTorch, on real images."""
 
-import statistics
 import time
 from pathlib import Path
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -13,13 +13,13 @@ from mpcache.data.formats import pillow_settings
 from mpcache.data.geometry import augment
 from mpcache.errors import MpcacheError
 from mpcache.export.graph import ExportedModel
-from mpcache.export.runtime import OnnxModel
+from mpcache.export.runtime import CPU, OnnxModel
 from mpcache.progress import log
 from mpcache.specs import Json, Preprocessing
 
 BATCH_SIZES = (1, 3, 8)
 TOLERANCE, FP16_TOLERANCE = 1e-3, 2e-2
-TIMED_RUNS = 3
+TIMED_RUNS, SECONDS_FOR_TIMING = 4, 0.25  # the most for each batch size; a slow model runs only once
 
 
 def check_images(samples: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
@@ -35,20 +35,29 @@ def check_images(samples: np.ndarray, preprocessing: Preprocessing) -> np.ndarra
         return np.stack([augment(photos[seed % 2], preprocessing, seed) for seed in range(count)])
 
 
-def check_export(
-    path: Path, model: ExportedModel, inputs: dict[str, Tensor], *, fp16: bool, device: str
-) -> Json:
-    """Compare the file's outputs with PyTorch's, and time it. `inputs` must fill the largest batch."""
-    with torch.inference_mode():
-        wanted = [output.numpy() for output in model(*inputs.values())]
-    # A regression's values are compared in standard deviations of their targets.
-    what, unit = model.task.output_names[-1], 1 if model.task.has_classes else model.head.scale.numpy()
-    exported = OnnxModel(path, device)
+class Reference(NamedTuple):
+    """What PyTorch gives in float32, for inputs that fill the largest batch."""
+
+    inputs: dict[str, Tensor]
+    outputs: list[np.ndarray]
+    unit: np.ndarray | int  # a regression's values are compared in standard deviations of their targets
+
+    @classmethod
+    @torch.inference_mode()
+    def of(cls, model: ExportedModel, inputs: dict[str, Tensor]) -> Self:
+        outputs = [output.numpy() for output in model(*inputs.values())]
+        return cls(inputs, outputs, 1 if model.task.has_classes else model.head.scale.numpy())
+
+
+def check_export(path: Path, reference: Reference, *, fp16: bool, device: str) -> Json:
+    """Compare the file's outputs with PyTorch's, and time it."""
+    exported, (inputs, wanted, unit) = OnnxModel(path, device), reference
+    task = exported.metadata.task
     logit_gaps, gaps, agreements, latency = [], [], [], {}
     for size in BATCH_SIZES:
         batch = {name: np.ascontiguousarray(values[-size:].numpy()) for name, values in inputs.items()}
         try:
-            found = exported.run(batch)
+            found, latency[str(size)] = _timed(exported, batch)
         except Exception as error:  # onnxruntime's exceptions share no base class
             raise MpcacheError(
                 f"The self-check failed at batch {size}, so nothing was written: {error}"
@@ -56,24 +65,29 @@ def check_export(
         logit_gaps.append(np.abs(found[0] - wanted[0][-size:]).max())
         gaps.append(np.abs((found[-1] - wanted[-1][-size:]) / unit).max())
         agreements += (found[0].argmax(1) == wanted[0][-size:].argmax(1)).tolist()
-        latency[str(size)] = 1000 * statistics.median(_seconds(exported, batch) for _ in range(TIMED_RUNS))
     gap, tolerance = float(np.max(gaps)), FP16_TOLERANCE if fp16 else TOLERANCE
     if not gap <= tolerance:  # NaN fails too
         raise MpcacheError(
-            f"The self-check failed, so nothing was written: on {exported.provider}, {what} differ "
-            f"from PyTorch's by {gap:.2g}, and {tolerance:g} is allowed. "
+            f"The self-check failed, so nothing was written: on {exported.provider}, {task.output_names[-1]} "
+            f"differ from PyTorch's by {gap:.2g}, and {tolerance:g} is allowed. "
             + ("Export without --fp16." if fp16 else "Try another --opset or --device, or --head-only.")
         )
     return {
         "max_difference": gap,
         "max_logit_difference": float(np.max(logit_gaps)),
-        "agreement": float(np.mean(agreements)) if model.task.has_one_label else None,
+        "agreement": float(np.mean(agreements)) if task.has_one_label else None,
         "latency_ms": latency,
         "provider": exported.provider,
     }
 
 
-def _seconds(model: OnnxModel, batch: dict[str, np.ndarray]) -> float:
-    started = time.perf_counter()
-    model.run(batch)
-    return time.perf_counter() - started
+def _timed(model: OnnxModel, batch: dict[str, np.ndarray]) -> tuple[list[np.ndarray], float]:
+    """Return the outputs, and the milliseconds of the fastest run."""
+    seconds: list[float] = []
+    # A GPU's first run of a shape chooses its kernels, and so says nothing about its speed.
+    fewest = 1 if model.provider == CPU else TIMED_RUNS
+    while len(seconds) < fewest or (len(seconds) < TIMED_RUNS and sum(seconds) < SECONDS_FOR_TIMING):
+        started = time.perf_counter()
+        outputs = model.run(batch)
+        seconds.append(time.perf_counter() - started)
+    return outputs, 1000 * min(seconds)

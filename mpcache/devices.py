@@ -13,6 +13,7 @@ from mpcache.errors import MpcacheError, require_choice
 from mpcache.onednn import faster_inference
 from mpcache.progress import log
 from mpcache.ranks import Ranks
+from mpcache.torch_state import keep_threads_within_quota
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -38,6 +39,7 @@ class Hardware:
 
 def resolve_device(name: str, local_rank: int | None = None) -> torch.device:
     """The device to use. Under a launcher, `local_rank` gives each process its own GPU."""
+    keep_threads_within_quota()  # for a job that has only now imported PyTorch
     is_auto = name == "auto"
     if is_auto:
         name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, Self
 
 from mpcache.errors import MpcacheError
@@ -11,6 +11,7 @@ DEFAULT_BACKBONE = "facebook/dinov2-small"
 
 TASK_NAMES = ("classification", "multilabel", "regression")
 RUN_RECORD = "run.json"
+LARGE_JPEG_PIXELS = 4_000_000
 
 Json = dict[str, Any]
 
@@ -30,6 +31,10 @@ class PixelRule:
         ):
             raise MpcacheError("--window takes a low and a higher value, such as 0,4095.")
 
+    def least_jpeg_side(self, pixels: int) -> int | None:
+        """The side down to which a JPEG of this size is reduced as it is decoded, or None for full scale."""
+        return None
+
 
 @dataclass(frozen=True, kw_only=True)
 class Preprocessing(PixelRule):
@@ -43,6 +48,16 @@ class Preprocessing(PixelRule):
     crop_offset: Literal["floor", "round"]
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    reduce_jpeg_above: int | None = None  # in pixels; files of format version 1 never reduce
+
+    @property
+    def format_version(self) -> int:
+        """The oldest version of the cache, run and ONNX formats that describes this preprocessing."""
+        return 1 if self.reduce_jpeg_above is None else 2
+
+    def least_jpeg_side(self, pixels: int) -> int | None:
+        is_large = self.reduce_jpeg_above is not None and pixels > self.reduce_jpeg_above
+        return self.resize if is_large else None
 
     @property
     def mean_colour(self) -> tuple[int, ...]:
@@ -54,6 +69,8 @@ class Preprocessing(PixelRule):
         spec = cls(**values)
         if not (len(spec.mean) == len(spec.std) == 3 and min(spec.resize, spec.crop, *spec.std) > 0):
             raise ValueError("its preprocessing needs positive sizes, and three values of mean and std")
+        if not isinstance(spec.reduce_jpeg_above, int | None):
+            raise ValueError("its reduce_jpeg_above is not a number of pixels")
         return spec
 
 
@@ -80,6 +97,14 @@ class BackboneSpec:
         fields = {name: v for name, v in to_json(self).items() if name not in ("name", "origin", "revision")}
         # Under these names, a difference reads as "its weights is ..." or "its argument depth is ...".
         return {"weights": fields.pop("weights_hash")[:16], "argument": fields.pop("arguments"), **fields}
+
+    def conflicts_with(self, other: Self) -> list[str]:
+        """List the differences that make one's features useless to a head trained on the other's.
+
+        The scale at which large JPEGs are decoded is not among them, since it changes features only slightly.
+        """
+        alike = replace(other.preprocessing, reduce_jpeg_above=self.preprocessing.reduce_jpeg_above)
+        return differences(self.fingerprint(), replace(other, preprocessing=alike).fingerprint())
 
     @classmethod
     def from_json(cls, fields: Json) -> Self:
@@ -117,7 +142,12 @@ def differences(recorded: Json, wanted: Json) -> list[str]:
 
 def to_json(spec: Any) -> Json:
     """A dataclass as JSON would give it back: tuples become lists."""
-    return json.loads(json.dumps(asdict(spec)))
+    return json.loads(json.dumps(asdict(spec, dict_factory=_stored_fields)))
+
+
+def _stored_fields(fields: list[tuple[str, Any]]) -> Json:
+    """Leave out an unset field that format version 1 lacks, so that its files stay as they were."""
+    return {name: value for name, value in fields if name != "reduce_jpeg_above" or value is not None}
 
 
 def check_classes(classes: object, outputs: int | None) -> None:

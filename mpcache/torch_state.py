@@ -1,10 +1,12 @@
 """PyTorch's global settings: the defaults while mpcache works, and the caller's again afterwards."""
 
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
 
+from mpcache.cores import usable_cores
 from mpcache.scoped_settings import attributes_set, shared_between_threads
 
 # Parents come first: a switch that is "none" reports its parent's value.
@@ -19,6 +21,8 @@ def torch_defaults() -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(_process_defaults())
         # The remaining settings are per thread.
+        stack.callback(_use_threads, torch.get_num_threads())
+        keep_threads_within_quota()
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         for device_type in ("cpu", "cuda", "mps"):
@@ -29,6 +33,17 @@ def torch_defaults() -> Iterator[None]:
         # Asking for the current GPU would start CUDA. Until CUDA starts, the current GPU is 0.
         stack.callback(_select_gpu, torch.cuda.current_device() if torch.cuda.is_initialized() else 0)
         yield
+
+
+def keep_threads_within_quota() -> None:
+    """PyTorch counts the machine's cores, and its threads would wait for each other under a CPU quota."""
+    if "OMP_NUM_THREADS" not in os.environ:
+        _use_threads(min(torch.get_num_threads(), usable_cores()))
+
+
+def _use_threads(count: int) -> None:
+    if torch.get_num_threads() != count:
+        torch.set_num_threads(count)
 
 
 @shared_between_threads

@@ -44,7 +44,7 @@ def shared_operator_tables():
 @pytest.fixture(autouse=True)
 def _savings(request, monkeypatch):
     """Tiny jobs would mostly be starting workers, drawing charts and listing ONNX's operators."""
-    monkeypatch.setattr("mpcache.data.loader.default_workers", lambda accelerated: 0)
+    monkeypatch.setattr("mpcache.data.workers.default_workers", lambda accelerated: 0)
     if request.path.parent.name != "report":
         monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
     registry, from_torchlib = shared_operator_tables()

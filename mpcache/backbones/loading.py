@@ -15,7 +15,7 @@ from mpcache.backbones.repository import Repository
 from mpcache.config.inputs import RANDOM_WEIGHTS, BackboneConfig
 from mpcache.errors import MpcacheError
 from mpcache.progress import log
-from mpcache.specs import BackboneSpec, Json, Preprocessing
+from mpcache.specs import LARGE_JPEG_PIXELS, BackboneSpec, Json, Preprocessing
 
 DINOV2_IMG_SIZE, DINOV2_IN_TIMM = 224, 518  # 518 pixels would give 1,369 tokens per image
 
@@ -157,7 +157,9 @@ def _finish(
         architecture=architecture,
         arguments=json.loads(json.dumps(arguments)),
         weights_hash=weights_hash,
-        preprocessing=with_given_settings(preprocessing, config),
+        preprocessing=replace(
+            with_given_settings(preprocessing, config), reduce_jpeg_above=LARGE_JPEG_PIXELS
+        ),
         pool=config.pool,
     )
     return Backbone(model, spec)

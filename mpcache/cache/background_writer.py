@@ -1,16 +1,19 @@
-"""Commits batches on a thread of its own, while the backbone computes the next ones."""
+"""Commits batches on threads of their own, while the backbone computes the next ones."""
 
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from queue import Queue
 from typing import Self
 
 import numpy as np
 
 from mpcache.cache.row_files import RowFiles
+from mpcache.cores import usable_cores
 
 MAX_WAITING_BYTES = 256 * 2**20
 MAX_WAITING_BATCHES = 8
+MAX_WRITERS = 4
 
 # Calling it waits for the features, which may still be on their way from a GPU.
 Arriving = Callable[[], dict[str, np.ndarray]]
@@ -25,6 +28,7 @@ class BackgroundWriter:
         )
         self._error: BaseException | None = None
         self._thread = threading.Thread(target=self._work, daemon=True)
+        self._writers = ThreadPoolExecutor(min(MAX_WRITERS, usable_cores()))
 
     def __enter__(self) -> Self:
         self._thread.start()
@@ -34,6 +38,7 @@ class BackgroundWriter:
         """Finish storing the batches that were submitted, even on Ctrl-C."""
         self._waiting.put(None)
         self._thread.join()
+        self._writers.shutdown()
         if self._error and kind is None:
             raise self._error
 
@@ -52,6 +57,8 @@ class BackgroundWriter:
             batches = [batch for batch in group if batch is not None]
             try:
                 if batches and not self._error:
-                    self._row_files.commit([(rows, arriving()) for rows, arriving in batches])
+                    self._row_files.commit(
+                        [(rows, arriving()) for rows, arriving in batches], self._writers.map
+                    )
             except BaseException as error:
                 self._error = error

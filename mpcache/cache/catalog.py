@@ -19,7 +19,7 @@ from mpcache.specs import Json, differences, require_readable_version, to_json
 from mpcache.tasks import TASKS
 from mpcache.version import __version__
 
-FORMAT_VERSION = 2  # a cache without middle blocks is still written as version 1
+FORMAT_VERSION = 2  # a cache that needs nothing of it is still written as version 1
 ESCAPED = "percent-encoded:"
 CONTENT_BYTES = 16
 
@@ -88,7 +88,7 @@ class Catalog:
     def encode(self) -> tuple[Json, Tables]:
         items, skipped = self.dataset.items, self.dataset.skipped
         header = {
-            "format_version": FORMAT_VERSION if self.layout.blocks else 1,
+            "format_version": 2 if self.layout.blocks else self.layout.backbone.preprocessing.format_version,
             "task": self.dataset.task.name,
             **({"quantities": self.dataset.quantities} if self.dataset.quantities else {}),
             **({"source": self.source} if self.source else {}),

@@ -1,17 +1,27 @@
 """Rows as byte ranges of files: which are there, and reading and writing them without the library."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise, starmap
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mpcache import files
 from mpcache.cache import checksums
 from mpcache.cache.catalog import Catalog, DamagedCatalogError
+from mpcache.cache.layout import Part
 from mpcache.cache.store import Store
 from mpcache.errors import MpcacheError
+
+Batch = tuple[np.ndarray, dict[str, np.ndarray]]  # ascending rows, and their arrays of whole parts
+
+
+class _Written(NamedTuple):
+    rows: np.ndarray
+    paths: set[Path]
+    records: dict[Part, np.ndarray]
 
 
 class RowFiles:
@@ -103,25 +113,16 @@ class RowFiles:
         for path, size in self.short_files().items():
             os.truncate(path, size)
 
-    def commit(self, batches: list[tuple[np.ndarray, dict[str, np.ndarray]]]) -> None:
-        """Write batches of (ascending rows, whole parts). Checksums are written once the rows are on disk."""
-        touched = set()
-        for rows, features in batches:
-            for stretch in self.stretches(rows):
-                for name, values in features.items():
-                    touched.add(self.write(name, int(rows[stretch.start]), values[stretch]))
-        for path in touched:
-            files.sync(path)
-        keys = self.catalog.row_keys
+    def commit(self, batches: list[Batch], map_all: Callable[..., Iterable[Any]] = map) -> None:
+        """Write the batches, and record their checksums once all their rows are on disk.
+
+        `map_all` may be that of a thread pool, to write and sync in parallel.
+        """
+        written: list[_Written] = list(map_all(self._write_batch, batches))
+        list(map_all(files.sync, {path for batch in written for path in batch.paths}))
         for part in self.parts:
-            if own := [(rows, features) for rows, features in batches if part.features[0] in features]:
-                records = [
-                    checksums.records([keys[row] for row in rows], [features[name] for name in part.features])
-                    for rows, features in own
-                ]
-                self._record(
-                    part.checksums, np.concatenate([rows for rows, _ in own]), np.concatenate(records)
-                )
+            if own := [(batch.rows, batch.records[part]) for batch in written if part in batch.records]:
+                self._record(part.checksums, *map(np.concatenate, zip(*own, strict=True)))
 
     def forget(self, rows: np.ndarray) -> None:
         for part in self.parts:
@@ -138,6 +139,21 @@ class RowFiles:
             file.seek(offset)
             file.write(values.data)
         return path
+
+    def _write_batch(self, batch: Batch) -> _Written:
+        rows, features = batch
+        paths = {
+            self.write(name, int(rows[stretch.start]), values[stretch])
+            for stretch in self.stretches(rows)
+            for name, values in features.items()
+        }
+        keys = [self.catalog.row_keys[row] for row in rows.tolist()]
+        records = {
+            part: checksums.records(keys, [features[name] for name in part.features])
+            for part in self.parts
+            if part.features[0] in features
+        }
+        return _Written(rows, paths, records)
 
     def _present(self) -> np.ndarray:
         """A mask [parts, rows] of what lies inside files that exist."""

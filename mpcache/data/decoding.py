@@ -47,6 +47,8 @@ def decode(data: bytes, rule: PixelRule) -> Decoded:
                 if layout := _tiff_layout(tiff, rule):
                     return _decode_tiff(tiff, layout, rule)
         image = _open_with_pillow(data, rule)
+        if side := rule.least_jpeg_side(image.width * image.height):
+            image.draft(None, (side, side))  # other formats ignore this
         if image.format == "PNG" and data[PNG_DEPTH_OFFSET] == 16:
             import imagecodecs  # Pillow keeps only the high byte of a 16-bit colour PNG
 

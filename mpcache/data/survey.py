@@ -4,54 +4,87 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
+from itertools import chain
 
 from mpcache.data.dataset import Dataset, Item, Skipped
 from mpcache.data.decoding import check_header, decode
-from mpcache.data.formats import UnreadableImageError
-from mpcache.data.samples import content_hash
+from mpcache.data.formats import UnreadableImageError, pillow_settings
+from mpcache.data.samples import SampleReader, content_hash
+from mpcache.data.workers import Decoders
 from mpcache.progress import progress
 from mpcache.specs import PixelRule
 
-READERS = 8  # threads, which hide the latency of network storage
-FILES_PER_TASK = 128
+READERS = 8  # threads in each worker, which hide the latency of network storage
+FILES_PER_TASK = 512
 LARGE_IMAGE_PIXELS = 30_000_000
+
+_one_at_a_time = threading.Lock()  # a large image in each thread would fill the memory
+
+# These are plain tuples, since named ones take several times as long to pickle.
+Check = tuple[str, int | None, bool]  # a file's key, its earlier stamp, and whether to decode it
+Finding = tuple[bytes, int] | str | None  # its hash and stamp, why it is unreadable, or None if unchanged
 
 
 def survey(
-    dataset: Dataset, rule: PixelRule, earlier: Dataset | None = None, *, decodes: bool = False
+    dataset: Dataset,
+    rule: PixelRule,
+    decoders: Decoders,
+    earlier: Dataset | None = None,
+    *,
+    decodes: bool = False,
 ) -> Dataset:
     """Add content hashes to the dataset. Files that are unchanged since `earlier` are not read again.
 
     Only headers are checked, unless `decodes` is set.
     """
-    reader = dataset.reader
     known = {item.path: item for item in earlier.items} if earlier else {}
     suspect = {skip.path for skip in earlier.skipped} if earlier else set()
+    items = dataset.items
+    groups = [items[start : start + FILES_PER_TASK] for start in range(0, len(items), FILES_PER_TASK)]
 
-    one_at_a_time = threading.Lock()  # a large image in each thread would fill the memory
+    def check_of(item: Item) -> Check:
+        return (
+            item.path,
+            known[item.path].stamp if item.path in known else None,
+            decodes or item.path in suspect,
+        )
 
-    def examine(item: Item) -> Item | Skipped:
-        try:
-            with reader.reading(item.path):
-                stamp = reader.stamp(item.path)
-                if item.path in known and known[item.path].stamp == stamp:
-                    return item._replace(content=known[item.path].content, stamp=stamp)
-                data = reader.read(item.path)
-                pixels = check_header(data, rule)
-                if decodes or item.path in suspect:
-                    with one_at_a_time if pixels > LARGE_IMAGE_PIXELS else nullcontext():
-                        decode(data, rule)
-                return item._replace(content=content_hash(data), stamp=stamp)
-        except UnreadableImageError as error:
-            return Skipped(item.path, str(error))
-
-    def examine_from(start: int) -> list[Item | Skipped]:
-        return [examine(item) for item in dataset.items[start : start + FILES_PER_TASK]]
-
+    tasks = (list(map(check_of, group)) for group in groups)
+    findings = decoders.map(partial(_examine_all, dataset.reader, rule), tasks)
     surveyed = replace(dataset, items=[], skipped=list(dataset.skipped))
-    with ThreadPoolExecutor(READERS) as pool, progress("Checking files", len(dataset.items)) as advance:
-        for outcomes in pool.map(examine_from, range(0, len(dataset.items), FILES_PER_TASK)):
-            surveyed.items += [outcome for outcome in outcomes if isinstance(outcome, Item)]
-            surveyed.skipped += [outcome for outcome in outcomes if isinstance(outcome, Skipped)]
-            advance(len(outcomes))
+    with progress("Checking files", len(items)) as advance:
+        for group, found in zip(groups, findings, strict=True):
+            for item, finding in zip(group, found, strict=True):
+                if isinstance(finding, str):
+                    surveyed.skipped.append(Skipped(item.path, finding))
+                else:
+                    content, stamp = finding or (known[item.path].content, known[item.path].stamp)
+                    surveyed.items.append(item._replace(content=content, stamp=stamp))
+            advance(len(group))
     return surveyed
+
+
+def _examine_all(reader: SampleReader, rule: PixelRule, checks: list[Check]) -> list[Finding]:
+    size = -(-len(checks) // READERS)
+
+    def examine_from(start: int) -> list[Finding]:
+        return [_examine(reader, rule, *check) for check in checks[start : start + size]]
+
+    with pillow_settings(), ThreadPoolExecutor(READERS) as pool:
+        return list(chain.from_iterable(pool.map(examine_from, range(0, len(checks), size))))
+
+
+def _examine(reader: SampleReader, rule: PixelRule, key: str, earlier: int | None, decodes: bool) -> Finding:
+    try:
+        with reader.reading(key):
+            if (stamp := reader.stamp(key)) == earlier:
+                return None
+            data = reader.read(key)
+            pixels = check_header(data, rule)
+            if decodes:
+                with _one_at_a_time if pixels > LARGE_IMAGE_PIXELS else nullcontext():
+                    decode(data, rule)
+            return content_hash(data), stamp
+    except UnreadableImageError as error:
+        return str(error)

@@ -1,6 +1,9 @@
 """Running the backbone on a batch of pixels, and converting the features to the cache's storage type."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Self
 
 import numpy as np
 import torch
@@ -12,6 +15,7 @@ from mpcache.cache.background_writer import Arriving
 from mpcache.cache.layout import Layout, Part, block_array, block_part
 from mpcache.devices import computing_in
 from mpcache.errors import MpcacheError
+from mpcache.extraction.cpu_streams import STREAMS, cpu_streams
 
 INT8_PEAK = 127
 PEAKS = "peaks"
@@ -25,6 +29,15 @@ class Encoder:
         self.device = device
         if device.type == "cuda":
             self._upload, self._download = torch.cuda.Stream(device), torch.cuda.Stream(device)
+        self._held = ExitStack()
+
+    def __enter__(self) -> Self:
+        if self.device.type == "cpu":
+            self._map = self._held.enter_context(cpu_streams())
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self._held.close()
 
     @torch.inference_mode()
     def start(self, pixels: np.ndarray, paths: Sequence[str], parts: list[Part]) -> Arriving:
@@ -43,6 +56,9 @@ class Encoder:
             for values in on_device.values():
                 values.record_stream(self._download)
             copied = self._download.record_event()
+        elif self.device.type == "cpu":  # always in halves, so that the features do not depend on the streams
+            halves = list(self._map(partial(self._encode, parts=parts), images.chunk(STREAMS)))
+            stored = {name: torch.cat([half[name] for half in halves]) for name in halves[0]}
         else:
             stored = {
                 name: values.cpu() for name, values in self._encode(images.to(self.device), parts).items()
@@ -56,6 +72,7 @@ class Encoder:
 
         return arrive
 
+    @torch.inference_mode()  # each stream has its own mode
     def _encode(self, images: Tensor, parts: list[Part]) -> dict[str, Tensor]:
         """Return the parts' arrays, and each image's largest values: overall, and in float16 arrays."""
         layout = self.layout

@@ -21,6 +21,7 @@ from mpcache.data.dataset import Dataset
 from mpcache.data.intensity import warn_if_narrow, widest
 from mpcache.data.skipped import report_skipped
 from mpcache.data.splits import HoldOut
+from mpcache.data.workers import Decoders
 from mpcache.devices import Hardware, resolve_precision
 from mpcache.errors import MpcacheError
 from mpcache.extraction.existing import ExistingCache, read_source
@@ -37,13 +38,13 @@ Review = Callable[[ExtractConfig, Dataset, Backbone], ExtractConfig]
 
 def extract_features(config: ExtractConfig, path: Path, review: Review | None = None) -> Json:
     started, store, execution = time.perf_counter(), store_at(path), config.execution
-    with launched_ranks() as ranks, ExitStack() as lock:
+    with launched_ranks() as ranks, ExitStack() as held:
         if ranks.machines() > 1 and not store.safe_across_machines:
             raise MpcacheError(
                 f"HDF5 cannot be written safely from several machines. Use Zarr: -o {path.stem}.zarr"
             )
         hardware = Hardware.of(execution, ranks)
-        ranks.on_first(lambda: lock.enter_context(files.sole_writer(path)))
+        ranks.on_first(lambda: held.enter_context(files.sole_writer(path)))
         existing = None if execution.force else ranks.on_first(lambda: ExistingCache.of(store))
         config = existing.complete(config) if existing else config
         dataset, source_record = Dataset(Path(), []), Json()  # only the first rank lists the images
@@ -54,10 +55,19 @@ def extract_features(config: ExtractConfig, path: Path, review: Review | None = 
 
         config = review(config, dataset, backbone) if review else config
         blank = _blank_catalog(config, backbone, hardware, source_record)
-        work = ranks.on_first(lambda: begin_update(store, blank, dataset, backbone, execution))
+        decoders = held.enter_context(Decoders(hardware.workers, hardware.is_accelerated))
+        work = ranks.on_first(lambda: begin_update(store, blank, dataset, backbone, execution, decoders))
         row_files = RowFiles(store, work.catalog)
         shares = ranks.gather(
-            fill_rows(row_files, work.pending, backbone, hardware, config.cache.batch_size, execution.strict)
+            fill_rows(
+                row_files,
+                work.pending,
+                backbone,
+                hardware,
+                decoders,
+                config.cache.batch_size,
+                execution.strict,
+            )
         )
         unreadable = {content: reason for share in shares for content, reason in share.unreadable.items()}
         catalog = ranks.on_first(lambda: finish_update(store, work.catalog, unreadable))

@@ -16,8 +16,9 @@ from mpcache.cache.row_files import RowFiles
 from mpcache.data.dataset import Skipped
 from mpcache.data.geometry import augment
 from mpcache.data.intensity import UsedRange, widest
-from mpcache.data.loader import Decoders, Loader, Request
+from mpcache.data.loader import Loader, Request
 from mpcache.data.skipped import refuse_skipped
+from mpcache.data.workers import Decoders
 from mpcache.devices import Hardware, backbone_batch_size
 from mpcache.extraction.encoder import Encoder
 from mpcache.progress import progress
@@ -35,6 +36,7 @@ def fill_rows(
     pending: np.ndarray,
     backbone: Backbone,
     hardware: Hardware,
+    decoders: Decoders,
     batch_size: int | None = None,
     strict: bool = False,
 ) -> Filled:
@@ -51,9 +53,9 @@ def fill_rows(
     view = partial(augment, flip=catalog.views.flip)
     loader = Loader(catalog.dataset.reader, backbone.spec.preprocessing, catalog.views.seed, view)
     sealed = row_files.sealed()
-    encoder, filled = Encoder(backbone, catalog.layout, device), Filled()
+    filled = Filled()
     with (
-        Decoders(hardware.workers, hardware.is_accelerated) as decoders,
+        Encoder(backbone, catalog.layout, device) as encoder,
         BackgroundWriter(row_files, batch_size) as writer,
         progress("Extracting", sum(map(len, batches))) as advance,
     ):

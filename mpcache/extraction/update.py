@@ -22,6 +22,7 @@ from mpcache.data.dataset import Dataset
 from mpcache.data.skipped import refuse_skipped
 from mpcache.data.splits import announce_splits
 from mpcache.data.survey import survey
+from mpcache.data.workers import Decoders
 from mpcache.errors import MpcacheError, some_of
 from mpcache.figures import blocks_text
 from mpcache.overwriting import refuse_to_delete
@@ -39,7 +40,12 @@ class Work(NamedTuple):
 
 
 def begin_update(
-    store: Store, blank: Catalog, dataset: Dataset, backbone: Backbone, config: ExecutionConfig
+    store: Store,
+    blank: Catalog,
+    dataset: Dataset,
+    backbone: Backbone,
+    config: ExecutionConfig,
+    decoders: Decoders,
 ) -> Work:
     """Write the catalog for this dataset. `blank` has its settings, and no images yet.
 
@@ -47,7 +53,7 @@ def begin_update(
     """
     store.recover()
     earlier = _reusable_catalog(store, blank, config.force)
-    dataset = survey(dataset, backbone.spec.preprocessing, earlier.dataset if earlier else None)
+    dataset = survey(dataset, backbone.spec.preprocessing, decoders, earlier.dataset if earlier else None)
     refuse_skipped(dataset.root, dataset.skipped, strict=config.strict, any_left=bool(dataset.items))
     if earlier and _is_unrelated(earlier, dataset):
         if not config.force:

@@ -10,8 +10,9 @@ from mpcache.cache.reader import Cache
 from mpcache.data.dataset import Item, Skipped
 from mpcache.data.formats import has_image_suffix
 from mpcache.data.intensity import warn_if_narrow, widest
-from mpcache.data.loader import Decoders, Loader, Request
+from mpcache.data.loader import Loader, Request
 from mpcache.data.samples import SampleReader
+from mpcache.data.workers import Decoders
 from mpcache.errors import MpcacheError
 from mpcache.progress import progress
 from mpcache.specs import BackboneSpec

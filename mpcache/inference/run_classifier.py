@@ -50,8 +50,7 @@ class RunClassifier:
             *([] if layout.summary_only and self.reads_tokens else [layout.depth]),
         }
         needed = {run.from_block} if run.from_block else set(run.blocks)
-        is_same = layout.backbone.fingerprint() == run.backbone.fingerprint()
-        return is_same and bool(needed) and needed <= cached
+        return bool(needed) and needed <= cached and not layout.backbone.conflicts_with(run.backbone)
 
     def from_blocks(self, cache: Cache, items: list[Item]) -> Iterator[np.ndarray]:
         inputs = cached_inputs(cache, self._run.blocks, self._run.from_block)

@@ -21,7 +21,7 @@ from mpcache.files import StrPath, is_cache_path
 from mpcache.inference.classifiers import BlockReader, Classifier, classify_files
 from mpcache.inference.labelled import leak_warnings, open_labelled, with_splits
 from mpcache.progress import log, progress, warn
-from mpcache.specs import Json, differences
+from mpcache.specs import LARGE_JPEG_PIXELS, Json
 
 CACHED_BATCH = 32
 
@@ -45,6 +45,7 @@ def score_model(
     else:
         classes = list(compress(classifier.classes, kept)) or classifier.classes
         targets, warnings = matched_labels(task, items, classes, config.label_case, source)
+    warnings += _decoding_warnings(classifier, cache)
     warn(warnings)  # before the long part
 
     skipped = list(dataset.skipped)
@@ -79,20 +80,40 @@ def outputs_for(
     classifier: Classifier, cache: Cache | None, dataset: Dataset, items: list[Item], skipped: list[Skipped]
 ) -> Iterator[tuple[list[int], np.ndarray]]:
     """Yield each batch's positions in `items` and its logits. The cache is used if it suits the model."""
-    if cache and classifier.takes_features:
-        batches = _from_cache(classifier, cache, items)
-    elif cache and isinstance(classifier, BlockReader) and classifier.can_start_in(cache):
-        batches = classifier.from_blocks(cache, items)
-    else:
+    if not (cache and _reads_cache(classifier, cache)):
         requests = [Request(item.path, item.content) for item in items]
         yield from classify_files(classifier, dataset.reader, requests, skipped)
         return
+    if isinstance(classifier, BlockReader) and not classifier.takes_features:
+        batches = classifier.from_blocks(cache, items)
+    else:
+        batches = _from_cache(classifier, cache, items)
     done = 0
     with progress("Scoring", len(items)) as advance:
         for outputs in batches:
             yield list(range(done, done + len(outputs))), outputs
             done += len(outputs)
             advance(len(outputs))
+
+
+def _reads_cache(classifier: Classifier, cache: Cache) -> bool:
+    return classifier.takes_features or (
+        isinstance(classifier, BlockReader) and classifier.can_start_in(cache)
+    )
+
+
+def _decoding_warnings(classifier: Classifier, cache: Cache | None) -> list[str]:
+    if not (cache and _reads_cache(classifier, cache)):
+        return []
+    if (
+        len({spec.preprocessing.reduce_jpeg_above for spec in (cache.layout.backbone, classifier.backbone)})
+        == 1
+    ):
+        return []
+    return [
+        f"{cache.path} and the model decode JPEGs of over {LARGE_JPEG_PIXELS:,} pixels at different scales. "
+        "If you have such photos, evaluate on the images for the model's exact figures."
+    ]
 
 
 def _for_model(config: SourceConfig, classifier: Classifier) -> SourceConfig:
@@ -126,7 +147,7 @@ def _chosen_items(dataset: Dataset, split: str | None, source: StrPath) -> list[
 
 
 def _from_cache(classifier: Classifier, cache: Cache, items: list[Item]) -> Iterator[np.ndarray]:
-    if differing := differences(cache.layout.backbone.fingerprint(), classifier.backbone.fingerprint()):
+    if differing := cache.layout.backbone.conflicts_with(classifier.backbone):
         raise MpcacheError(
             f"{cache.path} holds other features than the model was trained on: its "
             f"{'; '.join(differing[:8])}. Evaluate on the images instead."

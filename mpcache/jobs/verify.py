@@ -10,6 +10,7 @@ from mpcache import files
 from mpcache.cache.damage import Damage, discard, find_damage
 from mpcache.cache.formats import store_at
 from mpcache.cache.row_files import RowFiles
+from mpcache.data.workers import Decoders
 from mpcache.errors import MpcacheError, some_of
 from mpcache.files import StrPath
 from mpcache.isolation import isolated
@@ -63,7 +64,9 @@ def _repair(row_files: RowFiles, damage: Damage, device: str) -> None:
     backbone = restore_backbone(catalog.layout.backbone, row_files.store.embedded_weights(catalog))
     discard(row_files, damage)
     pending = np.flatnonzero(catalog.used_rows() & ~row_files.written())
-    if unreadable := fill_rows(row_files, pending, backbone, hardware).unreadable:
+    with Decoders(hardware.workers, hardware.is_accelerated) as decoders:
+        unreadable = fill_rows(row_files, pending, backbone, hardware, decoders).unreadable
+    if unreadable:
         failed = [
             f"{i.path} ({unreadable[i.content]})" for i in catalog.dataset.items if i.content in unreadable
         ]

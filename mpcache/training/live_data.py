@@ -15,6 +15,7 @@ from mpcache.data.skipped import refuse_skipped, report_skipped
 from mpcache.data.sources import read_dataset
 from mpcache.data.splits import HoldOut, announce_splits, assign_splits
 from mpcache.data.survey import survey
+from mpcache.data.workers import Decoders
 from mpcache.errors import MpcacheError, some_of
 from mpcache.files import is_cache_path
 from mpcache.progress import log
@@ -43,7 +44,8 @@ def _from_images(config: ProbeConfig, ranks: Ranks) -> TrainingData:
     ranks.require_same(spec.weights_hash, f"weights for {spec.name}")
 
     def checked() -> Dataset:
-        dataset = survey(listed, spec.preprocessing, decodes=True)  # no epoch should meet a broken file
+        with _checkers(config) as decoders:  # they decode each file, so that no epoch meets a broken one
+            dataset = survey(listed, spec.preprocessing, decoders, decodes=True)
         refuse_skipped(
             dataset.root, dataset.skipped, strict=config.execution.strict, any_left=bool(dataset.items)
         )
@@ -82,7 +84,7 @@ def _behind_cache(config: ProbeConfig, ranks: Ranks) -> TrainingData:
         reason,
         dataset.root,
     )
-    ranks.on_first(lambda: _require_unchanged(dataset, data))
+    ranks.on_first(lambda: _require_unchanged(dataset, data, config))
     return replace(data, dataset=dataset, model=backbone)
 
 
@@ -101,13 +103,19 @@ def _prepared(backbone: Backbone, config: TrainConfig) -> Backbone:
     return backbone
 
 
-def _require_unchanged(dataset: Dataset, data: TrainingData) -> None:
+def _checkers(config: ProbeConfig) -> Decoders:
+    """The backbone is not running yet, so checking the files may take as many cores as feeding a GPU."""
+    return Decoders(config.execution.workers, accelerated=True)
+
+
+def _require_unchanged(dataset: Dataset, data: TrainingData, config: ProbeConfig) -> None:
     if not dataset.root.is_dir():
         raise MpcacheError(
             f"Live training needs the images of {data.path}, and {dataset.root} is not a folder. "
             "If they have moved, give their folder with --root."
         )
-    found = survey(replace(dataset, skipped=[]), data.backbone.preprocessing, dataset)
+    with _checkers(config) as decoders:
+        found = survey(replace(dataset, skipped=[]), data.backbone.preprocessing, decoders, dataset)
     recorded = {item.path: item.content for item in dataset.items}
     faults = {
         "Missing or unreadable": [skip.path for skip in found.skipped],

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from mpcache.config.training import TrainConfig
 from mpcache.data.dataset import Item
-from mpcache.data.loader import Decoders, Loader, Request
+from mpcache.data.loader import Loader, Request
+from mpcache.data.workers import Decoders
 from mpcache.devices import Hardware, backbone_batch_size, computing_in, training_precision, upload
 from mpcache.errors import MpcacheError
 from mpcache.features import Batch, Features

@@ -43,7 +43,7 @@ def record(
         tuned_state = {BACKBONE_PREFIX + name: v for name, v in fitted.model.backbone.own_state().items()}
     samples = data.samples if config.samples else data.samples[:0]
     run = Run(
-        format_version=2 if needs_version_2 else 1,
+        format_version=2 if needs_version_2 else data.backbone.preprocessing.format_version,
         task=dataset.task,
         blocks=list(data.blocks),
         from_block=config.tuning.from_block,

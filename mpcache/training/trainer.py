@@ -18,7 +18,7 @@ from torch import Tensor
 
 from mpcache.config.training import CACHED, LIVE, HeadOptions, TrainConfig
 from mpcache.data.dataset import Item
-from mpcache.data.loader import Decoders
+from mpcache.data.workers import Decoders
 from mpcache.devices import Hardware, training_precision
 from mpcache.errors import DivergedError, MpcacheError, is_out_of_memory
 from mpcache.heads.objectives import OBJECTIVES, Objective

@@ -31,7 +31,7 @@ def require_same_model(earlier: Run, config: TrainConfig) -> None:
 
 
 def continued_head(earlier: Run, data: TrainingData, config: TrainConfig) -> Head:
-    _refuse(differences(earlier.backbone.fingerprint(), data.backbone.fingerprint()), config)
+    _refuse(earlier.backbone.conflicts_with(data.backbone), config)
     _refuse(differences({"task": earlier.task}, {"task": data.dataset.task}), config)
     if earlier.classes != data.dataset.classes:
         odd = sorted(set(earlier.classes) ^ set(data.dataset.classes))

@@ -18,14 +18,15 @@ from mpcache.cache.row_files import RowFiles
 from mpcache.config.inputs import RANDOM_WEIGHTS, BackboneConfig
 from mpcache.config.jobs import ExtractConfig
 from mpcache.data.dataset import Dataset
-from mpcache.data.loader import Loader, Request, default_workers
+from mpcache.data.loader import Loader, Request
+from mpcache.data.workers import default_workers
 from mpcache.devices import Hardware, backbone_batch_size, computing_in, resolve_precision
 from mpcache.progress import log
 from mpcache.training.stopwatch import Stopwatch
 from mpcache.tuning.tuned import supported_tunings
 
 # An export traces each module and then passes images through the model, to check it.
-EXPORT_SECONDS, SECONDS_PER_MODULE, CHECKED_IMAGES = 5.0, 0.05, 80
+EXPORT_SECONDS, SECONDS_PER_MODULE, CHECKED_IMAGES = 4.0, 0.03, 25
 FEWEST_BLOCKS_FOR_TWO = 6
 DECODED_IMAGES = 8
 DISK_SHARE = 0.8

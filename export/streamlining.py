@@ -1,0 +1,85 @@
+"""Rewriting a model, with the same outputs, so that ONNX Runtime has less to do between its matrix products.
+
+The graph keeps to standard operators, so every provider can run it. The runtime's own attention operator is
+no faster than this on a CPU.
+"""
+
+from typing import Any
+
+import timm.layers
+import torch
+from timm.models.vision_transformer import Block, VisionTransformer
+from torch import Tensor, nn
+
+from mpcache.backbones.backbone import Backbone
+from mpcache.export import operators
+
+
+@torch.no_grad()
+def streamline(model: nn.Module) -> None:
+    """Rewrite the model in place, for export only. Parts that a tuning has changed stay as they are."""
+    for name, module in list(model.named_modules()):
+        if type(module) in (nn.GELU, timm.layers.GELU) and getattr(module, "approximate", "none") == "none":
+            model.set_submodule(name, _FusableGelu())
+        if isinstance(module, Backbone) and type(module.model) is VisionTransformer:
+            for block in module.model.blocks:
+                if type(block) is Block:
+                    _streamline_block(block)
+
+
+def _streamline_block(block: Any) -> None:
+    if _is_plain(block.attn):
+        block.ls1 = _folded_scale(block.ls1, block.attn.proj)
+        block.attn = _SplitAttention(block.attn)
+    if type(block.mlp) is timm.layers.Mlp and type(block.mlp.fc2) is nn.Linear:
+        block.ls2 = _folded_scale(block.ls2, block.mlp.fc2)
+
+
+def _is_plain(attention: Any) -> bool:
+    others = (type(layer) for name, layer in attention.named_children() if name not in ("qkv", "proj"))
+    return (
+        type(attention) is timm.layers.Attention
+        and all(
+            type(layer) is nn.Linear and layer.bias is not None for layer in (attention.qkv, attention.proj)
+        )
+        and attention.proj.in_features == attention.qkv.in_features
+        and set(others) <= {nn.Identity, nn.Dropout}
+    )
+
+
+def _folded_scale(scale: nn.Module, layer: nn.Linear) -> nn.Module:
+    """Move a LayerScale into the layer before it, and return what takes its place."""
+    if type(scale) is not timm.layers.LayerScale:
+        return scale
+    layer.weight.mul_(scale.gamma[:, None])
+    if layer.bias is not None:
+        layer.bias.mul_(scale.gamma)
+    return nn.Identity()
+
+
+class _FusableGelu(nn.Module):
+    def forward(self, values: Tensor) -> Tensor:
+        return operators.gelu(values)
+
+
+class _SplitAttention(nn.Module):
+    """Attention with three projections, which saves cutting up a joint one.
+
+    The queries' weights take the scale. The keys' bias goes, since softmax ignores it. The values' bias
+    moves to the output, since attention weights sum to one.
+    """
+
+    def __init__(self, attention: Any) -> None:
+        super().__init__()
+        self.heads, self.proj = attention.num_heads, attention.proj
+        query, key, value = (weight.T.contiguous() for weight in attention.qkv.weight.chunk(3))
+        query_bias, _, value_bias = attention.qkv.bias.chunk(3)
+        self.query, self.query_bias, self.key, self.value = (
+            nn.Parameter(values, requires_grad=False)
+            for values in (query * attention.scale, query_bias * attention.scale, key, value)
+        )
+        self.proj.bias.copy_(self.proj(value_bias))
+
+    def forward(self, tokens: Tensor, **no_mask: object) -> Tensor:
+        weights = (self.query, self.query_bias, self.key, self.value)
+        return self.proj(operators.attention(tokens, *weights, self.heads))

@@ -1,0 +1,139 @@
+"""The worker processes that check and decode images, ahead of their use."""
+
+import os
+import signal
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import BrokenExecutor, Future
+from contextlib import contextmanager
+from functools import partial
+from itertools import chain, islice
+from multiprocessing import resource_tracker
+from typing import Any, Self, TypeVar
+
+from mpcache.cores import usable_cores
+from mpcache.data.loader import Loaded, Loader, Request
+from mpcache.data.shared_memory import Buffer, SharedMemory
+from mpcache.errors import MpcacheError
+from mpcache.interrupts import ctrl_c_deferred
+
+try:
+    import loky
+except ImportError:  # the GPU check runs where nothing can be installed; images are then decoded in-process
+    loky = None
+
+TASKS_WORTH_WORKERS = 3
+MAX_WORKERS = 32
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+
+
+class Decoders:
+    """A pool of decoding processes, started once there is enough work and kept until the block ends."""
+
+    def __init__(self, count: int | None, accelerated: bool) -> None:
+        self.count = default_workers(accelerated) if count is None or loky is None else count
+        self._pool: Any = None
+        self._memory = SharedMemory()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: object, *details: object) -> None:
+        if self._pool:
+            self._pool.shutdown(wait=True, kill_workers=error_type is not None)
+        self._memory.close()  # only now can no worker write to it
+
+    def load_ahead(self, loader: Loader, batches: Iterable[Sequence[Request]]) -> Iterator[Loaded]:
+        """Yield the decoded batches in order, while the workers decode the next ones."""
+        batches, is_worth_workers = self._peek(batches)
+        if not is_worth_workers:
+            yield from map(loader.load, batches)
+            return
+        tasks = ((requests, self._memory.lend()) for requests in batches)
+        for loaded, buffer in self._in_workers(partial(_load_into_buffer, loader), tasks):
+            yield loaded._replace(pixels=self._memory.take(buffer)) if buffer else loaded
+
+    def map(self, function: Callable[[Task], Result], tasks: Iterable[Task]) -> Iterator[Result]:
+        """Yield the function's results in order."""
+        tasks, is_worth_workers = self._peek(tasks)
+        return self._in_workers(function, tasks) if is_worth_workers else map(function, tasks)
+
+    def _peek(self, tasks: Iterable[Task]) -> tuple[Iterator[Task], bool]:
+        """Return the same tasks, and whether the workers should do them."""
+        tasks = iter(tasks)
+        first = list(islice(tasks, TASKS_WORTH_WORKERS))
+        return chain(first, tasks), self.count > 0 and (len(first) == TASKS_WORTH_WORKERS or bool(self._pool))
+
+    def _in_workers(self, function: Callable[[Task], Result], tasks: Iterable[Task]) -> Iterator[Result]:
+        waiting: deque[Future[Result]] = deque()
+        try:
+            pool = self._pool or self._start()
+            for task in tasks:
+                waiting.append(pool.submit(function, task))
+                if len(waiting) > 2 * self.count:
+                    yield waiting.popleft().result()
+            while waiting:
+                yield waiting.popleft().result()
+        except BrokenExecutor:
+            raise MpcacheError(
+                "A process that decodes images died, most likely for lack of memory. Try fewer --workers."
+            ) from None
+
+    @ctrl_c_deferred()
+    def _start(self) -> Any:
+        # loky's workers are fresh interpreters that do not import the user's script: they hold no torch,
+        # no CUDA state and no lock of ours, and scripts need no __main__ guard.
+        self._pool = loky.ProcessPoolExecutor(self.count, initializer=_follow_parent, initargs=(os.getpid(),))
+        with _ctrl_c_blocked_in_new_processes():
+            self._pool.submit(int)  # the first task starts them all
+        return self._pool
+
+
+def _load_into_buffer(
+    loader: Loader, task: tuple[Sequence[Request], Buffer | None]
+) -> tuple[Loaded, Buffer | None]:
+    """Decode a batch. Its pixels go back through the buffer or, without one, through the pool's pipe."""
+    requests, buffer = task
+    loaded = loader.load(requests)
+    if buffer is None:
+        return loaded, None
+    return loaded._replace(pixels=loaded.pixels[:0]), buffer.filled_with(loaded.pixels)
+
+
+def default_workers(accelerated: bool) -> int:
+    """Choose the number of decoders. A GPU needs nearly every core to feed it; a CPU backbone needs them."""
+    if loky is None:
+        return 0
+    cores = usable_cores()
+    return min(MAX_WORKERS, cores, max(2, cores - 1 if accelerated else cores // 4))
+
+
+@contextmanager
+def _ctrl_c_blocked_in_new_processes() -> Iterator[None]:
+    """Block Ctrl-C in new processes, even during imports, by an inherited signal mask. Windows has none."""
+    if os.name == "nt":
+        yield
+        return
+    resource_tracker.ensure_running()  # first, since its own launch unblocks Ctrl-C
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _follow_parent(parent: int) -> None:
+    """Leave Ctrl-C to the parent, and do not outlive it if it is killed."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    if os.name != "nt":  # on Windows, a launcher may stand between parent and worker
+        threading.Thread(target=watch, daemon=True).start()

@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 import torch
 
-from benchmarks import extraction, reading, scaling, serving, training, tuning
+from benchmarks import extraction, pipeline, reading, scaling, serving, training, tuning
 from benchmarks.harness import Bench
 from benchmarks.sizes import SIZES
 from benchmarks.synthetic import made_up_photos
@@ -18,11 +18,15 @@ from mpcache.devices import fastest_precision, resolve_device
 
 BENCHMARKS = {
     "probe": training.default_probe,
+    "busy": training.busy_core,
     "epoch": training.cached_epoch,
     "batches": reading.warm_batches,
     "streaming": reading.larger_than_memory,
     "extract": extraction.steady_extraction,
+    "pipeline": pipeline.free_backbone,
+    "photos": pipeline.large_photos,
     "onnx": serving.exported_model,
+    "int8": serving.int8_model,
     "profile": training.profile_step,
     "scaling": scaling.growth,
     "tunings": tuning.live_steps,

@@ -1,9 +1,9 @@
 """Files to cache, against the bare backbone and against the usual script."""
 
-import csv
 import time
-from itertools import cycle, islice
+from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import timm.data
@@ -12,8 +12,8 @@ from PIL import Image
 
 import mpcache
 from benchmarks.harness import SUFFIX, Bench, build_backbone
+from benchmarks.synthetic import distinct_copies
 from mpcache.cache.row_files import RowFiles
-from mpcache.data.folders import find_images
 from mpcache.data.workers import default_workers
 from mpcache.devices import backbone_batch_size, computing_in, fastest_precision
 
@@ -33,26 +33,28 @@ def steady_extraction(bench: Bench) -> None:
     """Each rate runs from the end of the first batch to the end of the last."""
     device, on_gpu = bench.device, bench.device.type == "cuda"
     options, batch = bench.sizes.extraction_backbone, backbone_batch_size(device)
-    paths = _distinct_copies(bench, batch * bench.sizes.extraction_batches)
+    table, paths = distinct_copies(bench, batch * bench.sizes.extraction_batches)
     backbone = build_backbone(options).to(device)
     name, side = backbone.spec.name, backbone.spec.preprocessing.crop
+    precision = fastest_precision(device) if on_gpu else "fp32"
 
     def ours() -> float:
         commits: list[tuple[float, int]] = []
         commit = RowFiles.commit
 
-        def timed(row_files: RowFiles, blocks: list) -> None:
+        def timed(row_files: RowFiles, blocks: list, map_all: Any) -> None:
             # The first batch is committed alone, since it starts the clock.
             for group in [blocks] if commits else filter(None, [blocks[:1], blocks[1:]]):
-                commit(row_files, group)
+                commit(row_files, group, map_all)
                 commits.append((time.perf_counter(), sum(len(rows) for rows, _ in group)))
 
         with mock.patch.object(RowFiles, "commit", timed):
             cache = bench.work / f"steady{SUFFIX}"
             mpcache.extract(
-                bench.work / "copies/labels.csv",
+                table,
                 cache,
                 device=str(device),
+                precision=precision,
                 force=True,
                 val_fraction=0,
                 **options,
@@ -62,7 +64,7 @@ def steady_extraction(bench: Bench) -> None:
     @torch.inference_mode()
     def bare() -> float:
         pixels, batches = torch.randn(batch, 3, side, side, device=device), len(paths) // batch - 1
-        with computing_in(fastest_precision(device), device):
+        with computing_in(precision, device) if on_gpu else nullcontext():
             backbone.model.forward_features(pixels)
             seconds = bench.seconds(
                 lambda: [backbone.model.forward_features(pixels).ndim for _ in range(batches)]
@@ -80,19 +82,7 @@ def steady_extraction(bench: Bench) -> None:
         return (len(paths) - batch) / (ends[-1] - ends[0])
 
     extracting, forward, script = bench.in_turns(ours, bare, usual)
-    bench.row(f"`extract` against the bare forward pass, {name}", "images/s", extracting, forward)
+    bench.row(
+        f"`extract` against the bare forward pass, {name} in {precision}", "images/s", extracting, forward
+    )
     bench.row("`extract` against a timm and DataLoader loop in float32", "images/s", extracting, script)
-
-
-def _distinct_copies(bench: Bench, count: int) -> list[Path]:
-    """Trailing bytes make each copy a new image to the cache, and change no pixel."""
-    (folder := bench.work / "copies").mkdir(exist_ok=True)
-    paths = []
-    for number, name in enumerate(islice(cycle(find_images(bench.data)), count)):
-        paths.append(folder / f"{number}{Path(name).suffix}")
-        paths[-1].write_bytes((bench.data / name).read_bytes() + number.to_bytes(4))
-    with (folder / "labels.csv").open("w", newline="") as table:
-        csv.writer(table).writerows(
-            [("path", "label"), *((path.name, n % 2) for n, path in enumerate(paths))]
-        )
-    return paths

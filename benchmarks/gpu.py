@@ -100,8 +100,8 @@ class Check:
         self._finish(step)
 
     def benchmark(self, name: str) -> None:
-        if name == "onnx" and not self.has_runtime:
-            self._skip("benchmark onnx", "onnxruntime is not installed")
+        if name in ("onnx", "int8") and not self.has_runtime:
+            self._skip(f"benchmark {name}", "onnxruntime is not installed")
             return
         rows = self.work / f"{name}.json"
         words = [name, "--sizes", self.sizes, "--device", self.device, "--work", self.work, "--rows", rows]

@@ -2,6 +2,7 @@
 
 import json
 import statistics
+import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -85,3 +86,9 @@ def mpcache_command(*words: object, **options: object) -> list[str]:
     for name, value in options.items():
         command += [flag(name), json.dumps(value) if isinstance(value, dict) else str(value)]
     return command
+
+
+def command_result(*words: object, **options: object) -> Json:
+    """Run a command in a process of its own, as a user would, and replace any earlier output."""
+    command = mpcache_command(*words, "--force", "--json", **options)
+    return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)

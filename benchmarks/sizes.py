@@ -24,6 +24,8 @@ class Sizes:
     large_backbone: Json  # of live training
     extraction_backbone: Json
     extraction_batches: int
+    pipeline_images: int
+    large_photos: int
     plain_epochs: int
     noise_images: int
     noise_shape: FeatureShape  # the large backbone's
@@ -45,6 +47,8 @@ ON_CPU = Sizes(
     large_backbone=RANDOM_VIT_B,
     extraction_backbone={"backbone": DEFAULT_BACKBONE},
     extraction_batches=9,
+    pipeline_images=10_240,
+    large_photos=4,
     plain_epochs=20,
     noise_images=6000,
     noise_shape=FeatureShape(summary_width=768, tokens=196, token_width=768),
@@ -75,6 +79,7 @@ GPU_CHECK = replace(
     made_up_images=1500,
     backbone=RANDOM_DINOV2,
     extraction_batches=30,
+    large_photos=1,
     live_steps=10,
     tuning_steps=10,
     served_images=64,
@@ -88,6 +93,8 @@ QUICK = Sizes(
     large_backbone=TINY_BACKBONE,
     extraction_backbone=TINY_BACKBONE,
     extraction_batches=3,
+    pipeline_images=10,
+    large_photos=1,
     plain_epochs=1,
     noise_images=200,
     noise_shape=FeatureShape(summary_width=64, tokens=4, token_width=64),

@@ -1,6 +1,8 @@
-"""Made-up photos, and caches filled with noise, for timings that do not depend on the values."""
+"""Made-up photos, copies, and caches filled with noise, for timings that do not depend on the values."""
 
+import csv
 from dataclasses import replace
+from itertools import cycle, islice
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +13,7 @@ from mpcache.cache.formats import store_at
 from mpcache.cache.reader import Cache
 from mpcache.cache.row_files import RowFiles
 from mpcache.data.dataset import Dataset, Item
+from mpcache.data.folders import find_images
 from mpcache.ranks import Ranks
 from mpcache.training.cached_split import CachedSplit
 
@@ -28,6 +31,18 @@ def made_up_photos(root: Path, count: int) -> Path:
         (folder := root / split / f"class{label}").mkdir(parents=True, exist_ok=True)
         Image.fromarray(blotches).resize(PHOTO_SIZE).save(folder / f"{number}.jpg")
     return root
+
+
+def distinct_copies(bench: Bench, count: int) -> tuple[Path, list[Path]]:
+    """Return a label table and its images. Trailing bytes make each a new image, and change no pixel."""
+    (folder := bench.work / "copies").mkdir(exist_ok=True)
+    paths = []
+    for number, name in enumerate(islice(cycle(find_images(bench.data)), count)):
+        paths.append(folder / f"{number}{Path(name).suffix}")
+        paths[-1].write_bytes((bench.data / name).read_bytes() + number.to_bytes(4))
+    with (table := folder / f"first-{count}.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([("path", "label"), *((path.name, n % 2) for n, path in enumerate(paths))])
+    return table, paths
 
 
 def noise_cache(bench: Bench, suffix: str = SUFFIX) -> Path:

@@ -1,17 +1,19 @@
 """Training from a cache against training as usual."""
 
-import json
 import math
 import subprocess
+import sys
+from contextlib import ExitStack
 
 import torch
 
 import mpcache
 from benchmarks import synthetic
-from benchmarks.harness import Bench, build_backbone, mpcache_command
+from benchmarks.harness import Bench, build_backbone, command_result
 from benchmarks.plain import PlainTrainer
 from mpcache.cache.reader import Cache
 from mpcache.config.training import CACHED, OptimisationConfig
+from mpcache.cores import usable_cores
 from mpcache.devices import training_precision
 from mpcache.heads import HEADS
 from mpcache.heads.head import Head
@@ -44,11 +46,7 @@ def default_probe(bench: Bench) -> None:
     plain_accuracies: list[float] = []
 
     def command() -> float:
-        options = {"output": bench.work / "run", "seed": len(reports), "device": bench.device}
-        words = mpcache_command("probe", bench.cache, "--force", "--json", **options)
-        return bench.seconds(
-            lambda: reports.append(json.loads(subprocess.run(words, capture_output=True, check=True).stdout))
-        )
+        return bench.seconds(lambda: reports.append(_probe(bench, seed=len(reports))))
 
     def plain() -> float:
         torch.manual_seed(len(plain_accuracies))
@@ -76,6 +74,24 @@ def default_probe(bench: Bench) -> None:
     bench.row("The whole command, with start-up and test split", "s", wall)
     bench.row("Its test top-1", "%", [100 * report["metrics"]["test"]["top1"] for report in reports])
     bench.row("The baseline's test top-1", "%", plain_accuracies)
+
+
+def busy_core(bench: Bench) -> None:
+    """Other programs keep half of the cores busy."""
+
+    def training_seconds(others: int) -> float:
+        with ExitStack() as running:
+            for _ in range(others):
+                other = running.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
+                running.callback(other.kill)
+            return _probe(bench)["seconds"]["train"]
+
+    figures = bench.in_turns(lambda: training_seconds(usable_cores() // 2), lambda: training_seconds(0))
+    bench.row("Default `probe` with half of the cores busy, against idle", "s", *figures)
+
+
+def _probe(bench: Bench, seed: int = 0) -> Json:
+    return command_result("probe", bench.cache, output=bench.work / "run", seed=seed, device=bench.device)
 
 
 def training_rate(bench: Bench, split: CachedSplit, epochs: int = 1) -> float:

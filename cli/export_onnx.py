@@ -6,6 +6,7 @@ import click
 import mpcache
 from mpcache.cli import options
 from mpcache.cli.output import next_step, show
+from mpcache.figures import TITLES, figure_text
 from mpcache.specs import Json
 
 
@@ -13,6 +14,17 @@ from mpcache.specs import Json
 @click.argument("run")
 @options.output("The file to write.  [default: RUN's name, .onnx]")
 @click.option("--fp16", is_flag=True, help="Store the weights in half precision, for GPUs.")
+@click.option(
+    "--int8",
+    is_flag=True,
+    help="Store the weights as 8-bit integers, for CPUs. The file is kept only if it loses at most one "
+    "point on the validation images.",
+)
+@click.option(
+    "--validation",
+    metavar="SOURCE",
+    help="The labelled images on which --int8 is checked.  [default: those that the run was validated on]",
+)
 @click.option(
     "--head-only",
     is_flag=True,
@@ -34,6 +46,7 @@ def command(as_json: bool, **arguments: Any) -> None:
     Examples:
       mpcache export-onnx run -o model.onnx
       mpcache export-onnx run -o half.onnx --fp16 --device cuda
+      mpcache export-onnx run -o small.onnx --int8
     """
     show(mpcache.export_onnx(**arguments), as_json, describe)
 
@@ -49,6 +62,13 @@ def describe(result: Json) -> Iterator[str]:
     if result["agreement"] is not None:
         yield f"  agreement           {result['agreement']:.0%} of labels"
     yield f"  latency             {latencies}"
+    if check := result["accuracy"]:
+        before, after = (figure_text(check["metric"], check[kind]) for kind in ("float32", "int8"))
+        yield (
+            f"On {check['images']:,} validation images of {check['source']}, {TITLES[check['metric']]} is "
+            f"{after} in int8, and {before} in float32."
+        )
+        yield "The file is made for ONNX Runtime's CPU provider. For CUDA and TensorRT, export with --fp16."
     data = f" and {result['external_data']}; keep them together" if result["external_data"] else ""
     yield f"Wrote {result['model']}{data}."
     if result["head_only"]:

@@ -2,12 +2,15 @@
 
 import time
 from pathlib import Path
+from typing import Protocol
 
+import numpy as np
 import torch
 
 from mpcache import files
 from mpcache.errors import MpcacheError, require_at_least
-from mpcache.export.graph import ExportedModel, write_graph
+from mpcache.export.graph import ExportedModel, save_graph, trace_graph
+from mpcache.export.int8_graph import quantise
 from mpcache.export.metadata import FEATURES, IMAGES, Metadata, data_file_of
 from mpcache.export.recognition import has_data_file, is_exported_model
 from mpcache.export.runtime import require_device
@@ -23,11 +26,20 @@ from mpcache.specs import Json
 LOWEST_OPSET = 18
 
 
+class Int8Check(Protocol):
+    def calibration_images(self) -> np.ndarray: ...
+
+    def __call__(self, exported: Path) -> Json:
+        """Return the file's accuracy, or raise an error if it has lost too much."""
+        ...
+
+
 def export_run(
     run: Path,
     path: Path,
     *,
     fp16: bool = False,
+    int8_check: Int8Check | None = None,
     head_only: bool = False,
     opset: int = LOWEST_OPSET,
     device: str,
@@ -72,9 +84,14 @@ def export_run(
         streamline(model)
         with files.scratch_beside(path) as scratch:
             log.info("Exporting the graph.")
-            write_graph(model.in_half_precision() if fp16 else model, inputs, metadata, scratch, opset)
+            graph = trace_graph(model.in_half_precision() if fp16 else model, inputs, metadata, opset)
+            if int8_check:
+                quantise(graph, int8_check.calibration_images(), scratch)
+            save_graph(graph, scratch)
             log.info("Checking it in ONNX Runtime.")
-            check = check_export(scratch, reference, fp16=fp16, device=device)
+            weights = "int8" if int8_check else "float16" if fp16 else "float32"
+            check = check_export(scratch, reference, weights=weights, device=device)
+            check["accuracy"] = int8_check(scratch) if int8_check else None
             is_split = _publish(scratch, path)
     return {
         "model": str(path),

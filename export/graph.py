@@ -56,10 +56,8 @@ class _HalfLinear(nn.Module):
         return self.linear(values.half()).float()
 
 
-def write_graph(
-    model: ExportedModel, example: dict[str, Tensor], metadata: Metadata, path: Path, opset: int
-) -> None:
-    """Export the model to `path`. `example` needs several images, or tracing can fix the batch size at 1."""
+def trace_graph(model: ExportedModel, example: dict[str, Tensor], metadata: Metadata, opset: int) -> ir.Model:
+    """Return the model as a graph. `example` needs several images, or tracing can fix the batch size at 1."""
     try:
         with _quiet_exporter():
             program = torch.onnx.export(
@@ -87,8 +85,13 @@ def write_graph(
         node.metadata_props.clear()  # stack traces, with the paths of the exporting machine
     graph.metadata_props.clear()
     program.model.metadata_props.update(metadata.encode())
-    size = sum(value.const_value.nbytes for value in graph.initializers.values() if value.const_value)
-    ir.save(program.model, path, external_data=data_file_of(path).name if size > MAX_INLINE_BYTES else None)
+    return program.model
+
+
+def save_graph(model: ir.Model, path: Path) -> None:
+    size = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value)
+    data_file_of(path).unlink(missing_ok=True)
+    ir.save(model, path, external_data=data_file_of(path).name if size > MAX_INLINE_BYTES else None)
 
 
 @contextmanager

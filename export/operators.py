@@ -8,8 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from onnxscript import ir
-from onnxscript import opset18 as op
+from onnxscript import ir, opset18
+
+op: Any = opset18  # its annotations describe scripts, not the values that tracing passes
 
 
 def _gelu(values: Any) -> Any:
@@ -31,7 +32,7 @@ def _attention(tokens: Any, query: Any, query_bias: Any, key: Any, value: Any, h
 
 
 def _traceable(name: str, arguments: str) -> Callable[..., torch.Tensor]:
-    """Declare an operation whose result has the shape of its first argument. It can be traced, but not run."""
+    """Declare an operation whose result has the shape of its first argument. It can only be traced."""
     torch.library.define(f"mpcache::{name}", f"({arguments}) -> Tensor")
     torch.library.register_fake(f"mpcache::{name}", lambda first, *_: first.new_empty(first.shape))
     return getattr(torch.ops.mpcache, name).default

@@ -4,6 +4,7 @@ import ctypes
 import io
 import os
 import re
+from collections.abc import Iterable, Iterator
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -74,6 +75,12 @@ class OnnxModel:
         check_classes(self.metadata.classes, outputs[task.output_names[0]][-1])
         if self.takes_images and self.inputs[IMAGES][1:3] != [crop, crop]:
             raise ValueError(f"it crops to {crop} pixels, but the model takes {self.inputs[IMAGES][1]}")
+
+
+def outputs_on_cpu(path: Path, batches: Iterable[dict[str, np.ndarray]]) -> Iterator[list[np.ndarray]]:
+    """Run any graph, and yield all its outputs for each batch."""
+    session = _start(os.fspath(path), CPU, {})
+    return (session.run(None, batch) for batch in batches)
 
 
 def require_device(device: str) -> None:

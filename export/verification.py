@@ -18,7 +18,12 @@ from mpcache.progress import log
 from mpcache.specs import Json, Preprocessing
 
 BATCH_SIZES = (1, 3, 8)
-TOLERANCE, FP16_TOLERANCE = 1e-3, 2e-2
+TOLERANCES = {"float32": 1e-3, "float16": 2e-2, "int8": np.inf}  # an int8 file is judged by its accuracy
+REMEDIES = {
+    "float32": "Try another --opset or --device, or --head-only.",
+    "float16": "Export without --fp16.",
+    "int8": "Export without --int8.",
+}
 TIMED_RUNS, SECONDS_FOR_TIMING = 4, 0.25  # the most for each batch size; a slow model runs only once
 
 
@@ -49,7 +54,7 @@ class Reference(NamedTuple):
         return cls(inputs, outputs, 1 if model.task.has_classes else model.head.scale.numpy())
 
 
-def check_export(path: Path, reference: Reference, *, fp16: bool, device: str) -> Json:
+def check_export(path: Path, reference: Reference, *, weights: str, device: str) -> Json:
     """Compare the file's outputs with PyTorch's, and time it."""
     exported, (inputs, wanted, unit) = OnnxModel(path, device), reference
     task = exported.metadata.task
@@ -65,12 +70,11 @@ def check_export(path: Path, reference: Reference, *, fp16: bool, device: str) -
         logit_gaps.append(np.abs(found[0] - wanted[0][-size:]).max())
         gaps.append(np.abs((found[-1] - wanted[-1][-size:]) / unit).max())
         agreements += (found[0].argmax(1) == wanted[0][-size:].argmax(1)).tolist()
-    gap, tolerance = float(np.max(gaps)), FP16_TOLERANCE if fp16 else TOLERANCE
+    gap, tolerance = float(np.max(gaps)), TOLERANCES[weights]
     if not gap <= tolerance:  # NaN fails too
         raise MpcacheError(
             f"The self-check failed, so nothing was written: on {exported.provider}, {task.output_names[-1]} "
-            f"differ from PyTorch's by {gap:.2g}, and {tolerance:g} is allowed. "
-            + ("Export without --fp16." if fp16 else "Try another --opset or --device, or --head-only.")
+            f"differ from PyTorch's by {gap:.2g}, and {tolerance:g} is allowed. " + REMEDIES[weights]
         )
     return {
         "max_difference": gap,

@@ -14,7 +14,7 @@ def test_every_benchmark_runs_at_a_toy_size():
     result = CliRunner().invoke(main, ["--quick", "--rows", "rows.json"], catch_exceptions=False)
     rows = json.loads(Path("rows.json").read_text())
     assert len(rows) == len(re.findall(r"^\| .*\d.* \|$", result.stdout, re.MULTILINE)) > 25
-    assert sum(row["baseline"] is not None for row in rows) == 19
+    assert sum(row["baseline"] is not None for row in rows) == 25
 
 
 def test_the_gpu_check_goes_on_past_a_failure_and_names_what_it_skips(tmp_path, monkeypatch):

@@ -1,6 +1,6 @@
 """Scoring a trained model on labelled images, or on a cache of them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import compress
 from pathlib import Path
@@ -30,21 +30,12 @@ def score_model(
     classifier: Classifier, source: Path, config: SourceConfig, split: str | None, restrict: str, strict: bool
 ) -> Json:
     task = classifier.task
-    cache, dataset = open_labelled(
-        source, config if is_cache_path(source) else _for_model(config, classifier)
-    )
-    if dataset.task != task:
-        raise MpcacheError(f"{source} has {dataset.task} targets, and the model is for {task}.")
+    cache, dataset = labelled_for(classifier, source, config)
     restricted_to, kept = restriction(restrict, dataset, classifier.classes)
     if restricted_to in IMAGENET_SUBSETS and _has_no_splits_of_its_own(dataset):
         dataset.items = [item._replace(split="test") for item in dataset.items]
     items = _chosen_items(dataset, split, source)
-    warnings: list[str] = []
-    if not task.has_classes:
-        targets = matched_values(dataset, items, classifier.classes, config.label_column is not None, source)
-    else:
-        classes = list(compress(classifier.classes, kept)) or classifier.classes
-        targets, warnings = matched_labels(task, items, classes, config.label_case, source)
+    targets, warnings = targets_for(classifier, dataset, items, config, source, kept)
     warnings += _decoding_warnings(classifier, cache)
     warn(warnings)  # before the long part
 
@@ -76,6 +67,30 @@ def score_model(
     }
 
 
+def labelled_for(classifier: Classifier, source: Path, config: SourceConfig) -> tuple[Cache | None, Dataset]:
+    cache, dataset = open_labelled(
+        source, config if is_cache_path(source) else _for_model(config, classifier)
+    )
+    if dataset.task != classifier.task:
+        raise MpcacheError(f"{source} has {dataset.task} targets, and the model is for {classifier.task}.")
+    return cache, dataset
+
+
+def targets_for(
+    classifier: Classifier,
+    dataset: Dataset,
+    items: list[Item],
+    config: SourceConfig,
+    source: Path,
+    kept: Iterable[bool] = (),
+) -> tuple[np.ndarray, list[str]]:
+    """Return the items' targets, and any warnings. `kept` may restrict the model's classes."""
+    if not classifier.task.has_classes:
+        return matched_values(dataset, items, classifier.classes, config.label_column is not None, source), []
+    classes = list(compress(classifier.classes, kept)) or classifier.classes
+    return matched_labels(classifier.task, items, classes, config.label_case, source)
+
+
 def outputs_for(
     classifier: Classifier, cache: Cache | None, dataset: Dataset, items: list[Item], skipped: list[Skipped]
 ) -> Iterator[tuple[list[int], np.ndarray]]:
@@ -105,10 +120,8 @@ def _reads_cache(classifier: Classifier, cache: Cache) -> bool:
 def _decoding_warnings(classifier: Classifier, cache: Cache | None) -> list[str]:
     if not (cache and _reads_cache(classifier, cache)):
         return []
-    if (
-        len({spec.preprocessing.reduce_jpeg_above for spec in (cache.layout.backbone, classifier.backbone)})
-        == 1
-    ):
+    of_cache, of_model = cache.layout.backbone.preprocessing, classifier.backbone.preprocessing
+    if of_cache.reduce_jpeg_above == of_model.reduce_jpeg_above:
         return []
     return [
         f"{cache.path} and the model decode JPEGs of over {LARGE_JPEG_PIXELS:,} pixels at different scales. "

@@ -103,9 +103,9 @@ def test_a_failed_check_leaves_the_earlier_model_and_nothing_else(run, model, tm
     def exporting_wrongly(deployed, *arguments):
         wrong = deployed.in_half_precision()
         wrong.head.head.first_order.linear.weight.data.neg_()
-        graph.write_graph(wrong, *arguments)
+        return graph.trace_graph(wrong, *arguments)
 
-    monkeypatch.setattr("mpcache.export.exporter.write_graph", exporting_wrongly)
+    monkeypatch.setattr("mpcache.export.exporter.trace_graph", exporting_wrongly)
     shutil.copy(model, "m.onnx")
     assert "--force" in cli("export-onnx", run, "-o", "m.onnx", status=1).stderr
     assert "self-check failed" in cli("export-onnx", run, "-o", "m.onnx", "--force", status=1).stderr

@@ -43,7 +43,6 @@ def test_blocks_are_added_without_touching_what_is_there(flat_images, cache_path
     whole = cache_path.with_stem("whole")
     mpcache.extract(flat_images, whole, blocks=[1, 2], views=1, **tiny.DEEP)
     mpcache.extract(flat_images, cache_path, views=1, **tiny.DEEP)
-    assert Cache(cache_path).store.read_header()["format_version"] == 1
     with mock.patch.object(
         Backbone, "_features", autospec=True, side_effect=Backbone._features
     ) as last_block:

@@ -96,9 +96,9 @@ def test_a_tables_options_are_refused_on_a_cache(run, cache, cli):
 
 def test_a_newer_onnx_file_is_refused(model, images):
     proto = onnx.load(model)
-    next(entry for entry in proto.metadata_props if entry.key == "format_version").value = "2"
+    next(entry for entry in proto.metadata_props if entry.key == "format_version").value = "99"
     onnx.save(proto, "newer.onnx")
-    with pytest.raises(MpcacheError, match=r"^newer\.onnx has format version 2"):
+    with pytest.raises(MpcacheError, match=r"^newer\.onnx has format version 99"):
         mpcache.predict("newer.onnx", images)
 
 

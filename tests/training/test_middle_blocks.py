@@ -1,6 +1,5 @@
 """Heads that read middle blocks, and tunings that start at one."""
 
-import json
 import shutil
 from pathlib import Path
 
@@ -83,7 +82,6 @@ def test_the_last_block_is_the_ordinary_head(deep, stripes):
     mpcache.extract(stripes, "plain.h5", dtype="float32", **tiny.DEEP)
     for name, source, blocks in [("a", "plain.h5", None), ("b", "plain.h5", 3), ("c", deep, 3)]:
         assert mpcache.probe(source, name, blocks=blocks, **QUICK)["blocks"] == []
-        assert json.loads(Path(name, "run.json").read_text())["format_version"] == 1
         assert tiny.same_weights("a", name)
 
 

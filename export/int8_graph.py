@@ -1,0 +1,111 @@
+"""Rewriting an exported graph with 8-bit weights, in ONNX's standard operators.
+
+Matrix products run in integers, with input ranges that are fixed here, so that an image's result does not
+depend on its batch. Sensitive products, convolutions and the classifier only store integers: the runtime
+turns those back into floats when it loads the file.
+"""
+
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from onnxscript import ir
+from torch import Tensor
+
+from mpcache.export.graph import save_graph
+from mpcache.export.int8_rounding import Inputs, Observed, compensated, nearest
+from mpcache.export.metadata import IMAGES
+from mpcache.export.runtime import outputs_on_cpu
+from mpcache.progress import log
+
+ROWS_KEPT = 4096  # of each layer's inputs
+SENSITIVE_ERROR = 0.04  # a product whose output would move by more keeps its inputs in float32
+FEWEST_WEIGHTS = 1024  # a smaller layer stays as it is
+
+
+def quantise(model: ir.Model, images: np.ndarray, scratch: Path) -> None:
+    """Rewrite the model in place. `images` show the ranges of its layers' inputs."""
+    layers = [node for node in model.graph if _has_weights(node)]
+    products = [node for node in layers if node.op_type == "MatMul"]
+    observed = _observe(model, list(dict.fromkeys(node.inputs[0] for node in products)), images, scratch)
+    writer, in_integers = _Writer(model.graph), 0
+    for node in layers:
+        weights = torch.tensor(_weights_of(node).numpy())
+        seen = observed[node.inputs[0]] if node in products else None
+        if seen and (inputs := Inputs.of(seen)).error(seen.rows, weights) <= SENSITIVE_ERROR:
+            rounded = compensated(weights / inputs.factors[:, None], seen.rows * inputs.factors)
+            writer.multiply_integers(node, inputs, *rounded)
+            in_integers += 1
+        else:
+            gives_rows = node.op_type == "Conv" or node.attributes.get_int("transB")
+            writer.store_integers(node, *nearest(weights, axis=0 if gives_rows else 1))
+    for name in [name for name, value in model.graph.initializers.items() if not value.uses()]:
+        del model.graph.initializers[name]
+    log.info(
+        "%d layers have 8-bit weights, and %d of them also compute in integers.", len(layers), in_integers
+    )
+
+
+def _weights_of(node: Any) -> Any:
+    return node.inputs[1].const_value
+
+
+def _has_weights(node: ir.Node) -> bool:
+    if node.op_type not in ("MatMul", "Gemm", "Conv") or (weights := _weights_of(node)) is None:
+        return False
+    is_matrix = node.op_type == "Conv" or len(weights.shape) == 2
+    return is_matrix and weights.dtype == ir.DataType.FLOAT and weights.size >= FEWEST_WEIGHTS
+
+
+def _observe(model: ir.Model, values: list[Any], images: np.ndarray, scratch: Path) -> dict[Any, Observed]:
+    if not values:
+        return {}
+    own = list(model.graph.outputs)
+    model.graph.outputs[:] = values
+    save_graph(model, scratch)
+    model.graph.outputs[:] = own
+    parts: dict[ir.Value, list[Observed]] = defaultdict(list)
+    random = np.random.default_rng(0)
+    for outputs in outputs_on_cpu(scratch, ({IMAGES: image[None]} for image in images)):
+        for value, output in zip(values, outputs, strict=True):
+            rows = torch.from_numpy(output).reshape(-1, output.shape[-1])
+            kept = random.permutation(len(rows))[: ROWS_KEPT // len(images)]
+            parts[value].append(Observed(rows[kept], rows.amin(0, keepdim=True), rows.amax(0, keepdim=True)))
+    joined = {value: list(map(torch.cat, zip(*parts.pop(value), strict=True))) for value in values}
+    return {value: Observed(rows, low.amin(0), high.amax(0)) for value, (rows, low, high) in joined.items()}
+
+
+class _Writer:
+    def __init__(self, graph: ir.Graph) -> None:
+        self._graph = graph
+        self._rounded: dict[ir.Value | None, tuple[ir.Value, ...]] = {}  # several products may share an input
+
+    def store_integers(self, layer: ir.Node, integers: Tensor, scales: Tensor) -> None:
+        """The runtime computes Cast and Mul once, but would repeat DequantizeLinear for every batch."""
+        floats = self._add(layer, "Cast", self._constant(integers), to=ir.DataType.FLOAT.value)
+        layer.replace_input_with(1, self._add(layer, "Mul", floats, self._constant(scales)))
+
+    def multiply_integers(self, layer: ir.Node, inputs: Inputs, integers: Tensor, scales: Tensor) -> None:
+        """The runtime fuses a product of two dequantised values into one of integers."""
+        if (source := layer.inputs[0]) not in self._rounded:
+            one, zero = self._constant(np.float32(1)), self._constant(np.uint8(inputs.zero))
+            smoothed = self._add(layer, "Mul", source, self._constant(inputs.factors))
+            self._rounded[source] = self._add(layer, "QuantizeLinear", smoothed, one, zero), one, zero
+        layer.replace_input_with(0, self._add(layer, "DequantizeLinear", *self._rounded[source]))
+        weights = map(self._constant, (integers, scales, torch.zeros_like(integers[0])))
+        layer.replace_input_with(1, self._add(layer, "DequantizeLinear", *weights, axis=1))
+
+    def _add(self, before: ir.Node, operator: str, *inputs: ir.Value | None, **attributes: int) -> ir.Value:
+        node = ir.node(operator, inputs, attributes)
+        node.name = node.outputs[0].name = f"int8_node_{len(self._graph)}"
+        self._graph.insert_before(before, node)
+        return node.outputs[0]
+
+    def _constant(self, values: Tensor | np.generic) -> ir.Value:
+        name = f"int8_constant_{len(self._graph.initializers)}"
+        tensor = ir.tensor(np.asarray(values), name=name)
+        value = ir.val(name, tensor.dtype, list(values.shape), const_value=tensor)
+        self._graph.register_initializer(value)
+        return value

@@ -31,16 +31,21 @@ def test_a_quota_limits_the_threads_for_the_length_of_a_job(flat_images, model, 
     assert OnnxModel(model, "cpu")._session.get_session_options().intra_op_num_threads == 1
 
 
+COMMAND = "main(['info', cache, '--json'], standalone_mode=False)"
+
+
 @pytest.mark.parametrize(
-    ("call", "given", "wanted"),
+    ("call", "load", "given", "wanted"),
     [
-        ("mpcache.info(cache)", {}, None),
-        ("main(['info', cache, '--json'], standalone_mode=False)", {}, "500"),
-        ("main(['info', cache, '--json'], standalone_mode=False)", {"OMP_WAIT_POLICY": "active"}, None),
+        ("mpcache.info(cache)", 100, {}, None),
+        (COMMAND, 100, {}, "500"),
+        (COMMAND, 0, {}, "10000"),
+        (COMMAND, 100, {"OMP_WAIT_POLICY": "active"}, None),
     ],
 )
-def test_only_a_command_bounds_the_spinning(call, given, wanted, cache):
+def test_only_a_command_bounds_the_spinning(call, load, given, wanted, cache):
     script = (
+        f"import psutil; psutil.cpu_percent = lambda *_, **__: [0, {load}]\n"
         f"import json, os, mpcache; from mpcache.cli.main import main; cache = {str(cache)!r}; {call}\n"
         "print(json.dumps(os.environ.get('GOMP_SPINCOUNT')))"
     )

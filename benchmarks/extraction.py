@@ -35,7 +35,7 @@ def steady_extraction(bench: Bench) -> None:
     options, batch = bench.sizes.extraction_backbone, backbone_batch_size(device)
     table, paths = distinct_copies(bench, batch * bench.sizes.extraction_batches)
     backbone = build_backbone(options).to(device)
-    name, side = backbone.spec.name, backbone.spec.preprocessing.crop
+    name, side = backbone.spec.name, backbone.spec.preprocessing.shape[0]
     precision = fastest_precision(device) if on_gpu else "fp32"
 
     def ours() -> float:

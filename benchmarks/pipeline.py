@@ -6,7 +6,6 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -20,8 +19,8 @@ from benchmarks.synthetic import distinct_copies
 from mpcache import files
 from mpcache.cache.background_writer import Arriving
 from mpcache.data.decoding import decode
-from mpcache.data.folders import find_images
 from mpcache.data.geometry import fit
+from mpcache.data.listing import find_images
 from mpcache.data.workers import default_workers
 from mpcache.extraction import extractor
 from mpcache.extraction.encoder import Encoder
@@ -98,7 +97,7 @@ def large_photos(bench: Bench) -> None:
     """The photos are the dataset's, enlarged to 12 megapixels, with noise like a camera's."""
     reduced = build_backbone(bench.sizes.backbone).spec.preprocessing
     random, photos = np.random.default_rng(0), []
-    for name in islice(find_images(bench.data), bench.sizes.large_photos):
+    for name in find_images(bench.data)[: bench.sizes.large_photos]:
         pixels = np.asarray(Image.open(bench.data / name).convert("RGB").resize(PHOTO_SIZE))
         noisy = pixels + SENSOR_NOISE * random.standard_normal((*pixels.shape[:2], 1), np.float32)
         Image.fromarray(noisy.clip(0, 255).astype(np.uint8)).save(

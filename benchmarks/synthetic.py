@@ -13,7 +13,7 @@ from mpcache.cache.formats import store_at
 from mpcache.cache.reader import Cache
 from mpcache.cache.row_files import RowFiles
 from mpcache.data.dataset import Dataset, Item
-from mpcache.data.folders import find_images
+from mpcache.data.listing import find_images
 from mpcache.ranks import Ranks
 from mpcache.training.cached_split import CachedSplit
 

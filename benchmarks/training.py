@@ -108,7 +108,7 @@ def cached_epoch(bench: Bench) -> None:
     sizes, path = bench.sizes, synthetic.noise_cache(bench)
     split = synthetic.whole_split(bench, path)
     backbone = build_backbone(sizes.large_backbone).to(bench.device)
-    name, side = backbone.spec.name, backbone.spec.preprocessing.crop
+    name, side = backbone.spec.name, backbone.spec.preprocessing.shape[0]
     trainer = PlainTrainer(sizes.noise_shape.token_width, synthetic.CLASSES, 10_000, bench.device)
     pixels = torch.randn(sizes.live_batch, 3, side, side, device=bench.device)
     labels = torch.randint(synthetic.CLASSES, (sizes.live_batch,), device=bench.device)

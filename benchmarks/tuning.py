@@ -56,7 +56,7 @@ def _measure(bench: Bench, name: str, batch_size: int, steps: int) -> tuple[floa
     (head_name, tuning), device = METHODS[name], bench.device
     idle = psutil.Process().memory_info().rss
     backbone = build_backbone(bench.sizes.large_backbone)
-    shape, side = backbone.measure(), backbone.spec.preprocessing.crop
+    shape, side = backbone.measure(), backbone.spec.preprocessing.shape[0]
     body = Tuned(backbone, tuning_named(tuning, {}), Start.FRESH) if tuning else backbone
     network = Network(body, build_head(head_name, shape, CLASSES, {})).to(device).train()
     batch = Batch(

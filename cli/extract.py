@@ -22,9 +22,9 @@ from mpcache.specs import Json
 def command(as_json: bool, device: str | None, **arguments: Any) -> None:
     """Run a backbone over your images once, and cache its features.
 
-    SOURCE is a folder of class folders, with or without train/, val/ and test/ above them, or a label
-    table (CSV, TSV, JSON Lines, or `path label` lines). Run it again to resume, or to follow changes
-    to the images: only what is new is computed, and the cache's settings need not be repeated.
+    SOURCE is a folder or a zip file with class folders or label tables, a label table (CSV, Excel, JSON
+    or `path label` lines), or Parquet or tar shards. Run it again to resume, or to follow changes to the
+    images: only what is new is computed, and the cache's settings need not be repeated.
 
     \b
     Examples:

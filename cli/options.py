@@ -15,7 +15,15 @@ from mpcache.specs import Json
 
 Decorator = Callable[[Any], Any]
 METAVARS = {int: "N", float: "X", str: "NAME", Path: "PATH"}
-TABLE_SETTINGS = ("root", "path_column", "label_column", "split_column", "label_separator", "label_case")
+TABLE_SETTINGS = (
+    "root",
+    "path_column",
+    "label_column",
+    "split_column",
+    "label_separator",
+    "label_case",
+    "class_depth",
+)
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
 force = click.option("--force", is_flag=True, help=ExecutionConfig.settings()["force"].help)
@@ -37,6 +45,8 @@ class SettingOption(click.Option):
         details: Json = {"default": None, "help": _help(setting)}
         if setting.type is bool:
             details["is_flag"] = True
+        elif setting.read:
+            details["callback"] = lambda ctx, param, text: int(text) if text and text.isdecimal() else text
         elif setting.choices:
             details |= {
                 "type": click.Choice(list(setting.choices), case_sensitive=False),

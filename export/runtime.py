@@ -16,6 +16,7 @@ from mpcache.cores import usable_cores
 from mpcache.errors import MpcacheError
 from mpcache.export.metadata import IMAGES, Metadata
 from mpcache.progress import log
+from mpcache.sizes import sides, size_text
 from mpcache.specs import check_classes
 
 CPU, CUDA, TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
@@ -73,8 +74,10 @@ class OnnxModel:
         if missing := [name for name in task.output_names if name not in outputs]:
             raise ValueError(f"its task is {task}, but the model has no output called {missing[0]}")
         check_classes(self.metadata.classes, outputs[task.output_names[0]][-1])
-        if self.takes_images and self.inputs[IMAGES][1:3] != [crop, crop]:
-            raise ValueError(f"it crops to {crop} pixels, but the model takes {self.inputs[IMAGES][1]}")
+        if self.takes_images and self.inputs[IMAGES][1:3] != list(sides(crop)):
+            raise ValueError(
+                f"it crops to {size_text(crop)} pixels, but the model takes {self.inputs[IMAGES][1]}"
+            )
 
 
 def outputs_on_cpu(path: Path, batches: Iterable[dict[str, np.ndarray]]) -> Iterator[list[np.ndarray]]:

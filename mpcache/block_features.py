@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mpcache.features import Features
-from mpcache.specs import BlockShape, FeatureShape
+from mpcache.sizes import Size, pooled_grid, required_grid
+from mpcache.specs import BackboneSpec, BlockShape, FeatureShape
 
 
 def block_features(output: Tensor, prefix: int) -> Features:
@@ -22,10 +23,10 @@ def block_features(output: Tensor, prefix: int) -> Features:
     return Features(torch.cat([normalised[:, 0], mean], dim=1) if prefix else mean, patches)
 
 
-def block_feature_shape(block: BlockShape, pool: int) -> FeatureShape:
-    side = math.ceil(math.isqrt(block.tokens) / pool)
+def block_feature_shape(block: BlockShape, backbone: BackboneSpec) -> FeatureShape:
+    grid = pooled_grid(required_grid(block.tokens, backbone.preprocessing.crop), backbone.pool)
     summary_width = block.width * (2 if block.prefix else 1)
-    return FeatureShape(summary_width=summary_width, tokens=side**2, token_width=block.width)
+    return FeatureShape(summary_width=summary_width, tokens=math.prod(grid), token_width=block.width)
 
 
 def joined_shape(shapes: Sequence[FeatureShape]) -> FeatureShape:
@@ -36,12 +37,14 @@ def joined_shape(shapes: Sequence[FeatureShape]) -> FeatureShape:
     )
 
 
-def joined_tokens(parts: Sequence[Tensor], count: int) -> Tensor:
-    """Average each part's square grid down to `count` tokens, and join the parts' channels."""
-    pooled = [part if part.shape[1] == count else _pooled(part, math.isqrt(count)) for part in parts]
+def joined_tokens(parts: Sequence[Tensor], count: int, size: Size) -> Tensor:
+    """Average each part's grid down to `count` tokens, and join the parts' channels."""
+    pooled = [part if part.shape[1] == count else _pooled(part, count, size) for part in parts]
     return torch.cat(pooled, dim=2) if len(pooled) > 1 else pooled[0]
 
 
-def _pooled(tokens: Tensor, side: int) -> Tensor:
-    grid = tokens.transpose(1, 2).unflatten(2, (math.isqrt(tokens.shape[1]), -1))
-    return F.adaptive_avg_pool2d(grid, side).flatten(2).transpose(1, 2)
+def _pooled(tokens: Tensor, count: int, size: Size) -> Tensor:
+    grid = required_grid(tokens.shape[1], size)
+    coarser = (pooled_grid(grid, pool) for pool in range(2, max(grid) + 1))
+    wanted = next((one for one in coarser if math.prod(one) == count), None) or required_grid(count, size)
+    return F.adaptive_avg_pool2d(tokens.transpose(1, 2).unflatten(2, grid), wanted).flatten(2).transpose(1, 2)

@@ -1,8 +1,10 @@
 """The exception that users see, and the checks and wording that its messages share."""
 
 import errno
+import importlib
 from collections.abc import Collection, Iterable
 from itertools import islice
+from typing import Any
 
 MAX_SEED = 2**63 - 1
 DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS)
@@ -14,6 +16,16 @@ class MpcacheError(Exception):
 
 class DivergedError(MpcacheError):
     """The training diverged, and would do so again if it were repeated."""
+
+
+def import_extra(module: str, extra: str, purpose: str, error: type[MpcacheError] = MpcacheError) -> Any:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise error(
+            f"{purpose} needs an extra: run `pip install '.[{extra}]'` in mpcache's folder."
+        ) from None
 
 
 def flag(name: str) -> str:

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -17,6 +18,21 @@ SECONDS_BETWEEN_LINES = 10
 def warn(warnings: Iterable[str]) -> None:
     for warning in warnings:
         log.warning("%s", warning)
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """Drop this thread's messages, for work that is only a trial."""
+    thread = threading.get_ident()
+
+    def is_of_another_thread(record: logging.LogRecord) -> bool:
+        return record.thread != thread
+
+    log.addFilter(is_of_another_thread)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_of_another_thread)
 
 
 @contextmanager

@@ -6,12 +6,16 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, Self
 
 from mpcache.errors import MpcacheError
+from mpcache.sizes import Size, sides
 
 DEFAULT_BACKBONE = "facebook/dinov2-small"
 
 TASK_NAMES = ("classification", "multilabel", "regression")
 RUN_RECORD = "run.json"
 LARGE_JPEG_PIXELS = 4_000_000
+# How format version 1 decodes. Its files lack these fields, and keep this rule.
+FIRST_DECODING: dict[str, Any] = {"reduce_jpeg_above": None, "colour_profiles": False}
+CURRENT_DECODING: dict[str, Any] = {"reduce_jpeg_above": LARGE_JPEG_PIXELS, "colour_profiles": True}
 
 Json = dict[str, Any]
 
@@ -22,6 +26,7 @@ class PixelRule:
 
     bands: tuple[int, ...] | None = None  # counted from 1
     window: tuple[float, ...] | None = None  # the values that become 0 and 255, in images of over 8 bits
+    colour_profiles: bool = False  # whether an image with an embedded profile is converted to sRGB
 
     def __post_init__(self) -> None:
         if self.bands is not None and (len(self.bands) not in (1, 3) or min(self.bands) < 1):
@@ -41,23 +46,34 @@ class Preprocessing(PixelRule):
     """From an image file to the backbone's input: resize, crop the centre, normalise."""
 
     resize_mode: Literal["shortest", "longest", "squash"]  # which side becomes `resize`; squash: both
-    resize: int
-    crop: int
+    resize: Size
+    crop: Size
     interpolation: str
     # Transformers floors the offset of a centre crop and timm rounds it: a shift of one pixel.
     crop_offset: Literal["floor", "round"]
     mean: tuple[float, ...]
     std: tuple[float, ...]
-    reduce_jpeg_above: int | None = None  # in pixels; files of format version 1 never reduce
+    reduce_jpeg_above: int | None = None  # in pixels
 
     @property
     def format_version(self) -> int:
         """The oldest version of the cache, run and ONNX formats that describes this preprocessing."""
-        return 1 if self.reduce_jpeg_above is None else 2
+        is_square = isinstance(self.crop, int) and isinstance(self.resize, int)
+        return 1 if is_square and self.decoding == FIRST_DECODING else 2
+
+    @property
+    def decoding(self) -> Json:
+        """The rules that change only some images' pixels, and those only slightly."""
+        return {name: getattr(self, name) for name in FIRST_DECODING}
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """The shape of one image as the backbone takes it."""
+        return (*sides(self.crop), 3)
 
     def least_jpeg_side(self, pixels: int) -> int | None:
         is_large = self.reduce_jpeg_above is not None and pixels > self.reduce_jpeg_above
-        return self.resize if is_large else None
+        return max(sides(self.resize)) if is_large else None
 
     @property
     def mean_colour(self) -> tuple[int, ...]:
@@ -67,7 +83,10 @@ class Preprocessing(PixelRule):
     def from_json(cls, fields: Json) -> Self:
         values: Json = {name: tuple(v) if isinstance(v, list) else v for name, v in fields.items()}
         spec = cls(**values)
-        if not (len(spec.mean) == len(spec.std) == 3 and min(spec.resize, spec.crop, *spec.std) > 0):
+        if not (
+            len(spec.mean) == len(spec.std) == 3
+            and min(*sides(spec.resize), *sides(spec.crop), *spec.std) > 0
+        ):
             raise ValueError("its preprocessing needs positive sizes, and three values of mean and std")
         if not isinstance(spec.reduce_jpeg_above, int | None):
             raise ValueError("its reduce_jpeg_above is not a number of pixels")
@@ -101,9 +120,9 @@ class BackboneSpec:
     def conflicts_with(self, other: Self) -> list[str]:
         """List the differences that make one's features useless to a head trained on the other's.
 
-        The scale at which large JPEGs are decoded is not among them, since it changes features only slightly.
+        The rules for large JPEGs and colour profiles are not among them.
         """
-        alike = replace(other.preprocessing, reduce_jpeg_above=self.preprocessing.reduce_jpeg_above)
+        alike = replace(other.preprocessing, **self.preprocessing.decoding)
         return differences(self.fingerprint(), replace(other, preprocessing=alike).fingerprint())
 
     @classmethod
@@ -146,8 +165,8 @@ def to_json(spec: Any) -> Json:
 
 
 def _stored_fields(fields: list[tuple[str, Any]]) -> Json:
-    """Leave out an unset field that format version 1 lacks, so that its files stay as they were."""
-    return {name: value for name, value in fields if name != "reduce_jpeg_above" or value is not None}
+    """Leave out the unset fields that format version 1 lacks, so that its files stay as they were."""
+    return {name: value for name, value in fields if name not in FIRST_DECODING or value}
 
 
 def check_classes(classes: object, outputs: int | None) -> None:

@@ -1,6 +1,7 @@
 """Tiny datasets and backbones, and ways to look into a cache with stock libraries."""
 
 import os
+import re
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -136,6 +137,13 @@ def python(*arguments, **options):
     done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def documented_server(model):
+    """The classifier of the serving page."""
+    names = {"__name__": "serve"}
+    exec(re.search(r"```python\n(.*?)```", (REPOSITORY / "docs/serving.md").read_text(), re.S)[1], names)
+    return names["Classifier"](model, "cpu")
 
 
 def reference_file(name):

@@ -1,6 +1,5 @@
 """One interface to every architecture."""
 
-import math
 from collections.abc import Collection
 from typing import Any, Self
 
@@ -11,15 +10,17 @@ from torch.utils.checkpoint import checkpoint
 
 from mpcache.backbones.blocks import Blocks, blocks_of
 from mpcache.backbones.training_mode import remove_drop_path, set_training
+from mpcache.backbones.transformers_library import LibraryModel
 from mpcache.errors import MpcacheError
 from mpcache.features import Features
+from mpcache.sizes import grid_of, required_grid, size_text
 from mpcache.specs import BackboneSpec, BlockShape, FeatureShape
 
 MAX_UNDECLARED_PREFIX_TOKENS = 5
 
 
 class Backbone(nn.Module):
-    """Wraps a timm model to turn uint8 images [batch, height, width, 3] into Features."""
+    """Wraps a model to turn uint8 images [batch, height, width, 3] into Features."""
 
     mean: Tensor
     std: Tensor
@@ -39,6 +40,9 @@ class Backbone(nn.Module):
         return self
 
     def forward(self, images: Tensor) -> Features:
+        if isinstance(self.model, LibraryModel):
+            summary, tokens = self.model.summary_and_tokens(self._normalised(images))
+            return Features(summary, self._pooled(tokens))
         return self._features(self.model.forward_features(self._normalised(images)))
 
     @property
@@ -46,8 +50,8 @@ class Backbone(nn.Module):
         found = blocks_of(self.model, self.spec.preprocessing.crop)
         if found is None:
             raise MpcacheError(
-                f"{self.spec.name} cannot be split into blocks. Use a ViT, EVA-02, BEiT, Swin, ConvNeXt or "
-                "ResNet."
+                f"{self.spec.name} cannot be split into blocks. Use timm's ViT, EVA-02, BEiT, Swin, ConvNeXt "
+                "or ResNet."
             )
         return found
 
@@ -91,13 +95,13 @@ class Backbone(nn.Module):
         return any(output.half().isinf().any() for output in outputs)
 
     def measure(self) -> FeatureShape:
-        side = self.spec.preprocessing.crop
+        size = size_text(self.spec.preprocessing.crop)
         try:
             with torch.no_grad():
                 summary, tokens = self(self._blank_image())
         except (AssertionError, RuntimeError, ValueError) as error:
             raise MpcacheError(
-                f"{self.spec.name} cannot run on images of {side} pixels: {error}. Try another --img-size."
+                f"{self.spec.name} cannot run on images of {size} pixels: {error}. Try another --img-size."
             ) from None
         return FeatureShape(
             summary_width=summary.shape[1], tokens=tokens.shape[1], token_width=tokens.shape[2]
@@ -112,8 +116,7 @@ class Backbone(nn.Module):
         return Features(summary.flatten(1), self._pooled(self._patch_tokens(output)))
 
     def _blank_image(self) -> Tensor:
-        side = self.spec.preprocessing.crop
-        return torch.zeros(1, side, side, 3, dtype=torch.uint8, device=self.mean.device)
+        return torch.zeros(1, *self.spec.preprocessing.shape, dtype=torch.uint8, device=self.mean.device)
 
     def _patch_tokens(self, output: Tensor | list[Tensor]) -> Tensor:
         if not isinstance(output, Tensor):  # one map for each branch or stage
@@ -122,21 +125,19 @@ class Backbone(nn.Module):
             channels_last = getattr(self.model, "output_fmt", None) == "NHWC"
             return output.flatten(1, 2) if channels_last else output.flatten(2).transpose(1, 2)
         prefix = getattr(self.model, "num_prefix_tokens", None)
-        if prefix is None:  # images are square, so whatever exceeds a square number is not a patch
-            prefix = output.shape[1] - math.isqrt(output.shape[1]) ** 2
-            if prefix > MAX_UNDECLARED_PREFIX_TOKENS:
+        if prefix is None:  # whatever exceeds a grid is not a patch
+            counts, size = range(MAX_UNDECLARED_PREFIX_TOKENS + 1), self.spec.preprocessing.crop
+            prefix = next((count for count in counts if grid_of(output.shape[1] - count, size)), None)
+            if prefix is None:
                 return output.transpose(1, 2)  # the output was [batch, width, tokens]
         return output[:, prefix:]
 
     def _pooled(self, tokens: Tensor) -> Tensor:
         if self.spec.pool == 1:
             return tokens
-        side = math.isqrt(tokens.shape[1])
-        if side * side != tokens.shape[1]:
-            raise MpcacheError(
-                f"--pool needs a square grid of tokens; {self.spec.name} has {tokens.shape[1]}."
-            )
-        grid = tokens.transpose(1, 2).unflatten(2, (side, side))
+        grid = required_grid(tokens.shape[1], self.spec.preprocessing.crop)
+        window = [min(self.spec.pool, side) for side in grid]
         # Windows at the edge average the tokens that they have.
-        pooled = F.avg_pool2d(grid, min(self.spec.pool, side), ceil_mode=True, count_include_pad=False)
+        maps = tokens.transpose(1, 2).unflatten(2, grid)
+        pooled = F.avg_pool2d(maps, window, ceil_mode=True, count_include_pad=False)
         return pooled.flatten(2).transpose(1, 2)

@@ -13,6 +13,8 @@ import torch
 from timm.models import Beit, ConvNeXt, Eva, ResNet, SwinTransformer, VisionTransformer
 from torch import Tensor, nn
 
+from mpcache.sizes import Size, required_grid, sides
+
 Layer = Callable[[Tensor], Tensor]
 
 
@@ -22,8 +24,8 @@ class Blocks:
     list_name: ClassVar[str] = "blocks"
     can_drop_tokens: ClassVar[bool] = False  # whether the blocks can run on a sample of the patches
 
-    def __init__(self, model: Any, side: int) -> None:
-        self.model, self.side = model, side
+    def __init__(self, model: Any, size: Size) -> None:
+        self.model, self.size = model, size
 
     def __len__(self) -> int:
         return len(self.modules())
@@ -66,7 +68,7 @@ class VitBlocks(Blocks):
 
     @property
     def grid(self) -> tuple[int, int]:
-        return self.model.patch_embed.dynamic_feat_size((self.side, self.side))
+        return self.model.patch_embed.dynamic_feat_size(sides(self.size))
 
     def stem(self, pixels: Tensor) -> Tensor:
         model = self.model
@@ -126,7 +128,7 @@ class SwinBlocks(Blocks):
         return output.flatten(1, 2)
 
     def from_tokens(self, tokens: Tensor) -> Tensor:
-        return tokens.unflatten(1, (math.isqrt(tokens.shape[1]), -1))
+        return tokens.unflatten(1, required_grid(tokens.shape[1], self.size))
 
 
 class ConvolutionBlocks(Blocks):
@@ -136,7 +138,7 @@ class ConvolutionBlocks(Blocks):
         return output.permute(0, 2, 3, 1).flatten(1, 2)
 
     def from_tokens(self, tokens: Tensor) -> Tensor:
-        return tokens.unflatten(1, (math.isqrt(tokens.shape[1]), -1)).permute(0, 3, 1, 2)
+        return tokens.unflatten(1, required_grid(tokens.shape[1], self.size)).permute(0, 3, 1, 2)
 
 
 class ConvNextBlocks(ConvolutionBlocks):
@@ -179,11 +181,12 @@ VIEWS: dict[Any, type[Blocks]] = {
 }
 
 
-def blocks_of(model: Any, side: int) -> Blocks | None:
-    """View a model that takes images of `side` pixels as blocks, or return None for other architectures."""
+def blocks_of(model: Any, size: Size) -> Blocks | None:
+    """View a model that takes images of this size as blocks, or return None for other architectures."""
     model = getattr(model, "vit", model)  # prompts wrap the model
     if getattr(model, "rope_mixed", False):  # each block has rotations of its own
         return None
     # A subclass fits only if it keeps the forward pass that the view repeats.
-    kinds = (view for kind, view in VIEWS.items() if type(model).forward_features is kind.forward_features)
-    return next((view(model, side) for view in kinds), None)
+    forward = getattr(type(model), "forward_features", None)
+    kinds = (view for kind, view in VIEWS.items() if forward is kind.forward_features)
+    return next((view(model, size) for view in kinds), None)

@@ -1,9 +1,7 @@
-"""Reading weight files, hashing them, and loading them strictly."""
+"""Hashing weights, fitting them to a model's names, and loading them strictly."""
 
-import argparse
 import hashlib
 import sys
-from pathlib import Path
 from typing import Any
 
 import safetensors.torch
@@ -14,39 +12,9 @@ from mpcache.errors import MpcacheError, some_of
 
 State = dict[str, Tensor]
 
-WRAPPER_KEYS = ("state_dict", "model", "model_state_dict", "model_state")
 PATCH_KERNELS = ("patch_embed.proj.weight", "visual.conv1.weight", "visual.trunk.patch_embed.proj.weight")
 MOCO_PREFIX = "base_encoder."
 MAE_DECODER_PREFIXES = ("decoder_", "mask_token")
-
-
-def read_checkpoint(path: Path) -> State:
-    """The tensors of a safetensors or PyTorch file. No code from the file runs."""
-    if not path.is_file():
-        raise MpcacheError(f"The weights {path} do not exist. Give a file, or `none` for random weights.")
-    try:
-        if path.suffix.lower() == ".safetensors":
-            return safetensors.torch.load_file(path)
-        with torch.serialization.safe_globals([argparse.Namespace]):  # training scripts store their flags
-            content = torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:
-        raise MpcacheError(
-            f"{path} is not a plain file of tensors ({type(error).__name__}). It is damaged, or holds Python "
-            "objects or TorchScript, which mpcache never runs. Save the state dict as .safetensors."
-        ) from None
-    while isinstance(content, dict) and (
-        inner := [k for k in WRAPPER_KEYS if isinstance(content.get(k), dict)]
-    ):
-        content = content[inner[0]]
-    entries = content.items() if isinstance(content, dict) else ()
-    state = {
-        str(key).removeprefix("module.").removeprefix("_orig_mod."): value
-        for key, value in entries
-        if isinstance(value, Tensor)
-    }
-    if not state:
-        raise MpcacheError(f"{path} holds no state dict.")
-    return state
 
 
 def hash_state(state: State) -> str:
@@ -68,7 +36,11 @@ def to_timm_layout(state: State, model: nn.Module) -> State:
         state = {key.removeprefix(MOCO_PREFIX): v for key, v in state.items() if key.startswith(MOCO_PREFIX)}
     if any(key.startswith("decoder_") for key in state):
         state = {key: value for key, value in state.items() if not key.startswith(MAE_DECODER_PREFIXES)}
-    if not any(_misfits(state, model).values()) or _has_other_patches(state, model):
+    if all(key.partition(".")[0].isdecimal() for key in state):  # nn.Sequential(*model.children())
+        names = {str(number): name for number, (name, _) in enumerate(model.named_children())}
+        parts = ((*key.partition("."), value) for key, value in state.items())
+        state = {names.get(first, first) + dot + rest: value for first, dot, rest, value in parts}
+    if not any(misfits(state, model).values()) or _has_other_patches(state, model):
         return state
     convert = getattr(sys.modules[type(model).__module__], "checkpoint_filter_fn", None)
     try:
@@ -85,7 +57,7 @@ def without_classifier(state: State, model: Any) -> State:
 
 
 def load_strictly(model: nn.Module, state: State, origin: object, name: str) -> None:
-    if problems := [f"{kind}: {some_of(keys)}" for kind, keys in _misfits(state, model).items() if keys]:
+    if problems := [f"{kind}: {some_of(keys)}" for kind, keys in misfits(state, model).items() if keys]:
         raise MpcacheError(
             f"The weights in {origin} do not fit {name}. {'. '.join(problems)}. "
             "Check --backbone and --backbone-args."
@@ -106,7 +78,7 @@ def _has_other_patches(state: State, model: nn.Module) -> bool:
     )
 
 
-def _misfits(state: State, model: nn.Module) -> dict[str, list[str]]:
+def misfits(state: State, model: nn.Module) -> dict[str, list[str]]:
     given, needed = without_classifier(state, model), without_classifier(model.state_dict(), model)
     return {
         "Missing": [key for key in needed if key not in given and not key.endswith("num_batches_tracked")],

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +10,15 @@ import safetensors.torch
 import timm.data
 from torch import nn
 
-from mpcache.backbones import checkpoints, timm_models, transformers_format
+from mpcache.backbones import checkpoints, timm_models, transformers_format, transformers_library
 from mpcache.backbones.backbone import Backbone
+from mpcache.backbones.checkpoint_files import Checkpoint, find_state, read_checkpoint, usual_state
 from mpcache.backbones.repository import Repository
 from mpcache.config.inputs import RANDOM_WEIGHTS, BackboneConfig
 from mpcache.errors import MpcacheError
 from mpcache.progress import log
-from mpcache.specs import LARGE_JPEG_PIXELS, BackboneSpec, Json, Preprocessing
+from mpcache.sizes import resized
+from mpcache.specs import CURRENT_DECODING, BackboneSpec, Json, Preprocessing
 
 DINOV2_IMG_SIZE, DINOV2_IN_TIMM = 224, 518  # 518 pixels would give 1,369 tokens per image
 
@@ -29,32 +32,28 @@ def load_backbone(config: BackboneConfig) -> Backbone:
     repository = Repository(name)
     entry = repository.json("config.json")
     if "architecture" in entry:  # timm's own format
-        own = entry.get("pretrained_cfg", entry)  # older files keep these at the top level
+        own = entry.get("pretrained_cfg") or entry  # older files keep these at the top level
         timm_config = timm_models.pretrained_config(entry["architecture"]) | own
-        return _from_timm(config, entry["architecture"], timm_config, entry.get("model_args", {}), repository)
-    if entry.get("model_type") not in transformers_format.MODEL_TYPES:
-        raise MpcacheError(
-            f"{name} is a Transformers model of type {entry.get('model_type')!r}; mpcache converts only "
-            f"{', '.join(transformers_format.MODEL_TYPES)}. For others, give the model's timm name."
+        return _from_timm(
+            config, entry["architecture"], timm_config, entry.get("model_args") or {}, repository
         )
     try:
-        return _from_transformers(config, repository, entry)
+        is_converted = entry.get("model_type") in transformers_format.MODEL_TYPES
+        return (_converted_to_timm if is_converted else _from_library)(config, repository, entry)
     except KeyError as error:
         raise MpcacheError(f"The config.json of {name} lacks {error}.") from None
 
 
 def restore_backbone(spec: BackboneSpec, embedded: bytes | None) -> Backbone:
-    model = timm_models.create(spec.architecture, spec.arguments, pretrained=spec.origin == "timm")
     if spec.needs_embedding:
         assert embedded is not None
-        checkpoints.load_strictly(model, safetensors.torch.load(embedded), "the stored copy", spec.name)
-        return Backbone(model, spec)
+        return Backbone(_rebuilt(spec, safetensors.torch.load(embedded)), spec)
     if spec.origin == "timm":
+        model = timm_models.create(spec.architecture, spec.arguments, pretrained=True)
         found = timm_models.hash_pretrained(model)
     else:
         state = Repository(spec.name, spec.revision).weights()
-        found = checkpoints.hash_state(state)
-        checkpoints.load_strictly(model, transformers_format.convert(state, spec.arguments), spec.name, "it")
+        model, found = _rebuilt(spec, state), checkpoints.hash_state(state)
     if found != spec.weights_hash:
         raise MpcacheError(
             f"The weights now published as {spec.name} are not those that the features came from. "
@@ -66,7 +65,29 @@ def restore_backbone(spec: BackboneSpec, embedded: bytes | None) -> Backbone:
 def with_given_settings(own: Preprocessing, config: BackboneConfig) -> Preprocessing:
     """A backbone's own preprocessing, with the user's settings in place of its values."""
     given = {name: value for name, value in config.given().items() if hasattr(own, name)}
-    return replace(own, resize=int(own.crop / config.crop_pct) if config.crop_pct else own.resize, **given)
+    if share := config.crop_pct:
+        given["resize"] = resized(own.crop, lambda side: int(side / share))
+    return replace(own, **given)
+
+
+def _rebuilt(spec: BackboneSpec, state: checkpoints.State) -> nn.Module:
+    """Build a spec's model, with its embedded weights or with those of its Transformers checkpoint."""
+    origin = "the stored copy" if spec.needs_embedding else spec.name
+    if spec.architecture == transformers_library.ARCHITECTURE:
+        if spec.needs_embedding:
+            state = {key.removeprefix(transformers_library.OWN_PREFIX): v for key, v in state.items()}
+        return transformers_library.create(spec.arguments, state, origin)
+    model = timm_models.create(spec.architecture, spec.arguments)
+    state = state if spec.needs_embedding else transformers_format.convert(state, spec.arguments)
+    checkpoints.load_strictly(model, state, origin, spec.name)
+    return model
+
+
+def _checkpoint(config: BackboneConfig, repository: Repository | None) -> Checkpoint:
+    if config.weights:
+        return read_checkpoint(Path(config.weights))
+    assert repository is not None
+    return {(): repository.weights()}
 
 
 def _from_timm(
@@ -74,12 +95,12 @@ def _from_timm(
 ) -> Backbone:
     arguments = defaults | config.arguments
     native = min(entry["input_size"][1:])
-    side = config.side or (
+    size = config.size or (
         DINOV2_IMG_SIZE if "dinov2" in architecture and native == DINOV2_IN_TIMM else native
     )
     if entry.get("fixed_input_size") or "img_size" in arguments:
-        arguments["img_size"] = side
-    preprocessing = timm_models.preprocessing(entry, side)
+        arguments["img_size"] = size
+    preprocessing = timm_models.preprocessing(entry, size)
     if config.weights is None and repository is None:
         if not any(entry.get(source) for source in ("hf_hub_id", "url", "file")):
             raise MpcacheError(
@@ -97,17 +118,13 @@ def _from_timm(
     architecture = architecture.partition(".")[0]
     if config.weights == RANDOM_WEIGHTS:
         return _finish(config, model, preprocessing, "random", _hash_random(model), architecture, arguments)
-    if config.weights:
-        state = checkpoints.read_checkpoint(Path(config.weights))
-    else:
-        assert repository is not None
-        state = repository.weights()
+    origin, convert = config.weights or config.backbone, partial(checkpoints.to_timm_layout, model=model)
+    state, converted = find_state(_checkpoint(config, repository), model, convert, origin)
     weights_hash = checkpoints.hash_state(state)
-    origin = config.weights or config.backbone
-    checkpoints.load_strictly(model, checkpoints.to_timm_layout(state, model), origin, architecture)
+    checkpoints.load_strictly(model, converted, origin, architecture)
     if checkpoints.is_moco(state):  # timm has no entry that carries MoCo's preprocessing
         imagenet = {"mean": timm.data.IMAGENET_DEFAULT_MEAN, "std": timm.data.IMAGENET_DEFAULT_STD}
-        preprocessing = timm_models.preprocessing(entry | imagenet | {"crop_pct": 0.875}, side)
+        preprocessing = timm_models.preprocessing(entry | imagenet | {"crop_pct": 0.875}, size)
     if config.weights and not (config.mean and config.std):
         log.info(
             "A weights file does not say how to normalise. Using mean %s and std %s; "
@@ -118,22 +135,55 @@ def _from_timm(
     return _finish(config, model, preprocessing, "file", weights_hash, architecture, arguments)
 
 
-def _from_transformers(config: BackboneConfig, repository: Repository, entry: Json) -> Backbone:
+def _converted_to_timm(config: BackboneConfig, repository: Repository, entry: Json) -> Backbone:
     processor = repository.json("preprocessor_config.json")
-    preprocessing = transformers_format.preprocessing(entry, processor, config.side)
+    preprocessing = transformers_format.preprocessing(entry, processor, config.size)
     arguments = transformers_format.timm_arguments(entry, preprocessing.crop) | config.arguments
     architecture = transformers_format.ARCHITECTURE
-    model = timm_models.create(architecture, arguments)
-    if config.weights == RANDOM_WEIGHTS:
+    model, state = timm_models.create(architecture, arguments), None
+    if config.weights != RANDOM_WEIGHTS:
+        origin, convert = (
+            config.weights or repository.name,
+            partial(transformers_format.convert, arguments=arguments),
+        )
+        state, converted = find_state(_checkpoint(config, repository), model, convert, origin)
+        checkpoints.load_strictly(model, converted, origin, "its config.json")
+    return _finish_transformers(config, repository, model, state, preprocessing, architecture, arguments)
+
+
+def _from_library(config: BackboneConfig, repository: Repository, entry: Json) -> Backbone:
+    processor = transformers_library.processor_settings(entry, repository.json("preprocessor_config.json"))
+    preprocessing = transformers_format.preprocessing(entry, processor, config.size)
+    if "config" in config.arguments:  # an existing cache passes its own
+        arguments = config.arguments
+    elif config.arguments:
+        raise MpcacheError(f"--backbone-args is for timm's models, and {repository.name} is not one.")
+    else:
+        arguments = transformers_library.arguments_for(entry, preprocessing.crop)
+    state = None if config.weights == RANDOM_WEIGHTS else usual_state(_checkpoint(config, repository))
+    model = transformers_library.create(arguments, state, config.weights or repository.name)
+    architecture = transformers_library.ARCHITECTURE
+    return _finish_transformers(config, repository, model, state, preprocessing, architecture, arguments)
+
+
+def _finish_transformers(
+    config: BackboneConfig,
+    repository: Repository,
+    model: nn.Module,
+    state: checkpoints.State | None,
+    preprocessing: Preprocessing,
+    architecture: str,
+    arguments: Json,
+) -> Backbone:
+    if state is None:
         return _finish(config, model, preprocessing, "random", _hash_random(model), architecture, arguments)
-    state = checkpoints.read_checkpoint(Path(config.weights)) if config.weights else repository.weights()
-    converted = transformers_format.convert(state, arguments)
-    checkpoints.load_strictly(model, converted, config.weights or repository.name, "its config.json")
-    weights_hash = checkpoints.hash_state(state)
-    if config.weights or repository.is_local:
-        return _finish(config, model, preprocessing, "file", weights_hash, architecture, arguments)
-    backbone = _finish(config, model, preprocessing, "transformers", weights_hash, architecture, arguments)
-    backbone.spec = replace(backbone.spec, name=repository.name, revision=repository.revision)
+    backbone = _finish(
+        config, model, preprocessing, "file", checkpoints.hash_state(state), architecture, arguments
+    )
+    if not (config.weights or repository.is_local):
+        backbone.spec = replace(
+            backbone.spec, origin="transformers", name=repository.name, revision=repository.revision
+        )
     return backbone
 
 
@@ -157,9 +207,7 @@ def _finish(
         architecture=architecture,
         arguments=json.loads(json.dumps(arguments)),
         weights_hash=weights_hash,
-        preprocessing=replace(
-            with_given_settings(preprocessing, config), reduce_jpeg_above=LARGE_JPEG_PIXELS
-        ),
+        preprocessing=replace(with_given_settings(preprocessing, config), **CURRENT_DECODING),
         pool=config.pool,
     )
     return Backbone(model, spec)

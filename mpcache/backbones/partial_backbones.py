@@ -29,7 +29,7 @@ class MiddleBlocks(nn.Module):
             for number, output in self.backbone.block_outputs(images, self.numbers).items()
         ]
         summaries, tokens = zip(*(part.in_float32() for part in parts), strict=True)
-        return Features(torch.cat(summaries, dim=1), joined_tokens(tokens, self.tokens))
+        return Features(torch.cat(summaries, dim=1), joined_tokens(tokens, self.tokens, blocks.size))
 
 
 class CutBackbone(nn.Module):

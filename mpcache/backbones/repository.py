@@ -6,7 +6,8 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
 
-from mpcache.backbones.checkpoints import State, read_checkpoint
+from mpcache.backbones.checkpoint_files import read_checkpoint, usual_state
+from mpcache.backbones.checkpoints import State
 from mpcache.errors import DISK_ERRORS, MpcacheError
 from mpcache.specs import Json
 
@@ -60,10 +61,10 @@ class Repository:
     def weights(self) -> State:
         path = self._weights_file()
         if path.suffix != ".json":
-            return read_checkpoint(path)
+            return usual_state(read_checkpoint(path))
         state: State = {}
         for shard in sorted(set(self.json(path.name)["weight_map"].values())):
-            state |= read_checkpoint(self.file(shard) or Path(self.name, shard))
+            state |= usual_state(read_checkpoint(self.file(shard) or Path(self.name, shard)))
         return state
 
     def _weights_file(self) -> Path:

@@ -12,6 +12,7 @@ from torch import nn
 
 from mpcache.backbones.checkpoints import State, hash_state, without_classifier
 from mpcache.errors import DISK_ERRORS, MpcacheError
+from mpcache.sizes import Size, resized
 from mpcache.specs import Json, Preprocessing
 
 # These make timm load other files, or build something that is not a classifier of RGB images.
@@ -36,11 +37,12 @@ def pretrained_config(name: str) -> Json:
     return config.to_dict()
 
 
-def preprocessing(config: Json, side: int) -> Preprocessing:
+def preprocessing(config: Json, size: Size) -> Preprocessing:
+    share = config.get("crop_pct") or timm.data.DEFAULT_CROP_PCT
     return Preprocessing(
         resize_mode=CROP_MODES[config.get("crop_mode") or "center"],
-        resize=math.floor(side / (config.get("crop_pct") or timm.data.DEFAULT_CROP_PCT)),
-        crop=side,
+        resize=resized(size, lambda side: math.floor(side / share)),
+        crop=size,
         interpolation=config.get("interpolation") or "bicubic",
         crop_offset="round",
         mean=tuple(float(value) for value in config.get("mean") or timm.data.IMAGENET_DEFAULT_MEAN),
@@ -55,6 +57,8 @@ def create(architecture: str, arguments: Json, *, pretrained: bool = False) -> n
             f"The backbone argument {reserved[0]} is not supported. For weights, use --weights."
         )
     keywords = dict(arguments)
+    if isinstance(keywords.get("img_size"), list):
+        keywords["img_size"] = tuple(keywords["img_size"])
     if "norm_eps" in keywords:
         keywords["norm_layer"] = partial(nn.LayerNorm, eps=keywords.pop("norm_eps"))
     if keywords.get("mlp_layer") == "SwiGLUPacked":

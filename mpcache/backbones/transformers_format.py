@@ -9,6 +9,7 @@ from PIL import Image
 
 from mpcache.backbones.checkpoints import State
 from mpcache.errors import MpcacheError
+from mpcache.sizes import Grid, Size, read_size, sides, size_of
 from mpcache.specs import Json, Preprocessing
 
 MODEL_TYPES = ("vit", "dinov2", "dinov2_with_registers")
@@ -42,7 +43,7 @@ PROCESSOR_DEFAULTS: dict[str, Json] = {
 }
 
 
-def timm_arguments(config: Json, img_size: int) -> Json:
+def timm_arguments(config: Json, img_size: Size) -> Json:
     is_vit = config["model_type"] == "vit"
     width = config["hidden_size"]
     activation = config.get("hidden_act", "gelu")
@@ -72,15 +73,17 @@ def timm_arguments(config: Json, img_size: int) -> Json:
     return arguments | {"mlp_ratio": ratio if int(width * ratio) == hidden else (hidden + 0.5) / width}
 
 
-def preprocessing(config: Json, processor: Json, img_size: int | None) -> Preprocessing:
+def preprocessing(config: Json, processor: Json, img_size: Size | None) -> Preprocessing:
+    """Translate an image processor's settings. Those of other models than ViT and DINOv2 must be complete."""
     family = "vit" if config["model_type"] == "vit" else "dinov2"
     settings = PROCESSOR_DEFAULTS[family] | {k: value for k, value in processor.items() if value is not None}
     size = settings.get("size", 224)
     by_shortest = "shortest_edge" in size if isinstance(size, dict) else family == "dinov2"
-    resize = _side(size)
-    crop = _side(settings.get("crop_size", 224)) if settings["do_center_crop"] else resize
+    resize = _size(size)
+    crop = _size(settings.get("crop_size", 224)) if settings["do_center_crop"] else resize
     if img_size:
-        resize, crop = round(resize * img_size / crop), img_size
+        lengths = zip(sides(resize), sides(img_size), sides(crop), strict=True)
+        resize, crop = size_of(*(round(own * new / old) for own, new, old in lengths)), img_size
     mean, std = (settings[key] for key in ("image_mean", "image_std"))
     if not settings.get("do_normalize", True):
         mean, std = 0.0, 1.0
@@ -115,8 +118,9 @@ def convert(checkpoint: State, arguments: Json) -> State:
     if "pos_embed" in state and "cls_token" in state:
         has_registers = "reg_tokens" in arguments
         of_class, of_patches = state["pos_embed"][:, :1], state["pos_embed"][:, 1:]
+        rows, columns = (side // arguments["patch_size"] for side in sides(read_size(arguments["img_size"])))
         # Only the model with registers antialiases; the wrong choice moves tokens by a tenth.
-        of_patches = _resized(of_patches, arguments["img_size"] // arguments["patch_size"], has_registers)
+        of_patches = _resized(of_patches, (rows, columns), has_registers)
         if has_registers:  # timm then adds positions to the patches alone
             state["cls_token"], state["pos_embed"] = state["cls_token"] + of_class, of_patches
         else:
@@ -124,16 +128,20 @@ def convert(checkpoint: State, arguments: Json) -> State:
     return state
 
 
-def _side(size: int | Json) -> int:
-    sides = {side for side in size.values() if side} if isinstance(size, dict) else {size}
-    if len(sides) != 1:
-        raise MpcacheError(f"preprocessor_config.json asks for the size {size}; only squares are supported.")
-    return sides.pop()
+def _size(size: int | Json) -> Size:
+    given = {name: side for name, side in size.items() if side} if isinstance(size, dict) else {"": size}
+    if given.keys() == {"height", "width"}:
+        return size_of(given["height"], given["width"])
+    if len(set(given.values())) != 1:
+        raise MpcacheError(
+            f"preprocessor_config.json asks for the size {size}, and mpcache needs a fixed one."
+        )
+    return given.popitem()[1]
 
 
-def _resized(positions: torch.Tensor, side: int, antialias: bool) -> torch.Tensor:
+def _resized(positions: torch.Tensor, grid: Grid, antialias: bool) -> torch.Tensor:
     old = math.isqrt(positions.shape[1])
-    if old == side or old * old != positions.shape[1]:
+    if (old, old) == grid or old * old != positions.shape[1]:
         return positions
-    grid = positions.unflatten(1, (old, old)).permute(0, 3, 1, 2)
-    return F.interpolate(grid, (side, side), mode="bicubic", antialias=antialias).flatten(2).transpose(1, 2)
+    maps = positions.unflatten(1, (old, old)).permute(0, 3, 1, 2)
+    return F.interpolate(maps, grid, mode="bicubic", antialias=antialias).flatten(2).transpose(1, 2)

@@ -6,11 +6,17 @@ from pathlib import Path
 from mpcache.config.choices import DECIMAL_MARKS
 from mpcache.config.setting import Config, setting
 from mpcache.errors import MpcacheError
+from mpcache.sizes import Size, read_size
 from mpcache.specs import DEFAULT_BACKBONE, TASK_NAMES, Json, PixelRule
 
 RANDOM_WEIGHTS = "none"
-MAX_IMG_SIZE = 4096
+LAST = "last"
 OWN, BY_NAME = "the backbone's", "found by its name"
+
+
+def _check_depth(depth: object) -> None:
+    if depth != LAST and not (str(depth).isdecimal() and int(str(depth)) > 0):
+        raise MpcacheError(f"--class-depth takes a number from 1 on, or {LAST}, not {depth!r}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +55,13 @@ class SourceConfig(Config):
     label_case: str = setting(
         "error", "What to do with labels that differ only in letter case.", choices=("error", "merge", "keep")
     )
+    class_depth: int | str | None = setting(
+        None,
+        "Which level of nested folders names the class, counted from 1 below any split folder.",
+        usual="1",
+        metavar=f"N|{LAST}",
+        read=_check_depth,
+    )
     val_fraction: float = setting(
         0.2, "Share of the training images to hold out, if there is no validation split.", is_share=True
     )
@@ -59,7 +72,7 @@ class BackboneConfig(Config):
     section = "The backbone"
 
     backbone: str = setting(
-        DEFAULT_BACKBONE, "A timm name, or a Transformers ViT or DINOv2 on the Hub or in a folder."
+        DEFAULT_BACKBONE, "A timm name, or a Transformers vision model on the Hub or in a folder."
     )
     weights: str | None = setting(
         None,
@@ -67,8 +80,12 @@ class BackboneConfig(Config):
         usual="the published ones",
         metavar="FILE|none",
     )
-    img_size: int | None = setting(
-        None, "The side of the backbone's square input, in pixels.", usual=OWN, at_least=1
+    img_size: int | str | None = setting(
+        None,
+        "The backbone's input in pixels: a square's side, or height and width.",
+        usual=OWN,
+        metavar="N|HxW",
+        read=read_size,
     )
     resize_mode: str | None = setting(
         None,
@@ -99,9 +116,7 @@ class BackboneConfig(Config):
         PixelRule(bands=self.bands, window=self.window)  # it checks both
         if self.crop_pct is not None and not 0.25 <= self.crop_pct <= 1:
             raise MpcacheError(f"--crop-pct is a share of the side, from 0.25 to 1, not {self.crop_pct}.")
-        if self.side is not None and not (isinstance(self.side, int) and 0 < self.side <= MAX_IMG_SIZE):
-            raise MpcacheError(f"The image size must be one number up to {MAX_IMG_SIZE}, not {self.side}.")
-        if self.arguments.get("img_size", self.side) != self.side:
+        if "img_size" in self.arguments and read_size(self.arguments["img_size"]) != self.size:
             raise MpcacheError("--img-size and img_size in --backbone-args differ. Give only one.")
         if any(values and len(values) != 3 for values in (self.mean, self.std)) or min(self.std or [1]) <= 0:
             raise MpcacheError("--mean and --std take three numbers each, and --std only positive ones.")
@@ -115,8 +130,9 @@ class BackboneConfig(Config):
         return self.backbone_args or {}
 
     @property
-    def side(self) -> int | None:
-        return self.img_size or self.arguments.get("img_size")
+    def size(self) -> Size | None:
+        given = self.img_size or self.arguments.get("img_size")
+        return read_size(given) if given else None
 
 
 # A cache is made with these settings, and training on it cannot change them. Its images may move.

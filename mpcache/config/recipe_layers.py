@@ -88,7 +88,7 @@ def _check(layer: Layer, is_head_or_tuning: Callable[[str], bool]) -> None:
             close = difflib.get_close_matches(name, RECIPE_SETTINGS, 1)
             hint = f"Did you mean {close[0]}?" if close else "Settings are named as the flags of `probe` are."
             raise MpcacheError(f"{layer.origin} has {name!r}, which a recipe cannot set. {hint}")
-        if not _has_type(value, kind := RECIPE_SETTINGS[name].type):
+        if not (RECIPE_SETTINGS[name].read or _has_type(value, kind := RECIPE_SETTINGS[name].type)):
             is_list = get_origin(kind) is tuple
             wanted = (
                 f"{TYPE_NAMES[get_args(kind)[0]]} or a list" if is_list else TYPE_NAMES.get(kind, "a table")

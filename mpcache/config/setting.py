@@ -1,7 +1,7 @@
 """How a setting is declared. Its flag, its key in a recipe and its checks all follow from one field."""
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from types import NoneType, UnionType
@@ -31,6 +31,7 @@ class Setting:
     limits: tuple[int, int] | None = None  # the lowest and the highest value
     is_share: bool = False  # from 0 to below 1
     is_negatable: bool = True  # a true-or-false setting also gets --no-NAME
+    read: Callable[[Any], object] | None = None  # checks a value that may have several forms
     # The rest comes from the field and its class.
     name: str = ""
     type: Any = None
@@ -38,7 +39,9 @@ class Setting:
     section: str = ""
 
     def check(self, value: Any) -> None:
-        if self.type in (bool, int, float) and (isinstance(value, str) or (self.type is int and value % 1)):
+        if self.read:
+            self.read(value)
+        elif self.type in (bool, int, float) and (isinstance(value, str) or (self.type is int and value % 1)):
             raise MpcacheError(f"{self.name} is {value!r}, and takes {TYPE_NAMES[self.type]}.")
         if self.choices:
             require_choice(flag(self.name), value, self.choices)

@@ -10,12 +10,15 @@ from mpcache.data.splits import group_key
 from mpcache.errors import some_of
 
 MANY_CLASSES = 20
+FEW_IMAGES = 10
+# A class is rare if the others are this many times as large, on average.
+RARE_IF_FEW, RARE = 3, 20
 SPREADSHEET_ERRORS = {"#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "nan", "NaN"}
 EMPTY_LISTS = {"NA", "None", "null", "NULL", "character(0)"}
 
 
-def dataset_warnings(dataset: Dataset) -> list[str]:
-    items, warnings = dataset.items, []
+def dataset_warnings(dataset: Dataset, is_balanced: bool = False) -> list[str]:
+    items, warnings = dataset.items, list(dataset.warnings)
     if leaks := _disagreeing(items, lambda item: item.content, lambda item: item.split):
         pairs = [f"{a.path} ({a.split}) = {b.path} ({b.split})" for a, b in leaks]
         warnings.append(f"Identical images are in different splits, which leaks: {some_of(pairs, 3)}.")
@@ -25,6 +28,8 @@ def dataset_warnings(dataset: Dataset) -> list[str]:
     if shared := _disagreeing([item for item in items if item.group], group_key, lambda item: item.split):
         groups = [f"{a.group} ({a.split} and {b.split})" for a, b in shared]
         warnings.append(f"Groups are in more than one split, which leaks: {some_of(groups)}.")
+    if dataset.task.has_one_label and not is_balanced:
+        warnings += _rare_classes(dataset)
     return warnings + _odd_classes(dataset) if dataset.task.has_classes else warnings
 
 
@@ -41,10 +46,24 @@ def seen_before(items: list[Item], trained_on: np.ndarray, run: str) -> list[str
     return warnings
 
 
+def _rare_classes(dataset: Dataset) -> list[str]:
+    sizes = dataset.class_sizes("train")
+    total, others = sizes.total(), len(sizes) - 1
+    rare = [
+        f"{name} ({count})"
+        for name, count in reversed(sizes.most_common())
+        if others and (total - count) / others >= count * (RARE_IF_FEW if count <= FEW_IMAGES else RARE)
+    ]
+    if not rare:
+        return []
+    return [
+        f"These classes have far fewer training images than the others, and may never be predicted: "
+        f"{some_of(rare)}. Add images, or train with --balance."
+    ]
+
+
 def _odd_classes(dataset: Dataset) -> list[str]:
-    classes, warnings = dataset.classes, []
-    labels = {item.label for item in dataset.items if item.split == "train"}
-    trained = {name for label in labels for name in dataset.task.names_in(label)}
+    classes, trained, warnings = dataset.classes, dataset.class_sizes("train"), []
     if trained and (unseen := [name for name in classes if name not in trained]):
         warnings.append(f"Classes with no training image cannot be learned: {some_of(unseen)}.")
     if len(classes) == 1 and dataset.task.has_one_label:

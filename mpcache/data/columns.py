@@ -11,17 +11,23 @@ from mpcache.errors import MpcacheError, some_of
 
 USUAL_NAMES = {
     "path": "path filepath imagepath imgpath relativepath file filename imagefile imagefilename "
-    "imagename image img fname imageid",
+    "imagename image img fname",
     "label": "label labels class classname labelname category target",
     "split": "split set subset partition",
     "group": "group groupid patient patientid subject subjectid site siteid video videoid",
 }
+# These count only if no usual name is there, and the earlier the more.
+WEAKER_NAMES = {"path": "imageid imgid imageurl idcode id", "label": "choice choices cls"}
 
 
-class MissingColumnError(MpcacheError):
-    def __init__(self, message: str, role: str = "") -> None:
+class NoLabelTableError(MpcacheError):
+    """The file is some other kind of table, or no table at all."""
+
+
+class MissingColumnError(NoLabelTableError):
+    def __init__(self, message: str, role: str = "", unused: Iterable[str] = ()) -> None:
         super().__init__(message)
-        self.role = role
+        self.role, self.unused = role, tuple(unused)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +38,7 @@ class Columns:
     label: str | None = None
     split: str | None = None
     group: str | None = None
+    marks: tuple[str, ...] = ()  # the label columns of a table that has one for each class
 
     @classmethod
     def of(cls, config: SourceConfig) -> "Columns":
@@ -42,14 +49,17 @@ class Columns:
             group=config.group_column,
         )
 
-    def matching(self, role: str, header: Iterable[str]) -> list[str]:
+    def matching(self, role: str, header: list[str]) -> list[str]:
         given = getattr(self, role)
         if given == "none":
             return []
         wanted = [plain_name(given)] if given else USUAL_NAMES[role].split()
         if given and role == "label":
             wanted += map(plain_name, given.split(","))
-        return [name for name in header if plain_name(name) in wanted]
+        weaker = [] if given else WEAKER_NAMES.get(role, "").split()
+        plain = {name: plain_name(name) for name in header}
+        ranks = ([name for name in header if plain[name] in names] for names in (wanted, *zip(weaker)))
+        return next(filter(None, ranks), [])
 
     def locate(self, table: Path, header: list[str]) -> tuple[dict[str, str], list[str]]:
         """Return the path, split and group columns by role, and the list of label columns."""
@@ -57,7 +67,10 @@ class Columns:
         if self.label and plain_name(self.label) not in map(plain_name, header):
             given = [name.strip() for name in self.label.split(",") if name.strip()] or [*given]
         found = {role: self._find(role, table, header) for role in USUAL_NAMES if role != "label"}
-        labels = [Columns(label=name)._find("label", table, header) for name in given]
+        rest = [name for name in header if name and name not in (found["path"], found["split"])]
+        labels = list(self.marks) or [
+            Columns(label=name)._find("label", table, header, rest) for name in given
+        ]
         # A label that is called `video` is not also the group, unless the user says so.
         others = {
             role: name
@@ -66,11 +79,10 @@ class Columns:
         }
         return others, list(dict.fromkeys(labels))
 
-    def _find(self, role: str, table: Path, header: list[str]) -> str:
+    def _find(self, role: str, table: Path, header: list[str], unused: Iterable[str] = ()) -> str:
         names, given = self.matching(role, header), getattr(self, role)
-        # A column that is called just `label` outranks `category`, and any name outranks an id.
+        # A column that is called just `label` outranks `category`.
         names = [name for name in names if plain_name(name) == plain_name(given or role)] or names
-        names = [name for name in names if plain_name(name) != "imageid"] or names
         if len(names) > 1:
             raise MpcacheError(
                 f"{table}: any of {some_of(names)} could be the {role} column. "
@@ -81,6 +93,7 @@ class Columns:
                 f"{table} has no {role} column{f' named {given!r}' if given else ''}. Its columns are "
                 f"{some_of(header, 12)}. Name the right one with --{role}-column.",
                 role,
+                unused,
             )
         return names[0] if names else ""
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mpcache.data.samples import FileReader, SampleReader
+from mpcache.errors import MpcacheError
 from mpcache.tasks import CLASSIFICATION, Task
 
 SPLITS = ("train", "val", "test")
@@ -48,6 +49,9 @@ class Dataset:
     skipped: list[Skipped] = field(default_factory=list)
     task: Task = CLASSIFICATION
     quantities: list[str] = field(default_factory=list)  # the names of a regression's targets
+    # A cache stores neither of these.
+    layout: str = ""  # how the source was read, in words
+    warnings: list[str] = field(default_factory=list)  # about that reading, and about the images
 
     @property
     def classes(self) -> list[str]:
@@ -64,6 +68,13 @@ class Dataset:
     def split(self, name: str) -> list[Item]:
         return [item for item in self.items if item.split == name]
 
+    def class_sizes(self, split: str | None = None) -> Counter[str]:
+        labels = Counter(item.label for item in (self.split(split) if split else self.items))
+        sizes: Counter[str] = Counter()
+        for label, count in labels.items():
+            sizes.update(dict.fromkeys(self.task.names_in(label), count))
+        return sizes
+
     def targets(self, items: list[Item]) -> np.ndarray:
         return self.task.encode([item.label for item in items], self.classes)
 
@@ -71,6 +82,17 @@ class Dataset:
     def split_sizes(self) -> dict[str, int]:
         sizes = Counter(item.split for item in self.items)
         return {split: sizes[split] for split in SPLITS if sizes[split]}
+
+
+def joined(parts: list[Dataset], layout: str) -> Dataset:
+    """Join the parts of one source. Beside images that have a split, the others are for training."""
+    first, items = parts[0], [item for part in parts for item in part.items]
+    if any(part.quantities != first.quantities for part in parts if part.items):
+        raise MpcacheError(f"The files in {first.root} have different columns of targets.")
+    if any(item.split for item in items):
+        items = [item if item.split else item._replace(split="train") for item in items]
+    skipped = [skip for part in parts for skip in part.skipped]
+    return Dataset(first.root, items, skipped, first.task, first.quantities, layout)
 
 
 def short_hashes(contents: Iterable[bytes]) -> np.ndarray:

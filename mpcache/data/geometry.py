@@ -6,6 +6,7 @@ import random
 import numpy as np
 from PIL import Image
 
+from mpcache.sizes import sides
 from mpcache.specs import Preprocessing
 
 MAX_ASPECT_RATIO = 64
@@ -14,23 +15,28 @@ VIEW_ASPECT = (3 / 4, 4 / 3)
 
 
 def fit(image: Image.Image, spec: Preprocessing) -> np.ndarray:
-    """Resize and centre-crop an image to the model's input, uint8 [crop, crop, 3]."""
+    """Resize and centre-crop an image to the model's input, uint8 [height, width, 3]."""
     if spec.resize_mode == "shortest" and max(image.size) > MAX_ASPECT_RATIO * min(image.size):
         # A long strip would grow to gigabytes, of which only the centre is kept.
         width, height = (min(side, MAX_ASPECT_RATIO * min(image.size)) for side in image.size)
         left, top = (image.width - width) // 2, (image.height - height) // 2
         image = image.crop((left, top, left + width, top + height))
-    size = _resized_size(image, spec)
+    size, crop = _resized_size(image.size, spec), sides(spec.crop)[::-1]
     image = image.resize(size, Image.Resampling[spec.interpolation.upper()])
     rounded = round if spec.crop_offset == "round" else math.floor
-    left, top = (
-        rounded((side - spec.crop) / 2) if side >= spec.crop else -((spec.crop - side) // 2) for side in size
-    )
-    if min(size) >= spec.crop:
-        return np.asarray(image.crop((left, top, left + spec.crop, top + spec.crop)))
-    canvas = Image.new("RGB", (spec.crop, spec.crop), spec.mean_colour)
+    spare = [side - kept for side, kept in zip(size, crop, strict=True)]
+    left, top = (rounded(pixels / 2) if pixels >= 0 else -(-pixels // 2) for pixels in spare)
+    if min(spare) >= 0:
+        return np.asarray(image.crop((left, top, left + crop[0], top + crop[1])))
+    canvas = Image.new("RGB", crop, spec.mean_colour)
     canvas.paste(image, (-left, -top))
     return np.asarray(canvas)
+
+
+def kept_share(size: tuple[int, int], spec: Preprocessing) -> float:
+    """Return the share of an image of this width and height that `fit` keeps."""
+    pairs = zip(_resized_size(size, spec), sides(spec.crop)[::-1], strict=True)
+    return math.prod(min(1, kept / side) for side, kept in pairs)
 
 
 def augment(image: Image.Image, spec: Preprocessing, seed: int, flip: bool = True) -> np.ndarray:
@@ -38,7 +44,9 @@ def augment(image: Image.Image, spec: Preprocessing, seed: int, flip: bool = Tru
     draw = random.Random(seed).random  # the one method whose sequence Python promises to keep
     area = VIEW_AREA[0] + draw() * (VIEW_AREA[1] - VIEW_AREA[0])
     aspect = VIEW_ASPECT[0] * (VIEW_ASPECT[1] / VIEW_ASPECT[0]) ** draw()
-    usual = (min(image.size),) * 2 if spec.resize_mode == "shortest" else image.size
+    wide, high = crop = sides(spec.crop)[::-1]
+    largest = min(image.width, image.height * wide / high), min(image.height, image.width * high / wide)
+    usual = largest if spec.resize_mode == "shortest" else image.size
     width = min(image.width, usual[0] * math.sqrt(area * aspect))
     height = min(image.height, usual[1] * math.sqrt(area / aspect))
     left, top = draw() * (image.width - width), draw() * (image.height - height)
@@ -49,7 +57,7 @@ def augment(image: Image.Image, spec: Preprocessing, seed: int, flip: bool = Tru
             fit(image.resize((math.ceil(width), math.ceil(height)), resampling, box), spec)
         )
     else:
-        view = image.resize((spec.crop, spec.crop), resampling, box)
+        view = image.resize(crop, resampling, box)
     return np.asarray(view.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if flip and draw() < 0.5 else view)
 
 
@@ -59,11 +67,14 @@ def mirror(image: Image.Image, spec: Preprocessing, seed: int, flip: bool = True
     return pixels[:, ::-1] if flip and random.Random(seed).random() < 0.5 else pixels
 
 
-def _resized_size(image: Image.Image, spec: Preprocessing) -> tuple[int, int]:
+def _resized_size(size: tuple[int, int], spec: Preprocessing) -> tuple[int, int]:
+    """`shortest` scales an image until it covers the `resize` box, and `longest` until it fits inside."""
+    box = sides(spec.resize)[::-1]
     if spec.resize_mode == "squash":
-        return spec.resize, spec.resize
+        return box
+    tighter = int(box[1] * size[0] > box[0] * size[1])  # the axis that has further to grow
     if spec.resize_mode == "longest":
-        width, height = (max(1, round(side * spec.resize / max(image.size))) for side in image.size)
+        width, height = (max(1, round(side * box[1 - tighter] / size[1 - tighter])) for side in size)
     else:
-        width, height = (side * spec.resize // min(image.size) for side in image.size)
+        width, height = (side * box[tighter] // size[tighter] for side in size)
     return width, height

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from mpcache.errors import MpcacheError
-from mpcache.progress import log
 
 LITTLE_OF_THE_RANGE = 0.25  # 14-bit data in a 16-bit file, or less
 STRIP_PIXELS = 2**20
@@ -68,12 +67,3 @@ def widest(ranges: Iterable[UsedRange | None]) -> UsedRange | None:
         return None
     images, narrow_images, lows, highs = zip(*known, strict=True)
     return UsedRange(sum(images), sum(narrow_images), min(lows), max(highs))
-
-
-def warn_if_narrow(used: UsedRange | None) -> None:
-    if used and used.narrow_images >= used.images / 2:
-        log.warning(
-            "%d of %d 16-bit or float images use little of their type's range, so at 8 bits they have little "
-            "contrast. For such images, extract with a window, such as --window %g,%g.",
-            *(used.narrow_images, used.images, used.low, used.high),
-        )

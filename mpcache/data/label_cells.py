@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from mpcache.data.records import Cell, JsonNumber
 from mpcache.data.spelling import shortest_number, without_invisible
-from mpcache.data.table_rows import Cell, JsonNumber
 from mpcache.errors import MpcacheError, some_of
 from mpcache.progress import log
 from mpcache.tasks import MULTILABEL
@@ -21,6 +21,9 @@ COLLECTION = re.compile(
     r"""\[(.*)\]|(?:frozenset\()?\{(.*)\}\)?|(?:c|set|frozenset)?\((['"].*|np\..*|[\d\s.,]*)\)"""
 )
 NUMPY_SCALAR = re.compile(r"""np\.\w+\(('[^']*'|"[^"]*"|[\d.]+)\)""")
+CHOICES = re.compile(r"""\{\s*['"]choices['"]\s*:\s*(\[.*\])\s*\}""")  # Label Studio's several answers
+JSON_OBJECT = re.compile(r"""(\[\s*)?\{\s*"[^"]*"\s*:""")
+UNLABELLED = "Unlabeled"  # Roboflow's column for the images that have no class
 LIST_ENTRY = re.compile(r"""'([^']*)'|"([^"]*)"|([^,\s][^,]*)""")
 
 
@@ -54,6 +57,25 @@ class LabelCells(NamedTuple):
         ]
         return self._replace(rows=rows)
 
+    def with_choices_listed(self) -> "LabelCells":
+        """Read Label Studio's cells. Beside one with several choices, plain text is a single choice."""
+        rows, has_choices = [], False
+        for line, [cell] in zip(self.lines, self.rows, strict=True):
+            if isinstance(cell, str) and (found := CHOICES.fullmatch(cell)):
+                cell, has_choices = _unbracketed(found[1]), True
+            elif isinstance(cell, str) and JSON_OBJECT.match(cell):
+                raise self.fault(
+                    line, "the label is a JSON object, such as a box. mpcache labels whole images."
+                )
+            rows.append(cell)
+        if not has_choices:
+            return self
+        return self._replace(rows=[([cell] if cell and isinstance(cell, str) else cell,) for cell in rows])
+
+    def are_marks(self) -> bool:
+        marks = {_mark(cell) if isinstance(cell, str) else None for row in self.rows for cell in row}
+        return bool(marks & PRESENT) and marks <= PRESENT | ABSENT | {""}
+
     def texts(self) -> Iterator[tuple[int, list[str]]]:
         for line, row in zip(self.lines, self.rows, strict=True):
             texts = [cell for cell in row if isinstance(cell, str)]
@@ -69,13 +91,28 @@ class LabelCells(NamedTuple):
 def single_labels(cells: LabelCells) -> list[str | None]:
     """Read one class from each row. Here and in the other parsers, None marks an unlabelled row."""
     if len(cells.columns) > 1:
-        raise MpcacheError("Several label columns need --task multilabel or --task regression.")
+        return _one_mark_each(cells)
+    listed = cells.with_choices_listed()
+    if listed is not cells:
+        cells = cells._replace(rows=[(cell[0] if len(cell) == 1 else cell or "",) for [cell] in listed.rows])
     return [text if without_invisible(text) else None for _, [text] in cells.texts()]
+
+
+def _one_mark_each(cells: LabelCells) -> list[str | None]:
+    if not cells.are_marks():
+        raise MpcacheError("Several label columns need --task multilabel or --task regression.")
+    labels: list[str | None] = []
+    for line, label in zip(cells.lines, marked_labels(cells), strict=True):
+        names = MULTILABEL.names_in(label) if label else []
+        if len(names) > 1:
+            raise cells.fault(line, f"the image has the labels {some_of(names)}. Give --task multilabel.")
+        labels.append(names[0] if names else None)
+    return labels
 
 
 def listed_labels(cells: LabelCells, separator: str | None) -> list[str | None]:
     """Read a single column in which each cell lists an image's labels."""
-    values = [_unbracketed(cell) for [cell] in cells.rows]
+    values = [_unbracketed(cell) for [cell] in cells.with_choices_listed().rows]
     marks = PRESENT | ABSENT | {""}
     if any(values) and all(isinstance(cell, str) and _mark(cell) in marks for cell in values):
         raise MpcacheError(
@@ -114,7 +151,7 @@ def marked_labels(cells: LabelCells) -> list[str | None]:
             if mark not in known:
                 raise cells.fault(line, f"{column} is {repr(mark) if mark else 'empty'}. It must be 0 or 1.")
         marked = (column for column, mark in zip(cells.columns, marks, strict=True) if mark in PRESENT)
-        labels.append(MULTILABEL.label_of(marked))
+        labels.append(MULTILABEL.label_of(column for column in marked if column != UNLABELLED))
     if never := [c for i, c in enumerate(cells.columns) if not any(m[i] in PRESENT for _, m in rows)]:
         log.warning("%s: no image has these labels, so they are left out: %s.", cells.table, some_of(never))
     return labels

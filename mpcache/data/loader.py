@@ -29,6 +29,7 @@ class Loaded(NamedTuple):
     pixels: np.ndarray  # uint8 [readable images, height, width, 3]
     failures: dict[int, str]  # position among the requests → reason
     used_range: UsedRange | None
+    flaws: dict[str, str]  # path → what is wrong with an image that was used
 
 
 class Loader(NamedTuple):
@@ -39,29 +40,35 @@ class Loader(NamedTuple):
     rule_is_fixed: bool = False  # True for a trained model: images that need other settings are skipped
 
     def load(self, requests: Sequence[Request]) -> Loaded:
-        side = self.preprocessing.crop
-        pixels = np.empty((len(requests), side, side, 3), np.uint8)
+        with pillow_settings():  # once for the batch, since it takes time
+            return self._load(requests)
+
+    def _load(self, requests: Sequence[Request]) -> Loaded:
+        pixels = np.empty((len(requests), *self.preprocessing.shape), np.uint8)
         failures: dict[int, str] = {}
-        ranges = []
+        ranges, flaws = [], {}
         for position, request in enumerate(requests):
             try:
-                with pillow_settings():
-                    pixels[position - len(failures)], used_range = self._load_one(request)
+                image, used_range, flaw = self.reader.decode(
+                    request.path, self.preprocessing, request.content
+                )
+                pixels[position - len(failures)] = self._view(image, request)
                 ranges.append(used_range)
+                if flaw:
+                    flaws[request.path] = flaw
             except UnreadableImageError as error:
                 failures[position] = str(error).rstrip(".")
             except WrongSettingsError as error:
                 if not self.rule_is_fixed:
                     raise
                 failures[position] = error.reason.rstrip(".")
-        return Loaded(pixels[: len(requests) - len(failures)], failures, widest(ranges))
+        return Loaded(pixels[: len(requests) - len(failures)], failures, widest(ranges), flaws)
 
-    def _load_one(self, request: Request) -> tuple[np.ndarray, UsedRange | None]:
-        image, used_range = self.reader.decode(request.path, self.preprocessing, request.content)
+    def _view(self, image: Image.Image, request: Request) -> np.ndarray:
         if request.view == 0:
-            return fit(image, self.preprocessing), used_range
+            return fit(image, self.preprocessing)
         seed = xxhash.xxh3_64_intdigest(request.content + request.view.to_bytes(4), self.view_seed)
-        return self.augment(image, self.preprocessing, seed), used_range
+        return self.augment(image, self.preprocessing, seed)
 
 
 def sample_images(dataset: Dataset, preprocessing: Preprocessing) -> np.ndarray:

@@ -4,7 +4,7 @@ import json
 import re
 
 from mpcache.data.label_cells import NUMBER, LabelCells
-from mpcache.data.table_rows import JsonNumber
+from mpcache.data.records import JsonNumber
 from mpcache.progress import log
 
 MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none"}

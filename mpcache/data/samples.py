@@ -1,7 +1,6 @@
 """Reading one image by its key. Nothing else in mpcache opens an image's file."""
 
 import os
-import stat
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,12 +10,13 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from mpcache.data.decoding import Decoded, decode
+from mpcache.data import containers
+from mpcache.data.decoding import decode
 from mpcache.data.formats import RAW_SUFFIXES, UnreadableImageError
+from mpcache.data.rgb import Decoded
 from mpcache.errors import MpcacheError
 from mpcache.specs import PixelRule
 
-MAX_FILE_BYTES = 4_000_000_000
 CIFAR_FILES = ("train.bin", "test.bin")
 CIFAR_SIDE = 32
 CIFAR_LABEL_BYTES = 2  # coarse and fine; the red, green and blue planes follow
@@ -72,16 +72,15 @@ class SampleReader(ABC):
 
 @dataclass(frozen=True)
 class FileReader(SampleReader):
-    """Reads a path relative to `root`, or a record of CIFAR-100's binary files, such as train.bin/00042."""
+    """Reads a path from `root`. It may lead into a container, or to a CIFAR-100 record: train.bin/00042."""
 
     root: Path
 
     def read(self, key: str) -> bytes:
         path = self.root / key
-        checked_status(path)
         if path.suffix.lower() in RAW_SUFFIXES:
             raise UnreadableImageError("a camera's raw file; develop it to JPEG or TIFF first")
-        return _record_as_ppm(path) if _is_record(path) else path.read_bytes()
+        return _record_as_ppm(path) if _is_record(path) else containers.read_bytes(path)
 
     def stamp(self, key: str) -> int:
         status = checked_status(self.root / key)
@@ -98,12 +97,7 @@ def content_hash(data: bytes) -> bytes:
 
 
 def checked_status(path: Path) -> os.stat_result:
-    status = (path.parent if _is_record(path) else path).stat()
-    if not stat.S_ISREG(status.st_mode):
-        raise UnreadableImageError("not a file")
-    if status.st_size > MAX_FILE_BYTES:
-        raise UnreadableImageError("too large: the limit is 4 GB")
-    return status
+    return containers.status_of(path.parent if _is_record(path) else path)
 
 
 def _is_record(path: Path) -> bool:

@@ -1,5 +1,7 @@
 """Files that cannot be used: when that is an error, and how they are reported."""
 
+import errno
+import os
 from pathlib import Path
 
 from mpcache.data.dataset import Skipped
@@ -15,10 +17,12 @@ def refuse_skipped(root: Path, skipped: list[Skipped], *, strict: bool, any_left
         remedy = (
             "Repair or remove such files, or leave out --strict to skip them."
             if any_left
-            else "No image is left. If a table's paths start from another folder, give it with --root."
+            else "No image is left."
         )
+        if not any_left and skipped[0].reason == os.strerror(errno.ENOENT):
+            remedy += " If a table's paths start from another folder, give it with --root."
         others = f" ({len(skipped) - 1:,} more cannot be used either)" if len(skipped) > 1 else ""
-        raise MpcacheError(f"{root / skipped[0].path}: {skipped[0].reason}{others}. {remedy}")
+        raise MpcacheError(f"{root / skipped[0].path}: {skipped[0].reason.rstrip('.')}{others}. {remedy}")
 
 
 def report_skipped(skipped: list[Skipped]) -> None:

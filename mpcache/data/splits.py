@@ -64,7 +64,11 @@ def announce_splits(dataset: Dataset, hold_out: HoldOut) -> None:
     kinds = (
         f"for {some_of(dataset.quantities)}" if dataset.quantities else f"in {len(dataset.classes):,} classes"
     )
+    log.info("Layout: %s.", dataset.layout)
     log.info("Found %s images %s: %s.", f"{len(dataset.items):,}", kinds, sizes)
+    if dataset.task.has_classes:
+        counts = dataset.class_sizes()
+        log.info("Classes: %s.", some_of([f"{name} ({counts[name]:,})" for name in dataset.classes], 8))
     if held_out := sum(item.auto_split and item.split == "val" for item in dataset.items):
         log.warning(
             "No validation split: %s training images are held out as one (stratified, seed %d).",

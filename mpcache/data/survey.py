@@ -10,10 +10,12 @@ from itertools import chain
 from mpcache.data.dataset import Dataset, Item, Skipped
 from mpcache.data.decoding import check_header, decode
 from mpcache.data.formats import UnreadableImageError, pillow_settings
+from mpcache.data.geometry import kept_share
+from mpcache.data.image_warnings import crop_warnings, flaw_warnings
 from mpcache.data.samples import SampleReader, content_hash
 from mpcache.data.workers import Decoders
 from mpcache.progress import progress
-from mpcache.specs import PixelRule
+from mpcache.specs import Preprocessing
 
 READERS = 8  # threads in each worker, which hide the latency of network storage
 FILES_PER_TASK = 512
@@ -23,12 +25,13 @@ _one_at_a_time = threading.Lock()  # a large image in each thread would fill the
 
 # These are plain tuples, since named ones take several times as long to pickle.
 Check = tuple[str, int | None, bool]  # a file's key, its earlier stamp, and whether to decode it
-Finding = tuple[bytes, int] | str | None  # its hash and stamp, why it is unreadable, or None if unchanged
+# Its hash, stamp, share that the crop keeps, and flaw; or why it is unreadable; or None if unchanged.
+Finding = tuple[bytes, int, float, str | None] | str | None
 
 
 def survey(
     dataset: Dataset,
-    rule: PixelRule,
+    rule: Preprocessing,
     decoders: Decoders,
     earlier: Dataset | None = None,
     *,
@@ -53,19 +56,27 @@ def survey(
     tasks = (list(map(check_of, group)) for group in groups)
     findings = decoders.map(partial(_examine_all, dataset.reader, rule), tasks)
     surveyed = replace(dataset, items=[], skipped=list(dataset.skipped))
+    kept_shares, flaws = [], {}
     with progress("Checking files", len(items)) as advance:
         for group, found in zip(groups, findings, strict=True):
             for item, finding in zip(group, found, strict=True):
                 if isinstance(finding, str):
                     surveyed.skipped.append(Skipped(item.path, finding))
-                else:
-                    content, stamp = finding or (known[item.path].content, known[item.path].stamp)
-                    surveyed.items.append(item._replace(content=content, stamp=stamp))
+                    continue
+                content, stamp = (
+                    finding[:2] if finding else (known[item.path].content, known[item.path].stamp)
+                )
+                surveyed.items.append(item._replace(content=content, stamp=stamp))
+                if finding:
+                    kept_shares.append(finding[2])
+                if finding and finding[3] and decodes:
+                    flaws[item.path] = finding[3]
             advance(len(group))
+    surveyed.warnings = dataset.warnings + crop_warnings(kept_shares) + flaw_warnings(flaws)
     return surveyed
 
 
-def _examine_all(reader: SampleReader, rule: PixelRule, checks: list[Check]) -> list[Finding]:
+def _examine_all(reader: SampleReader, rule: Preprocessing, checks: list[Check]) -> list[Finding]:
     size = -(-len(checks) // READERS)
 
     def examine_from(start: int) -> list[Finding]:
@@ -75,16 +86,18 @@ def _examine_all(reader: SampleReader, rule: PixelRule, checks: list[Check]) -> 
         return list(chain.from_iterable(pool.map(examine_from, range(0, len(checks), size))))
 
 
-def _examine(reader: SampleReader, rule: PixelRule, key: str, earlier: int | None, decodes: bool) -> Finding:
+def _examine(
+    reader: SampleReader, rule: Preprocessing, key: str, earlier: int | None, decodes: bool
+) -> Finding:
     try:
         with reader.reading(key):
             if (stamp := reader.stamp(key)) == earlier:
                 return None
             data = reader.read(key)
-            pixels = check_header(data, rule)
+            size, flaw = check_header(data, rule, upright=not isinstance(rule.crop, int)), None
             if decodes:
-                with _one_at_a_time if pixels > LARGE_IMAGE_PIXELS else nullcontext():
-                    decode(data, rule)
-            return content_hash(data), stamp
+                with _one_at_a_time if size[0] * size[1] > LARGE_IMAGE_PIXELS else nullcontext():
+                    flaw = decode(data, rule).flaw
+            return content_hash(data), stamp, kept_share(size, rule), flaw
     except UnreadableImageError as error:
         return str(error)

@@ -1,20 +1,22 @@
-"""The text of a label file as numbered records: CSV, TSV, JSON Lines or `path label` lines."""
+"""A label file as numbered records: CSV, TSV, `path label` lines, JSON or a spreadsheet."""
 
 import csv
-import json
-import math
+import io
 import re
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO
 
-from mpcache.data.columns import USUAL_NAMES, Columns
+from mpcache.data import containers, spreadsheets
+from mpcache.data.columns import USUAL_NAMES, Columns, NoLabelTableError
 from mpcache.data.dataset import SPLIT_NAMES
 from mpcache.data.formats import has_image_suffix
-from mpcache.data.spelling import shortest_number, without_invisible
+from mpcache.data.json_tables import json_lines_records, json_records, parsed
+from mpcache.data.records import UNNAMED_LABEL, Record, announce_columns
+from mpcache.data.spelling import without_invisible
+from mpcache.data.split_names import split_mentioned
 from mpcache.errors import MpcacheError, some_of
-from mpcache.progress import log
 
 MAX_TABLE_BYTES = 4_000_000_000
 MAX_LINE_LENGTH = 1_000_000
@@ -26,39 +28,58 @@ TOTALS = re.compile(
     r"([\s:=(,;|].*)?",
     re.IGNORECASE,
 )
-UNNAMED_LABEL = "label"  # the column of a list, which has no header
-
-Cell = str | list[str]  # only JSON has lists
-
-
-class JsonNumber(str):
-    """A JSON number in its original spelling. Unlike in text cells, its decimal mark is unambiguous."""
-
-
-class Record(NamedTuple):
-    line: int
-    label_columns: list[str]
-    labels: tuple[Cell, ...]
-    path: str
-    split: str = ""
-    group: str = ""
-    first_cell: str = ""  # the first non-empty cell, which is the caption in a row of totals
-    separator: str = ""  # between the cells, if the table has a header
 
 
 def read_records(table: Path, columns: Columns) -> Iterator[Record]:
     """Yield a record for each non-empty row. Cells stay text."""
-    if table.stat().st_size > MAX_TABLE_BYTES:
+    is_member = containers.is_member(table)
+    if not is_member and table.stat().st_size > MAX_TABLE_BYTES:
         raise MpcacheError(f"{table} is larger than 4 GB, the limit for a label table. Drop unused columns.")
+    if table.suffix.lower() in spreadsheets.SUFFIXES:
+        yield from _workbook_records(table, columns)
+        return
     try:
-        with table.open(encoding="utf-8-sig") as file:
-            lines = _bounded_lines(table, file.readline)
-            head = list(islice(lines, HEADER_SEARCH_LINES))
-            yield from _choose_reader(table, head, chain(head, lines), columns)
+        stream = io.BytesIO(containers.read_bytes(table)) if is_member else table.open("rb")
+        with io.TextIOWrapper(stream, encoding="utf-8-sig") as file:
+            yield from _text_records(table, file, columns)
     except UnicodeDecodeError:
         raise MpcacheError(
             f"{table} is not UTF-8 text. Save it as UTF-8 (in a spreadsheet: CSV UTF-8)."
         ) from None
+
+
+def _text_records(table: Path, file: IO[str], columns: Columns) -> Iterator[Record]:
+    start = file.read(100).lstrip()
+    file.seek(0)
+    if table.suffix.lower() == ".json" or re.match(r"\[\s*[{\[]", start):
+        if (content := parsed(file.read())) is not None or not start.startswith("{"):
+            return json_records(table, content, columns)
+        file.seek(0)
+    lines = _bounded_lines(table, file.readline)
+    head = list(islice(lines, HEADER_SEARCH_LINES))
+    return _choose_reader(table, head, chain(head, lines), columns)
+
+
+def _workbook_records(table: Path, columns: Columns) -> Iterator[Record]:
+    """Read the one sheet that has labels, or several that are named after splits."""
+    sheets, faults = {}, []
+    for name, text in spreadsheets.sheets_as_csv(table):
+        try:
+            sheets[name] = list(_text_records(table, io.StringIO(text), columns))
+        except NoLabelTableError as error:
+            faults.append((len(text), error))
+    if not sheets:
+        raise max(faults, key=lambda fault: fault[0], default=(0, NoLabelTableError(f"{table} is empty.")))[1]
+    if len(sheets) == 1:
+        return iter(*sheets.values())
+    if not all(map(split_mentioned, sheets)):
+        raise MpcacheError(
+            f"{table} has labels in several sheets: {some_of(sheets)}. Keep one, or name them "
+            "train, val and test."
+        )
+    return (
+        r._replace(split=r.split or split_mentioned(name)) for name, found in sheets.items() for r in found
+    )
 
 
 def _bounded_lines(table: Path, readline: Callable[[int], str]) -> Iterator[str]:
@@ -78,7 +99,7 @@ def _cells(line: str, separator: str) -> list[str]:
 def _choose_reader(table: Path, head: list[str], lines: Iterator[str], columns: Columns) -> Iterator[Record]:
     filled = [line.strip() for line in head if line.strip()]
     if table.suffix.lower() in (".jsonl", ".ndjson") or (filled and filled[0].startswith("{")):
-        return _json_records(table, lines, columns)
+        return json_lines_records(table, lines, columns)
 
     # The header is the line that names the most known columns. This skips titles and finds the separator.
     def roles_named(candidate: tuple[int, str]) -> int:
@@ -93,11 +114,12 @@ def _choose_reader(table: Path, head: list[str], lines: Iterator[str], columns: 
     # Under the header `path label`, spaces may also lie inside paths and labels: that is a list.
     if best and roles_named(best) and (best[1] != " " or _has_more_columns(head[best[0]], columns)):
         return _separated_records(table, islice(lines, best[0], None), best[0], best[1], columns)
-    if first_data < len(head) and columns == Columns():
+    number = int(columns.label) if columns.label and columns.label.isdecimal() else None
+    if first_data < len(head) and columns == Columns(label=columns.label if number else None):
         above = [line for line in head[:first_data] if line.strip()]
-        if not above or table.suffix.lower() not in (".csv", ".tsv"):
-            return _list_records(table, islice(lines, first_data, None), first_data)
-    raise MpcacheError(
+        if not above or table.suffix.lower() not in (".csv", ".tsv", *spreadsheets.SUFFIXES):
+            return _list_records(table, islice(lines, first_data, None), first_data, number)
+    raise NoLabelTableError(
         f"{table}: found no header that names a path and a label column"
         f"{f' (it starts with {filled[0][:80]!r})' if filled else ' (it is empty)'}. "
         "Add the header path,label or name the columns with --path-column and --label-column."
@@ -125,10 +147,8 @@ def _separated_records(
         others, labels = columns.locate(table, header)
         positions = {role: header.index(name) for role, name in others.items()}
         label_positions = [header.index(name) for name in labels]
-        used = [f"{name} as {role}" for role, name in others.items()]
-        used.insert(1, f"{some_of(labels)} as label")
-        unused = [name for name in header if name and name not in (*others.values(), *labels)]
-        log.info("Columns: %s.%s", ", ".join(used), f" Not used: {some_of(unused)}." if unused else "")
+        if not columns.marks:  # those are only a guess so far
+            announce_columns(header, others, labels)
         width = max(position for position, name in enumerate(header) if name) + 1
         previous = reader.line_num
         for row in reader:
@@ -159,48 +179,11 @@ def _separated_records(
         raise MpcacheError(f"{table}, line {offset + reader.line_num}: {error}. Is a quote open?") from None
 
 
-def _json_records(table: Path, lines: Iterator[str], columns: Columns) -> Iterator[Record]:
-    layouts: dict[tuple[str, ...], tuple[dict[str, str], list[str]]] = {}
-    for number, line in enumerate(lines, 1):
-        if not line.strip():
-            continue
-        try:
-            entry = json.loads(line, parse_int=JsonNumber, parse_float=JsonNumber)
-        except (json.JSONDecodeError, RecursionError):
-            entry = None
-        if not isinstance(entry, dict):
-            raise MpcacheError(f"{table}, line {number}: JSON Lines needs one whole object on each line.")
-        keys = tuple(entry)
-        if keys not in layouts:
-            layouts[keys] = columns.locate(Path(f"{table}, line {number}"), list(keys))
-        (others, labels), where = layouts[keys], f"{table}, line {number}"
-        named = {role: _json_text(entry[key], f"{where}: {key}") for role, key in others.items()}
-        if isinstance(named.get("group"), JsonNumber):
-            named["group"] = shortest_number(named["group"])
-        cells = tuple(_json_cell(entry[key], f"{where}: {key}") for key in labels)
-        yield Record(number, labels, cells, first_cell=named["path"], **named)
+def _list_records(table: Path, lines: Iterator[str], offset: int, column: int | None) -> Iterator[Record]:
+    """Read `path label` lines. Both may contain spaces, so the path ends at its image suffix.
 
-
-def _json_cell(value: object, name: str) -> Cell:
-    return (
-        [_json_text(inner, name) for inner in value] if isinstance(value, list) else _json_text(value, name)
-    )
-
-
-def _json_text(value: object, name: str) -> str:
-    if isinstance(value, list | dict):
-        raise MpcacheError(f"{name} must be one value, not a list or object.")
-    if isinstance(value, float):  # every finite number has become a JsonNumber
-        if math.isinf(value):
-            raise MpcacheError(f"{name} is infinite. Correct or remove the line.")
-        return ""  # NaN is how data frames write a missing value
-    if isinstance(value, JsonNumber):
-        return value
-    return json.dumps(value) if isinstance(value, bool) else str(value or "").strip()
-
-
-def _list_records(table: Path, lines: Iterator[str], offset: int) -> Iterator[Record]:
-    """Read `path label` lines. Both may contain spaces, so the path ends at its image suffix."""
+    A list with more columns needs the number of the label's `column`.
+    """
     for number, line in enumerate(lines, offset + 1):
         text = line.strip()
         if not text.strip(SEPARATORS) or (text.startswith("#") and not _names_image(text)):
@@ -214,10 +197,18 @@ def _list_records(table: Path, lines: Iterator[str], offset: int) -> Iterator[Re
             cells = _cells(text, separator)
         else:
             cells = [text[: gap.start()].strip('"'), text[gap.end() :].strip('"')]
+        if column:
+            cells = (
+                [cells[0], *cells[1].split()]
+                if len(cells) == 2 and _looks_like_two_cells(cells[1])
+                else cells
+            )
+            cells = [cells[0], *cells[1:][column - 2 : column - 1]]
         if len(cells) < 2 or any(cells[2:]) or _looks_like_two_cells(cells[1]):
             raise MpcacheError(
                 f"{table}, line {number}: expected a path and a label, found {text[:80]!r}. "
-                "A table with more columns, or a label like this, needs a header such as path,label,split."
+                "A table with more columns, or a label like this, needs a header such as path,label,split, "
+                "or the number of the label's column, such as --label-column 2."
             )
         yield Record(number, [UNNAMED_LABEL], (without_invisible(cells[1]),), cells[0], first_cell=cells[0])
 

@@ -1,31 +1,57 @@
 """Label tables as datasets."""
 
-import os
-import posixpath
 import sys
-import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from mpcache.config.choices import DECIMAL_MARKS
 from mpcache.config.inputs import SourceConfig
-from mpcache.data.columns import Columns
+from mpcache.data.columns import Columns, MissingColumnError, NoLabelTableError
+from mpcache.data.containers import exists
 from mpcache.data.dataset import MAX_CLASSES, MAX_IMAGES, SPLIT_NAMES, Dataset, Item, Skipped
 from mpcache.data.formats import has_image_suffix
 from mpcache.data.label_cells import LabelCells, listed_labels, marked_labels, single_labels
+from mpcache.data.locating import located, name_on_disk, normal_path
 from mpcache.data.numbers import numeric_labels
+from mpcache.data.records import Record
 from mpcache.data.spelling import appearance, without_invisible
-from mpcache.data.table_rows import TOTALS, Record, read_records
-from mpcache.errors import MpcacheError, some_of
+from mpcache.data.table_rows import TOTALS, read_records
+from mpcache.errors import MpcacheError
 from mpcache.progress import log
 from mpcache.tasks import MULTILABEL, TASKS, Task
 
-USUAL_SUFFIXES = (".jpg", ".JPG", ".jpeg", ".JPEG", ".png", ".PNG", ".tif", ".tiff", ".webp", ".bmp")
+Reader = Callable[[Columns], Iterable[Record]]
 
 
-def read_table(table: Path, root: Path, config: SourceConfig) -> Dataset:
-    task = TASKS[config.task]
-    records = list(_checked_records(table, root, Columns.of(config), task))
+def read_table(
+    table: Path, root: Path, config: SourceConfig, read: Reader | None = None, start: str = ""
+) -> Dataset:
+    """Read a table whose paths start from `root`, or from its folder `start`."""
+    dataset = labelled_rows(table, root, config, read or partial(read_records, table))
+    if not dataset.items:
+        raise NoLabelTableError(f"{table} lists no image with a label.")
+    distinct = list(dict.fromkeys(dataset.items))
+    if len(distinct) < len(dataset.items):
+        log.warning("%s: %d repeated rows count once.", table, len(dataset.items) - len(distinct))
+    items = located(distinct, table, root, start)
+    dataset.items = _one_row_an_image(items) if dataset.task == MULTILABEL else items
+    return dataset
+
+
+def labelled_rows(table: Path, root: Path, config: SourceConfig, read: Reader) -> Dataset:
+    """Turn a table's records into items, with their paths as written."""
+    task, columns = TASKS[config.task], Columns.of(config)
+    try:
+        records = list(_checked_records(table, root, read(columns), task))
+    except MissingColumnError as error:
+        if error.role != "label" or columns.label or len(error.unused) < 2 or not task.has_classes:
+            raise
+        # The other columns may each mark one class.
+        records = _records_of_marks(table, root, partial(read, replace(columns, marks=error.unused)))
+        if not records:
+            raise
     names = records[0].label_columns if records else []
     cells = LabelCells(table, names, [r.line for r in records], [r.labels for r in records])
     is_listed = task.has_classes and not task.has_one_label and len(names) == 1
@@ -38,7 +64,9 @@ def read_table(table: Path, root: Path, config: SourceConfig) -> Dataset:
         labels = listed_labels(cells.with_equal_numbers_merged(), config.label_separator)
     else:
         labels = marked_labels(cells)
-    dataset = Dataset(root, [], task=task, quantities=[] if task.has_classes else names)
+    dataset = Dataset(
+        root, [], task=task, quantities=[] if task.has_classes else names, layout=f"the table {table.name}"
+    )
     line_without_split = None
     for record, label in zip(records, labels, strict=True):
         if label is None:
@@ -54,26 +82,27 @@ def read_table(table: Path, root: Path, config: SourceConfig) -> Dataset:
             )
         split = SPLIT_NAMES.get(split_name, "")
         dataset.items.append(
-            Item(_normal_path(record.path), sys.intern(str(label)), split, appearance(record.group))
+            Item(normal_path(record.path), sys.intern(str(label)), split, appearance(record.group))
         )
-    if not dataset.items:
-        raise MpcacheError(f"{table} lists no image with a label.")
     if line_without_split and any(item.split for item in dataset.items):
         raise MpcacheError(
             f"{table}, line {line_without_split}: the split is empty, though other rows have one. "
             "Fill it in with train, val or test."
         )
-    distinct = list(dict.fromkeys(dataset.items))
-    if len(distinct) < len(dataset.items):
-        log.warning("%s: %d repeated rows count once.", table, len(dataset.items) - len(distinct))
-    items = [_with_name_on_disk(root, item) for item in distinct]
-    dataset.items = _one_row_an_image(items) if is_listed else items
     return dataset
 
 
-def _checked_records(table: Path, root: Path, columns: Columns, task: Task) -> Iterator[Record]:
+def _records_of_marks(table: Path, root: Path, read: Callable[[], Iterable[Record]]) -> list[Record]:
+    try:
+        records = list(_checked_records(table, root, read(), MULTILABEL))
+    except MpcacheError:
+        return []
+    return records if LabelCells(table, [], [], [record.labels for record in records]).are_marks() else []
+
+
+def _checked_records(table: Path, root: Path, records: Iterable[Record], task: Task) -> Iterator[Record]:
     classes: set[str] = set()
-    for count, record in enumerate(read_records(table, columns), 1):
+    for count, record in enumerate(records, 1):
         if _is_row_of_totals(record, root):
             log.warning("%s, line %d: this row of totals is left out.", table, record.line)
             continue
@@ -98,7 +127,8 @@ def _is_row_of_totals(record: Record, root: Path) -> bool:
     has_no_path = record.path == record.first_cell or not record.path.strip("0123456789")
     if not has_no_path or has_image_suffix(record.path) or not TOTALS.fullmatch(record.first_cell):
         return False
-    return not os.path.isfile(root / _with_name_on_disk(root, Item(_normal_path(record.path), "", "")).path)
+    file = root / name_on_disk(root, normal_path(record.path))
+    return not exists(file) or file.is_dir()
 
 
 def _one_row_an_image(items: list[Item]) -> list[Item]:
@@ -107,23 +137,3 @@ def _one_row_an_image(items: list[Item]) -> list[Item]:
     for item in items:
         names.setdefault(item._replace(label=""), []).extend(MULTILABEL.names_in(item.label))
     return [item._replace(label=MULTILABEL.label_of(found)) for item, found in names.items()]
-
-
-def _normal_path(path: str) -> str:
-    path = path.replace("\\", "/")
-    return path if ".." in path else posixpath.normpath(path)  # `..` after a link is not the parent
-
-
-def _with_name_on_disk(root: Path, item: Item) -> Item:
-    """Find the file's name on disk, which may differ in Unicode form (macOS) or have an added suffix."""
-    if (item.path.isascii() and has_image_suffix(item.path)) or os.path.exists(root / item.path):
-        return item
-    spellings = {item.path, without_invisible(item.path)}
-    forms = {unicodedata.normalize(form, path) for form in ("NFC", "NFD") for path in spellings}
-    names = [
-        form + suffix for form in forms for suffix in ([""] if has_image_suffix(form) else USUAL_SUFFIXES)
-    ]
-    found = [name for name in sorted(names) if os.path.exists(root / name)]
-    if len({os.path.splitext(name)[1].lower() for name in found}) > 1:
-        raise MpcacheError(f"{item.path} could be any of {some_of(found)}. Add the suffix in the table.")
-    return item._replace(path=found[0]) if found else item

@@ -52,7 +52,11 @@ class Comparison:
             for data, prefix in zip(datasets, _prefixes([data.path for data in datasets]), strict=True)
         }
         self.warnings = list(
-            dict.fromkeys(warning for data in datasets for warning in data.report_warnings())
+            dict.fromkeys(
+                warning
+                for data in datasets
+                for warning in data.report_warnings(bool(settings.get("balance")))
+            )
         )
         self.costs = ServingCosts(hardware.device)
 

@@ -45,13 +45,13 @@ class ServingCosts:
         }
 
     def _measure_backbone(self, run: Run) -> _Measured | None:
-        side = run.backbone.preprocessing.crop
+        shape = run.backbone.preprocessing.shape
         try:
             backbone = restore_features(run)
         except MpcacheError as error:  # a cache can be used where its backbone cannot be fetched
             log.warning("Size and latency are left out. %s", error)
             return None
-        return self._measure(backbone, torch.zeros(1, side, side, 3, dtype=torch.uint8, device=self.device))
+        return self._measure(backbone, torch.zeros(1, *shape, dtype=torch.uint8, device=self.device))
 
     @torch.no_grad()
     def _measure(self, model: nn.Module, inputs: Any) -> _Measured:

@@ -41,7 +41,7 @@ def train_and_save(config: ProbeConfig, path: Path, ranks: Ranks, inputs_hash: s
         if searches
         else Trainer(config.train, data, hardware, checkpointer)
     )
-    warn(known_warnings := data.warnings())
+    warn(known_warnings := data.warnings(config.train.balance))
 
     [result] = trainer.train()
 
@@ -52,7 +52,7 @@ def train_and_save(config: ProbeConfig, path: Path, ranks: Ranks, inputs_hash: s
     facts["settings"] = _recorded_settings(config, facts["settings"], hardware, inputs_hash)
 
     def save() -> None:
-        report = _report(result, data, path, new_warnings)
+        report = _report(result, data, path, data.report_warnings(config.train.balance) + new_warnings)
         require_room_for_run(path, force, documents.NAMES)  # files may have been put there meanwhile
         result.run.save(path, report)
 
@@ -112,6 +112,4 @@ def _recorded_settings(config: ProbeConfig, used: Json, hardware: Hardware, inpu
 def _report(result: TrainingResult, data: TrainingData, path: Path, warnings: list[str]) -> dict[str, bytes]:
     row = ResultRow(str(data.path), data.dataset, [Trial(str(path), *result)])
     summary = row.as_json()
-    return documents.documents(
-        documents.results_of([summary], summary, row, data.report_warnings() + warnings), [row], row
-    )
+    return documents.documents(documents.results_of([summary], summary, row, warnings), [row], row)

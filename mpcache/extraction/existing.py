@@ -13,11 +13,13 @@ from mpcache.config.inputs import RANDOM_WEIGHTS, SourceConfig
 from mpcache.config.jobs import ExtractConfig
 from mpcache.data.columns import MissingColumnError
 from mpcache.data.dataset import Dataset
-from mpcache.data.sources import read_dataset
-from mpcache.data.table_rows import UNNAMED_LABEL
+from mpcache.data.layouts.choosing import FIRST_RELEASE
+from mpcache.data.records import UNNAMED_LABEL
+from mpcache.data.sources import holds_images, read_for_training
 from mpcache.errors import MpcacheError
 from mpcache.extraction.update import refuse_other_settings
 from mpcache.progress import log
+from mpcache.sizes import size_text
 from mpcache.specs import Json, differences
 
 OPTIONS_OF_A_TASK = ("label_column", "label_separator", "decimal_mark")
@@ -59,7 +61,7 @@ class ExistingCache(NamedTuple):
         recorded = self._reading_options(config)
         while True:
             try:
-                return read_source(ExtractConfig.of(recorded | config.requested))
+                return read_source(ExtractConfig.of(recorded | config.requested), self._way(config))
             except MissingColumnError as error:
                 name = f"{error.role}_column"
                 if name not in recorded or name in config.requested:
@@ -78,7 +80,7 @@ class ExistingCache(NamedTuple):
             given.weights or not is_same_name or ("backbone" in config.requested and Path(name).is_dir())
         )
         arguments = (recorded.arguments if is_same_name else {}) | given.arguments
-        resized = replace(recorded.preprocessing, crop=given.side or recorded.preprocessing.crop)
+        resized = replace(recorded.preprocessing, crop=given.size or recorded.preprocessing.crop)
         wanted = replace(recorded, preprocessing=with_given_settings(resized, given), pool=given.pool)
         wanted = wanted if is_named else replace(wanted, arguments=arguments)
         refuse_other_settings(self.path, recorded, differences(recorded.fingerprint(), wanted.fingerprint()))
@@ -91,15 +93,41 @@ class ExistingCache(NamedTuple):
             )
         weights = given.weights or (RANDOM_WEIGHTS if is_same_name and recorded.origin == "random" else None)
         loaded = load_backbone(
-            replace(given, backbone=name, weights=weights, img_size=resized.crop, backbone_args=arguments)
+            replace(
+                given,
+                backbone=name,
+                weights=weights,
+                img_size=size_text(resized.crop),
+                backbone_args=arguments,
+            )
         )
         return Backbone(loaded.model, replace(loaded.spec, preprocessing=recorded.preprocessing))
+
+    def _was_folder(self) -> bool:
+        root = str(self.catalog.dataset.root)
+        return self.catalog.source.get("path", root) == root
+
+    def _way(self, config: ExtractConfig) -> str | None:
+        """The way in which the source was read, unless the user now asks for another."""
+        way, options = (
+            self.catalog.source.get("reading", FIRST_RELEASE),
+            self.catalog.source.get("options", {}),
+        )
+        is_new_option = any(
+            name == "class_depth" or name.endswith("_column")
+            for name in config.requested.keys() - options.keys()
+        )
+        return None if is_new_option or holds_images(config.source) != self._was_folder() else way
 
     def _reading_options(self, config: ExtractConfig) -> Json:
         source, record, dataset = config.source.resolve(), self.catalog.source, self.catalog.dataset
         options = dict(record.get("options", {}))
-        if source.is_dir():
+        if holds_images(source) and (
+            "class_depth" in config.requested or not (record and self._was_folder())
+        ):
             return {name: value for name, value in options.items() if name == "label_case"}
+        if not self._way(config):
+            options.pop("class_depth", None)
         if not record and dataset.quantities not in ([], [UNNAMED_LABEL]):  # a cache of the first release
             options["label_column"] = ",".join(dataset.quantities)
         if source.parent != Path(record.get("path", source)).parent:
@@ -109,13 +137,12 @@ class ExistingCache(NamedTuple):
         return options | {"task": dataset.task.name}
 
 
-def read_source(config: ExtractConfig) -> tuple[Dataset, Json]:
+def read_source(config: ExtractConfig, way: str | None = None) -> tuple[Dataset, Json]:
     """Read the dataset, and return it with the options that let a later update read it the same way."""
     names = SourceConfig.settings().keys() - {"task", "val_fraction"}  # the cache stores those two itself
     options = {name: value for name, value in sorted(config.requested.items()) if name in names}
     if config.reading.root:
         options["root"] = str(config.reading.root.resolve())
-    return read_dataset(config.source, config.reading), {
-        "path": str(config.source.resolve()),
-        "options": options,
-    }
+    dataset, way = read_for_training(config.source, config.reading, way)
+    record = {"path": str(config.source.resolve()), "options": options}
+    return dataset, record if way == FIRST_RELEASE else record | {"reading": way}

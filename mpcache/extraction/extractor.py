@@ -18,7 +18,8 @@ from mpcache.cache.row_files import RowFiles
 from mpcache.config.jobs import ExtractConfig
 from mpcache.data.checks import dataset_warnings
 from mpcache.data.dataset import Dataset
-from mpcache.data.intensity import warn_if_narrow, widest
+from mpcache.data.image_warnings import flaw_warnings, narrow_range_warnings
+from mpcache.data.intensity import widest
 from mpcache.data.skipped import report_skipped
 from mpcache.data.splits import HoldOut
 from mpcache.data.workers import Decoders
@@ -72,11 +73,12 @@ def extract_features(config: ExtractConfig, path: Path, review: Review | None = 
         unreadable = {content: reason for share in shares for content, reason in share.unreadable.items()}
         catalog = ranks.on_first(lambda: finish_update(store, work.catalog, unreadable))
 
-    stored, warnings = catalog.dataset, dataset_warnings(catalog.dataset)
+    stored = catalog.dataset
+    warnings = dataset_warnings(stored) + narrow_range_warnings(widest(share.used_range for share in shares))
+    warnings += flaw_warnings({path: flaw for share in shares for path, flaw in share.flaws.items()})
     if ranks.is_first:
         report_skipped(stored.skipped)
-        warn_if_narrow(widest(share.used_range for share in shares))
-        warn(warnings)
+        warn(warning for warning in warnings if warning not in work.warnings)
     extracted = len(catalog.items_in(work.pending))
     return {
         "cache": str(path),
@@ -85,6 +87,7 @@ def extract_features(config: ExtractConfig, path: Path, review: Review | None = 
         "reused": len(stored.items) - extracted,
         "skipped": [skip._asdict() for skip in stored.skipped],
         "blocks": catalog.layout.block_numbers,
+        "layout": stored.layout,
         "classes": stored.classes,
         "splits": stored.split_sizes,
         "warnings": warnings,

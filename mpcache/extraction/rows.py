@@ -29,6 +29,7 @@ from mpcache.ranks import Ranks
 class Filled:
     unreadable: dict[bytes, str] = field(default_factory=dict)  # content hash → reason
     used_range: UsedRange | None = None
+    flaws: dict[str, str] = field(default_factory=dict)
 
 
 def fill_rows(
@@ -64,6 +65,7 @@ def fill_rows(
             skipped = [Skipped(asked[position].path, reason) for position, reason in batch.failures.items()]
             refuse_skipped(catalog.dataset.root, skipped, strict=strict, any_left=True)
             filled.unreadable |= {asked[position].content: why for position, why in batch.failures.items()}
+            filled.flaws |= batch.flaws
             filled.used_range = widest([filled.used_range, batch.used_range])
             if readable := [position for position in range(len(rows)) if position not in batch.failures]:
                 parts = [

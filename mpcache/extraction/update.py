@@ -18,6 +18,7 @@ from mpcache.cache.layout import Layout
 from mpcache.cache.row_files import RowFiles
 from mpcache.cache.store import Store, weights_checksum
 from mpcache.config.jobs import ExecutionConfig
+from mpcache.data.checks import dataset_warnings
 from mpcache.data.dataset import Dataset
 from mpcache.data.skipped import refuse_skipped
 from mpcache.data.splits import announce_splits
@@ -26,7 +27,7 @@ from mpcache.data.workers import Decoders
 from mpcache.errors import MpcacheError, some_of
 from mpcache.figures import blocks_text
 from mpcache.overwriting import refuse_to_delete
-from mpcache.progress import log
+from mpcache.progress import log, warn
 from mpcache.specs import BackboneSpec
 
 TABLE_BYTES_PER_IMAGE = 200
@@ -37,6 +38,7 @@ SMALLER = "Free some, or make the cache smaller with --dtype int8, --pool 2 or -
 class Work(NamedTuple):
     catalog: Catalog
     pending: np.ndarray  # the rows that are still to be computed
+    warnings: list[str]  # those that have been shown
 
 
 def begin_update(
@@ -85,6 +87,7 @@ def begin_update(
     freed = files.size_on_disk(store.path) if earlier is None else 0
     files.require_free_space(store.path, needed + TABLE_BYTES_PER_IMAGE * len(dataset.items) - freed, SMALLER)
     _announce(store, catalog, missing)
+    warn(warnings := dataset_warnings(catalog.dataset))
     if earlier is None:
         store.require_replaceable()
         store.delete()
@@ -93,7 +96,7 @@ def begin_update(
         _report_changes(earlier.dataset, dataset)
         refuse_to_delete(store.path, store.lost_in_update(catalog.layout), "an update")
         store.write_catalog(catalog, weights)
-    return Work(catalog, np.flatnonzero(missing))
+    return Work(catalog, np.flatnonzero(missing), warnings)
 
 
 def finish_update(store: Store, catalog: Catalog, unreadable: dict[bytes, str]) -> Catalog:

@@ -9,12 +9,13 @@ import numpy as np
 from mpcache.cache.reader import Cache
 from mpcache.data.dataset import Item, Skipped
 from mpcache.data.formats import has_image_suffix
-from mpcache.data.intensity import warn_if_narrow, widest
+from mpcache.data.image_warnings import flaw_warnings, narrow_range_warnings
+from mpcache.data.intensity import widest
 from mpcache.data.loader import Loader, Request
 from mpcache.data.samples import SampleReader
 from mpcache.data.workers import Decoders
 from mpcache.errors import MpcacheError
-from mpcache.progress import progress
+from mpcache.progress import progress, warn
 from mpcache.specs import BackboneSpec
 from mpcache.tasks import Task
 
@@ -68,6 +69,7 @@ def classify_files(
     starts = range(0, len(requests), batch_size)
     loader = Loader(reader, classifier.backbone.preprocessing, rule_is_fixed=True)
     used_range = None
+    flaws: dict[str, str] = {}
     batches = (requests[start : start + batch_size] for start in starts)
     with (
         Decoders(None, classifier.accelerated) as decoders,
@@ -79,5 +81,6 @@ def classify_files(
             if readable := [start + offset for offset in range(count) if offset not in batch.failures]:
                 yield readable, classifier.from_pixels(batch.pixels)
             used_range = widest([used_range, batch.used_range])
+            flaws |= batch.flaws
             advance(count)
-    warn_if_narrow(used_range)
+    warn(narrow_range_warnings(used_range) + flaw_warnings(flaws))

@@ -6,11 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mpcache.data.containers import exists, is_folder
 from mpcache.data.dataset import Skipped
-from mpcache.data.folders import find_images
+from mpcache.data.listing import find_images
 from mpcache.data.loader import Request
 from mpcache.data.samples import FileReader
 from mpcache.data.skipped import refuse_skipped, report_skipped
+from mpcache.data.unsupported import refuse_unsupported
 from mpcache.errors import MpcacheError, require_at_least
 from mpcache.files import StrPath
 from mpcache.inference.classifiers import classify_files, open_classifier
@@ -85,9 +87,10 @@ class Predictor:
 def _image_paths(given: Iterable[StrPath]) -> list[str]:
     paths = []
     for path in map(Path, given):
-        if not path.exists():
+        if not exists(path):
             raise MpcacheError(f"{path} does not exist.")
-        found = [str(path / inside) for inside in find_images(path)] if path.is_dir() else [str(path)]
+        refuse_unsupported(path)
+        found = [str(path / inside) for inside in find_images(path)] if is_folder(path) else [str(path)]
         if not found:
             raise MpcacheError(f"{path} holds no images.")
         paths += found

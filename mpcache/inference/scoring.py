@@ -12,8 +12,8 @@ from mpcache.config.choices import IMAGENET_SUBSETS
 from mpcache.config.inputs import SourceConfig
 from mpcache.data.dataset import SPLITS, Dataset, Item, Skipped
 from mpcache.data.loader import Request
+from mpcache.data.records import UNNAMED_LABEL
 from mpcache.data.skipped import refuse_skipped, report_skipped
-from mpcache.data.table_rows import UNNAMED_LABEL
 from mpcache.errors import MpcacheError, require_choice
 from mpcache.evaluation.matching import matched_labels, matched_values
 from mpcache.evaluation.shifts import corruption_errors, restriction
@@ -120,12 +120,11 @@ def _reads_cache(classifier: Classifier, cache: Cache) -> bool:
 def _decoding_warnings(classifier: Classifier, cache: Cache | None) -> list[str]:
     if not (cache and _reads_cache(classifier, cache)):
         return []
-    of_cache, of_model = cache.layout.backbone.preprocessing, classifier.backbone.preprocessing
-    if of_cache.reduce_jpeg_above == of_model.reduce_jpeg_above:
+    if cache.layout.backbone.preprocessing.decoding == classifier.backbone.preprocessing.decoding:
         return []
     return [
-        f"{cache.path} and the model decode JPEGs of over {LARGE_JPEG_PIXELS:,} pixels at different scales. "
-        "If you have such photos, evaluate on the images for the model's exact figures."
+        f"{cache.path} and the model treat colour profiles, and JPEGs of over {LARGE_JPEG_PIXELS:,} pixels, "
+        "differently. If you have such images, evaluate on the images for the model's exact figures."
     ]
 
 

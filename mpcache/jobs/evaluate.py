@@ -25,6 +25,7 @@ def evaluate(
     label_separator: str | None = None,
     decimal_mark: str | None = None,
     label_case: str | None = None,
+    class_depth: int | str | None = None,
     device: str = "auto",
     precision: str = "fp32",
     strict: bool = False,

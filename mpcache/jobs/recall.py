@@ -29,6 +29,7 @@ def recall(
     split_column: str | None = None,
     label_separator: str | None = None,
     label_case: str | None = None,
+    class_depth: int | str | None = None,
     device: str = "auto",
     strict: bool = False,
     force: bool = False,

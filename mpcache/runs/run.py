@@ -143,7 +143,7 @@ class Run:
         numbers = [*self.blocks, *([] if self.from_block is None else [self.from_block])]
         if not all(type(number) is int and number > 0 for number in numbers):
             raise ValueError("its blocks are not whole numbers from 1 on")
-        if self.samples.shape[1] != self.backbone.preprocessing.crop:
+        if self.samples.shape[1:] != self.backbone.preprocessing.shape:
             raise ValueError(f"it was trained on images of {self.samples.shape[1]} pixels, not its crop size")
 
 

@@ -34,15 +34,19 @@ def _strong_view(
     settings: AugmentationConfig, image: Image.Image, spec: Preprocessing, seed: int
 ) -> np.ndarray:
     with _seeded([seed]):
+        height, width, _ = spec.shape
         if settings.crop == "paper":
-            image = RandomResizedCropAndInterpolation(spec.crop, interpolation=spec.interpolation)(image)
+            shapes = [width / height * aspect for aspect in geometry.VIEW_ASPECT]
+            image = RandomResizedCropAndInterpolation(
+                spec.crop, ratio=shapes, interpolation=spec.interpolation
+            )(image)
             if settings.flip and random.random() < 0.5:
                 image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
         else:
             view = geometry.augment if settings.crop == "mild" else geometry.mirror
             image = Image.fromarray(view(image, spec, seed, settings.flip))
         if settings.randaugment:
-            limits = {"translate_const": int(TRANSLATION * spec.crop), "img_mean": spec.mean_colour}
+            limits = {"translate_const": int(TRANSLATION * min(height, width)), "img_mean": spec.mean_colour}
             image = rand_augment_transform(RANDAUGMENT, limits)(image)
     return np.asarray(image)
 

@@ -58,7 +58,7 @@ class JoinedBlocks:
         self.arrays = [block_array(block.number) for block in self.middle] + (
             self.last.arrays if self.last else []
         )
-        shapes = [block_feature_shape(block, layout.backbone.pool) for block in self.middle]
+        shapes = [block_feature_shape(block, layout.backbone) for block in self.middle]
         self.shape = joined_shape(shapes + ([layout.shape] if self.last else []))
         self.tokens = self.shape.tokens
         grids = {block.tokens for block in self.middle} | ({self.last.tokens} if self.last else set())
@@ -75,13 +75,16 @@ class JoinedBlocks:
             )
         parts = [block_features(_sample(block, take, picks), block.prefix) for block in self.middle]
         parts += [self.last.batch(summary, take, picks)] if self.last else []
+        size = self.cache.layout.backbone.preprocessing.crop
         count = self.tokens if picks is None else picks.shape[1]
-        return Features(summary, joined_tokens([part.tokens for part in parts], count))
+        return Features(summary, joined_tokens([part.tokens for part in parts], count, size))
 
     def _summaries_of(self, block: BlockShape, rows: np.ndarray) -> Tensor:
         name = block_array(block.number)
         step = max(1, BYTES_AT_A_TIME // self.cache.layout.features[name].row_bytes)
-        summaries = torch.empty(len(rows), block_feature_shape(block, 1).summary_width)
+        summaries = torch.empty(
+            len(rows), block_feature_shape(block, self.cache.layout.backbone).summary_width
+        )
         with progress(f"Summarising block {block.number}", len(rows)) as advance:
             for start in range(0, len(rows), step):
                 part = rows[start : start + step]

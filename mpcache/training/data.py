@@ -101,8 +101,8 @@ class TrainingData:
         own = short_hashes(item.content for item in self.training_items(with_validation))
         return np.union1d(own, self.earlier.trained_on) if self.earlier else np.unique(own)
 
-    def warnings(self) -> list[str]:
-        warnings = dataset_warnings(self.dataset)
+    def warnings(self, is_balanced: bool) -> list[str]:
+        warnings = dataset_warnings(self.dataset, is_balanced)
         if self.shots and (short := short_classes(self.dataset, self.shots)):
             warnings.append(f"These classes have fewer than {self.shots} training images: {some_of(short)}.")
         if not self.dataset.split("val"):
@@ -111,10 +111,12 @@ class TrainingData:
             warnings += seen_before(self.dataset.items, self.earlier.trained_on, "The run given to --init")
         return warnings
 
-    def report_warnings(self) -> list[str]:
+    def report_warnings(self, is_balanced: bool) -> list[str]:
         """The report also lists the skipped files, which the terminal showed when they were found."""
         skipped = [f"{skip.path} ({skip.reason})" for skip in self.dataset.skipped]
-        return self.warnings() + ([f"Files that were skipped: {some_of(skipped)}."] if skipped else [])
+        return self.warnings(is_balanced) + (
+            [f"Files that were skipped: {some_of(skipped)}."] if skipped else []
+        )
 
     def _depth(self) -> int:
         from mpcache.backbones.loading import restore_backbone

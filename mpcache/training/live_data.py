@@ -9,10 +9,11 @@ from mpcache.backbones.loading import load_backbone, restore_backbone
 from mpcache.backbones.training_mode import add_drop_path
 from mpcache.config.jobs import ProbeConfig
 from mpcache.config.training import TrainConfig
+from mpcache.data.containers import is_folder
 from mpcache.data.dataset import Dataset
 from mpcache.data.loader import sample_images
 from mpcache.data.skipped import refuse_skipped, report_skipped
-from mpcache.data.sources import read_dataset
+from mpcache.data.sources import read_for_training
 from mpcache.data.splits import HoldOut, announce_splits, assign_splits
 from mpcache.data.survey import survey
 from mpcache.data.workers import Decoders
@@ -38,7 +39,7 @@ def load_with_backbone(config: ProbeConfig, ranks: Ranks) -> TrainingData:
 def _from_images(config: ProbeConfig, ranks: Ranks) -> TrainingData:
     # This is `extract`'s default split. --seed leaves it alone, so that seeds can be compared.
     hold_out = HoldOut(fraction=config.reading.val_fraction)
-    listed = ranks.on_first(lambda: read_dataset(config.source, config.reading))
+    listed = ranks.on_first(lambda: read_for_training(config.source, config.reading).dataset)
     backbone = _prepared(load_backbone(config.backbone), config.train)
     shape, spec = backbone.measure(), backbone.spec
     ranks.require_same(spec.weights_hash, f"weights for {spec.name}")
@@ -109,7 +110,7 @@ def _checkers(config: ProbeConfig) -> Decoders:
 
 
 def _require_unchanged(dataset: Dataset, data: TrainingData, config: ProbeConfig) -> None:
-    if not dataset.root.is_dir():
+    if not is_folder(dataset.root):
         raise MpcacheError(
             f"Live training needs the images of {data.path}, and {dataset.root} is not a folder. "
             "If they have moved, give their folder with --root."

@@ -65,7 +65,8 @@ def record(
             "cached": tuning.untuned,
             "pruning": tuning.pruning,
             "samples": len(samples),
-            "warnings": data.warnings() + _lars_warnings(config, data, settings, fitted.choices),
+            "warnings": data.warnings(config.balance)
+            + _lars_warnings(config, data, settings, fitted.choices),
             "seconds": {"train": fitted.seconds, "total": fitted.seconds},
             "settings": _used_settings(config, settings, fitted.choices, head.reads_tokens),
             "history": fitted.history,

@@ -11,6 +11,7 @@ from mpcache.backbones.loading import load_backbone
 from mpcache.config.inputs import RANDOM_WEIGHTS, BackboneConfig
 from mpcache.errors import MpcacheError
 from mpcache.features import Features
+from mpcache.sizes import size_text
 from mpcache.tuning.full import Full
 from mpcache.tuning.tuning import Start, Tuning
 
@@ -34,7 +35,7 @@ class Sidetune(Tuning):
         config = BackboneConfig(
             backbone=self.side_backbone,
             weights=RANDOM_WEIGHTS if needs_no_weights else None,
-            img_size=backbone.spec.preprocessing.crop,
+            img_size=size_text(backbone.spec.preprocessing.crop),
         )
         side = load_backbone(config)
         Full().apply(side, start)

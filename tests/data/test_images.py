@@ -1,14 +1,20 @@
 """Each kind of file must give the features of the plain RGB picture that it shows."""
 
+import shutil
 import struct
+import sys
 import zlib
+from functools import partial
+from pathlib import Path
 
 import imagecodecs
 import numpy as np
+import pillow_heif
+import pydicom
 import pytest
 import tifffile
 import tiny
-from PIL import Image
+from PIL import Image, ImageCms, PngImagePlugin
 
 import mpcache
 from mpcache import MpcacheError
@@ -61,6 +67,101 @@ def test_a_rotated_jpeg(folder, assert_shows):
     exif[0x0112] = 8
     Image.fromarray(RGB).save(folder / "phone.JPG", exif=exif)
     assert_shows(np.rot90(np.asarray(Image.open(folder / "phone.JPG"))))
+
+
+def test_heic(folder, assert_shows):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    lying = pillow_heif.from_pillow(Image.fromarray(np.rot90(RGB)))
+    lying.save(folder / "IMG_1.HEIC", quality=-1, chroma=444, matrix_coefficients=0, exif=exif.tobytes())
+    (folder / "no-suffix").write_bytes((folder / "IMG_1.HEIC").read_bytes())
+    assert_shows(RGB)
+
+
+def write_dicom(path, values, kind="MONOCHROME2", **tags):
+    scan = pydicom.Dataset()
+    scan.SOPClassUID = pydicom.uid.SecondaryCaptureImageStorage
+    scan.set_pixel_data(np.ascontiguousarray(values), kind, 8 * values.itemsize)
+    scan.update(tags)
+    scan.save_as(path, enforce_file_format=True)
+
+
+def test_dicom(folder, assert_shows):
+    grey = GREY.astype(np.int16)
+    grey[0, :2] = 0, 255
+    rescale = {"RescaleSlope": 0.5, "RescaleIntercept": -1000}
+    write_dicom(folder / "ct.dcm", 2 * grey + 1800, WindowCenter=[28, 600], WindowWidth=[256, 50], **rescale)
+    write_dicom(
+        folder / "IM0001", (255 - grey).astype(np.uint8), "MONOCHROME1", WindowCenter=128, WindowWidth=256
+    )
+    write_dicom(folder / "no-window.dcm", (9 * grey + 50).astype(np.uint16))
+    write_dicom(folder / "colour.dcm", np.dstack([grey] * 3).astype(np.uint8), "RGB")
+    assert_shows(grey.astype(np.uint8))
+
+
+def test_a_given_window_replaces_that_of_a_dicom_file(folder, assert_shows):
+    tags = {"RescaleSlope": 1, "RescaleIntercept": -1024, "WindowCenter": 500, "WindowWidth": 10}
+    write_dicom(folder / "ct.dcm", GREY.astype(np.uint16) + 924, **tags)
+    assert_shows(GREY, window=(-100, 155))
+
+
+def test_damaged_heic_and_dicom_files_and_missing_extras_are_named(folder, monkeypatch):
+    tiny.save(tiny.picture(0), folder / "whole.png")
+    (folder / "a.heic").write_bytes(b"\0\0\0\x18ftypheic\0\0\0\0mif1heic")
+    (folder / "b.dcm").write_bytes(b"II*\0".ljust(128, b"\0") + b"DICM")
+
+    def reasons():
+        return [skip["reason"] for skip in mpcache.extract(folder.parent, **tiny.OPTIONS)["skipped"]]
+
+    assert [reason.partition(" file that is damaged")[0] for reason in reasons()] == ["a HEIC", "a DICOM"]
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    assert "pip install '.[heic]'" in reasons()[0]
+
+
+def test_broken_exif_and_large_text(folder, assert_shows):
+    entries = struct.pack("<HHII", 274, 3, 1, 6) + struct.pack("<HHI4s", 282, 2, 3, b"72")  # dpi as text
+    odd = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + entries + bytes(4)
+    Image.fromarray(np.rot90(RGB)).save(folder / "odd.png", exif=odd)
+    Image.fromarray(RGB).save(folder / "zeroed.png", exif=b"Exif\0\0" + bytes(20))
+    (text := PngImagePlugin.PngInfo()).add_text("history", "x" * 3_000_000, zip=True)
+    Image.fromarray(RGB).save(folder / "chunks.png", pnginfo=text, icc_profile=bytes(3_000_000))
+    assert_shows(RGB)
+
+
+@pytest.mark.parametrize("is_live", [False, True])
+def test_images_that_lose_their_content_get_warnings(is_live, flat_images, shortcuts):
+    whole = tiny.save(tiny.picture(0, size=(320, 240)), flat_images / "red/half.jpg").read_bytes()
+    for name, kept in {"half": len(whole) // 2, "end": -2, "tail": -50}.items():
+        (flat_images / f"red/{name}.jpg").write_bytes(whole[:kept])
+    Image.fromarray(np.dstack([np.full_like(RGB, 255), GREY])).save(flat_images / "red/white.png")
+    for number in range(15):
+        tiny.save(tiny.picture(number, size=(20, 100)), flat_images / f"red/tall{number}.png")
+    job = partial(mpcache.probe, head="linear") if is_live else mpcache.extract
+    result = job(flat_images, **tiny.OPTIONS)
+    assert [(skip["path"], skip["reason"][:9]) for skip in result["skipped"]] == [
+        ("red/half.jpg", "truncated")
+    ]
+    for words in ("--resize-mode", "onto white: red/white.png", "grey: red/end.jpg, red/tail.jpg"):
+        assert words in " ".join(result["warnings"])
+
+
+def swapping_profile():
+    """A profile in which the first channel means blue, and the third red."""
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    profile = profile.replace("sRGB".encode("utf-16-be"), "Swap".encode("utf-16-be"))
+    return profile.replace(b"rXYZ", b"----").replace(b"bXYZ", b"rXYZ").replace(b"----", b"bXYZ")
+
+
+def test_colour_profiles_count_in_new_models_only(model):
+    swapped = Image.fromarray(RGB[:, :, ::-1])
+    files = [tiny.save(swapped, Path(name), icc_profile=swapping_profile()) for name in ("a.png", "a.tif")]
+    plain, unchanged = tiny.save(Image.fromarray(RGB), Path("b.png")), tiny.save(swapped, Path("c.png"))
+    shutil.unpack_archive(tiny.REPOSITORY / "tests/fixtures/v1/models.zip", "old")
+    for classifier, like, unlike in [(model, plain, unchanged), ("old/mp", unchanged, plain)]:
+        *found, same, other = tiny.probabilities(mpcache.predict(classifier, [*files, like, unlike]))
+        assert np.abs(found - same).max() < 0.02 * np.abs(other - same).max()
+    server = tiny.documented_server(model)
+    assert np.abs(server.pixels(files[0]).astype(int) - server.pixels(plain)).max() <= 1
 
 
 def test_grey_formats(folder, assert_shows):

@@ -1,7 +1,6 @@
 """Large JPEGs are decoded at a reduced scale, but only for caches and models that were made that way."""
 
 import json
-import re
 import shutil
 from pathlib import Path
 
@@ -62,10 +61,8 @@ def test_the_serving_snippet_reduces_as_mpcache_does(cache, model):
     exif = Image.Exif()
     exif[0x0112] = 6
     path = photo(Path("photo.jpg").resolve(), LARGE, exif=exif)
-    names = {"__name__": "serve"}
-    exec(re.search(r"```python\n(.*?)```", (tiny.REPOSITORY / "docs/serving.md").read_text(), re.S)[1], names)
     catalog = Cache(cache).catalog
     rule = catalog.layout.backbone.preprocessing
     ours = catalog.dataset.reader.decode(str(path), rule).image
     assert ours.size == (213, 300)
-    assert np.array_equal(names["Classifier"](model, "cpu").pixels(path), fit(ours, rule))
+    assert np.array_equal(tiny.documented_server(model).pixels(path), fit(ours, rule))

@@ -39,7 +39,7 @@ def test_the_documented_snippet_equals_predict(run, model, tmp_path):
         1
     ]
     assert set(re.findall(r"^(?:import|from) (\w+)", snippet, re.MULTILINE)) == {
-        *("json", "math", "os", "sys", "numpy", "onnxruntime", "PIL")
+        *("io", "json", "math", "os", "sys", "numpy", "onnxruntime", "PIL")
     }
     (tmp_path / "serve.py").write_text(snippet)
     exif = Image.Exif()

@@ -5,7 +5,6 @@ from pathlib import Path
 from mpcache.data.dataset import Dataset
 from mpcache.data.published import birds, cifar, imagenet_c, matlab, vpt_json, vtab
 from mpcache.errors import MpcacheError
-from mpcache.progress import log
 
 # VPT's files come first: they are added to a download in order to replace its splits.
 READERS = {
@@ -25,6 +24,6 @@ def read_published(root: Path) -> Dataset | None:
         if dataset := read(root):
             if not dataset.items:
                 raise MpcacheError(f"{root} looks like {name}, but lists no image.")
-            log.info("Reading %s as %s.", root, name)
+            dataset.layout = name
             return dataset
     return None

@@ -6,7 +6,7 @@ All its images are for testing. An image's group is its corruption and severity,
 from pathlib import Path
 
 from mpcache.data.dataset import Dataset, Item, Skipped
-from mpcache.data.folders import find_images
+from mpcache.data.listing import find_images
 from mpcache.errors import MpcacheError
 
 # The 15 corruptions of the mCE, each with AlexNet's error (Hendrycks and Dietterich, ICLR 2019).

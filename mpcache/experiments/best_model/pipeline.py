@@ -11,6 +11,7 @@ from mpcache.backbones.loading import restore_backbone
 from mpcache.cache.reader import Cache
 from mpcache.config.jobs import ExecutionConfig, ExtractConfig
 from mpcache.config.training import TrainConfig
+from mpcache.data.checks import dataset_warnings
 from mpcache.data.dataset import Dataset
 from mpcache.deadline import OutOfTimeError, time_limit
 from mpcache.devices import Hardware
@@ -55,6 +56,7 @@ class Pipeline:
         self.limit = given.get("time_limit", math.inf)
         self.end = started + self.limit
         self.facts: BackboneFacts
+        self._reading_warnings: list[str] = []  # those of extraction that the cache cannot repeat
 
     def run(self) -> Json:
         with files.sole_writer(self.folder):
@@ -76,7 +78,7 @@ class Pipeline:
         search = CandidateSearch(settings, self.folder / RUNS, self._seconds_for_work)
         self._write_marker(unfinished=self._command_hash)
         if is_given:  # otherwise, extraction has shown these
-            warn(search.data.warnings())
+            warn(search.data.warnings(bool(self.training.get("balance"))))
         best = search.run(self.facts.tunings)
         log.info("Chose %s.", best.name)
         return self._finish(search, best)
@@ -128,12 +130,14 @@ class Pipeline:
     def _extracted_cache(self) -> Path:
         try:
             with time_limit(self.end + GRACE * self.limit - time.monotonic()):
-                extract_features(self.config, self.folder / CACHE, self._review)
+                warnings = extract_features(self.config, self.folder / CACHE, self._review)["warnings"]
         except OutOfTimeError:
             raise MpcacheError(
                 f"Extraction is too slow for --time-limit {self.limit:g}. Run the same command again to go "
                 "on from here, or give it more time."
             ) from None
+        repeated = dataset_warnings(Cache(self.folder / CACHE).catalog.dataset)
+        self._reading_warnings = [warning for warning in warnings if warning not in repeated]
         return self.folder / CACHE
 
     def _review(self, config: ExtractConfig, dataset: Dataset, backbone: Backbone) -> ExtractConfig:
@@ -165,7 +169,8 @@ class Pipeline:
 
     def _finish(self, search: CandidateSearch, best: Finished) -> Json:
         """Test and export the winner, test the others as far as time allows, and write the report."""
-        warnings, model = search.data.report_warnings(), self.folder / MODEL
+        of_cache, model = search.data.report_warnings(bool(self.training.get("balance"))), self.folder / MODEL
+        warnings = self._reading_warnings + of_cache
         if not search.tester.score(best, self._seconds_for_work() + GRACE * self.limit):
             warnings.append("There was no time to score the test split. Run the same command again to do so.")
             warn(warnings[-1:])

@@ -22,6 +22,7 @@ from mpcache.data.loader import Loader, Request
 from mpcache.data.workers import default_workers
 from mpcache.devices import Hardware, backbone_batch_size, computing_in, resolve_precision
 from mpcache.progress import log
+from mpcache.sizes import sides, size_of, size_text
 from mpcache.training.stopwatch import Stopwatch
 from mpcache.tuning.tuned import supported_tunings
 
@@ -42,8 +43,8 @@ class BackboneFacts(NamedTuple):
 
     @classmethod
     def measure(cls, backbone: Backbone, precision: str, device: torch.device) -> Self:
-        side, count = backbone.spec.preprocessing.crop, backbone_batch_size(device)
-        images = torch.zeros(count, side, side, 3, dtype=torch.uint8, device=device)
+        shape, count = backbone.spec.preprocessing.shape, backbone_batch_size(device)
+        images = torch.zeros(count, *shape, dtype=torch.uint8, device=device)
         backbone.measure()  # it refuses a size that the model cannot take
         stopwatch, seconds = Stopwatch(device), []
         with torch.no_grad(), computing_in(resolve_precision(precision, device), device):
@@ -112,13 +113,16 @@ def faster_extraction(
     workload: Workload, backbone: Backbone, facts: BackboneFacts, available: float, device: torch.device
 ) -> str:
     """Name a smaller image size, or else a smaller backbone, that would fit in `available` seconds."""
-    side, budget = backbone.spec.preprocessing.crop, SHARE_FOR_EXTRACTION * available
+    size, budget = backbone.spec.preprocessing.crop, SHARE_FOR_EXTRACTION * available
+    side = min(sides(size))
     stride = getattr(getattr(backbone.model, "patch_embed", None), "patch_size", [USUAL_STRIDE])[0]
     for smaller in range((side - 1) // stride * stride, SMALLEST_SIDE - 1, -stride):
         # The backbone's time grows with the number of pixels.
         seconds = workload.seconds(workload.rows, facts.seconds_per_image * (smaller / side) ** 2)
         if seconds <= budget:
-            return f"With --img-size {smaller}, extraction would take about {seconds:,.0f} s."
+            height, width = (length * smaller // side // stride * stride for length in sides(size))
+            advised = size_text(size_of(height, width))
+            return f"With --img-size {advised}, extraction would take about {seconds:,.0f} s."
     small = load_backbone(BackboneConfig(backbone=SMALL_BACKBONE, weights=RANDOM_WEIGHTS))
     seconds = workload.seconds(workload.rows, BackboneFacts.measure(small, "auto", device).seconds_per_image)
     if seconds <= budget:

@@ -1,0 +1,168 @@
+"""Any other Transformers vision model, run by that library itself.
+
+Only the library's own classes are used: code that comes with a checkpoint never runs.
+"""
+
+import inspect
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from mpcache.backbones.checkpoints import State
+from mpcache.errors import MpcacheError, import_extra, some_of
+from mpcache.sizes import Size, read_size, sides
+from mpcache.specs import Json
+
+ARCHITECTURE = "transformers"  # in a spec, whose arguments are then the model's `config` and the `img_size`
+OWN_PREFIX = "model."
+NOT_OF_THE_FEATURES = (
+    "_name_or_path",
+    "architectures",
+    "auto_map",
+    "id2label",
+    "label2id",
+    "transformers_version",
+)
+CONVNEXT_SQUASHES_FROM = 384
+
+
+class LibraryModel(nn.Module):
+    """Its features are the last hidden state, and its summary is the library's pooled output."""
+
+    pretrained_cfg: ClassVar[Json] = {}  # it has no classifier
+
+    def __init__(self, model: Any, size: Size) -> None:
+        super().__init__()
+        self.model, config = model, model.config
+        is_resized = sides(read_size(getattr(config, "image_size", size))) != sides(size)
+        can_resize = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
+        self._options = {"interpolate_pos_encoding": True} if is_resized and can_resize else {}
+        self._patches = None  # of a model that may also have class and register tokens
+        if isinstance(getattr(config, "patch_size", None), int) and not hasattr(config, "depths"):
+            self._patches = (sides(size)[0] // config.patch_size) * (sides(size)[1] // config.patch_size)
+
+    def summary_and_tokens(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        output = self.model(pixel_values=pixels, **self._options)
+        states, summary = output.last_hidden_state, output.get("pooler_output")
+        states = states.flatten(2).transpose(1, 2) if states.ndim == 4 else states
+        prefix = states.shape[1] - (self._patches or states.shape[1])
+        if prefix < 0:
+            raise ValueError("it does not give a token for each patch")
+        if summary is None:
+            summary = states[:, 0] if prefix else states.mean(1)
+        return summary.flatten(1), states[:, prefix:]
+
+
+def arguments_for(config: Json, size: Size) -> Json:
+    """Keep the vision half of a model such as CLIP, with the library's present defaults written out."""
+    with _library(config.get("model_type")) as transformers:
+        whole = _config_of(transformers, config)
+        vision = getattr(whole, "vision_config", None) or whole
+    return {
+        "config": {k: v for k, v in vision.to_dict().items() if k not in NOT_OF_THE_FEATURES},
+        "img_size": size,
+    }
+
+
+def processor_settings(config: Json, processor: Json) -> Json:
+    """Complete a preprocessor_config.json with the defaults of its image processor."""
+    with _library(config.get("model_type")) as transformers:
+        name = processor.get("image_processor_type") or processor.get("feature_extractor_type", "")
+        name = name.replace("FeatureExtractor", "ImageProcessor").removesuffix("Fast")
+        if "ImageProcessor" not in name:
+            raise ValueError("its preprocessor_config.json names no image processor")
+        own = getattr(transformers, name).from_dict(processor)
+        names = ("size", "crop_size", "resample", "image_mean", "image_std", "rescale_factor", "crop_pct")
+        settings: Json = {name: getattr(own, name, None) for name in names}
+        settings |= {name: dict(settings[name]) for name in ("size", "crop_size") if settings[name]}
+        settings |= {name: list(settings[name]) for name in ("image_mean", "image_std") if settings[name]}
+        settings |= {
+            n: bool(getattr(own, n, False)) for n in ("do_center_crop", "do_rescale", "do_normalize")
+        }
+    if share := settings.pop("crop_pct"):  # ResNet and ConvNeXt
+        side = settings["size"]["shortest_edge"]
+        if side >= CONVNEXT_SQUASHES_FROM:
+            return settings | {"size": {"height": side, "width": side}}
+        return settings | {
+            "size": {"shortest_edge": int(side / share)},
+            "crop_size": side,
+            "do_center_crop": True,
+        }
+    return settings
+
+
+def create(arguments: Json, state: State | None, origin: object) -> LibraryModel:
+    """Build the model with these weights, or with seeded random ones. The library renames older keys."""
+    with _library(arguments["config"].get("model_type")) as transformers, torch.random.fork_rng(devices=[]):
+        config = _config_of(transformers, arguments["config"])
+        kind = transformers.MODEL_MAPPING[type(config)]
+        if kind.main_input_name != "pixel_values":
+            raise ValueError("it does not take images")
+        if getattr(config, "mask_ratio", None) is not None:
+            raise ValueError("it masks patches at random; give timm's name, such as vit_base_patch16_224.mae")
+        torch.default_generator.manual_seed(0)
+        if state is None:
+            model = kind(config)
+        else:
+            options = {"dtype": torch.float32, "output_loading_info": True, "ignore_mismatched_sizes": True}
+            model, report = kind.from_pretrained(None, config=config, state_dict=dict(state), **options)
+            _require_complete(model, report, origin)
+    return LibraryModel(model.eval(), read_size(arguments["img_size"]))
+
+
+def _require_complete(model: Any, report: Json, origin: object) -> None:
+    missing = sorted(key for key in report["missing_keys"] if not key.endswith("num_batches_tracked"))
+    if missing and all(key.startswith("pooler.") for key in missing):  # a classifier is saved without it
+        model.pooler, missing = None, []
+    # A text model or a classifier may be left over, but not a further layer of this model.
+    own = {re.sub(r"\d+", "", key) for key in model.state_dict() if not key.endswith("num_batches_tracked")}
+    forms = {key: re.sub(r"\d+", "", key) for key in report["unexpected_keys"]}
+    prefixes = ("", f"{model.base_model_prefix}.", "vision_model.")
+    faults = {
+        "Missing": missing,
+        "Unexpected": sorted(
+            key for key, form in forms.items() if any(form.removeprefix(p) in own for p in prefixes)
+        ),
+        "Wrong shape": sorted(entry[0] for entry in report["mismatched_keys"]),
+    }
+    if problems := [f"{kind}: {some_of(keys)}" for kind, keys in faults.items() if keys]:
+        raise MpcacheError(f"The weights in {origin} do not fit its config.json. {'. '.join(problems)}.")
+
+
+def _config_of(transformers: Any, config: Json) -> Any:
+    if config.get("model_type") not in transformers.CONFIG_MAPPING:
+        raise ValueError("the transformers library does not know that type")
+    # These could make the library fetch a kernel, or another model, from the Hub.
+    if config.get("quantization_config") or config.get("backbone"):
+        raise ValueError("it is quantised, or built on another checkpoint")
+    config = {name: value for name, value in config.items() if "implementation" not in name}
+    return transformers.CONFIG_MAPPING[config["model_type"]].from_dict(config, attn_implementation="eager")
+
+
+@contextmanager
+def _library(model_type: object) -> Iterator[Any]:
+    """Yield the library, silenced, and turn its errors into ours."""
+    transformers = import_extra(
+        "transformers", "transformers", f"A Transformers model of type {model_type!r}"
+    )
+    logging = transformers.utils.logging
+    verbosity, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield transformers
+    except (MpcacheError, MemoryError):
+        raise
+    except Exception as error:  # the library's errors share no base class
+        reason = " ".join(str(error).split())[:300]
+        raise MpcacheError(
+            f"The Transformers model of type {model_type!r} cannot be loaded: {reason}."
+        ) from None
+    finally:
+        logging.set_verbosity(verbosity)
+        if has_bars:
+            logging.enable_progress_bar()

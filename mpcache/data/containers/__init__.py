@@ -1,0 +1,89 @@
+"""Paths that may lead into a zip, tar or Parquet file, such as photos.zip/cat/1.jpg."""
+
+import errno
+import os
+import re
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+
+from mpcache.data.containers.archives import Tar, Zip
+from mpcache.data.containers.container import Container, require_size_within_limit
+from mpcache.data.containers.parquet import Parquet
+from mpcache.data.formats import UnreadableImageError
+from mpcache.errors import MpcacheError
+
+KINDS: dict[str, type[Container]] = {".zip": Zip, ".tar": Tar, ".parquet": Parquet}
+SUFFIX = re.compile(r"\.(zip|tar|parquet)(?=/|$)", re.IGNORECASE)
+OPEN_CONTAINERS = 200  # fewer than macOS lets a process have open
+
+
+def is_container(path: Path) -> bool:
+    return path.suffix.lower() in KINDS and path.is_file()
+
+
+def is_folder(path: Path) -> bool:
+    """Whether other paths can start from this one."""
+    return path.is_dir() or is_container(path)
+
+
+def open_container(path: Path) -> Container:
+    status = path.stat()
+    return _opened(path.absolute(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def status_of(path: Path) -> os.stat_result:
+    """Return the status of the file, or of the container that holds it."""
+    status = _split(path)[0].stat()
+    if not stat.S_ISREG(status.st_mode):
+        raise UnreadableImageError("not a file")
+    return status
+
+
+def exists(path: Path) -> bool:
+    file, member = _split(path)
+    return member in open_container(file).names() if member else os.path.exists(path)
+
+
+def is_member(path: Path) -> bool:
+    return bool(_split(path)[1])
+
+
+def read_bytes(path: Path) -> bytes:
+    file, member = _split(path)
+    if not member:
+        require_size_within_limit(status_of(path).st_size)
+        return path.read_bytes()
+    try:
+        with container_faults(file):
+            return open_container(file).read(member)
+    except KeyError:
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path)) from None
+
+
+@contextmanager
+def container_faults(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, MemoryError, MpcacheError):
+        raise
+    except Exception as error:  # each library has errors of its own
+        kind = path.suffix[1:].lower().replace("parquet", "Parquet")
+        raise UnreadableImageError(f"{path} cannot be read as a {kind} file: {error}") from None
+
+
+@lru_cache(OPEN_CONTAINERS)
+def _opened(path: Path, *version: int) -> Container:
+    with container_faults(path):
+        return KINDS[path.suffix.lower()](path)
+
+
+def _split(path: Path) -> tuple[Path, str]:
+    """Return a container and a member's name, or else the path itself and no name."""
+    text = path.as_posix()
+    for suffix in SUFFIX.finditer(text):
+        if os.path.isfile(text[: suffix.end()]):
+            return Path(text[: suffix.end()]), text[suffix.end() + 1 :]
+    return path, ""

@@ -1,0 +1,66 @@
+"""Reading a DICOM image as a viewer shows it: rescaled, windowed, and with MONOCHROME1 inverted."""
+
+import io
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from mpcache.data.formats import MAX_PIXELS, UnreadableImageError, too_large
+from mpcache.data.intensity import to_eight_bits
+from mpcache.data.rgb import Decoded, from_values
+from mpcache.errors import import_extra
+from mpcache.specs import PixelRule
+
+
+def open_dicom(data: bytes) -> Any:
+    pydicom = import_extra("pydicom", "dicom", "a DICOM image", UnreadableImageError)
+    scan = pydicom.dcmread(io.BytesIO(data), force=True)
+    if not (scan.get("Rows") and scan.get("Columns")):
+        raise UnreadableImageError("a DICOM file that is damaged, or holds no image")
+    if scan.Rows * scan.Columns > MAX_PIXELS:
+        raise too_large()
+    if int(scan.get("NumberOfFrames") or 1) > 1:
+        raise UnreadableImageError("a DICOM file of several frames; save each in a file of its own")
+    return scan
+
+
+def decode_dicom(scan: Any, rule: PixelRule) -> Decoded:
+    from pydicom import pixels
+
+    values, kind = scan.pixel_array, scan.PhotometricInterpretation  # YBR has become RGB
+    if kind == "PALETTE COLOR":
+        values = pixels.apply_color_lut(values, scan)[:, :, :3]
+        shown = to_eight_bits(values, None)
+    elif values.ndim == 3:
+        shown = to_eight_bits(values, (0, 2**scan.BitsStored - 1))
+    else:
+        shown = _grey_levels(scan, values, rule)
+    shown = 255 - shown if kind == "MONOCHROME1" else shown
+    return from_values(np.atleast_3d(shown), False, 1, replace(rule, window=None))
+
+
+def _grey_levels(scan: Any, stored: np.ndarray, rule: PixelRule) -> np.ndarray:
+    """Use --window, else the file's first window or table, else the image's own darkest and brightest."""
+    from pydicom import pixels
+
+    values = pixels.apply_modality_lut(stored, scan).astype(np.float32)
+    if rule.window:
+        return to_eight_bits(values, rule.window)
+    centre, width = (_first(scan.get(name)) for name in ("WindowCenter", "WindowWidth"))
+    function = scan.get("VOILUTFunction") or "LINEAR"
+    if centre is not None and width and width > 0:
+        if function == "SIGMOID":
+            return to_eight_bits(np.tanh(2 * (values - centre) / width), (-1, 1))
+        low = centre - width / 2
+        return to_eight_bits(values, (low, low + max(width - (function == "LINEAR"), 1e-3)))
+    if tables := scan.get("VOILUTSequence"):
+        looked_up = pixels.apply_voi(values.round().astype(np.int32), scan).astype(np.float32)
+        return to_eight_bits(looked_up, (0, 2 ** tables[0].LUTDescriptor[2] - 1))
+    padding = scan.get("PixelPaddingValue")  # such as the corners outside a CT's circle
+    known = values[stored != padding] if (stored != padding).any() else values
+    return to_eight_bits(values, (float(known.min()), float(known.min()) + (float(np.ptp(known)) or 1)))
+
+
+def _first(value: Any) -> float | None:
+    return None if value in (None, "") else float(np.ravel(value)[0])

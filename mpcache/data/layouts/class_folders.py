@@ -1,0 +1,141 @@
+"""Class folders, with or without split folders above them."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from mpcache.config.inputs import LAST
+from mpcache.data.containers import exists
+from mpcache.data.dataset import SPLIT_NAMES, SPLITS, Dataset, Item, Skipped
+from mpcache.data.listing import Listing
+from mpcache.data.split_names import CONTAINER_SUFFIX, is_batch, split_named
+from mpcache.errors import MpcacheError, some_of
+
+Folders = dict[str, list[str]]  # each image's folders, as far as they have not been accounted for
+
+
+def read_class_folders(listing: Listing, depth: int | str | None = None, literally: bool = False) -> Dataset:
+    """Read the classes at `depth`. An image that lies in no class folder gets an empty label.
+
+    `literally` is how the first release read folders: the top level names the splits or the classes.
+    """
+    dataset = Dataset(listing.root, [], layout="class folders")
+    folders = {path: path.split("/")[:-1] for path in listing.images}
+    if not literally:
+        _leave_wrappers(folders, bool(listing.containers))
+    splits = _split_folders(dataset, folders, literally)
+    by_split: dict[str, Folders] = defaultdict(dict)
+    for path, above in folders.items():
+        if splits and above and above[0] not in splits:
+            dataset.skipped.append(Skipped(path, "not in a train, val or test folder"))
+        elif splits and not above:
+            dataset.skipped.append(unplaced(listing, path))
+        else:
+            by_split[splits[above.pop(0)] if splits else ""][path] = above
+    trained: set[str] = set()
+    for split in () if literally or depth else ("", *SPLITS):
+        _leave_batches(by_split[split], split, trained)
+        trained = trained or _tops(by_split[split].values())
+    if not literally:
+        dataset.warnings += _level_warnings([f for one in by_split.values() for f in one.values()], depth)
+    split_of = {path: split for split, paths in by_split.items() for path in paths}
+    dataset.items = [
+        Item(path, _class_in(above, depth), split_of[path])
+        for path, above in folders.items()
+        if path in split_of
+    ]
+    dataset.layout += f" at depth {depth}" * bool(depth) + f" in {some_of(splits)}" * bool(splits)
+    return dataset
+
+
+def unplaced(listing: Listing, path: str) -> Skipped:
+    return Skipped(path, "not in a class folder" if exists(listing.root / path) else "a broken link")
+
+
+def _tops(folders: Iterable[list[str]]) -> set[str]:
+    return {above[0] for above in folders if above}
+
+
+def _class_in(folders: list[str], depth: int | str | None) -> str:
+    """A branch that ends above `depth` gives its deepest folder."""
+    reached = folders if depth == LAST else folders[: int(depth or 1)]
+    return CONTAINER_SUFFIX.sub("", reached[-1]) if reached else ""
+
+
+def _leave_wrappers(folders: Folders, is_archive: bool) -> None:
+    """Step into the one folder that holds everything, if it is an archive's or holds the splits."""
+    while len(tops := _tops(folders.values())) == 1 and not split_named(tops.pop()):
+        inner = _tops(above[1:] for above in folders.values())
+        if not inner or not (is_archive or "train" in map(split_named, inner)):
+            return
+        for above in folders.values():
+            del above[:1]
+
+
+def _leave_batches(folders: Folders, split: str, classes: set[str]) -> None:
+    """Step through levels such as batch_1/ and batch_2/, or the second in train/train/."""
+    while (tops := _tops(folders.values())) and not tops & classes:
+        if not all(is_batch(top) or (split and split_named(top) == split) for top in tops):
+            return
+        for above in folders.values():
+            del above[:1]
+
+
+def _split_folders(dataset: Dataset, folders: Folders, literally: bool) -> dict[str, str]:
+    """Map top folders to splits. Return {} if they are classes: `train` may be a kind of vehicle."""
+    tops, nested = _tops(folders.values()), _tops(above for above in folders.values() if len(above) > 1)
+    named = {top: SPLIT_NAMES.get(top.lower(), "") if literally else split_named(top) for top in sorted(tops)}
+    splits = {top: split for top, split in named.items() if split}
+    others, kinds = sorted(tops - splits.keys()), set(splits.values())
+    if not splits:
+        _refuse_unrecognised_splits(dataset, folders)
+    if not nested & splits.keys():
+        if ("train" in kinds and len(kinds) > 1) or not (others or literally):
+            return splits
+        for path, above in folders.items():  # `test` may be a class, but `test_images` is none
+            if above and above[0] in splits and above[0].lower() not in SPLIT_NAMES:
+                folders[path] = []
+        if classes := [top for top in splits if top.lower() in SPLIT_NAMES]:
+            dataset.warnings.append(f"{some_of(classes)} holds no class folders, so it is read as a class.")
+        return {}
+    if others and len(kinds) == 1:
+        raise MpcacheError(
+            f"{dataset.root}: is {some_of(splits)} a split or a class? It holds folders, but "
+            f"{some_of(others)} lies beside it. Name the split folders train, val and test, or give a table."
+        )
+    return splits
+
+
+def _refuse_unrecognised_splits(dataset: Dataset, folders: Folders) -> None:
+    """Refuse folders such as my_train/ and my_test/, which would otherwise become two classes."""
+    inside = defaultdict(set)
+    for top, *below in filter(None, folders.values()):
+        inside[top].update(below[:1])
+    if len(inside) < 2 or len(shared := set.intersection(*inside.values())) < 2:
+        return
+    if any("train" in top.lower() for top in inside):
+        raise MpcacheError(
+            f"{dataset.root}: the folders {some_of(inside)} all hold the folders {some_of(sorted(shared))}. "
+            "If they are splits, name them train, val and test; or give a label table."
+        )
+
+
+def _level_warnings(folders: list[list[str]], depth: int | str | None) -> list[str]:
+    branches = sorted(set(map(tuple, filter(None, folders))))
+    if depth:
+        places = defaultdict(set)
+        for branch in branches:
+            name = _class_in(list(branch), depth)
+            places[name].add("/".join(branch if depth == LAST else branch[: int(depth)]))
+        joined = [" and ".join(sorted(found)[:2]) for found in places.values() if len(found) > 1]
+        return [f"Folders of the same name are read as one class: {some_of(joined, 3)}."] if joined else []
+    warnings, tops = [], sorted(_tops(folders))
+    if nested := [branch for branch in branches if not all(map(is_batch, branch[1:]))]:
+        deepest = {branch[-1] for branch in branches}
+        warnings.append(
+            f"The class folders hold more folders, such as {'/'.join(nested[0])}. The outer ones are read as "
+            f"the {len(tops):,} classes: {some_of(tops, 3)}. --class-depth last would give {len(deepest):,}, "
+            "a number takes that level, and --class-depth 1 keeps this one."
+        )
+    if doubtful := [top for top in tops if is_batch(top) and top[-1].isdigit()]:
+        warnings.append(f"{some_of(doubtful)} looks like a batch of images, but is read as a class.")
+    return warnings

@@ -1,0 +1,98 @@
+"""The label tables that lie among the images, such as train.csv, or a metadata.csv for each split."""
+
+import posixpath
+from dataclasses import replace
+
+from mpcache.config.inputs import SourceConfig
+from mpcache.data import spreadsheets
+from mpcache.data.columns import NoLabelTableError
+from mpcache.data.containers import exists, read_bytes
+from mpcache.data.dataset import Dataset, Item, joined
+from mpcache.data.layouts.shards import parquet_reader
+from mpcache.data.listing import Listing
+from mpcache.data.split_names import split_named, split_of_path, words_of
+from mpcache.data.tables import read_table
+from mpcache.errors import MpcacheError, some_of
+
+TABLES, LISTS = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet", *spreadsheets.SUFFIXES), (".txt",)
+LABEL_WORDS = {"label", "labels", "metadata", "annotation", "annotations", "classes", "truth", "groundtruth"}
+# Tables of made-up or predicted labels.
+GUESS_WORDS = {"submission", "prediction", "predictions", "predicted", "preds", "results"}
+DEEPEST_FOLDER, MOST_OTHER_FILES = 2, 20
+
+
+class FoundTables:
+    """Reads the tables that have labels for the listed images. `passed_over` says why others have none."""
+
+    def __init__(self, listing: Listing, config: SourceConfig, suffixes: tuple[str, ...]) -> None:
+        self._listing, self._config = listing, config
+        self.passed_over: list[MpcacheError] = []
+        files = [
+            path
+            for path in listing.others
+            if path.lower().endswith(suffixes)
+            and path.count("/") <= DEEPEST_FOLDER
+            and not _words(path) & GUESS_WORDS
+        ]
+        usual = [
+            path for path in files if _words(path) & LABEL_WORDS or split_of_path(posixpath.basename(path))
+        ]
+        others = [path for path in files if path not in usual] if len(files) <= MOST_OTHER_FILES else []
+        self._parts = self._read(usual, is_usual=True) or self._read(others, is_usual=False)
+
+    def dataset(self) -> Dataset | None:
+        """Join the tables. They may repeat an image, but not contradict each other."""
+        if not self._parts:
+            return None
+        listed: dict[str, tuple[str, Item]] = {}
+        parts = []
+        for name, part in sorted(self._parts.items(), key=lambda one: not one[1].items[0].split):
+            for item in (item for item in part.items if item.path in listed):
+                other, earlier = listed[item.path]
+                if item.label != earlier.label or item.split not in ("", earlier.split):
+                    raise MpcacheError(
+                        f"In {self._listing.root}, {other} and {name} disagree about {item.path}. Give the "
+                        "right table as the source, or move the other away."
+                    )
+            parts.append(replace(part, items=[item for item in part.items if item.path not in listed]))
+            listed |= {item.path: (name, item) for item in parts[-1].items}
+        return joined(parts, f"the label table{'s' * (len(parts) > 1)} {some_of(self._parts)}")
+
+    def _read(self, names: list[str], is_usual: bool) -> dict[str, Dataset]:
+        """A table with an unusual name counts only if it has no fault, and lists half of the images."""
+        root, parts = self._listing.root, {}
+        for name in names:
+            table = root / name
+            try:
+                part = read_table(table, root, self._config, parquet_reader(table), posixpath.dirname(name))
+                if not any(exists(root / item.path) for item in part.items):
+                    raise NoLabelTableError(
+                        f"The images of {table}, such as {part.items[0].path}, are not there."
+                    )
+            except MpcacheError as error:
+                if is_usual and not isinstance(error, NoLabelTableError):
+                    raise
+                self.passed_over.append(error)
+                continue
+            is_whole = 2 * len(part.items) >= len(self._listing.images)
+            if is_usual or (
+                is_whole and b"confidence" not in read_bytes(table)[:1000]
+            ):  # as `predict` writes
+                parts[name] = replace(part, items=_with_splits(part.items, split_of_path(name)))
+        return parts
+
+
+def _words(path: str) -> set[str]:
+    return set(words_of(posixpath.basename(path)))
+
+
+def _with_splits(items: list[Item], of_table: str) -> list[Item]:
+    """A split column counts first, then the table's name, and then split folders that hold all its images."""
+    if items[0].split:
+        return items
+    splits = [
+        of_table or next(filter(None, map(split_named, item.path.split("/")[:-1])), "") for item in items
+    ]
+    if not all(splits) or (not of_table and "train" not in splits):
+        return items
+    return [item._replace(split=split) for item, split in zip(items, splits, strict=True)]

@@ -1,0 +1,132 @@
+"""Shards that hold both images and labels: Parquet files, and WebDataset's tar files."""
+
+import posixpath
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import cast
+
+from mpcache.config.inputs import SourceConfig
+from mpcache.data.columns import Columns, MissingColumnError
+from mpcache.data.containers import container_faults, open_container
+from mpcache.data.containers.parquet import Parquet
+from mpcache.data.dataset import Dataset, joined
+from mpcache.data.formats import has_image_suffix
+from mpcache.data.json_tables import parsed
+from mpcache.data.listing import Listing
+from mpcache.data.records import Record, named_records
+from mpcache.data.split_names import split_of_path
+from mpcache.data.tables import Reader, labelled_rows
+from mpcache.errors import MpcacheError, some_of
+from mpcache.progress import progress
+from mpcache.specs import Json
+
+LABEL_PARTS = ("cls", "label", "labels", "class", "cls.txt", "json")  # the endings of a sample's other files
+
+
+def read_shards(listing: Listing, config: SourceConfig) -> Dataset | None:
+    """Read the listing's shards, or return None if it has none. Their names or folders give the splits."""
+    root = listing.root
+    readers = {name: reader for name in listing.containers if (reader := _shard_reader(root / name, name))}
+    if not readers:
+        return None
+    splits = {name: split_of_path(name) for name in readers}
+    left_out = [name for name in readers if not splits[name]] if "train" in splits.values() else []
+    parts = []
+    with progress("Reading labels", len(readers), "shards") as advance:
+        for name in (name for name in readers if name not in left_out):
+            try:
+                with container_faults(root / name):
+                    part = labelled_rows(root / name, root, config, readers[name])
+                parts.append(
+                    replace(part, items=[i._replace(split=i.split or splits[name]) for i in part.items])
+                )
+            except MissingColumnError:
+                if splits[name] != "test" or "train" not in splits.values():
+                    raise
+                left_out.append(name)
+            advance(1)
+    kind = "Parquet" if (root / next(iter(readers))).suffix.lower() == ".parquet" else "WebDataset"
+    dataset = joined(parts, f"{kind} shards: {some_of([name or root.name for name in readers], 3)}")
+    if left_out:
+        dataset.warnings.append(
+            f"These shards have no labels, or are of no known split: {some_of(left_out)}."
+        )
+    if not dataset.items:
+        raise MpcacheError(f"{root} holds no image with a label.")
+    return dataset
+
+
+def parquet_reader(path: Path) -> Reader | None:
+    """Return a reader if the file is a Parquet table. Its images, if any, are elsewhere."""
+    return partial(_parquet_records, path, "") if path.suffix.lower() == ".parquet" else None
+
+
+def _shard_reader(path: Path, name: str) -> Reader | None:
+    prefix, container = f"{name}/" if name else "", open_container(path)
+    if isinstance(container, Parquet):
+        return partial(_parquet_records, path, prefix) if container.image_columns else None
+    samples = _samples(list(container.names())) if path.suffix.lower() == ".tar" else []
+    with_images = [parts for parts in samples if any(has_image_suffix(f".{ending}") for ending in parts)]
+    is_labelled = 2 * sum(any(ending in parts for ending in LABEL_PARTS) for parts in with_images) > len(
+        with_images
+    )
+    return partial(_sample_records, path, prefix, with_images) if is_labelled else None
+
+
+def _parquet_records(path: Path, prefix: str, columns: Columns) -> Iterator[Record]:
+    file = cast(Parquet, open_container(path))
+    if file.image_columns and not columns.path:
+        columns = replace(columns, path=_image_column(path, file.image_columns))
+    if len(file.class_names) == 1 and not (
+        columns.label or columns.marks or columns.matching("label", file.columns)
+    ):
+        columns = replace(columns, label=next(iter(file.class_names)))
+    others, labels = columns.locate(path, file.columns)
+    image = others["path"] if others["path"] in file.image_columns else None
+    rows = enumerate(file.rows({*others.values(), *labels}))
+    entries = ((row + 1, entry | ({image: f"{prefix}{image}/{row}"} if image else {})) for row, entry in rows)
+    return named_records(path, entries, columns, file.columns)
+
+
+def _image_column(path: Path, names: list[str]) -> str:
+    usual = names if len(names) == 1 else Columns().matching("path", names)
+    if len(usual) != 1:
+        raise MpcacheError(
+            f"{path} has several images for each label: {some_of(names)}. Choose with --path-column."
+        )
+    return usual[0]
+
+
+def _samples(members: list[str]) -> list[dict[str, str]]:
+    """Group the members by sample. A member is named by its sample, a dot, and its ending."""
+    samples: dict[str, dict[str, str]] = defaultdict(dict)
+    for member in members:
+        stem, _, ending = posixpath.basename(member).partition(".")
+        if stem:
+            samples[posixpath.join(posixpath.dirname(member), stem)][ending.lower()] = member
+    return list(samples.values())
+
+
+def _sample_records(
+    path: Path, prefix: str, samples: list[dict[str, str]], columns: Columns
+) -> Iterator[Record]:
+    container, entries = open_container(path), []
+    endings = (*LABEL_PARTS, *(columns.label or "").split(","))
+    for parts in samples:
+        images = {
+            ending: prefix + member for ending, member in parts.items() if has_image_suffix(f".{ending}")
+        }
+        texts = {
+            ending: container.read(parts[ending]).decode("utf-8-sig") for ending in endings if ending in parts
+        }
+        stored = parsed(texts.pop("json", "{}"))
+        entry: Json = stored if isinstance(stored, dict) else {"label": stored}
+        entry |= {"label" if ending in LABEL_PARTS else ending: text for ending, text in texts.items()}
+        entry |= {ending: texts[ending] for ending in (columns.label or "").split(",") if ending in texts}
+        chosen = columns.path if columns.path in images else _image_column(path, list(images))
+        entries.append(entry | {"path": images[chosen]})
+    header = list(dict.fromkeys(key for entry in entries for key in entry))
+    return named_records(path, enumerate(entries, 1), replace(columns, path="path"), header)

@@ -16,6 +16,7 @@ import tiny
 import xxhash
 
 import mpcache
+from mpcache.specs import FIRST_DECODING
 
 RECORD = Path(__file__).with_name("fixtures") / "golden.json"
 HEADS = ("linear", "knn", "mp", "attentive", "ridge", "mlp", "gap", "mhc3", "gcp", "bcnn", "isqrt-cov")
@@ -112,6 +113,8 @@ def outcome(name, folder):
     record = json.loads((run / "run.json").read_text().replace(str(folder), "FOLDER"))
     if record["backbone"]["origin"] == "random":  # their last bits depend on the CPU
         del record["backbone"]["weights_hash"]
+    for rule in FIRST_DECODING:  # the records are older than these, which change none of their images
+        del record["backbone"]["preprocessing"][rule]
     weights = dict(sorted(tiny.weights(run).items()))
     described = {
         key: record[key] for key in ("task", "head", "tuning", "backbone", "shape", "classes", "settings")

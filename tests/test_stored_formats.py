@@ -95,6 +95,21 @@ def test_a_version_2_cache_verifies_trains_and_grows(name, stored_v2, tmp_path):
     assert mpcache.extract(images, copy / name)["extracted"] == 1
 
 
+@pytest.mark.parametrize("name", ["run", "model.onnx"])
+def test_a_version_2_model_keeps_its_rules_for_pixels(name, tmp_path):
+    """Its input is not square, and the photo is a large JPEG with a colour profile."""
+    shutil.unpack_archive(FIXTURES_V2 / "pixels.zip", tmp_path)
+    [found] = mpcache.predict(name, "photo.jpg", device="cpu")["predictions"]
+    assert found["probabilities"] == pytest.approx(EXPECTED_V2["pixels"], abs=1e-3)
+
+
+def test_a_version_2_cache_of_an_archive_is_updated(tmp_path):
+    shutil.unpack_archive(FIXTURES_V2 / "pixels.zip", tmp_path)
+    assert mpcache.verify("cache.h5")["ok"]
+    result = mpcache.extract("images.zip", "cache.h5")
+    assert (result["reused"], result["extracted"], result["warnings"]) == (9, 0, [])
+
+
 def test_the_documented_way_to_read_a_cache(cache, tmp_path):
     shutil.copytree(cache, tmp_path / "photos.zarr")
     names = {}

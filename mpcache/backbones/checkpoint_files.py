@@ -1,6 +1,5 @@
 """Reading a file of weights without running it, and finding a model's state dict inside."""
 
-import argparse
 import re
 import zipfile
 from collections import Counter, OrderedDict
@@ -18,8 +17,14 @@ from mpcache.progress import log
 
 USUAL_PLACES = ("state_dict", "model", "model_state_dict", "model_state")
 AVERAGED = re.compile(r"teacher|(?<![a-z])ema(?![a-z])", re.IGNORECASE)
-# Wrappers add these names anywhere in a key: DDP's `module`, and private ones such as `_orig_mod`.
-WRAPPER_NAMES = re.compile(r"^module\.|(?<![^.])_\w*(mod|module)\.")
+# A wrapper of single layers adds a private name, such as `_orig_mod`, in the middle of a key.
+WRAPPER_NAMES = re.compile(r"(?<![^.])_\w*(mod|module)\.")
+USUAL_OBJECTS = (
+    "argparse.Namespace",
+    "numpy.dtype",
+    "numpy.core.multiarray.scalar",
+    "numpy._core.multiarray.scalar",
+)
 DEEPEST_NESTING = 6
 
 Checkpoint = dict[tuple[str, ...], State]  # each dict of tensors in a file, by the keys that lead to it
@@ -54,10 +59,13 @@ def read_checkpoint(path: Path) -> Checkpoint:
         if path.suffix.lower() == ".safetensors":
             content = safetensors.torch.load_file(path)
         else:
-            if zipfile.is_zipfile(path):  # PyTorch cannot list them for its older format
+            if is_listed := zipfile.is_zipfile(path):  # PyTorch cannot list them for its older format
                 named = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path))
-            stand_ins: list[Any] = [(_Ignored if n.startswith("numpy") else _Plain, n) for n in named]
-            with torch.serialization.safe_globals(stand_ins or [argparse.Namespace]):
+            stand_ins: list[Any] = [
+                (_Ignored if n.startswith("numpy") else _Plain, n)
+                for n in (named if is_listed else USUAL_OBJECTS)
+            ]
+            with torch.serialization.safe_globals(stand_ins):
                 content = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:
         raise _not_plain(path, named or [type(error).__name__]) from None
@@ -76,17 +84,25 @@ def find_state(
 ) -> Found:
     """Try each dict of the file, under each prefix that many keys share. If none fits, return the closest."""
     fewest = len(without_classifier(model.state_dict(), model)) // 3
-    candidates = sorted(_candidates(checkpoint, fewest), key=lambda one: one[0])
-    tried = {name: Found(state, convert(state)) for _, name, state in candidates}
+    tried = {name: Found(state, convert(state)) for name, state in candidates(checkpoint, fewest).items()}
     faults = {name: sum(map(len, misfits(one.converted, model).values())) for name, one in tried.items()}
     best = min(faults, key=faults.__getitem__)
     others = [n for n in tried if not faults[n] and not _are_equal(tried[n].converted, tried[best].converted)]
+    announce_choice(origin, best, others)
+    return tried[best]
+
+
+def announce_choice(origin: object, taken: str, others: list[str]) -> None:
     if others:
         log.warning(
             "%s holds several sets of weights that fit. Taking %s, and not %s. To use that, save it alone.",
-            *(origin, best, some_of(others)),
+            *(origin, taken, some_of(others)),
         )
-    return tried[best]
+
+
+def candidates(checkpoint: Checkpoint, fewest: int) -> dict[str, State]:
+    """Name the sets of at least `fewest` tensors. The usual place comes first, and then averaged weights."""
+    return {name: state for _, name, state in sorted(_ranked(checkpoint, fewest), key=lambda one: one[0])}
 
 
 def _not_plain(path: Path, details: list[str]) -> MpcacheError:
@@ -104,7 +120,8 @@ def _dicts_of_tensors(
     seen.add(id(content))
     entries = list(content.items() if isinstance(content, dict) else enumerate(content))
     if state := {WRAPPER_NAMES.sub("", str(k)): value for k, value in entries if isinstance(value, Tensor)}:
-        yield place, state
+        is_parallel = all(key.startswith("module.") for key in state)  # caches record the hash without it
+        yield place, {key.removeprefix("module." * is_parallel): value for key, value in state.items()}
     for key, value in entries:
         yield from _dicts_of_tensors(value, (*place, str(key)), seen)
 
@@ -113,8 +130,7 @@ def _is_usual(place: tuple[str, ...]) -> bool:
     return all(key in USUAL_PLACES for key in place)
 
 
-def _candidates(checkpoint: Checkpoint, fewest: int) -> Iterator[tuple[tuple[bool, bool], str, State]]:
-    """Yield each one's rank, name and weights. The usual place comes first, and then averaged weights."""
+def _ranked(checkpoint: Checkpoint, fewest: int) -> Iterator[tuple[tuple[bool, bool], str, State]]:
     for place, state in checkpoint.items():
         prefixes = Counter(key[: dot.end()] for key in state for dot in re.finditer(r"^|\.", key))
         for prefix, count in prefixes.items():

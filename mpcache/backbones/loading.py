@@ -12,7 +12,7 @@ from torch import nn
 
 from mpcache.backbones import checkpoints, timm_models, transformers_format, transformers_library
 from mpcache.backbones.backbone import Backbone
-from mpcache.backbones.checkpoint_files import Checkpoint, find_state, read_checkpoint, usual_state
+from mpcache.backbones.checkpoint_files import Checkpoint, find_state, read_checkpoint
 from mpcache.backbones.repository import Repository
 from mpcache.config.inputs import RANDOM_WEIGHTS, BackboneConfig
 from mpcache.errors import MpcacheError
@@ -136,7 +136,7 @@ def _from_timm(
 
 
 def _converted_to_timm(config: BackboneConfig, repository: Repository, entry: Json) -> Backbone:
-    processor = repository.json("preprocessor_config.json")
+    processor = repository.image_processor()
     preprocessing = transformers_format.preprocessing(entry, processor, config.size)
     arguments = transformers_format.timm_arguments(entry, preprocessing.crop) | config.arguments
     architecture = transformers_format.ARCHITECTURE
@@ -152,16 +152,19 @@ def _converted_to_timm(config: BackboneConfig, repository: Repository, entry: Js
 
 
 def _from_library(config: BackboneConfig, repository: Repository, entry: Json) -> Backbone:
-    processor = transformers_library.processor_settings(entry, repository.json("preprocessor_config.json"))
-    preprocessing = transformers_format.preprocessing(entry, processor, config.size)
+    preprocessing = transformers_library.preprocessing(entry, repository.image_processor(), config.size)
     if "config" in config.arguments:  # an existing cache passes its own
         arguments = config.arguments
     elif config.arguments:
         raise MpcacheError(f"--backbone-args is for timm's models, and {repository.name} is not one.")
     else:
         arguments = transformers_library.arguments_for(entry, preprocessing.crop)
-    state = None if config.weights == RANDOM_WEIGHTS else usual_state(_checkpoint(config, repository))
-    model = transformers_library.create(arguments, state, config.weights or repository.name)
+    state: checkpoints.State | None
+    if config.weights and config.weights != RANDOM_WEIGHTS:
+        model, state = transformers_library.create_from(arguments, _checkpoint(config, None), config.weights)
+    else:
+        state = None if config.weights else repository.weights()
+        model = transformers_library.create(arguments, state, repository.name)
     architecture = transformers_library.ARCHITECTURE
     return _finish_transformers(config, repository, model, state, preprocessing, architecture, arguments)
 

@@ -58,6 +58,12 @@ class Repository:
         except (TypeError, ValueError) as error:
             raise MpcacheError(f"{path} is not a JSON object: {error}.") from None
 
+    def image_processor(self) -> Json:
+        """Return its settings. A processor of both images and text saves them inside its own."""
+        if not self.file("preprocessor_config.json") and self.file("processor_config.json"):
+            return self.json("processor_config.json").get("image_processor") or {}
+        return self.json("preprocessor_config.json")
+
     def weights(self) -> State:
         path = self._weights_file()
         if path.suffix != ".json":

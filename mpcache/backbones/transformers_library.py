@@ -9,13 +9,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
+from mpcache.backbones import transformers_format
+from mpcache.backbones.checkpoint_files import Checkpoint, announce_choice, candidates
 from mpcache.backbones.checkpoints import State
+from mpcache.data.geometry import fit
 from mpcache.errors import MpcacheError, import_extra, some_of
 from mpcache.sizes import Size, read_size, sides
-from mpcache.specs import Json
+from mpcache.specs import Json, Preprocessing
 
 ARCHITECTURE = "transformers"  # in a spec, whose arguments are then the model's `config` and the `img_size`
 OWN_PREFIX = "model."
@@ -28,6 +33,7 @@ NOT_OF_THE_FEATURES = (
     "transformers_version",
 )
 CONVNEXT_SQUASHES_FROM = 384
+ROUNDING = 0.02  # processors that resize with PyTorch differ from Pillow by less
 
 
 class LibraryModel(nn.Module):
@@ -68,22 +74,38 @@ def arguments_for(config: Json, size: Size) -> Json:
     }
 
 
-def processor_settings(config: Json, processor: Json) -> Json:
-    """Complete a preprocessor_config.json with the defaults of its image processor."""
+def preprocessing(config: Json, processor: Json, size: Size | None) -> Preprocessing:
+    """Translate an image processor's settings, and check on a picture that they are all that it does."""
     with _library(config.get("model_type")) as transformers:
         name = processor.get("image_processor_type") or processor.get("feature_extractor_type", "")
-        name = name.replace("FeatureExtractor", "ImageProcessor").removesuffix("Fast")
+        name = name.replace("FeatureExtractor", "ImageProcessor").removesuffix("Fast").removesuffix("Pil")
         if "ImageProcessor" not in name:
             raise ValueError("its preprocessor_config.json names no image processor")
         own = getattr(transformers, name).from_dict(processor)
-        names = ("size", "crop_size", "resample", "image_mean", "image_std", "rescale_factor", "crop_pct")
-        settings: Json = {name: getattr(own, name, None) for name in names}
-        settings |= {name: dict(settings[name]) for name in ("size", "crop_size") if settings[name]}
-        settings |= {name: list(settings[name]) for name in ("image_mean", "image_std") if settings[name]}
-        settings |= {
-            n: bool(getattr(own, n, False)) for n in ("do_center_crop", "do_rescale", "do_normalize")
-        }
-    if share := settings.pop("crop_pct"):  # ResNet and ConvNeXt
+        settings = _settings_of(own)
+        rule = transformers_format.preprocessing(config, settings, None)
+        colours = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
+        picture = Image.fromarray(colours).resize((400, 300), Image.Resampling.BICUBIC)
+        wanted = own(picture, return_tensors="pt")["pixel_values"][0].numpy().T
+        ours = ((fit(picture, rule) / 255 - rule.mean) / rule.std).swapaxes(0, 1)
+        if wanted.shape != ours.shape or np.abs(wanted - ours).mean() > ROUNDING * wanted.std():
+            raise ValueError(
+                f"its {name} does more than resize, crop and normalise; give timm's name instead"
+            )
+    return transformers_format.preprocessing(config, settings, size)
+
+
+def _settings_of(processor: Any) -> Json:
+    """Include the defaults, which a preprocessor_config.json may leave out."""
+    settings: Json = {name: getattr(processor, name, None) for name in ("resample", "rescale_factor")}
+    kinds: Json = {"size": dict, "crop_size": dict, "image_mean": list, "image_std": list}
+    settings |= {
+        name: kind(value) for name, kind in kinds.items() if (value := getattr(processor, name, None))
+    }
+    settings |= {
+        n: bool(getattr(processor, n, False)) for n in ("do_center_crop", "do_rescale", "do_normalize")
+    }
+    if share := getattr(processor, "crop_pct", None):  # ResNet and ConvNeXt
         side = settings["size"]["shortest_edge"]
         if side >= CONVNEXT_SQUASHES_FROM:
             return settings | {"size": {"height": side, "width": side}}
@@ -112,6 +134,23 @@ def create(arguments: Json, state: State | None, origin: object) -> LibraryModel
             model, report = kind.from_pretrained(None, config=config, state_dict=dict(state), **options)
             _require_complete(model, report, origin)
     return LibraryModel(model.eval(), read_size(arguments["img_size"]))
+
+
+def create_from(arguments: Json, checkpoint: Checkpoint, origin: object) -> tuple[LibraryModel, State]:
+    """Build the model with the first set of weights in a user's file that fits it."""
+    fewest = len(create(arguments, None, origin).state_dict()) // 2
+    fitting, faults = {}, []
+    for name, state in candidates(checkpoint, fewest).items():
+        if not any(name.startswith(f"{outer}.") for outer in fitting):
+            try:
+                fitting[name] = create(arguments, state, origin), state
+            except MpcacheError as error:
+                faults.append(error)
+    if not fitting:
+        raise faults[0]
+    taken, *others = fitting
+    announce_choice(origin, taken, others)
+    return fitting[taken]
 
 
 def _require_complete(model: Any, report: Json, origin: object) -> None:

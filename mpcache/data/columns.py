@@ -16,6 +16,7 @@ USUAL_NAMES = {
     "split": "split set subset partition",
     "group": "group groupid patient patientid subject subjectid site siteid video videoid",
 }
+NO_COLUMN = "none"
 # These count only if no usual name is there, and the earlier the more.
 WEAKER_NAMES = {"path": "imageid imgid imageurl idcode id", "label": "choice choices cls"}
 
@@ -51,7 +52,7 @@ class Columns:
 
     def matching(self, role: str, header: list[str]) -> list[str]:
         given = getattr(self, role)
-        if given == "none":
+        if given == NO_COLUMN:
             return []
         wanted = [plain_name(given)] if given else USUAL_NAMES[role].split()
         if given and role == "label":
@@ -88,7 +89,7 @@ class Columns:
                 f"{table}: any of {some_of(names)} could be the {role} column. "
                 f"Choose one with --{role}-column, or rename the others."
             )
-        if not names and (role in ("path", "label") or given not in (None, "none")):
+        if not names and (role in ("path", "label") or given not in (None, NO_COLUMN)):
             raise MissingColumnError(
                 f"{table} has no {role} column{f' named {given!r}' if given else ''}. Its columns are "
                 f"{some_of(header, 12)}. Name the right one with --{role}-column.",

@@ -12,6 +12,11 @@ from mpcache.data.rgb import Decoded, from_values
 from mpcache.errors import import_extra
 from mpcache.specs import PixelRule
 
+# By transfer syntax: 12-bit JPEG, two of lossless JPEG, and two of JPEG-LS.
+DECODERS = {
+    f"1.2.840.10008.1.2.4.{n}": "jpeg8_decode" if n < 80 else "jpegls_decode" for n in (51, 57, 70, 80, 81)
+}
+
 
 def open_dicom(data: bytes) -> Any:
     pydicom = import_extra("pydicom", "dicom", "a DICOM image", UnreadableImageError)
@@ -28,7 +33,7 @@ def open_dicom(data: bytes) -> Any:
 def decode_dicom(scan: Any, rule: PixelRule) -> Decoded:
     from pydicom import pixels
 
-    values, kind = scan.pixel_array, scan.PhotometricInterpretation  # YBR has become RGB
+    values, kind = _stored_values(scan), scan.PhotometricInterpretation  # YBR has become RGB
     if kind == "PALETTE COLOR":
         values = pixels.apply_color_lut(values, scan)[:, :, :3]
         shown = to_eight_bits(values, None)
@@ -36,15 +41,43 @@ def decode_dicom(scan: Any, rule: PixelRule) -> Decoded:
         shown = to_eight_bits(values, (0, 2**scan.BitsStored - 1))
     else:
         shown = _grey_levels(scan, values, rule)
-    shown = 255 - shown if kind == "MONOCHROME1" else shown
+    if kind == "MONOCHROME1" or scan.get("PresentationLUTShape") == "INVERSE":
+        shown = 255 - shown
     return from_values(np.atleast_3d(shown), False, 1, replace(rule, window=None))
+
+
+def _stored_values(scan: Any) -> np.ndarray:
+    """pydicom needs a plugin for the lossless JPEG of most scanners, which imagecodecs can decode."""
+    decoder = DECODERS.get(scan.file_meta.get("TransferSyntaxUID"))
+    if not decoder or scan.SamplesPerPixel > 1:
+        return scan.pixel_array
+    import imagecodecs
+    from pydicom.encaps import get_frame
+
+    values = getattr(imagecodecs, decoder)(get_frame(scan.PixelData, 0, number_of_frames=1)).astype(np.int32)
+    unused = 32 - scan.BitsStored
+    return values << unused >> unused if scan.PixelRepresentation else values  # this restores the sign
+
+
+def _lift_frame_settings(scan: Any) -> None:
+    """An enhanced file keeps its rescale and window in groups. Move them to where others have them."""
+    for groups in ("SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence"):
+        for group in (scan.get(groups) or [])[:1]:
+            for name in ("PixelValueTransformationSequence", "FrameVOILUTSequence"):
+                for settings in (group.get(name) or [])[:1]:
+                    scan.update(settings)
 
 
 def _grey_levels(scan: Any, stored: np.ndarray, rule: PixelRule) -> np.ndarray:
     """Use --window, else the file's first window or table, else the image's own darkest and brightest."""
     from pydicom import pixels
 
-    values = pixels.apply_modality_lut(stored, scan).astype(np.float32)
+    _lift_frame_settings(scan)
+    if scan.get("ModalityLUTSequence"):
+        values = pixels.apply_modality_lut(stored, scan).astype(np.float32)
+    else:
+        slope, intercept = (_first(scan.get(name)) for name in ("RescaleSlope", "RescaleIntercept"))
+        values = stored.astype(np.float32) * (slope or 1) + (intercept or 0)
     if rule.window:
         return to_eight_bits(values, rule.window)
     centre, width = (_first(scan.get(name)) for name in ("WindowCenter", "WindowWidth"))

@@ -1,17 +1,20 @@
 """Listing the files of a folder or a container."""
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from mpcache.data.containers import KINDS, is_container, open_container
-from mpcache.data.dataset import MAX_IMAGES
+from mpcache.data.dataset import MAX_IMAGES, Dataset
 from mpcache.data.formats import has_image_suffix, starts_as_image
+from mpcache.data.split_names import split_mentioned
 from mpcache.errors import MpcacheError
 
 SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "__pycache__"}
-STRAY_IMAGES = 10  # such as the figures of a README beside the shards
+STRAY_IMAGES, STRAY_BESIDE_SHARDS = 10, 100  # such as the figures of a README
+ARCHIVE = re.compile(r"\.(zip|tar|parquet|tar\.\w+|tgz|7z|rar)$", re.IGNORECASE)
 
 
 class Listing(NamedTuple):
@@ -29,8 +32,12 @@ def list_files(root: Path) -> Listing:
     if not listing.containers:
         _add(listing, _walk(root))
         folders = {path.rpartition("/")[0] for path in listing.images[:STRAY_IMAGES]}
-        if len(listing.images) < STRAY_IMAGES and len(folders) <= 1:
-            listing.containers.extend(path for path in listing.others if Path(path).suffix.lower() in KINDS)
+        found = [path for path in listing.others if Path(path).suffix.lower() in KINDS]
+        has_shards = any(
+            split_mentioned(path) == "train" and not path.lower().endswith(".zip") for path in found
+        )
+        if len(listing.images) < (STRAY_BESIDE_SHARDS if has_shards else STRAY_IMAGES * (len(folders) <= 1)):
+            listing.containers.extend(found)
     loose = len(listing.images)
     for container in listing.containers:
         _add(listing, _members(root, container))
@@ -43,6 +50,15 @@ def find_images(root: Path) -> list[str]:
     return list_files(root).images
 
 
+def unread_archives(listing: Listing, dataset: Dataset) -> list[str]:
+    """List the unread archives that lie beside shards, or are named after a split that the dataset lacks."""
+    archives = {path for path in listing.others if ARCHIVE.search(path) and path not in dataset.layout}
+    if not listing.containers:
+        return sorted(path for path in archives if split_mentioned(path) not in ("", *dataset.split_sizes))
+    holders = {path.rpartition("/")[0] for path, *_ in (*dataset.items, *dataset.skipped)}
+    return sorted(archives - holders - {above.as_posix() for one in holders for above in Path(one).parents})
+
+
 def _add(listing: Listing, files: Iterator[tuple[str, bool]]) -> None:
     for path, is_image in files:
         (listing.images if is_image else listing.others).append(path)
@@ -53,7 +69,7 @@ def _add(listing: Listing, files: Iterator[tuple[str, bool]]) -> None:
 
 
 def _is_hidden(name: str) -> bool:
-    return name.startswith(".") or name in SYSTEM_FOLDERS
+    return name.startswith((".", "~$")) or name in SYSTEM_FOLDERS
 
 
 def _walk(folder: Path, prefix: str = "", ancestors: tuple[Path, ...] = ()) -> Iterator[tuple[str, bool]]:

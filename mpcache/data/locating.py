@@ -79,7 +79,10 @@ class _Index:
         for path in images:
             *folders, name = _comparable(path).split("/")
             self._folders.update(folders)
-            for key in (name, posixpath.splitext(name)[0]):
+            stem = posixpath.splitext(name)[0]
+            # A spreadsheet drops the zeros of 007, and Label Studio the spaces and brackets of a name.
+            unpadded = (stem.lstrip("0") or "0") if stem.isdecimal() else stem
+            for key in {name, stem, unpadded, re.sub(r"[^\w.-]", "", name.replace(" ", "_"))}:
                 self._by_name[key].append(path)
 
     def matches(self, path: str, split: str) -> list[str]:

@@ -64,5 +64,5 @@ def is_batch(folder: str) -> bool:
     """Whether a name such as images, batch_2 or scans_part_1 says nothing about what its images show."""
     words = set(words_of(folder))
     is_numbered = bool(words & BATCH_WORDS) and folder[-1:].isdigit() and words_of(folder)[-1] in BATCH_WORDS
-    is_shard = bool(CONTAINER_SUFFIX.search(folder)) and bool(re.search(r"\d{3}", folder))
+    is_shard = bool(CONTAINER_SUFFIX.search(folder)) and bool(re.search(r"(^|[-_])\d{3}", folder))
     return (bool(words) and words <= PLAIN_WORDS) or is_numbered or is_shard

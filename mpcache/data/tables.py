@@ -8,7 +8,7 @@ from pathlib import Path
 
 from mpcache.config.choices import DECIMAL_MARKS
 from mpcache.config.inputs import SourceConfig
-from mpcache.data.columns import Columns, MissingColumnError, NoLabelTableError
+from mpcache.data.columns import NO_COLUMN, Columns, MissingColumnError, NoLabelTableError
 from mpcache.data.containers import exists
 from mpcache.data.dataset import MAX_CLASSES, MAX_IMAGES, SPLIT_NAMES, Dataset, Item, Skipped
 from mpcache.data.formats import has_image_suffix
@@ -43,10 +43,12 @@ def read_table(
 def labelled_rows(table: Path, root: Path, config: SourceConfig, read: Reader) -> Dataset:
     """Turn a table's records into items, with their paths as written."""
     task, columns = TASKS[config.task], Columns.of(config)
+    if table.name == "_classes.csv" and not columns.label:  # Roboflow's, where `target` would be a class
+        columns = replace(columns, label=NO_COLUMN)
     try:
         records = list(_checked_records(table, root, read(columns), task))
     except MissingColumnError as error:
-        if error.role != "label" or columns.label or len(error.unused) < 2 or not task.has_classes:
+        if error.role != "label" or config.label_column or len(error.unused) < 2 or not task.has_classes:
             raise
         # The other columns may each mark one class.
         records = _records_of_marks(table, root, partial(read, replace(columns, marks=error.unused)))

@@ -12,6 +12,7 @@ from mpcache.cache.store import Store
 from mpcache.config.inputs import RANDOM_WEIGHTS, SourceConfig
 from mpcache.config.jobs import ExtractConfig
 from mpcache.data.columns import MissingColumnError
+from mpcache.data.containers import is_container
 from mpcache.data.dataset import Dataset
 from mpcache.data.layouts.choosing import FIRST_RELEASE
 from mpcache.data.records import UNNAMED_LABEL
@@ -117,7 +118,12 @@ class ExistingCache(NamedTuple):
             name == "class_depth" or name.endswith("_column")
             for name in config.requested.keys() - options.keys()
         )
-        return None if is_new_option or holds_images(config.source) != self._was_folder() else way
+        is_other_kind = holds_images(config.source) != self._was_folder()
+        return (
+            None
+            if is_new_option or is_other_kind or (way == FIRST_RELEASE and is_container(config.source))
+            else way
+        )
 
     def _reading_options(self, config: ExtractConfig) -> Json:
         source, record, dataset = config.source.resolve(), self.catalog.source, self.catalog.dataset

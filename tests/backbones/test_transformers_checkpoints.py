@@ -146,6 +146,26 @@ def test_such_a_model_is_stored_and_exported(name, images, shortcuts):
     assert mpcache.evaluate("run.onnx", images)["metrics"] == wanted
 
 
+def test_a_wrapped_checkpoint_and_a_joint_processor_file(photos):
+    model = save_other("clip")
+    settings = Path("saved/preprocessor_config.json")
+    Path("saved/processor_config.json").write_text(
+        json.dumps({"image_processor": json.loads(settings.read_text())})
+    )
+    settings.unlink()
+    torch.save({"state_dict": {f"net.{key}": value for key, value in model.state_dict().items()}}, "w.ckpt")
+    for cache, weights in [("a.h5", None), ("b.h5", "w.ckpt")]:
+        mpcache.extract(photos, cache, backbone="saved", weights=weights)
+    assert np.array_equal(tiny.stock(Path("a.h5"), "tokens"), tiny.stock(Path("b.h5"), "tokens"))
+
+
+def test_a_processor_with_other_steps_is_refused(photos):
+    save_other("resnet")
+    transformers.EfficientNetImageProcessor(**SQUARE).save_pretrained("saved")
+    with pytest.raises(mpcache.MpcacheError, match="does more than resize, crop and normalise"):
+        mpcache.extract(photos, backbone="saved")
+
+
 def test_a_timm_model_that_transformers_saved(photos):
     model = transformers.TimmWrapperForImageClassification(
         transformers.TimmWrapperConfig(architecture="test_resnet")

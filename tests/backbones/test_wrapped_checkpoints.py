@@ -53,6 +53,7 @@ def test_any_prefix(prefix, name, state):
         lambda s: {"anything": [{"net": s}], "optimizer": {"state": {0: {"step": torch.ones(1)}}}},
         lambda s: {key.replace("layer1.", "layer1._orig_mod."): value for key, value in s.items()},
         lambda s: {"student": under("module.backbone.", s, 1), "teacher": under("backbone.", s)},
+        lambda s: under("module.", s) | {"n_averaged": torch.ones(())},
         lambda s: {"state_dict": s, "state_dict_ema": under("", s, 1)},
     ],
 )

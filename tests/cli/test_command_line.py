@@ -82,7 +82,7 @@ def test_every_option_is_an_argument_of_its_job_with_the_same_default():
         ("probe {cache} --tune e2vpt --prune-tokens 50", "shares from 0 to below 1"),
         ("compare {images}", "mpcache extract"),
         ("compare {cache} {cache}", "given twice"),
-        ("compare {cache} --heads mp+", "trains live"),
+        ("compare {cache} --from-block 1", "needs a tuning"),
         ("compare {cache} --heads mp,svm", "Choose from"),
         ("probe {cache} --epochs 0", "--epochs"),
         ("probe {cache} --lr nan", "--lr"),

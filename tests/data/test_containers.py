@@ -155,3 +155,13 @@ def test_unlabelled_rows_and_shards_of_no_split_are_left_out(images):
     result = mpcache.extract("source", **tiny.OPTIONS)
     assert (result["images"], len(result["skipped"])) == (36, 15)
     assert "extra.parquet" in result["warnings"][0]
+
+
+def test_shards_that_are_missing_or_unread_are_named(images):
+    source = as_parquet(images)
+    (source / "data/train-00001-of-00002.parquet").unlink()
+    (source / "data/val-1.tar.gz").touch()
+    tiny.save(tiny.picture(1), source / "figures/more.png")
+    warnings = " ".join(mpcache.extract(source, **tiny.OPTIONS)["warnings"])
+    assert "Only 1 of the 2 shards like data/train-00000" in warnings
+    assert "No image is taken from data/val-1.tar.gz." in warnings

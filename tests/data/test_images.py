@@ -96,6 +96,16 @@ def test_dicom(folder, assert_shows):
     )
     write_dicom(folder / "no-window.dcm", (9 * grey + 50).astype(np.uint16))
     write_dicom(folder / "colour.dcm", np.dstack([grey] * 3).astype(np.uint8), "RGB")
+    frame, shared = pydicom.Dataset(), pydicom.Dataset()
+    frame.update({"WindowCenter": 128, "WindowWidth": 256})
+    shared.FrameVOILUTSequence = [frame]
+    wider = np.where(grey == 255, 900, grey).astype(np.int16)
+    write_dicom(folder / "enhanced.dcm", wider, SharedFunctionalGroupsSequence=[shared])
+    write_dicom(folder / "lossless.dcm", signed := grey - 100, WindowCenter=28, WindowWidth=256)
+    scan = pydicom.dcmread(folder / "lossless.dcm")
+    scan.PixelData = pydicom.encaps.encapsulate([imagecodecs.ljpeg_encode(signed.view(np.uint16))])
+    scan["PixelData"].VR, scan.file_meta.TransferSyntaxUID = "OB", pydicom.uid.JPEGLosslessSV1
+    scan.save_as(folder / "lossless.dcm")
     assert_shows(grey.astype(np.uint8))
 
 

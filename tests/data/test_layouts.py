@@ -46,7 +46,7 @@ def test_a_kaggle_folder(name):
     table("test.csv", "id", "1")
     table("sample_submission.csv", "id,label", "1,dog")
     assert found(dataset := read()) == {"train_images/1.jpg": "cat train", "train_images/2.jpg": "dog train"}
-    assert "1 images have no label" in dataset.warnings[0]
+    assert "1 images are not in" in dataset.warnings[0]
 
 
 def test_tables_for_each_split_and_class_folders_for_a_split_without_one():
@@ -60,21 +60,22 @@ def test_one_table_for_all_keeps_the_split_folders():
     write("train/a/1.jpg", "test/a/2.jpg")
     table("birds.csv", "path,label", "train/a/1.jpg,cat", "test/a/2.jpg,dog")
     assert list(found(read()).values()) == ["cat train", "dog test"]
+    assert "test/a/2.jpg is dog, not a. To read the folders, give --class-depth 1" in read().warnings[0]
     assert list(found(read(class_depth=1)).values()) == ["a test", "a train"]
 
 
 def test_a_column_for_each_class():
     write("train/1.jpg", "train/2.jpg", "train/3.jpg", "valid/1.jpg")
-    header = "filename, Unlabeled, cat, video"
+    header = "filename, Unlabeled, cat, target"
     table("train/_classes.csv", header, "1.jpg, 0, 1, 0", "2.jpg, 0, 0, 1", "3.jpg, 1, 0, 0")
     table("valid/_classes.csv", header, "1.jpg, 0, 0, 1")
-    assert list(found(read()).values()) == ["cat train", "video train", "video val"]
+    assert list(found(read()).values()) == ["cat train", "target train", "target val"]
     table("valid/_classes.csv", header, "1.jpg, 0, 1, 1")
     with pytest.raises(
-        MpcacheError, match=r"line 2: the image has the labels cat, video. Give --task multilabel"
+        MpcacheError, match=r"line 2: the image has the labels cat, target. Give --task multilabel"
     ):
         read()
-    assert read(task="multilabel").items[-1].label == '["cat", "video"]'
+    assert read(task="multilabel").items[-1].label == '["cat", "target"]'
 
 
 @pytest.mark.parametrize(
@@ -84,13 +85,17 @@ def test_a_column_for_each_class():
         ("out.csv", ["path,label,confidence", "cat/1.jpg,dog,0.9", "dog/2.jpg,dog,0.8"]),
         ("classes.csv", ["name,number", "cat,0"]),
         ("labels.json", ['{"0": "cat", "1": "dog"}']),
+        ("labels_to_fix.csv", ["path,label", "cat/1.jpg,dog"]),
+        ("classes.csv", ["id,label", "1,dog"]),
+        ("metadata.json", ['{"broken": ']),
+        ("~$labels.xlsx", ["locked"]),
         ("train.txt", ["cat/1.jpg 0", "dog/2.jpg 1"]),
     ],
 )
 def test_other_tables_leave_class_folders_alone(name, lines):
-    write("cat/1.jpg", "dog/2.jpg")
+    write("cat/1.jpg", "dog/2.jpg", "dog/3.jpg")
     table(name, *lines)
-    assert found(read()) == {"cat/1.jpg": "cat", "dog/2.jpg": "dog"}
+    assert found(read()) == {"cat/1.jpg": "cat", "dog/2.jpg": "dog", "dog/3.jpg": "dog"}
 
 
 def test_tables_that_cannot_be_used_are_named():
@@ -118,13 +123,23 @@ def test_tables_that_cannot_be_used_are_named():
         },
         {"train_station/1.jpg": "train_station", "test_tube/1.jpg": "test_tube", "photos/1.jpg": "photos"},
         {"cat/1.jpg": "cat", "dog/1.jpg": "dog", "test_images/1.jpg": None},
+        {"asl_train/asl_train/A/1.jpg": "A train", "asl_test/asl_test/A_test.jpg": None},
     ],
 )
 def test_splits_and_batches_are_not_classes(wanted):
     write(*wanted)
     dataset = read()
     assert found(dataset) | dict.fromkeys(skip.path for skip in dataset.skipped) == wanted
-    assert not dataset.warnings
+    assert bool(dataset.warnings) == (None in wanted.values())
+
+
+def test_masks_and_folds_do_not_pass_in_silence():
+    write("ill/images/1.jpg", "ill/masks/1.jpg", "well/images/1.jpg")
+    assert "--class-depth" in read().warnings[0]
+    shutil.rmtree(ROOT)
+    write(*(f"fold{n}/{split}/cat/1.jpg" for n in (1, 2) for split in ("train", "test")))
+    with pytest.raises(MpcacheError, match="several sets of splits"):
+        read()
 
 
 @pytest.mark.parametrize(

@@ -89,11 +89,11 @@ def test_the_exported_model_gives_the_winners_figures(task, stripes, cli):
 
 
 def test_shuffling_the_test_labels_changes_no_choice(stripes, tmp_path, clock):
-    root = shutil.copytree(stripes, tmp_path / "shuffled")
+    root = shutil.copytree(stripes, tmp_path / "shuffled", ignore=shutil.ignore_patterns("*.csv"))
     files = sorted((root / "test").rglob("*.png"))
     for file, other in zip(files, np.random.default_rng(0).permutation(files), strict=True):
         file.rename(other.with_name(file.name))
-    results = [mpcache.fit(source, time_limit=100, **tiny.DEEP) for source in (stripes, root)]
+    results = [mpcache.fit(source, time_limit=100, class_depth=1, **tiny.DEEP) for source in (stripes, root)]
     assert results[0]["metrics"]["test"] != results[1]["metrics"]["test"]
     assert Path(results[0]["run"]).name == Path(results[1]["run"]).name
     assert names(results[0]) == names(results[1])
@@ -140,7 +140,7 @@ def test_a_candidate_that_overruns_is_never_shipped(stripes, clock, monkeypatch)
 
 
 def test_changed_labels_or_a_damaged_run_are_trained_again(stripes, tmp_path, clock):
-    root = shutil.copytree(stripes, tmp_path / "images")
+    root = shutil.copytree(stripes, tmp_path / "images", ignore=shutil.ignore_patterns("*.csv"))
     mpcache.fit(root, "out", time_limit=30, **tiny.DEEP)
     weights = tiny.weights("out/runs/mp")
     Path("out/runs/mp/outcomes.npz").write_bytes(b"PK")

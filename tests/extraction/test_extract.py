@@ -80,7 +80,7 @@ def test_a_class_may_be_called_train(flat_images):
 
 
 def test_splits_under_other_names_do_not_become_classes(tmp_path):
-    for name in ("my_train", "my_test"):
+    for name in ("mytrain", "holdout"):
         tiny.class_folders(tmp_path / "data" / name, 1)
     with pytest.raises(MpcacheError, match="name them train, val and test"):
         mpcache.extract("data", **tiny.OPTIONS)

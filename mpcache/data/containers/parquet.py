@@ -6,6 +6,7 @@ from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -34,7 +35,11 @@ class Parquet:
         self.class_names = _class_names(schema)
 
     def names(self) -> Collection[str]:
-        return [f"{column}/{row}" for column in self.image_columns for row in range(self._starts[-1])]
+        return self._names.keys()
+
+    @cached_property
+    def _names(self) -> dict[str, None]:
+        return {f"{column}/{row}": None for column in self.image_columns for row in range(self._starts[-1])}
 
     def rows(self, columns: Collection[str]) -> Iterator[Json]:
         """Yield each row's values in these columns. Numbered classes get their names, and -1 is no label."""

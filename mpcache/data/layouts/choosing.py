@@ -2,17 +2,18 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
 from mpcache.config.inputs import SourceConfig
 from mpcache.data.columns import Columns, MissingColumnError
-from mpcache.data.dataset import Dataset
+from mpcache.data.dataset import Dataset, Item
 from mpcache.data.layouts.class_folders import read_class_folders, unplaced
 from mpcache.data.layouts.file_names import with_labels_from_names
 from mpcache.data.layouts.found_tables import LISTS, TABLES, FoundTables
 from mpcache.data.layouts.shards import read_shards
-from mpcache.data.listing import Listing
+from mpcache.data.listing import Listing, unread_archives
 from mpcache.data.unsupported import refuse_unsupported
 from mpcache.errors import MpcacheError, some_of
 from mpcache.tasks import TASKS
@@ -28,110 +29,143 @@ class Reading(NamedTuple):
 
 def read_listing(listing: Listing, config: SourceConfig, way: str | None = None) -> Reading:
     """Read the files in the given way, or else in the first that gives labels."""
+    readers = _Readers(listing, config)
+    attempts = [
+        (SHARDS, readers.shards),
+        (BY_TABLES, partial(readers.tables, TABLES)),
+        (BY_FOLDERS, readers.class_folders),
+        (BY_TABLES, partial(readers.tables, LISTS)),
+        (BY_NAMES, readers.file_names),
+        (BY_FOLDERS, readers.single_folder),
+    ]
     if way == FIRST_RELEASE:
-        return Reading(_labelled(read_class_folders(listing, literally=True), listing, []), way)
-    if way in (None, SHARDS) and not config.class_depth and (dataset := read_shards(listing, config)):
-        return Reading(dataset, SHARDS)
-    passed_over: list[MpcacheError] = []
-    if (
-        way in (None, BY_TABLES)
-        and not config.class_depth
-        and (dataset := _by_tables(listing, config, TABLES, passed_over))
-    ):
-        return Reading(dataset, BY_TABLES)
-    needs_table = Columns.of(config) != Columns() or not TASKS[config.task].has_one_label
-    folders = (
-        Dataset(listing.root, [])
-        if needs_table or way == BY_TABLES
-        else read_class_folders(listing, config.class_depth)
-    )
-    if way in (None, BY_FOLDERS) and _has_classes(folders):
-        return Reading(_labelled(folders, listing, passed_over), BY_FOLDERS)
-    if way in (None, BY_TABLES) and (dataset := _by_tables(listing, config, LISTS, passed_over)):
-        return Reading(dataset, BY_TABLES)
-    if passed_over and (needs_table or isinstance(passed_over[0], MissingColumnError)):
-        raise passed_over[0]
-    if needs_table:
-        raise MpcacheError(
-            f"{listing.root} is a folder without a label table. --task {config.task} and --*-column need one."
-            if not TASKS[config.task].has_one_label
-            else f"{listing.root} is a folder without a label table, and --*-column is for label tables."
-        )
-    if way in (None, BY_NAMES) and (dataset := with_labels_from_names(folders)):
-        return Reading(_labelled(dataset, listing, passed_over), BY_NAMES)
-    only = read_class_folders(listing, depth=1)  # one folder may hold the images just to have them extracted
-    if (
-        way in (None, BY_FOLDERS)
-        and len({item.label for item in only.items} - {""}) == 1
-        and not only.split_sizes
-    ):
-        return Reading(_labelled(only, listing, passed_over), BY_FOLDERS)
-    if way:
+        attempts = [(way, partial(read_class_folders, listing, literally=True))]
+    for name, read in attempts:
+        if way in (None, name) and (dataset := read()) and any(item.label for item in dataset.items):
+            return Reading(readers.finished(dataset), name)
+    if way and way != FIRST_RELEASE and not readers.faults:
         raise MpcacheError(
             f"The cache was made from {listing.root} by its {way}, which no longer give any labels. Restore "
             "them, or start afresh with --force."
         )
-    raise _no_classes(listing, passed_over)
+    raise readers.refusal()
 
 
-def _has_classes(dataset: Dataset) -> bool:
-    """Whether the training images have labels or, if there are none, any others do."""
-    training = [item for item in dataset.items if item.split in ("", "train")]
-    return any(item.label for item in training or dataset.items)
+class _Readers:
+    """Each method reads the listing in one way, or returns None. An image may get an empty label."""
 
+    def __init__(self, listing: Listing, config: SourceConfig) -> None:
+        self.listing, self.config = listing, config
+        self.faults: list[MpcacheError] = []  # of the tables that were passed over, and that may have labels
+        self._needs_table = Columns.of(config) != Columns() or not TASKS[config.task].has_one_label
 
-def _labelled(dataset: Dataset, listing: Listing, passed_over: list[MpcacheError]) -> Dataset:
-    """Skip the images that have no label."""
-    items = [item for item in dataset.items if item.label]
-    if not items:
-        raise _no_classes(listing, passed_over)
-    skipped = sorted(
-        dataset.skipped + [unplaced(listing, item.path) for item in dataset.items if not item.label]
-    )
-    unread = [
-        error for error in passed_over if isinstance(error, MissingColumnError) and error.role == "label"
-    ]
-    notes = [f"A table is passed over: {error}" for error in unread[:1] if error.unused]
-    return replace(dataset, items=items, skipped=skipped, warnings=dataset.warnings + notes)
+    def shards(self) -> Dataset | None:
+        try:
+            return None if self.config.class_depth else read_shards(self.listing, self.config)
+        except MissingColumnError as error:  # a tar file may have class folders instead
+            if Path(self.listing.root, self.listing.containers[0]).suffix.lower() != ".tar":
+                raise
+            self.faults.append(error)
+            return None
 
-
-def _by_tables(
-    listing: Listing, config: SourceConfig, suffixes: tuple[str, ...], passed_over: list[MpcacheError]
-) -> Dataset | None:
-    found = FoundTables(listing, config, suffixes)
-    passed_over += found.passed_over
-    if not (dataset := found.dataset()):
-        return None
-    listed, splits = {item.path for item in dataset.items}, {item.split for item in dataset.items}
-    if "" not in splits and dataset.task.has_one_label:  # a split that has no table may have class folders
+    def tables(self, suffixes: tuple[str, ...]) -> Dataset | None:
+        if self.config.class_depth:
+            return None
+        found = FoundTables(self.listing, self.config, suffixes)
+        self.faults += found.faults
+        if not (dataset := found.dataset()):
+            return None
+        in_folders: list[Item] = []
         with suppress(MpcacheError):
-            in_folders = read_class_folders(listing).items
-            more = [i for i in in_folders if i.label and i.split not in splits and i.path not in listed]
-            if more := [
-                item._replace(split=item.split or "train")
-                for item in more
-                if item.split or "train" not in splits
-            ]:
-                dataset = replace(
-                    dataset, items=dataset.items + more, layout=f"{dataset.layout}, and class folders"
-                )
-    known = {item.path for item in dataset.items} | {skip.path for skip in dataset.skipped}
-    if unlisted := [path for path in listing.images if path not in known]:
-        dataset.warnings.append(
-            f"{len(unlisted):,} images have no label in {dataset.layout}, and are left out: "
-            f"{some_of(unlisted, 3)}."
+            in_folders = [item for item in self._folders.items if item.label]
+        dataset = _with_class_folders(dataset, in_folders)
+        if len({item.label for item in in_folders}) > 1 and 2 * len(dataset.items) < len(in_folders):
+            problem = f"{dataset.layout} lists under half of the images. To use it, give it as the source."
+            self.faults.append(MpcacheError(f"In {dataset.root}, {problem}"))
+            return None
+        known = {item.path for item in dataset.items} | {skip.path for skip in dataset.skipped}
+        if unlisted := [path for path in self.listing.images if path not in known]:
+            dataset.warnings.append(
+                f"{len(unlisted):,} images are not in {dataset.layout}, and are left out: "
+                f"{some_of(unlisted, 3)}."
+            )
+        return dataset
+
+    def class_folders(self) -> Dataset | None:
+        if self._needs_table:
+            return None
+        training = [item for item in self._folders.items if item.split in ("", "train")]
+        return self._folders if not training or any(item.label for item in training) else None
+
+    def file_names(self) -> Dataset | None:
+        return None if self._needs_table or self.faults else with_labels_from_names(self._folders)
+
+    def single_folder(self) -> Dataset | None:
+        """One folder of any name may hold the images, just to have their features extracted."""
+        if self._needs_table or self.faults:
+            return None
+        dataset = read_class_folders(self.listing, depth=1)
+        return (
+            dataset
+            if len({item.label for item in dataset.items} - {""}) == 1 and not dataset.split_sizes
+            else None
         )
-    return dataset
+
+    def finished(self, dataset: Dataset) -> Dataset:
+        """Skip the images that have no label, and name all else that may be part of the dataset."""
+        items = [item for item in dataset.items if item.label]
+        skipped = [unplaced(self.listing, item.path) for item in dataset.items if not item.label]
+        warnings = dataset.warnings + [f"A table is passed over. {fault}" for fault in self.faults[:3]]
+        if lost := sorted({item.split for item in dataset.items} - {item.split for item in items} - {""}):
+            warnings.append(f"The {some_of(lost)} images have no labels, and are left out.")
+        if unread := unread_archives(self.listing, dataset):
+            warnings.append(
+                f"No image is taken from {some_of(unread)}. Unpack it, or give it as a source of its own."
+            )
+        return replace(dataset, items=items, skipped=dataset.skipped + skipped, warnings=warnings)
+
+    def refusal(self) -> MpcacheError:
+        if self.faults:
+            return self.faults[0]
+        if self._needs_table:
+            asked = "--*-column" if TASKS[self.config.task].has_one_label else f"--task {self.config.task}"
+            return MpcacheError(
+                f"{self.listing.root} is a folder without labels in a table, and {asked} needs a label table."
+            )
+        return _no_classes(self.listing)
+
+    @cached_property
+    def _folders(self) -> Dataset:
+        return read_class_folders(self.listing, self.config.class_depth)
 
 
-def _no_classes(listing: Listing, passed_over: list[MpcacheError]) -> MpcacheError:
+def _with_class_folders(dataset: Dataset, in_folders: list[Item]) -> Dataset:
+    """Add the class folders of the splits that have no table, and warn if the tables overrule others."""
+    if not dataset.task.has_one_label:
+        return dataset
+    labels, splits = {item.path: item.label for item in dataset.items}, {item.split for item in dataset.items}
+    if overruled := [item for item in in_folders if labels.get(item.path, item.label) != item.label]:
+        path, folder = overruled[0][:2]
+        dataset.warnings.append(
+            f"The labels come from {dataset.layout}, and differ from the folder names for {len(overruled):,} "
+            f"images: {path} is {labels[path]}, not {folder}. To read the folders, give --class-depth 1."
+        )
+    others = (item._replace(split=item.split or "train") for item in in_folders if item.path not in labels)
+    if "" in splits or not (more := [item for item in others if item.split not in splits]):
+        return dataset
+    return replace(dataset, items=dataset.items + more, layout=f"{dataset.layout}, and class folders")
+
+
+def _no_classes(listing: Listing) -> MpcacheError:
     for path in listing.others if not listing.images else ():
         refuse_unsupported(Path(listing.root, path))
-    tops = sorted({path.partition("/")[0] for path in listing.images if "/" in path})
-    unlike = f" {some_of(tops)} look like splits or batches; if they are classes, give --class-depth 1."
+    folders = sorted({path.split("/")[-2] for path in listing.images if "/" in path})
+    unlike = (
+        f" Names such as {some_of(folders, 3)} count as splits or batches; for classes, give --class-depth."
+    )
     return MpcacheError(
         f"{listing.root} has no class folders with images. Put each class's images in a folder of its own, "
         "such as cat/1.jpg or train/cat/1.jpg, or give a label table in place of the folder."
-        + unlike * bool(tops)
-        + "".join(f" {error}" for error in passed_over[:1])
+        + unlike
+        * bool(folders)
     )

@@ -7,7 +7,14 @@ from mpcache.config.inputs import LAST
 from mpcache.data.containers import exists
 from mpcache.data.dataset import SPLIT_NAMES, SPLITS, Dataset, Item, Skipped
 from mpcache.data.listing import Listing
-from mpcache.data.split_names import CONTAINER_SUFFIX, is_batch, split_named
+from mpcache.data.split_names import (
+    CONTAINER_SUFFIX,
+    SPLIT_WORDS,
+    is_batch,
+    split_mentioned,
+    split_named,
+    words_of,
+)
 from mpcache.errors import MpcacheError, some_of
 
 Folders = dict[str, list[str]]  # each image's folders, as far as they have not been accounted for
@@ -35,6 +42,12 @@ def read_class_folders(listing: Listing, depth: int | str | None = None, literal
     for split in () if literally or depth else ("", *SPLITS):
         _leave_batches(by_split[split], split, trained)
         trained = trained or _tops(by_split[split].values())
+    if (
+        {"train"} < (inner := set(map(split_named, trained)))
+        and "" not in inner
+        and not (splits or literally)
+    ):
+        raise MpcacheError(f"{listing.root} holds several sets of splits, such as folds. Give one of them.")
     if not literally:
         dataset.warnings += _level_warnings([f for one in by_split.values() for f in one.values()], depth)
     split_of = {path: split for split, paths in by_split.items() for path in paths}
@@ -74,16 +87,23 @@ def _leave_wrappers(folders: Folders, is_archive: bool) -> None:
 def _leave_batches(folders: Folders, split: str, classes: set[str]) -> None:
     """Step through levels such as batch_1/ and batch_2/, or the second in train/train/."""
     while (tops := _tops(folders.values())) and not tops & classes:
-        if not all(is_batch(top) or (split and split_named(top) == split) for top in tops):
+        if not all(is_batch(top) or (split and _repeats(top, split, len(tops))) for top in tops):
             return
         for above in folders.values():
             del above[:1]
+
+
+def _repeats(folder: str, split: str, folders: int) -> bool:
+    return split == (split_mentioned(folder) if folders == 1 else split_named(folder))
 
 
 def _split_folders(dataset: Dataset, folders: Folders, literally: bool) -> dict[str, str]:
     """Map top folders to splits. Return {} if they are classes: `train` may be a kind of vehicle."""
     tops, nested = _tops(folders.values()), _tops(above for above in folders.values() if len(above) > 1)
     named = {top: SPLIT_NAMES.get(top.lower(), "") if literally else split_named(top) for top in sorted(tops)}
+    rests = {tuple(word for word in words_of(top) if word not in SPLIT_WORDS) for top in tops}
+    if len(tops) > 1 and len(rests) == 1 and not literally:  # such as pets_train and pets_test
+        named = {top: split_mentioned(top) for top in sorted(tops)}
     splits = {top: split for top, split in named.items() if split}
     others, kinds = sorted(tops - splits.keys()), set(splits.values())
     if not splits:
@@ -91,10 +111,11 @@ def _split_folders(dataset: Dataset, folders: Folders, literally: bool) -> dict[
     if not nested & splits.keys():
         if ("train" in kinds and len(kinds) > 1) or not (others or literally):
             return splits
-        for path, above in folders.items():  # `test` may be a class, but `test_images` is none
-            if above and above[0] in splits and above[0].lower() not in SPLIT_NAMES:
-                folders[path] = []
-        if classes := [top for top in splits if top.lower() in SPLIT_NAMES]:
+        # `test` may be a class, but `test_images` is none.
+        if unlike := [top for top in splits if words_of(top) != [top.lower()] and not literally]:
+            folders.update((path, []) for path, above in folders.items() if above and above[0] in unlike)
+            dataset.warnings.append(f"{some_of(unlike)} is named like a split, so it is not read as a class.")
+        if classes := [top for top in splits if top not in unlike]:
             dataset.warnings.append(f"{some_of(classes)} holds no class folders, so it is read as a class.")
         return {}
     if others and len(kinds) == 1:
@@ -106,7 +127,7 @@ def _split_folders(dataset: Dataset, folders: Folders, literally: bool) -> dict[
 
 
 def _refuse_unrecognised_splits(dataset: Dataset, folders: Folders) -> None:
-    """Refuse folders such as my_train/ and my_test/, which would otherwise become two classes."""
+    """Refuse folders such as mytrain/ and holdout/, which would otherwise become two classes."""
     inside = defaultdict(set)
     for top, *below in filter(None, folders.values()):
         inside[top].update(below[:1])
@@ -129,7 +150,11 @@ def _level_warnings(folders: list[list[str]], depth: int | str | None) -> list[s
         joined = [" and ".join(sorted(found)[:2]) for found in places.values() if len(found) > 1]
         return [f"Folders of the same name are read as one class: {some_of(joined, 3)}."] if joined else []
     warnings, tops = [], sorted(_tops(folders))
-    if nested := [branch for branch in branches if not all(map(is_batch, branch[1:]))]:
+    # cat/images/ alone hides no level, but cat/images/ beside cat/masks/ may.
+    is_plain = len(branches) == len(tops) and all(
+        is_batch(name) for branch in branches for name in branch[1:]
+    )
+    if not is_plain and (nested := [branch for branch in branches if len(branch) > 1]):
         deepest = {branch[-1] for branch in branches}
         warnings.append(
             f"The class folders hold more folders, such as {'/'.join(nested[0])}. The outer ones are read as "

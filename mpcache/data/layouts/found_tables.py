@@ -2,31 +2,43 @@
 
 import posixpath
 from dataclasses import replace
+from pathlib import Path
 
 from mpcache.config.inputs import SourceConfig
 from mpcache.data import spreadsheets
-from mpcache.data.columns import NoLabelTableError
+from mpcache.data.columns import MissingColumnError, NoLabelTableError
 from mpcache.data.containers import exists, read_bytes
 from mpcache.data.dataset import Dataset, Item, joined
+from mpcache.data.formats import has_image_suffix
 from mpcache.data.layouts.shards import parquet_reader
 from mpcache.data.listing import Listing
-from mpcache.data.split_names import split_named, split_of_path, words_of
+from mpcache.data.split_names import SPLIT_WORDS, split_named, split_of_path, words_of
 from mpcache.data.tables import read_table
 from mpcache.errors import MpcacheError, some_of
 
 TABLES, LISTS = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet", *spreadsheets.SUFFIXES), (".txt",)
-LABEL_WORDS = {"label", "labels", "metadata", "annotation", "annotations", "classes", "truth", "groundtruth"}
+LABEL_WORDS = {
+    "label",
+    "labels",
+    "metadata",
+    "annotation",
+    "annotations",
+    "classes",
+    "truth",
+    "groundtruth",
+    "trainval",
+}
 # Tables of made-up or predicted labels.
 GUESS_WORDS = {"submission", "prediction", "predictions", "predicted", "preds", "results"}
 DEEPEST_FOLDER, MOST_OTHER_FILES = 2, 20
 
 
 class FoundTables:
-    """Reads the tables that have labels for the listed images. `passed_over` says why others have none."""
+    """Reads the tables that have labels for the listed images. `faults` says why likely ones have none."""
 
     def __init__(self, listing: Listing, config: SourceConfig, suffixes: tuple[str, ...]) -> None:
         self._listing, self._config = listing, config
-        self.passed_over: list[MpcacheError] = []
+        self.faults: list[MpcacheError] = []
         files = [
             path
             for path in listing.others
@@ -34,11 +46,12 @@ class FoundTables:
             and path.count("/") <= DEEPEST_FOLDER
             and not _words(path) & GUESS_WORDS
         ]
-        usual = [
-            path for path in files if _words(path) & LABEL_WORDS or split_of_path(posixpath.basename(path))
-        ]
+        usual = [path for path in files if _words(path) & LABEL_WORDS or _words(path) & SPLIT_WORDS.keys()]
         others = [path for path in files if path not in usual] if len(files) <= MOST_OTHER_FILES else []
         self._parts = self._read(usual, is_usual=True) or self._read(others, is_usual=False)
+        for fault in self.faults if self._parts else ():  # the other tables alone would be half a dataset
+            if not isinstance(fault, NoLabelTableError):
+                raise fault
 
     def dataset(self) -> Dataset | None:
         """Join the tables. They may repeat an image, but not contradict each other."""
@@ -65,25 +78,31 @@ class FoundTables:
             table = root / name
             try:
                 part = read_table(table, root, self._config, parquet_reader(table), posixpath.dirname(name))
-                if not any(exists(root / item.path) for item in part.items):
-                    raise NoLabelTableError(
-                        f"The images of {table}, such as {part.items[0].path}, are not there."
-                    )
             except MpcacheError as error:
-                if is_usual and not isinstance(error, NoLabelTableError):
-                    raise
-                self.passed_over.append(error)
+                lacks_only_labels = (
+                    isinstance(error, MissingColumnError) and error.role == "label" and error.unused
+                )
+                if lacks_only_labels or (is_usual and not isinstance(error, NoLabelTableError)):
+                    self.faults.append(error)
+                continue
+            if not any(exists(root / item.path) for item in part.items):
+                if has_image_suffix(example := part.items[0].path):
+                    self.faults.append(
+                        NoLabelTableError(f"The images of {table}, such as {example}, are not there.")
+                    )
                 continue
             is_whole = 2 * len(part.items) >= len(self._listing.images)
-            if is_usual or (
-                is_whole and b"confidence" not in read_bytes(table)[:1000]
-            ):  # as `predict` writes
+            if is_usual or (is_whole and not _holds_predictions(table)):
                 parts[name] = replace(part, items=_with_splits(part.items, split_of_path(name)))
         return parts
 
 
 def _words(path: str) -> set[str]:
     return set(words_of(posixpath.basename(path)))
+
+
+def _holds_predictions(table: Path) -> bool:
+    return b"confidence" in read_bytes(table)[:1000]
 
 
 def _with_splits(items: list[Item], of_table: str) -> list[Item]:

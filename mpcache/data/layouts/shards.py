@@ -1,6 +1,7 @@
 """Shards that hold both images and labels: Parquet files, and WebDataset's tar files."""
 
 import posixpath
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -17,7 +18,7 @@ from mpcache.data.formats import has_image_suffix
 from mpcache.data.json_tables import parsed
 from mpcache.data.listing import Listing
 from mpcache.data.records import Record, named_records
-from mpcache.data.split_names import split_of_path
+from mpcache.data.split_names import split_mentioned
 from mpcache.data.tables import Reader, labelled_rows
 from mpcache.errors import MpcacheError, some_of
 from mpcache.progress import progress
@@ -32,31 +33,41 @@ def read_shards(listing: Listing, config: SourceConfig) -> Dataset | None:
     readers = {name: reader for name in listing.containers if (reader := _shard_reader(root / name, name))}
     if not readers:
         return None
-    splits = {name: split_of_path(name) for name in readers}
-    left_out = [name for name in readers if not splits[name]] if "train" in splits.values() else []
-    parts = []
+    splits = {
+        name: next(filter(None, map(split_mentioned, reversed(name.split("/")))), "") for name in readers
+    }
+    has_training, parts = "train" in splits.values(), {}
     with progress("Reading labels", len(readers), "shards") as advance:
-        for name in (name for name in readers if name not in left_out):
+        for name in (name for name in readers if splits[name] or not has_training):
             try:
                 with container_faults(root / name):
                     part = labelled_rows(root / name, root, config, readers[name])
-                parts.append(
-                    replace(part, items=[i._replace(split=i.split or splits[name]) for i in part.items])
+                parts[name] = replace(
+                    part, items=[i._replace(split=i.split or splits[name]) for i in part.items]
                 )
             except MissingColumnError:
-                if splits[name] != "test" or "train" not in splits.values():
+                if splits[name] == "train" or not has_training:
                     raise
-                left_out.append(name)
             advance(1)
     kind = "Parquet" if (root / next(iter(readers))).suffix.lower() == ".parquet" else "WebDataset"
-    dataset = joined(parts, f"{kind} shards: {some_of([name or root.name for name in readers], 3)}")
-    if left_out:
-        dataset.warnings.append(
-            f"These shards have no labels, or are of no known split: {some_of(left_out)}."
-        )
-    if not dataset.items:
-        raise MpcacheError(f"{root} holds no image with a label.")
+    dataset = joined(
+        list(parts.values()), f"{kind} shards: {some_of([name or root.name for name in parts], 3)}"
+    )
+    dataset.warnings += _shard_warnings({name: splits[name] for name in parts})
     return dataset
+
+
+def _shard_warnings(splits: dict[str, str]) -> list[str]:
+    warnings = []
+    for split in dict.fromkeys(splits.values()):
+        names = [name for name in splits if splits[name] == split]
+        if len(folders := sorted({posixpath.dirname(name) or "." for name in names})) > 1:
+            warnings.append(
+                f"Shards from {some_of(folders)} are joined. If they hold the same images, give just one."
+            )
+        elif (total := re.search(r"-of-(\d+)", names[0])) and len(names) < int(total[1]):
+            warnings.append(f"Only {len(names)} of the {int(total[1])} shards like {names[0]} are there.")
+    return warnings
 
 
 def parquet_reader(path: Path) -> Reader | None:
@@ -70,9 +81,7 @@ def _shard_reader(path: Path, name: str) -> Reader | None:
         return partial(_parquet_records, path, prefix) if container.image_columns else None
     samples = _samples(list(container.names())) if path.suffix.lower() == ".tar" else []
     with_images = [parts for parts in samples if any(has_image_suffix(f".{ending}") for ending in parts)]
-    is_labelled = 2 * sum(any(ending in parts for ending in LABEL_PARTS) for parts in with_images) > len(
-        with_images
-    )
+    is_labelled = any(ending in parts for parts in with_images for ending in LABEL_PARTS)
     return partial(_sample_records, path, prefix, with_images) if is_labelled else None
 
 

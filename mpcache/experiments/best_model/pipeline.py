@@ -40,8 +40,9 @@ SECONDS_AFTER_EXTRACTION = 600  # if no limit is given
 REPORT_SECONDS = 3
 GRACE = 0.08  # the share of the limit by which extraction or the winner's test may overrun, and not be lost
 SHARE_FOR_OTHER_TESTS = 0.1  # of the limit; the losers' test figures decide nothing
-REMEMBERED = ("seed", "balance", "samples")  # as the cache remembers the settings of extraction
-FOR_TRAINING = (*REMEMBERED, "precision", *ExecutionConfig.settings())
+ONLY_FOR_TRAINING = ("seed", "balance", "samples")
+REMEMBERED = (*ONLY_FOR_TRAINING, "precision")  # as the cache remembers the settings of extraction
+FOR_TRAINING = (*REMEMBERED, *ExecutionConfig.settings())
 
 
 class Pipeline:
@@ -49,8 +50,10 @@ class Pipeline:
         """`given` holds the user's arguments. The limit counts from `started`, a `time.monotonic()`."""
         self.given, self.folder, self.started = given, folder, started
         # As in probe, the seed leaves the held-out split and the views alone.
-        self.config = ExtractConfig.of({name: v for name, v in given.items() if name not in REMEMBERED})
-        self.training = {name: given[name] for name in FOR_TRAINING if name in given}
+        self.config = ExtractConfig.of(
+            {name: v for name, v in given.items() if name not in ONLY_FOR_TRAINING}
+        )
+        self.training = {name: given[name] for name in FOR_TRAINING if given.get(name, "auto") != "auto"}
         TrainConfig.build(self.training)  # checks the values before the long part
         self.hardware = Hardware.of(self.config.execution, Ranks())
         self.limit = given.get("time_limit", math.inf)

@@ -139,7 +139,8 @@ def create(arguments: Json, state: State | None, origin: object) -> LibraryModel
 def create_from(arguments: Json, checkpoint: Checkpoint, origin: object) -> tuple[LibraryModel, State]:
     """Build the model with the first set of weights in a user's file that fits it."""
     fewest = len(create(arguments, None, origin).state_dict()) // 2
-    fitting, faults = {}, []
+    fitting: dict[str, tuple[LibraryModel, State]] = {}
+    faults = []
     for name, state in candidates(checkpoint, fewest).items():
         if not any(name.startswith(f"{outer}.") for outer in fitting):
             try:

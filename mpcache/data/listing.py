@@ -55,7 +55,7 @@ def unread_archives(listing: Listing, dataset: Dataset) -> list[str]:
     archives = {path for path in listing.others if ARCHIVE.search(path) and path not in dataset.layout}
     if not listing.containers:
         return sorted(path for path in archives if split_mentioned(path) not in ("", *dataset.split_sizes))
-    holders = {path.rpartition("/")[0] for path, *_ in (*dataset.items, *dataset.skipped)}
+    holders = {path.rpartition("/")[0] for path in (*(i.path for i in dataset.items), *dict(dataset.skipped))}
     return sorted(archives - holders - {above.as_posix() for one in holders for above in Path(one).parents})
 
 

@@ -1,11 +1,11 @@
 """The first pass over the files: hash each one, and set aside those that are plainly unreadable."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from itertools import chain
 
 from mpcache.data.dataset import Dataset, Item, Skipped
 from mpcache.data.decoding import check_header, decode
@@ -18,6 +18,7 @@ from mpcache.progress import progress
 from mpcache.specs import Preprocessing
 
 READERS = 8  # threads in each worker, which hide the latency of network storage
+TIMED_FILES, SECONDS_WORTH_THREADS = 16, 0.001  # for quick files, threads would double the work
 FILES_PER_TASK = 512
 LARGE_IMAGE_PIXELS = 30_000_000
 
@@ -77,13 +78,14 @@ def survey(
 
 
 def _examine_all(reader: SampleReader, rule: Preprocessing, checks: list[Check]) -> list[Finding]:
-    size = -(-len(checks) // READERS)
-
-    def examine_from(start: int) -> list[Finding]:
-        return [_examine(reader, rule, *check) for check in checks[start : start + size]]
+    def examine(check: Check) -> Finding:
+        return _examine(reader, rule, *check)
 
     with pillow_settings(), ThreadPoolExecutor(READERS) as pool:
-        return list(chain.from_iterable(pool.map(examine_from, range(0, len(checks), size))))
+        started = time.perf_counter()
+        first = list(map(examine, checks[:TIMED_FILES]))
+        is_slow = time.perf_counter() - started > TIMED_FILES * SECONDS_WORTH_THREADS
+        return first + list((pool.map if is_slow else map)(examine, checks[TIMED_FILES:]))
 
 
 def _examine(

@@ -13,6 +13,7 @@ from itertools import chain, islice
 from multiprocessing import resource_tracker
 from typing import Any, Self, TypeVar
 
+from mpcache.allocator import keep_freed_memory
 from mpcache.cores import usable_cores
 from mpcache.data.loader import Loaded, Loader, Request
 from mpcache.data.shared_memory import Buffer, SharedMemory
@@ -87,7 +88,7 @@ class Decoders:
     def _start(self) -> Any:
         # loky's workers are fresh interpreters that do not import the user's script: they hold no torch,
         # no CUDA state and no lock of ours, and scripts need no __main__ guard.
-        self._pool = loky.ProcessPoolExecutor(self.count, initializer=_follow_parent, initargs=(os.getpid(),))
+        self._pool = loky.ProcessPoolExecutor(self.count, initializer=_start_worker, initargs=(os.getpid(),))
         with _ctrl_c_blocked_in_new_processes():
             self._pool.submit(int)  # the first task starts them all
         return self._pool
@@ -126,9 +127,10 @@ def _ctrl_c_blocked_in_new_processes() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _follow_parent(parent: int) -> None:
+def _start_worker(parent: int) -> None:
     """Leave Ctrl-C to the parent, and do not outlive it if it is killed."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    keep_freed_memory()
 
     def watch() -> None:
         while os.getppid() == parent:

@@ -36,10 +36,7 @@ def open_container(path: Path) -> Container:
 
 def status_of(path: Path) -> os.stat_result:
     """Return the status of the file, or of the container that holds it."""
-    status = _split(path)[0].stat()
-    if not stat.S_ISREG(status.st_mode):
-        raise UnreadableImageError("not a file")
-    return status
+    return _regular(_split(path)[0].stat())
 
 
 def exists(path: Path) -> bool:
@@ -54,8 +51,9 @@ def is_member(path: Path) -> bool:
 def read_bytes(path: Path) -> bytes:
     file, member = _split(path)
     if not member:
-        require_size_within_limit(status_of(path).st_size)
-        return path.read_bytes()
+        require_size_within_limit(_regular(path.stat()).st_size)
+        with open(path, "rb", buffering=0) as plain:
+            return plain.readall()
     try:
         with container_faults(file):
             return open_container(file).read(member)
@@ -78,6 +76,12 @@ def container_faults(path: Path) -> Iterator[None]:
 def _opened(path: Path, *version: int) -> Container:
     with container_faults(path):
         return KINDS[path.suffix.lower()](path)
+
+
+def _regular(status: os.stat_result) -> os.stat_result:
+    if not stat.S_ISREG(status.st_mode):
+        raise UnreadableImageError("not a file")
+    return status
 
 
 def _split(path: Path) -> tuple[Path, str]:

@@ -1,5 +1,6 @@
 """Choosing how to read a folder or an archive: by its shards, tables, folders or file names."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -30,7 +31,7 @@ class Reading(NamedTuple):
 def read_listing(listing: Listing, config: SourceConfig, way: str | None = None) -> Reading:
     """Read the files in the given way, or else in the first that gives labels."""
     readers = _Readers(listing, config)
-    attempts = [
+    attempts: list[tuple[str, Callable[[], Dataset | None]]] = [
         (SHARDS, readers.shards),
         (BY_TABLES, partial(readers.tables, TABLES)),
         (BY_FOLDERS, readers.class_folders),

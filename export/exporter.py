@@ -81,7 +81,7 @@ def export_run(
             tuning=stored.tuning,
         )
         reference = Reference.of(model, inputs)
-        streamline(model)
+        streamline(model, with_convolutions=not (fp16 or int8_check))
         with files.scratch_beside(path) as scratch:
             log.info("Exporting the graph.")
             graph = trace_graph(model.in_half_precision() if fp16 else model, inputs, metadata, opset)

@@ -31,6 +31,14 @@ def _attention(tokens: Any, query: Any, query_bias: Any, key: Any, value: Any, h
     return op.Reshape(op.Transpose(mixed, perm=[0, 2, 1, 3]), op.Constant(value_ints=[0, 0, -1]))
 
 
+def _mlp(tokens: Any, first: Any, first_bias: Any, second: Any, second_bias: Any) -> Any:
+    """A transformer's MLP as two 1 by 1 convolutions."""
+    axis = op.Constant(value_ints=[1])
+    maps = op.Transpose(op.Unsqueeze(tokens, axis), perm=[0, 3, 1, 2])
+    maps = op.Conv(_gelu(op.Conv(maps, first, first_bias)), second, second_bias)
+    return op.Squeeze(op.Transpose(maps, perm=[0, 2, 3, 1]), axis)
+
+
 def _traceable(name: str, arguments: str) -> Callable[..., torch.Tensor]:
     """Declare an operation whose result has the shape of its first argument. It can only be traced."""
     torch.library.define(f"mpcache::{name}", f"({arguments}) -> Tensor")
@@ -42,4 +50,5 @@ gelu = _traceable("gelu", "Tensor values")
 attention = _traceable(
     "attention", "Tensor tokens, Tensor query, Tensor query_bias, Tensor key, Tensor value, int heads"
 )
-TRANSLATIONS: dict[Callable[..., Any], Callable[..., Any]] = {gelu: _gelu, attention: _attention}
+mlp = _traceable("mlp", "Tensor tokens, Tensor first, Tensor first_bias, Tensor second, Tensor second_bias")
+TRANSLATIONS: dict[Callable[..., Any], Callable[..., Any]] = {gelu: _gelu, attention: _attention, mlp: _mlp}

@@ -16,23 +16,37 @@ from mpcache.export import operators
 
 
 @torch.no_grad()
-def streamline(model: nn.Module) -> None:
-    """Rewrite the model in place, for export only. Parts that a tuning has changed stay as they are."""
-    for name, module in list(model.named_modules()):
-        if type(module) in (nn.GELU, timm.layers.GELU) and getattr(module, "approximate", "none") == "none":
-            model.set_submodule(name, _FusableGelu())
+def streamline(model: nn.Module, with_convolutions: bool) -> None:
+    """Rewrite the model in place, for export only. Parts that a tuning has changed stay as they are.
+
+    In float32 on a CPU, the runtime's convolutions are faster than its matrix products.
+    """
+    for module in list(model.modules()):
         if isinstance(module, Backbone) and type(module.model) is VisionTransformer:
             for block in module.model.blocks:
                 if type(block) is Block:
-                    _streamline_block(block)
+                    _streamline_block(block, with_convolutions)
+    for name in [name for name, module in model.named_modules() if _is_exact_gelu(module)]:
+        model.set_submodule(name, _FusableGelu())
 
 
-def _streamline_block(block: Any) -> None:
+def _streamline_block(block: Any, with_convolutions: bool) -> None:
     if _is_plain(block.attn):
         block.ls1 = _folded_scale(block.ls1, block.attn.proj)
         block.attn = _SplitAttention(block.attn)
     if type(block.mlp) is timm.layers.Mlp and type(block.mlp.fc2) is nn.Linear:
         block.ls2 = _folded_scale(block.ls2, block.mlp.fc2)
+        if with_convolutions and _is_plain_mlp(block.mlp):
+            block.mlp = _ConvolutionalMlp(block.mlp)
+
+
+def _is_plain_mlp(mlp: Any) -> bool:
+    has_biases = all(type(layer) is nn.Linear and layer.bias is not None for layer in (mlp.fc1, mlp.fc2))
+    return has_biases and _is_exact_gelu(mlp.act) and type(mlp.norm) is nn.Identity
+
+
+def _is_exact_gelu(module: nn.Module) -> bool:
+    return type(module) in (nn.GELU, timm.layers.GELU) and getattr(module, "approximate", "none") == "none"
 
 
 def _is_plain(attention: Any) -> bool:
@@ -60,6 +74,18 @@ def _folded_scale(scale: nn.Module, layer: nn.Linear) -> nn.Module:
 class _FusableGelu(nn.Module):
     def forward(self, values: Tensor) -> Tensor:
         return operators.gelu(values)
+
+
+class _ConvolutionalMlp(nn.Module):
+    def __init__(self, mlp: Any) -> None:
+        super().__init__()
+        self.first, self.second = (
+            nn.Parameter(layer.weight[:, :, None, None], requires_grad=False) for layer in (mlp.fc1, mlp.fc2)
+        )
+        self.first_bias, self.second_bias = mlp.fc1.bias, mlp.fc2.bias
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return operators.mlp(tokens, self.first, self.first_bias, self.second, self.second_bias)
 
 
 class _SplitAttention(nn.Module):

@@ -3,6 +3,7 @@
 PyTorch traces each piece as one operation. That halves the time of an export, which grows with their number.
 """
 
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -31,24 +32,45 @@ def _attention(tokens: Any, query: Any, query_bias: Any, key: Any, value: Any, h
     return op.Reshape(op.Transpose(mixed, perm=[0, 2, 1, 3]), op.Constant(value_ints=[0, 0, -1]))
 
 
-def _mlp(tokens: Any, first: Any, first_bias: Any, second: Any, second_bias: Any) -> Any:
-    """A transformer's MLP as two 1 by 1 convolutions."""
-    axis = op.Constant(value_ints=[1])
-    maps = op.Transpose(op.Unsqueeze(tokens, axis), perm=[0, 3, 1, 2])
-    maps = op.Conv(_gelu(op.Conv(maps, first, first_bias)), second, second_bias)
-    return op.Squeeze(op.Transpose(maps, perm=[0, 2, 3, 1]), axis)
+def _as_maps(tokens: Any) -> Any:
+    return op.Transpose(op.Unsqueeze(tokens, op.Constant(value_ints=[1])), perm=[0, 3, 1, 2])
 
 
-def _traceable(name: str, arguments: str) -> Callable[..., torch.Tensor]:
+def _as_tokens(maps: Any) -> Any:
+    return op.Squeeze(op.Transpose(maps, perm=[0, 2, 3, 1]), op.Constant(value_ints=[1]))
+
+
+def _convolved_attention(
+    tokens: Any, query: Any, query_bias: Any, key: Any, value: Any, output: Any, output_bias: Any, heads: int
+) -> Any:
+    """Self-attention with its four projections as 1 by 1 convolutions."""
+    maps, width = _as_maps(tokens), query.shape[0]
+    queries, keys, values = (
+        op.Reshape(op.Conv(maps, *weights), op.Constant(value_ints=[0, heads, width // heads, -1]))
+        for weights in ((query, query_bias), (key,), (value,))
+    )
+    shares = op.Softmax(op.MatMul(op.Transpose(queries, perm=[0, 1, 3, 2]), keys), axis=-1)
+    mixed = op.MatMul(values, op.Transpose(shares, perm=[0, 1, 3, 2]))
+    return _as_tokens(
+        op.Conv(op.Reshape(mixed, op.Constant(value_ints=[0, width, 1, -1])), output, output_bias)
+    )
+
+
+def _convolved_mlp(tokens: Any, first: Any, first_bias: Any, second: Any, second_bias: Any) -> Any:
+    return _as_tokens(op.Conv(_gelu(op.Conv(_as_maps(tokens), first, first_bias)), second, second_bias))
+
+
+def _traceable(translation: Callable[..., Any]) -> Callable[..., torch.Tensor]:
     """Declare an operation whose result has the shape of its first argument. It can only be traced."""
+    name, parameters = translation.__name__.lstrip("_"), inspect.signature(translation).parameters.values()
+    arguments = ", ".join(f"{'int' if one.annotation is int else 'Tensor'} {one.name}" for one in parameters)
     torch.library.define(f"mpcache::{name}", f"({arguments}) -> Tensor")
     torch.library.register_fake(f"mpcache::{name}", lambda first, *_: first.new_empty(first.shape))
-    return getattr(torch.ops.mpcache, name).default
+    TRANSLATIONS[operation := getattr(torch.ops.mpcache, name).default] = translation
+    return operation
 
 
-gelu = _traceable("gelu", "Tensor values")
-attention = _traceable(
-    "attention", "Tensor tokens, Tensor query, Tensor query_bias, Tensor key, Tensor value, int heads"
+TRANSLATIONS: dict[Callable[..., Any], Callable[..., Any]] = {}
+gelu, attention, convolved_attention, convolved_mlp = map(
+    _traceable, (_gelu, _attention, _convolved_attention, _convolved_mlp)
 )
-mlp = _traceable("mlp", "Tensor tokens, Tensor first, Tensor first_bias, Tensor second, Tensor second_bias")
-TRANSLATIONS: dict[Callable[..., Any], Callable[..., Any]] = {gelu: _gelu, attention: _attention, mlp: _mlp}

@@ -33,7 +33,7 @@ def streamline(model: nn.Module, with_convolutions: bool) -> None:
 def _streamline_block(block: Any, with_convolutions: bool) -> None:
     if _is_plain(block.attn):
         block.ls1 = _folded_scale(block.ls1, block.attn.proj)
-        block.attn = _SplitAttention(block.attn)
+        block.attn = _SplitAttention(block.attn, with_convolutions)
     if type(block.mlp) is timm.layers.Mlp and type(block.mlp.fc2) is nn.Linear:
         block.ls2 = _folded_scale(block.ls2, block.mlp.fc2)
         if with_convolutions and _is_plain_mlp(block.mlp):
@@ -71,6 +71,10 @@ def _folded_scale(scale: nn.Module, layer: nn.Linear) -> nn.Module:
     return nn.Identity()
 
 
+def _kernel(weight: Tensor) -> Tensor:
+    return weight[:, :, None, None].clone()
+
+
 class _FusableGelu(nn.Module):
     def forward(self, values: Tensor) -> Tensor:
         return operators.gelu(values)
@@ -80,12 +84,12 @@ class _ConvolutionalMlp(nn.Module):
     def __init__(self, mlp: Any) -> None:
         super().__init__()
         self.first, self.second = (
-            nn.Parameter(layer.weight[:, :, None, None], requires_grad=False) for layer in (mlp.fc1, mlp.fc2)
+            nn.Parameter(_kernel(layer.weight), requires_grad=False) for layer in (mlp.fc1, mlp.fc2)
         )
         self.first_bias, self.second_bias = mlp.fc1.bias, mlp.fc2.bias
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return operators.mlp(tokens, self.first, self.first_bias, self.second, self.second_bias)
+        return operators.convolved_mlp(tokens, self.first, self.first_bias, self.second, self.second_bias)
 
 
 class _SplitAttention(nn.Module):
@@ -95,10 +99,16 @@ class _SplitAttention(nn.Module):
     moves to the output, since attention weights sum to one.
     """
 
-    def __init__(self, attention: Any) -> None:
+    def __init__(self, attention: Any, with_convolutions: bool) -> None:
         super().__init__()
         self.heads, self.proj = attention.num_heads, attention.proj
-        query, key, value = (weight.T.contiguous() for weight in attention.qkv.weight.chunk(3))
+        self.output = (
+            nn.Parameter(_kernel(self.proj.weight), requires_grad=False) if with_convolutions else None
+        )
+        query, key, value = (
+            _kernel(weight) if with_convolutions else weight.T.contiguous()
+            for weight in attention.qkv.weight.chunk(3)
+        )
         query_bias, _, value_bias = attention.qkv.bias.chunk(3)
         self.query, self.query_bias, self.key, self.value = (
             nn.Parameter(values, requires_grad=False)
@@ -108,4 +118,6 @@ class _SplitAttention(nn.Module):
 
     def forward(self, tokens: Tensor, **no_mask: object) -> Tensor:
         weights = (self.query, self.query_bias, self.key, self.value)
+        if self.output is not None:
+            return operators.convolved_attention(tokens, *weights, self.output, self.proj.bias, self.heads)
         return self.proj(operators.attention(tokens, *weights, self.heads))

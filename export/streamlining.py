@@ -1,4 +1,4 @@
-"""Rewriting a model, with the same outputs, so that ONNX Runtime has less to do between its matrix products.
+"""Rewriting a model, with the same outputs, so that ONNX Runtime runs it faster.
 
 The graph keeps to standard operators, so every provider can run it. The runtime's own attention operator is
 no faster than this on a CPU.

@@ -34,6 +34,8 @@ def json_lines_records(table: Path, lines: Iterable[str], columns: Columns) -> I
 
 def json_records(table: Path, content: Any, columns: Columns) -> Iterator[Record]:
     """Read a whole file's value. An entry's place in the array stands for its line."""
+    if content is None:
+        raise MpcacheError(f"{table} is not valid JSON. Look for comments, stray commas or a missing end.")
     if isinstance(content, dict):
         arrays = [value for value in content.values() if isinstance(value, list)]
         if any(map(has_image_suffix, content)):

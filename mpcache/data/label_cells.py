@@ -23,6 +23,7 @@ COLLECTION = re.compile(
 NUMPY_SCALAR = re.compile(r"""np\.\w+\(('[^']*'|"[^"]*"|[\d.]+)\)""")
 CHOICES = re.compile(r"""\{\s*['"]choices['"]\s*:\s*(\[.*\])\s*\}""")  # Label Studio's several answers
 JSON_OBJECT = re.compile(r"""(\[\s*)?\{\s*"[^"]*"\s*:""")
+MOSTLY = 0.75
 UNLABELLED = "Unlabeled"  # Roboflow's column for the images that have no class
 LIST_ENTRY = re.compile(r"""'([^']*)'|"([^"]*)"|([^,\s][^,]*)""")
 
@@ -73,8 +74,10 @@ class LabelCells(NamedTuple):
         return self._replace(rows=[([cell] if cell and isinstance(cell, str) else cell,) for cell in rows])
 
     def are_marks(self) -> bool:
-        marks = {_mark(cell) if isinstance(cell, str) else None for row in self.rows for cell in row}
-        return bool(marks & PRESENT) and marks <= PRESENT | ABSENT | {""}
+        """Whether the cells say yes or no. A few may be faulty, and are then reported by their line."""
+        marks = [_mark(cell) if isinstance(cell, str) else None for row in self.rows for cell in row]
+        known = sum(mark in PRESENT or mark in ABSENT or mark == "" for mark in marks)
+        return not PRESENT.isdisjoint(marks) and known >= MOSTLY * len(marks)
 
     def texts(self) -> Iterator[tuple[int, list[str]]]:
         for line, row in zip(self.lines, self.rows, strict=True):

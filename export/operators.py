@@ -71,6 +71,5 @@ def _traceable(translation: Callable[..., Any]) -> Callable[..., torch.Tensor]:
 
 
 TRANSLATIONS: dict[Callable[..., Any], Callable[..., Any]] = {}
-gelu, attention, convolved_attention, convolved_mlp = map(
-    _traceable, (_gelu, _attention, _convolved_attention, _convolved_mlp)
-)
+gelu, attention = _traceable(_gelu), _traceable(_attention)
+convolved_attention, convolved_mlp = _traceable(_convolved_attention), _traceable(_convolved_mlp)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from mpcache.config.inputs import SourceConfig
 from mpcache.data.columns import Columns
-from mpcache.data.containers import is_container, is_folder, open_container
+from mpcache.data.containers import is_container, is_folder, open_container, resolved
 from mpcache.data.dataset import Dataset, Skipped
 from mpcache.data.labels import unify_labels
 from mpcache.data.layouts.choosing import BY_TABLES, FIRST_RELEASE, Reading, read_listing
@@ -68,7 +68,7 @@ def holds_images(source: Path) -> bool:
 def _read_folder(source: Path, config: SourceConfig, way: str | None) -> Reading:
     if config.root is not None:
         raise MpcacheError(f"{source} is a folder; --root is for label tables.")
-    root = source.resolve()
+    root = resolved(source)
     is_plain = TASKS[config.task].has_one_label and Columns.of(config) == Columns() and not config.class_depth
     if is_plain and source.is_dir() and (dataset := read_published(root)):
         return Reading(dataset, PUBLISHED)
@@ -81,7 +81,7 @@ def _read_table(table: Path, config: SourceConfig) -> Reading:
         raise MpcacheError(f"--root {root} is not a folder.")
     if config.class_depth:
         raise MpcacheError(f"{table} is a table, and --class-depth is for class folders.")
-    return Reading(read_table(table, root.resolve(), config, parquet_reader(table)), BY_TABLES)
+    return Reading(read_table(table, resolved(root), config, parquet_reader(table)), BY_TABLES)
 
 
 def _without_unusable_validation(dataset: Dataset) -> Dataset:

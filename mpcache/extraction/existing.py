@@ -12,7 +12,7 @@ from mpcache.cache.store import Store
 from mpcache.config.inputs import RANDOM_WEIGHTS, SourceConfig
 from mpcache.config.jobs import ExtractConfig
 from mpcache.data.columns import MissingColumnError
-from mpcache.data.containers import is_container
+from mpcache.data.containers import is_container, resolved
 from mpcache.data.dataset import Dataset
 from mpcache.data.layouts.choosing import FIRST_RELEASE
 from mpcache.data.records import UNNAMED_LABEL
@@ -110,23 +110,16 @@ class ExistingCache(NamedTuple):
 
     def _way(self, config: ExtractConfig) -> str | None:
         """The way in which the source was read, unless the user now asks for another."""
-        way, options = (
-            self.catalog.source.get("reading", FIRST_RELEASE),
-            self.catalog.source.get("options", {}),
-        )
-        is_new_option = any(
-            name == "class_depth" or name.endswith("_column")
-            for name in config.requested.keys() - options.keys()
-        )
-        is_other_kind = holds_images(config.source) != self._was_folder()
-        return (
-            None
-            if is_new_option or is_other_kind or (way == FIRST_RELEASE and is_container(config.source))
-            else way
-        )
+        record = self.catalog.source
+        new_options = config.requested.keys() - record.get("options", {}).keys()
+        if any(name == "class_depth" or name.endswith("_column") for name in new_options):
+            return None
+        if holds_images(config.source) != self._was_folder():
+            return None
+        return record.get("reading", None if is_container(config.source) else FIRST_RELEASE)
 
     def _reading_options(self, config: ExtractConfig) -> Json:
-        source, record, dataset = config.source.resolve(), self.catalog.source, self.catalog.dataset
+        source, record, dataset = resolved(config.source), self.catalog.source, self.catalog.dataset
         options = dict(record.get("options", {}))
         if holds_images(source) and (
             "class_depth" in config.requested or not (record and self._was_folder())
@@ -148,7 +141,7 @@ def read_source(config: ExtractConfig, way: str | None = None) -> tuple[Dataset,
     names = SourceConfig.settings().keys() - {"task", "val_fraction"}  # the cache stores those two itself
     options = {name: value for name, value in sorted(config.requested.items()) if name in names}
     if config.reading.root:
-        options["root"] = str(config.reading.root.resolve())
+        options["root"] = str(resolved(config.reading.root))
     dataset, way = read_for_training(config.source, config.reading, way)
-    record = {"path": str(config.source.resolve()), "options": options}
+    record = {"path": str(resolved(config.source)), "options": options}
     return dataset, record if way == FIRST_RELEASE else record | {"reading": way}

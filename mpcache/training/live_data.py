@@ -9,7 +9,7 @@ from mpcache.backbones.loading import load_backbone, restore_backbone
 from mpcache.backbones.training_mode import add_drop_path
 from mpcache.config.jobs import ProbeConfig
 from mpcache.config.training import TrainConfig
-from mpcache.data.containers import is_folder
+from mpcache.data.containers import is_folder, resolved
 from mpcache.data.dataset import Dataset
 from mpcache.data.loader import sample_images
 from mpcache.data.skipped import refuse_skipped, report_skipped
@@ -73,7 +73,7 @@ def _behind_cache(config: ProbeConfig, ranks: Ranks) -> TrainingData:
     backbone = _prepared(restore_backbone(data.backbone, data.embedded_backbone), config.train)
     if config.train.cached_block:
         return replace(data, model=backbone)
-    dataset = replace(data.dataset, root=root.resolve()) if root else data.dataset
+    dataset = replace(data.dataset, root=resolved(root)) if root else data.dataset
     reason = (
         f"--tune {config.train.tune} changes the features with every step, so the cached ones cannot be used"
     )

@@ -100,6 +100,13 @@ def test_every_command_reads_them(packed, images, cache, run):
     assert mpcache.probe("c.h5", "tuned", tune="lora", head="linear", epochs=1)["mode"] == "live"
 
 
+def test_a_shard_that_is_a_link_as_in_the_hubs_cache(images):
+    write_parquet(Path("blobs/0a1b"), samples(images, "train"))
+    Path("train.parquet").symlink_to("blobs/0a1b")
+    assert mpcache.extract("train.parquet", **tiny.OPTIONS)["extracted"] == 36
+    assert mpcache.extract("train.parquet")["reused"] == 36
+
+
 def test_tables_inside_and_beside_a_zip_file():
     with zipfile.ZipFile("photos.zip", "w") as archive:
         for number in range(2):

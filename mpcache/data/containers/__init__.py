@@ -29,6 +29,11 @@ def is_folder(path: Path) -> bool:
     return path.is_dir() or is_container(path)
 
 
+def resolved(path: Path) -> Path:
+    """Resolve a path. A container keeps its name: the Hub's cache links to files that have no suffix."""
+    return path.parent.resolve() / path.name if is_container(path) else path.resolve()
+
+
 def open_container(path: Path) -> Container:
     status = path.stat()
     return _opened(path.absolute(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)

@@ -42,11 +42,8 @@ def read_class_folders(listing: Listing, depth: int | str | None = None, literal
     for split in () if literally or depth else ("", *SPLITS):
         _leave_batches(by_split[split], split, trained)
         trained = trained or _tops(by_split[split].values())
-    if (
-        {"train"} < (inner := set(map(split_named, trained)))
-        and "" not in inner
-        and not (splits or literally)
-    ):
+    inner_splits = set(map(split_named, trained))
+    if not splits and "" not in inner_splits and inner_splits > {"train"}:
         raise MpcacheError(f"{listing.root} holds several sets of splits, such as folds. Give one of them.")
     if not literally:
         dataset.warnings += _level_warnings([f for one in by_split.values() for f in one.values()], depth)

@@ -101,9 +101,8 @@ def test_pooled_tokens_and_external_data(images, tmp_path, monkeypatch):
 
 def test_a_failed_check_leaves_the_earlier_model_and_nothing_else(run, model, tmp_path, monkeypatch, cli):
     def exporting_wrongly(deployed, *arguments):
-        wrong = deployed.in_half_precision()
-        wrong.head.head.first_order.linear.weight.data.neg_()
-        return graph.trace_graph(wrong, *arguments)
+        deployed.head.head.first_order.weight.data.neg_()
+        return graph.trace_graph(deployed, *arguments)
 
     monkeypatch.setattr("mpcache.export.exporter.trace_graph", exporting_wrongly)
     shutil.copy(model, "m.onnx")

@@ -120,8 +120,9 @@ def _dicts_of_tensors(
     seen.add(id(content))
     entries = list(content.items() if isinstance(content, dict) else enumerate(content))
     if state := {WRAPPER_NAMES.sub("", str(k)): value for k, value in entries if isinstance(value, Tensor)}:
-        is_parallel = all(key.startswith("module.") for key in state)  # caches record the hash without it
-        yield place, {key.removeprefix("module." * is_parallel): value for key, value in state.items()}
+        if all(key.startswith("module.") for key in state):  # caches record the hash without DDP's prefix
+            state = {key.removeprefix("module."): value for key, value in state.items()}
+        yield place, state
     for key, value in entries:
         yield from _dicts_of_tensors(value, (*place, str(key)), seen)
 

@@ -57,12 +57,15 @@ def without_classifier(state: State, model: Any) -> State:
 
 
 def load_strictly(model: nn.Module, state: State, origin: object, name: str) -> None:
-    if problems := [f"{kind}: {some_of(keys)}" for kind, keys in misfits(state, model).items() if keys]:
+    if problems := misfits_text(misfits(state, model)):
         raise MpcacheError(
-            f"The weights in {origin} do not fit {name}. {'. '.join(problems)}. "
-            "Check --backbone and --backbone-args."
+            f"The weights in {origin} do not fit {name}. {problems}. Check --backbone and --backbone-args."
         )
     model.load_state_dict(without_classifier(state, model), strict=False)
+
+
+def misfits_text(keys_by_fault: dict[str, list[str]]) -> str:
+    return ". ".join(f"{fault}: {some_of(keys)}" for fault, keys in keys_by_fault.items() if keys)
 
 
 def serialise(model: nn.Module) -> bytes:

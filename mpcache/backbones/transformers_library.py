@@ -16,9 +16,9 @@ from torch import Tensor, nn
 
 from mpcache.backbones import transformers_format
 from mpcache.backbones.checkpoint_files import Checkpoint, announce_choice, candidates
-from mpcache.backbones.checkpoints import State
+from mpcache.backbones.checkpoints import State, misfits_text
 from mpcache.data.geometry import fit
-from mpcache.errors import MpcacheError, import_extra, some_of
+from mpcache.errors import MpcacheError, import_extra
 from mpcache.sizes import Size, read_size, sides
 from mpcache.specs import Json, Preprocessing
 
@@ -169,8 +169,8 @@ def _require_complete(model: Any, report: Json, origin: object) -> None:
         ),
         "Wrong shape": sorted(entry[0] for entry in report["mismatched_keys"]),
     }
-    if problems := [f"{kind}: {some_of(keys)}" for kind, keys in faults.items() if keys]:
-        raise MpcacheError(f"The weights in {origin} do not fit its config.json. {'. '.join(problems)}.")
+    if problems := misfits_text(faults):
+        raise MpcacheError(f"The weights in {origin} do not fit its config.json. {problems}.")
 
 
 def _config_of(transformers: Any, config: Json) -> Any:

@@ -2,6 +2,7 @@
 
 import re
 
+from mpcache.data.containers import ANY_SUFFIX
 from mpcache.data.dataset import SPLIT_NAMES
 
 SPLIT_WORDS = SPLIT_NAMES | {"eval": "val", "evaluation": "val"}
@@ -33,7 +34,7 @@ OTHER_WORDS = {
     "v",
 }
 PLAIN_WORDS = IMAGE_WORDS | BATCH_WORDS | OTHER_WORDS
-CONTAINER_SUFFIX = re.compile(r"\.(zip|tar|parquet)$", re.IGNORECASE)
+CONTAINER_SUFFIX = re.compile(f"({ANY_SUFFIX})$", re.IGNORECASE)
 
 
 def words_of(name: str) -> list[str]:

@@ -63,15 +63,15 @@ def survey(
             for item, finding in zip(group, found, strict=True):
                 if isinstance(finding, str):
                     surveyed.skipped.append(Skipped(item.path, finding))
-                    continue
-                content, stamp = (
-                    finding[:2] if finding else (known[item.path].content, known[item.path].stamp)
-                )
-                surveyed.items.append(item._replace(content=content, stamp=stamp))
-                if finding:
-                    kept_shares.append(finding[2])
-                if finding and finding[3] and decodes:
-                    flaws[item.path] = finding[3]
+                elif finding is None:
+                    unchanged = known[item.path]
+                    surveyed.items.append(item._replace(content=unchanged.content, stamp=unchanged.stamp))
+                else:
+                    content, stamp, share, flaw = finding
+                    surveyed.items.append(item._replace(content=content, stamp=stamp))
+                    kept_shares.append(share)
+                    if flaw:
+                        flaws[item.path] = flaw
             advance(len(group))
     surveyed.warnings = dataset.warnings + crop_warnings(kept_shares) + flaw_warnings(flaws)
     return surveyed

@@ -16,7 +16,8 @@ from mpcache.data.formats import UnreadableImageError
 from mpcache.errors import MpcacheError
 
 KINDS: dict[str, type[Container]] = {".zip": Zip, ".tar": Tar, ".parquet": Parquet}
-SUFFIX = re.compile(r"\.(zip|tar|parquet)(?=/|$)", re.IGNORECASE)
+ANY_SUFFIX = "|".join(map(re.escape, KINDS))
+SUFFIX = re.compile(f"({ANY_SUFFIX})(?=/|$)", re.IGNORECASE)
 OPEN_CONTAINERS = 200  # fewer than macOS lets a process have open
 
 

@@ -161,12 +161,11 @@ def _no_classes(listing: Listing) -> MpcacheError:
     for path in listing.others if not listing.images else ():
         refuse_unsupported(Path(listing.root, path))
     folders = sorted({path.split("/")[-2] for path in listing.images if "/" in path})
-    unlike = (
-        f" Names such as {some_of(folders, 3)} count as splits or batches; for classes, give --class-depth."
-    )
-    return MpcacheError(
+    message = (
         f"{listing.root} has no class folders with images. Put each class's images in a folder of its own, "
         "such as cat/1.jpg or train/cat/1.jpg, or give a label table in place of the folder."
-        + unlike
-        * bool(folders)
     )
+    if folders:
+        names = some_of(folders, 3)
+        message += f" Names such as {names} count as splits or batches; for classes, give --class-depth."
+    return MpcacheError(message)

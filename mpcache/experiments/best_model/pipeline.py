@@ -8,6 +8,7 @@ from pathlib import Path
 from mpcache import files
 from mpcache.backbones.backbone import Backbone
 from mpcache.backbones.loading import restore_backbone
+from mpcache.cache.formats import store_at
 from mpcache.cache.reader import Cache
 from mpcache.config.jobs import ExecutionConfig, ExtractConfig
 from mpcache.config.training import TrainConfig
@@ -139,7 +140,7 @@ class Pipeline:
                 f"Extraction is too slow for --time-limit {self.limit:g}. Run the same command again to go "
                 "on from here, or give it more time."
             ) from None
-        repeated = dataset_warnings(Cache(self.folder / CACHE).catalog.dataset)
+        repeated = dataset_warnings(store_at(self.folder / CACHE).read_catalog().dataset)
         self._reading_warnings = [warning for warning in warnings if warning not in repeated]
         return self.folder / CACHE
 

@@ -26,6 +26,7 @@ from mpcache.specs import Json
     default="auto",
     help="Let the model choose only among these classes.  [default: ImageNet-A's or -R's, on those sets]",
 )
+@options.min_confidence("Also give the share of the images that reach this confidence, and their accuracy.")
 @options.settings_of(SourceConfig, (*options.TABLE_SETTINGS, "decimal_mark"))
 @options.device()
 @options.precision
@@ -48,6 +49,9 @@ def describe(result: Json) -> Iterator[str]:
     yield from metrics_table(result["metrics"])
     yield from targets_table(result["metrics_by_target"])
     yield f"Scored {' and '.join(f'{count:,} {split}' for split, count in result['splits'].items())} images."
+    for split, one in (result["answered"] or {}).items():
+        accuracy = f", and {one['accuracy']:.1%} of those are right" if one["images"] else ""
+        yield f"In {split}, {one['share']:.1%} of the images ({one['images']:,}) are answered{accuracy}."
     if corruptions := result["corruptions"]:
         errors = [[name, figure_text("top1", one["error"])] for name, one in corruptions.items()]
         yield from aligned([["corruption", "error"], *errors])

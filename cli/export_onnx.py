@@ -30,6 +30,7 @@ from mpcache.specs import Json
     is_flag=True,
     help="Leave out the backbone: the model takes cached features instead of images.",
 )
+@click.option("--novelty", is_flag=True, help="Add the novelty score as the last output.")
 @click.option(
     "--opset", type=int, default=18, show_default=True, help="The version of the ONNX operator set."
 )
@@ -59,6 +60,8 @@ def describe(result: Json) -> Iterator[str]:
         yield f"{difference} standard deviations of a target"
     else:
         yield f"{difference} in probabilities, {result['max_logit_difference']:.1e} in logits"
+    if result["max_novelty_difference"] is not None:
+        yield f"                      {result['max_novelty_difference']:.1e} in novelty"
     if result["agreement"] is not None:
         yield f"  agreement           {result['agreement']:.0%} of labels"
     yield f"  latency             {latencies}"

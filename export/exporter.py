@@ -19,7 +19,7 @@ from mpcache.export.verification import Reference, check_export, check_images
 from mpcache.figures import blocks_text
 from mpcache.overwriting import require_replaceable
 from mpcache.progress import log
-from mpcache.runs.restoring import restore_features, restore_head
+from mpcache.runs.restoring import restore_features, restore_head, restore_novelty
 from mpcache.runs.run import Run
 from mpcache.specs import Json
 
@@ -41,6 +41,7 @@ def export_run(
     fp16: bool = False,
     int8_check: Int8Check | None = None,
     head_only: bool = False,
+    novelty: bool = False,
     opset: int = LOWEST_OPSET,
     device: str,
     force: bool,
@@ -61,11 +62,16 @@ def export_run(
             f"{run} reads {blocks_text(stored.blocks)}, and a head alone takes the last block's features. "
             "Leave out --head-only, or probe with --blocks set to the last block."
         )
+    if novelty and not stored.novelty:
+        raise MpcacheError(
+            f"{run} has no novelty score: it is from an earlier release, or had too few images. "
+            "Train it again, or leave out --novelty."
+        )
     with files.sole_writer(path):
         require_replaceable(path, force, "a model", is_exported_model)
         require_replaceable(data_file_of(path), force, "a file of weights", lambda _: has_data_file(path))
         backbone = restore_features(stored)
-        model = ExportedModel(None if head_only else backbone, restore_head(stored), stored.task)
+        model = ExportedModel(None if head_only else backbone, restore_head(stored), stored.task, restore_novelty(stored) if novelty else None)
         images = torch.from_numpy(check_images(stored.samples, stored.backbone.preprocessing))
         inputs = {IMAGES: images}
         if head_only:
@@ -79,6 +85,7 @@ def export_run(
             reads_tokens=model.head.head.reads_tokens,
             task=stored.task,
             tuning=stored.tuning,
+            has_novelty=novelty,
         )
         reference = Reference.of(model, inputs)
         streamline(model, with_convolutions=not (fp16 or int8_check))

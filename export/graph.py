@@ -12,6 +12,7 @@ from onnxscript import ir
 from torch import Tensor, nn
 
 from mpcache.errors import MpcacheError
+from mpcache.evaluation.novelty import Novelty
 from mpcache.export.metadata import Metadata, data_file_of
 from mpcache.export.operators import TRANSLATIONS
 from mpcache.features import Features
@@ -24,16 +25,20 @@ EXPORTER_LOGGERS = ("torch.onnx", "torch.export", "onnxscript", "onnx_ir")
 
 
 class ExportedModel(nn.Module):
-    """Maps images (or features, without a backbone) to float32 logits and probabilities, or to values."""
+    """Maps images (or features, without a backbone) to float32 logits and probabilities, or to values.
 
-    def __init__(self, backbone: nn.Module | None, head: CalibratedHead, task: Task) -> None:
+    With `novelty`, that score is the last output.
+    """
+
+    def __init__(self, backbone: nn.Module | None, head: CalibratedHead, task: Task, novelty: Novelty | None = None) -> None:
         super().__init__()
-        self.backbone, self.head, self.task = backbone, head, task
+        self.backbone, self.head, self.task, self.novelty = backbone, head, task, novelty
         self.eval()
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        features = self.backbone(*inputs) if self.backbone else Features(*inputs)
-        return OBJECTIVES[self.task].served(self.head(features.in_float32()))
+        features = (self.backbone(*inputs) if self.backbone else Features(*inputs)).in_float32()
+        outputs = OBJECTIVES[self.task].served(self.head(features))
+        return (*outputs, self.novelty(features.summary)) if self.novelty else outputs
 
     def in_half_precision(self) -> "ExportedModel":
         """Return a float16 copy. The head's norms and moments stay in float32, so they cannot overflow."""
@@ -64,7 +69,7 @@ def trace_graph(model: ExportedModel, example: dict[str, Tensor], metadata: Meta
                 model,
                 tuple(example.values()),
                 input_names=list(example),
-                output_names=metadata.task.output_names,
+                output_names=metadata.output_names,
                 opset_version=opset,
                 dynamic_shapes=(tuple({0: "batch"} for _ in example),),
                 dynamo=True,

@@ -11,6 +11,7 @@ from mpcache.version import __version__
 
 FORMAT_VERSION = 2
 IMAGES = "images"
+NOVELTY = "novelty"
 FEATURES = ("summary", "tokens")
 
 
@@ -26,6 +27,11 @@ class Metadata:
     head: str
     reads_tokens: bool
     tuning: str | None
+    has_novelty: bool = False
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        return (*self.task.output_names, *([NOVELTY] if self.has_novelty else []))
 
     def encode(self) -> dict[str, str]:
         backbone = to_json(self.backbone)
@@ -40,6 +46,7 @@ class Metadata:
             "mpcache_version": __version__,
             "backbone": backbone,
             "head": {"name": self.head, "reads_tokens": self.reads_tokens},
+            **({NOVELTY: True} if self.has_novelty else {}),
         }
         return {name: json.dumps(value) for name, value in values.items()}
 
@@ -59,4 +66,5 @@ class Metadata:
             head=head["name"],
             reads_tokens=head["reads_tokens"],
             tuning=tuning["name"],
+            has_novelty=NOVELTY in properties,
         )

@@ -13,12 +13,14 @@ from mpcache.data.formats import pillow_settings
 from mpcache.data.geometry import augment
 from mpcache.errors import MpcacheError
 from mpcache.export.graph import ExportedModel
+from mpcache.export.metadata import NOVELTY
 from mpcache.export.runtime import CPU, OnnxModel
 from mpcache.progress import log
 from mpcache.specs import Json, Preprocessing
 
 BATCH_SIZES = (1, 3, 8)
 TOLERANCES = {"float32": 1e-3, "float16": 2e-2, "int8": np.inf}  # an int8 file is judged by its accuracy
+NOVELTY_TOLERANCES = {"float32": 0.01, "float16": 0.1, "int8": np.inf}  # in shares of the validation images
 REMEDIES = {
     "float32": "Try another --opset or --device, or --head-only.",
     "float16": "Export without --fp16.",
@@ -57,8 +59,8 @@ class Reference(NamedTuple):
 def check_export(path: Path, reference: Reference, *, weights: str, device: str) -> Json:
     """Compare the file's outputs with PyTorch's, and time it."""
     exported, (inputs, wanted, unit) = OnnxModel(path, device), reference
-    task = exported.metadata.task
-    logit_gaps, gaps, agreements, latency = [], [], [], {}
+    task, names = exported.metadata.task, exported.metadata.output_names
+    gaps, agreements, latency = dict.fromkeys(names, np.zeros(1)), [], {}
     for size in BATCH_SIZES:
         batch = {name: np.ascontiguousarray(values[-size:].numpy()) for name, values in inputs.items()}
         try:
@@ -67,22 +69,32 @@ def check_export(path: Path, reference: Reference, *, weights: str, device: str)
             raise MpcacheError(
                 f"The self-check failed at batch {size}, so nothing was written: {error}"
             ) from None
-        logit_gaps.append(np.abs(found[0] - wanted[0][-size:]).max())
-        gaps.append(np.abs((found[-1] - wanted[-1][-size:]) / unit).max())
+        for name, one, other in zip(names, found, wanted, strict=True):
+            gaps[name] = np.maximum(gaps[name], np.abs(one - other[-size:]).max(axis=0))
         agreements += (found[0].argmax(1) == wanted[0][-size:].argmax(1)).tolist()
-    gap, tolerance = float(np.max(gaps)), TOLERANCES[weights]
-    if not gap <= tolerance:  # NaN fails too
-        raise MpcacheError(
-            f"The self-check failed, so nothing was written: on {exported.provider}, {task.output_names[-1]} "
-            f"differ from PyTorch's by {gap:.2g}, and {tolerance:g} is allowed. " + REMEDIES[weights]
-        )
+    answer = task.output_names[-1]
+    gap = _checked(answer, gaps[answer] / unit, TOLERANCES, weights, exported.provider)
+    novelty_gap = None
+    if NOVELTY in gaps:
+        novelty_gap = _checked("novelty scores", gaps[NOVELTY], NOVELTY_TOLERANCES, weights, exported.provider)
     return {
         "max_difference": gap,
-        "max_logit_difference": float(np.max(logit_gaps)),
+        "max_logit_difference": float(np.max(gaps[names[0]])),
+        "max_novelty_difference": novelty_gap,
         "agreement": float(np.mean(agreements)) if task.has_one_label else None,
         "latency_ms": latency,
         "provider": exported.provider,
     }
+
+
+def _checked(what: str, gaps: np.ndarray, tolerances: dict[str, float], weights: str, provider: str) -> float:
+    """Return the largest gap, or raise an error if it is too large."""
+    if not (gap := float(gaps.max())) <= tolerances[weights]:  # NaN fails too
+        raise MpcacheError(
+            f"The self-check failed, so nothing was written: on {provider}, {what} differ from PyTorch's by "
+            f"{gap:.2g}, and {tolerances[weights]:g} is allowed. " + REMEDIES[weights]
+        )
+    return gap
 
 
 def _timed(model: OnnxModel, batch: dict[str, np.ndarray]) -> tuple[list[np.ndarray], float]:

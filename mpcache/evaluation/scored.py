@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mpcache.tasks.task import Figures, Task
+from mpcache.tasks.task import Answers, Figures, Task
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +17,10 @@ class Scored:
     @property
     def metrics(self) -> Figures:
         return self.task.metrics(self.outcomes, self.targets)
+
+    @property
+    def answers(self) -> Answers:
+        return self.task.answers(self.outcomes, self.targets)
 
     def reliability(self) -> dict[str, np.ndarray]:
         stages = {"before": self.uncalibrated, "after": self.outcomes}

@@ -98,7 +98,7 @@ class AccuracyCheck:
         batches = list(outputs_for(classifier, None, self._dataset, self._items, skipped))
         refuse_skipped(self._dataset.root, skipped, strict=False, any_left=bool(batches))
         positions, outputs = zip(*batches, strict=True)
-        return list(chain(*positions)), np.concatenate(outputs)
+        return list(chain(*positions)), np.concatenate([batch.values for batch in outputs])
 
 
 def _recorded_source(run: Path, recorded: Path) -> Path:

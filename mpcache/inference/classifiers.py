@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -22,6 +22,14 @@ from mpcache.tasks import Task
 BATCH_ON_GPU, BATCH_ON_CPU = 64, 8  # `devices` would import torch, which an ONNX file does not need
 
 
+class Outputs(NamedTuple):
+    """What a model gives for a batch of images."""
+
+    values: np.ndarray  # logits, or a regression's values
+    novelty: np.ndarray | None = None  # [batch], if the model has that score
+    summary: np.ndarray | None = None  # an ONNX file does not give it
+
+
 class Classifier(Protocol):
     task: Task
     classes: list[str]
@@ -31,11 +39,11 @@ class Classifier(Protocol):
     reads_tokens: bool
     trained_on: np.ndarray
 
-    def from_pixels(self, pixels: np.ndarray) -> np.ndarray:
-        """uint8 [batch, height, width, 3] → logits."""
+    def from_pixels(self, pixels: np.ndarray) -> Outputs:
+        """The pixels are uint8, of shape [batch, height, width, 3]."""
         ...
 
-    def from_features(self, summary: np.ndarray, tokens: np.ndarray | None) -> np.ndarray: ...
+    def from_features(self, summary: np.ndarray, tokens: np.ndarray | None) -> Outputs: ...
 
 
 @runtime_checkable
@@ -44,8 +52,8 @@ class BlockReader(Protocol):
 
     def can_start_in(self, cache: Cache) -> bool: ...
 
-    def from_blocks(self, cache: Cache, items: list[Item]) -> Iterator[np.ndarray]:
-        """Return the logits of the items in their order, a batch at a time."""
+    def from_blocks(self, cache: Cache, items: list[Item]) -> Iterator[Outputs]:
+        """Return the outputs of the items in their order, a batch at a time."""
         ...
 
 
@@ -63,8 +71,8 @@ def open_classifier(path: Path, device: str, precision: str) -> Classifier:
 
 def classify_files(
     classifier: Classifier, reader: SampleReader, requests: Sequence[Request], skipped: list[Skipped]
-) -> Iterator[tuple[list[int], np.ndarray]]:
-    """Yield each batch's positions in `requests` and its logits. Add unreadable files to `skipped`."""
+) -> Iterator[tuple[list[int], Outputs]]:
+    """Yield each batch's positions in `requests` and its outputs. Add unreadable files to `skipped`."""
     batch_size = BATCH_ON_GPU if classifier.accelerated else BATCH_ON_CPU
     starts = range(0, len(requests), batch_size)
     loader = Loader(reader, classifier.backbone.preprocessing, rule_is_fixed=True)

@@ -5,6 +5,7 @@ import numpy as np
 from mpcache.errors import MpcacheError
 from mpcache.export.metadata import IMAGES
 from mpcache.export.runtime import CPU, OnnxModel
+from mpcache.inference.classifiers import Outputs
 
 
 class OnnxClassifier:
@@ -20,15 +21,19 @@ class OnnxClassifier:
         self.takes_features = not self._model.takes_images
         self.reads_tokens = self._model.metadata.reads_tokens
 
-    def from_pixels(self, pixels: np.ndarray) -> np.ndarray:
+    def from_pixels(self, pixels: np.ndarray) -> Outputs:
         if self.takes_features:
             raise MpcacheError(
                 f"{self._path} was exported with --head-only and takes features, not images. "
                 "Use its run, or export that without --head-only."
             )
-        return self._model.run({IMAGES: pixels})[0]
+        return self._outputs({IMAGES: pixels})
 
-    def from_features(self, summary: np.ndarray, tokens: np.ndarray | None) -> np.ndarray:
+    def from_features(self, summary: np.ndarray, tokens: np.ndarray | None) -> Outputs:
         if tokens is None:  # the input exists for every head, though this one ignores it
             tokens = np.zeros([len(summary), *map(int, self._model.inputs["tokens"][1:])], np.float32)
-        return self._model.run({"summary": summary, "tokens": tokens})[0]
+        return self._outputs({"summary": summary, "tokens": tokens})
+
+    def _outputs(self, inputs: dict[str, np.ndarray]) -> Outputs:
+        found = self._model.run(inputs)
+        return Outputs(found[0], found[-1][:, 0] if self._model.metadata.has_novelty else None)

@@ -19,7 +19,7 @@ from mpcache.evaluation import retrieval
 from mpcache.files import StrPath, is_cache_path
 from mpcache.inference.classifiers import classify_files
 from mpcache.inference.labelled import leak_warnings, open_labelled, with_splits
-from mpcache.inference.run_classifier import RunEmbedder
+from mpcache.inference.run_classifier import RunClassifier
 from mpcache.progress import warn
 from mpcache.report.embeddings import embeddings_page
 from mpcache.specs import Json
@@ -49,7 +49,7 @@ def measure_recall(
     items = [item for item in items if item.split in ("train", split)]
     warnings = dataset_warnings(dataset) if cache else []
     if run:
-        embedder = RunEmbedder(Path(run), device, "fp32")
+        embedder = RunClassifier(Path(run), device, "fp32")
         items, values = _embedded(embedder, dataset, items, strict)
         warnings += leak_warnings(dataset.reader, items, embedder.trained_on) if embedder.is_tuned else []
     else:
@@ -81,7 +81,7 @@ def measure_recall(
 
 
 def _embedded(
-    embedder: RunEmbedder, dataset: Dataset, items: list[Item], strict: bool
+    embedder: RunClassifier, dataset: Dataset, items: list[Item], strict: bool
 ) -> tuple[list[Item], np.ndarray]:
     """The readable images, and their summaries."""
     requests = [Request(item.path, item.content) for item in items]
@@ -90,4 +90,4 @@ def _embedded(
     enough = sum(item.split != "train" for item in read) > 1
     refuse_skipped(dataset.root, dataset.skipped, strict=strict, any_left=enough)
     report_skipped(dataset.skipped)
-    return read, np.concatenate([summaries for _, summaries in batches])
+    return read, np.concatenate([outputs.summary for _, outputs in batches])

@@ -15,21 +15,23 @@ from mpcache.data.loader import Request
 from mpcache.data.records import UNNAMED_LABEL
 from mpcache.data.skipped import refuse_skipped, report_skipped
 from mpcache.errors import MpcacheError, require_choice
+from mpcache.evaluation.abstention import answered, require_usable_threshold
 from mpcache.evaluation.matching import matched_labels, matched_values
 from mpcache.evaluation.shifts import corruption_errors, restriction
 from mpcache.files import StrPath, is_cache_path
-from mpcache.inference.classifiers import BlockReader, Classifier, classify_files
+from mpcache.inference.classifiers import BlockReader, Classifier, Outputs, classify_files
 from mpcache.inference.labelled import leak_warnings, open_labelled, with_splits
 from mpcache.progress import log, progress, warn
 from mpcache.specs import LARGE_JPEG_PIXELS, Json
 
-CACHED_BATCH = 32
+BATCH_OF_TOKENS, BATCH_OF_SUMMARIES = 32, 2048
 
 
 def score_model(
-    classifier: Classifier, source: Path, config: SourceConfig, split: str | None, restrict: str, strict: bool
+    classifier: Classifier, source: Path, config: SourceConfig, split: str | None, restrict: str, strict: bool, min_confidence: float | None = None
 ) -> Json:
     task = classifier.task
+    require_usable_threshold(min_confidence, task)
     cache, dataset = labelled_for(classifier, source, config)
     restricted_to, kept = restriction(restrict, dataset, classifier.classes)
     if restricted_to in IMAGENET_SUBSETS and _has_no_splits_of_its_own(dataset):
@@ -43,7 +45,7 @@ def score_model(
     seen, parts = [], []
     for positions, outputs in outputs_for(classifier, cache, dataset, items, skipped):
         seen += positions
-        parts.append(task.outcomes(outputs[:, kept], targets[positions]))
+        parts.append(task.outcomes(outputs.values[:, kept], targets[positions]))
     refuse_skipped(dataset.root, skipped, strict=strict, any_left=bool(seen))
     report_skipped(skipped)
     items = [items[position] for position in seen]
@@ -56,10 +58,17 @@ def score_model(
         for name, mask in masks.items()
     }
     is_wrong = outcomes["place"] > 0 if task.has_one_label else None
+    above_threshold = None
+    if min_confidence is not None:
+        above_threshold = {
+            name: answered(task.answers(outcomes[mask], targets[mask]), min_confidence)
+            for name, mask in masks.items()
+        }
     return {
         "metrics": {name: task.metrics(outcomes[mask], targets[mask]) for name, mask in masks.items()},
         "metrics_by_target": None if task.has_classes else by_target,
         "splits": {name: int(mask.sum()) for name, mask in masks.items()},
+        "answered": above_threshold,
         "restricted_to": restricted_to,
         **corruption_errors(items, is_wrong),
         "warnings": warnings + leaks,
@@ -93,8 +102,8 @@ def targets_for(
 
 def outputs_for(
     classifier: Classifier, cache: Cache | None, dataset: Dataset, items: list[Item], skipped: list[Skipped]
-) -> Iterator[tuple[list[int], np.ndarray]]:
-    """Yield each batch's positions in `items` and its logits. The cache is used if it suits the model."""
+) -> Iterator[tuple[list[int], Outputs]]:
+    """Yield each batch's positions in `items` and its outputs. The cache is used if it suits the model."""
     if not (cache and _reads_cache(classifier, cache)):
         requests = [Request(item.path, item.content) for item in items]
         yield from classify_files(classifier, dataset.reader, requests, skipped)
@@ -106,9 +115,10 @@ def outputs_for(
     done = 0
     with progress("Scoring", len(items)) as advance:
         for outputs in batches:
-            yield list(range(done, done + len(outputs))), outputs
-            done += len(outputs)
-            advance(len(outputs))
+            count = len(outputs.values)
+            yield list(range(done, done + count)), outputs
+            done += count
+            advance(count)
 
 
 def _reads_cache(classifier: Classifier, cache: Cache) -> bool:
@@ -158,16 +168,16 @@ def _chosen_items(dataset: Dataset, split: str | None, source: StrPath) -> list[
     raise MpcacheError(f"{source} has no {split} split. Leave out --split.")
 
 
-def _from_cache(classifier: Classifier, cache: Cache, items: list[Item]) -> Iterator[np.ndarray]:
+def _from_cache(classifier: Classifier, cache: Cache, items: list[Item]) -> Iterator[Outputs]:
     if differing := cache.layout.backbone.conflicts_with(classifier.backbone):
         raise MpcacheError(
             f"{cache.path} holds other features than the model was trained on: its "
-            f"{'; '.join(differing[:8])}. Evaluate on the images instead."
+            f"{'; '.join(differing[:8])}. Give the images instead."
         )
     if classifier.reads_tokens:
         cache.require_tokens()
-    rows = cache.catalog.rows(items)
-    for start in range(0, len(rows), CACHED_BATCH):
-        batch = rows[start : start + CACHED_BATCH]
+    rows, size = cache.catalog.rows(items), BATCH_OF_TOKENS if classifier.reads_tokens else BATCH_OF_SUMMARIES
+    for start in range(0, len(rows), size):
+        batch = rows[start : start + size]
         tokens = cache.token_values(batch) if classifier.reads_tokens else None
         yield classifier.from_features(cache.gather("summary", batch), tokens)

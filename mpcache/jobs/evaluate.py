@@ -18,6 +18,7 @@ def evaluate(
     *,
     split: str | None = None,
     restrict: str = "auto",
+    min_confidence: float | None = None,
     root: StrPath | None = None,
     path_column: str | None = None,
     label_column: str | None = None,
@@ -32,9 +33,10 @@ def evaluate(
 ) -> Json:
     """Accuracy on the validation and test splits, or on `split`. Classes are matched by name.
 
-    Images in a source that has no splits count as its test split.
+    Images in a source that has no splits count as its test split. With `min_confidence`, `answered` gives
+    the share of each split that reaches it, and the accuracy on those images.
     """
     config = SourceConfig.build(given_values(locals()))
     return score_model(
-        open_classifier(Path(model), device, precision), Path(source), config, split, restrict, strict
+        open_classifier(Path(model), device, precision), Path(source), config, split, restrict, strict, min_confidence
     )

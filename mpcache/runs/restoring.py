@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from mpcache.errors import MpcacheError, some_of
+from mpcache.evaluation.novelty import Novelty
 from mpcache.heads.building import build_head
 from mpcache.heads.calibrated import CalibratedHead
 from mpcache.runs.run import BACKBONE_PREFIX, Run
@@ -27,6 +28,10 @@ def restore_head(run: Run) -> CalibratedHead:
     except (KeyError, RuntimeError, TypeError) as error:
         raise MpcacheError(f"{MISFIT} {error}") from None
     return CalibratedHead(head, run.scale, run.shift).requires_grad_(False).eval()
+
+
+def restore_novelty(run: Run) -> Novelty | None:
+    return Novelty(run.novelty) if run.novelty else None
 
 
 def restore_features(run: Run) -> nn.Module:

@@ -27,9 +27,10 @@ from mpcache.tasks import TASKS, Task
 FORMAT_VERSION = 2
 SERIES = "series.json"  # in a folder of runs
 WEIGHTS, BACKBONE, SAMPLES = "weights.safetensors", "backbone.safetensors", "samples.safetensors"
+NOVELTY = "novelty.safetensors"
 ONE_PER_OUTPUT = ("classifier.bias", "second_order.bias", "class_weights")  # each head has one of these
 BACKBONE_PREFIX = "backbone."  # of the names of the weights that a tuning trained
-RUN_FILES = (RUN_RECORD, WEIGHTS, BACKBONE, SAMPLES)
+RUN_FILES = (RUN_RECORD, WEIGHTS, BACKBONE, SAMPLES, NOVELTY)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +51,7 @@ class Run:
     shift: list[float]  # is added after scaling
     training: Json  # settings, choices, history, metrics and versions: for people to read
     weights: dict[str, np.ndarray]
+    novelty: dict[str, np.ndarray]  # empty if the run cannot give a novelty score
     samples: np.ndarray
     trained_on: np.ndarray  # the first eight bytes of each training image's hash
     embedded_backbone: bytes | None
@@ -60,6 +62,8 @@ class Run:
             WEIGHTS: safetensors.numpy.save(self.weights),
             SAMPLES: safetensors.numpy.save({"images": self.samples, "trained_on": self.trained_on}),
         }
+        if self.novelty:
+            contents[NOVELTY] = safetensors.numpy.save(self.novelty)
         if self.embedded_backbone is not None:
             contents[BACKBONE] = self.embedded_backbone
         record = {
@@ -122,6 +126,7 @@ class Run:
                 shift=list(map(float, output["shift"])),
                 training=record,
                 weights=safetensors.numpy.load(checked(WEIGHTS)),
+                novelty=safetensors.numpy.load(checked(NOVELTY)) if NOVELTY in hashes else {},
                 samples=samples["images"],
                 trained_on=samples["trained_on"],
                 embedded_backbone=checked(BACKBONE) if backbone.needs_embedding else None,

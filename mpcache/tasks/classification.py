@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from mpcache.tasks.task import Figures, Task, require_finite
+from mpcache.tasks.task import Answers, Figures, Task, require_finite
 
 UNKNOWN_CLASS = -1  # indices at or below this are classes that the model lacks; they count as wrong
 # Only this much is kept of an image's logits, so that memory does not grow with the number of classes.
@@ -43,7 +43,7 @@ class Classification(Task):
         outcomes = np.empty(len(targets), OUTCOME)
         outcomes["place"] = np.where(is_known, ahead.sum(axis=1), np.iinfo(np.int32).max)
         outcomes["predicted"] = outputs.argmax(axis=1)
-        outcomes["confidence"] = probabilities.max(axis=1)
+        outcomes["confidence"] = self.confidence(probabilities)
         outcomes["brier"] = np.square(probabilities).sum(axis=1) - 2 * probabilities[own] * is_known + 1
         outcomes["margin"] = outputs[:, 1] - outputs[:, 0] if outputs.shape[1] == 2 else np.nan
         return outcomes
@@ -86,6 +86,12 @@ class Classification(Task):
         logits = logits.astype(np.float64)
         odds = np.exp(logits - logits.max(axis=-1, keepdims=True))
         return odds / odds.sum(axis=-1, keepdims=True)
+
+    def confidence(self, probabilities: np.ndarray) -> np.ndarray:
+        return probabilities.max(axis=1)
+
+    def answers(self, outcomes: np.ndarray, targets: np.ndarray) -> Answers:
+        return Answers(*self.confidences(outcomes, targets))
 
     def class_counts(self, outcomes: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, ...]:
         seen, indices = np.unique([targets, outcomes["predicted"]], return_inverse=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from mpcache.tasks.task import Figures, Task
+from mpcache.tasks.task import Answers, Figures, Task
 
 
 class Multilabel(Task):
@@ -55,6 +55,14 @@ class Multilabel(Task):
 
     def probabilities(self, logits: np.ndarray) -> np.ndarray:
         return np.exp(-np.logaddexp(0, -logits.astype(np.float64)))
+
+    def confidence(self, probabilities: np.ndarray) -> np.ndarray:
+        """The probability of the least certain yes or no."""
+        return np.maximum(probabilities, 1 - probabilities).min(axis=1)
+
+    def answers(self, outcomes: np.ndarray, targets: np.ndarray) -> Answers:
+        is_right = ((outcomes > 0) == (targets > 0)).all(axis=1)
+        return Answers(self.confidence(self.probabilities(outcomes)), is_right)
 
     def class_counts(self, outcomes: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, ...]:
         true, predicted = targets > 0, outcomes > 0

@@ -6,7 +6,7 @@ regression's values. An *outcome* is what is kept of one image's outputs in orde
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,13 @@ from mpcache.figures import HEADLINES
 
 Figures = dict[str, float]
 CALIBRATION_BINS = 15
+
+
+class Answers(NamedTuple):
+    """For each image, how sure the model was of its whole answer, and whether all of it was right."""
+
+    confidence: np.ndarray
+    is_right: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -85,6 +92,13 @@ class Task:
     # The rest is only for tasks that have classes.
 
     def probabilities(self, logits: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+    def confidence(self, probabilities: np.ndarray) -> np.ndarray:
+        """How sure the model is of each image's whole answer."""
+        raise NotImplementedError
+
+    def answers(self, outcomes: np.ndarray, targets: np.ndarray) -> Answers:
         raise NotImplementedError
 
     def class_counts(self, outcomes: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, ...]:

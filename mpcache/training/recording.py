@@ -3,10 +3,12 @@
 import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from mpcache.config.training import LIVE, OptimisationConfig, TrainConfig
 from mpcache.data.dataset import Dataset
+from mpcache.evaluation.abstention import thresholds_of
 from mpcache.evaluation.scored import Scored, calibration_error
 from mpcache.runs.run import BACKBONE_PREFIX, Run
 from mpcache.specs import Json
@@ -31,7 +33,7 @@ class TuningFacts(NamedTuple):
 
 
 def record(
-    model: ScoredModel, config: TrainConfig, data: TrainingData, settings: Json, tuning: TuningFacts
+    model: ScoredModel, config: TrainConfig, data: TrainingData, settings: Json, tuning: TuningFacts, novelty: dict[str, np.ndarray]
 ) -> TrainingResult:
     """`settings` are those that the trainer worked with."""
     fitted, dataset = model.fitted, data.dataset
@@ -76,6 +78,7 @@ def record(
             name: v.detach().cpu().contiguous().numpy()
             for name, v in (head.state_dict() | tuned_state).items()
         },
+        novelty=novelty,
         samples=samples,
         trained_on=data.trained_on(config.refit),
         embedded_backbone=data.embedded_backbone,
@@ -85,20 +88,21 @@ def record(
 
 def figures_of(splits: dict[str, Scored], dataset: Dataset, temperature: float) -> Json:
     """The entries of a run's record that follow from its outcomes."""
-    task, by_target, calibration = dataset.task, None, None
+    task, by_target, calibration, thresholds = dataset.task, None, None, None
     if task.has_classes:
         errors = {
             name: {stage: calibration_error(bins) for stage, bins in scored.reliability().items()}
             for name, scored in splits.items()
         }
         calibration = {"temperature": temperature, "error": errors}
+        thresholds = thresholds_of({name: scored.answers for name, scored in splits.items()})
     else:
         by_target = {
             name: task.metrics_by_target(dataset.classes, scored.outcomes, scored.targets)
             for name, scored in splits.items()
         }
     metrics = {name: scored.metrics for name, scored in splits.items()}
-    return {"metrics": metrics, "metrics_by_target": by_target, "calibration": calibration}
+    return {"metrics": metrics, "metrics_by_target": by_target, "calibration": calibration, "thresholds": thresholds}
 
 
 def _used_settings(config: TrainConfig, settings: Json, choices: Json, reads_tokens: bool) -> Json:

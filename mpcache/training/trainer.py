@@ -21,6 +21,8 @@ from mpcache.data.dataset import Item
 from mpcache.data.workers import Decoders
 from mpcache.devices import Hardware, training_precision
 from mpcache.errors import DivergedError, MpcacheError, is_out_of_memory
+from mpcache.evaluation.novelty import fit_novelty
+from mpcache.heads.head import Labelled
 from mpcache.heads.objectives import OBJECTIVES, Objective
 from mpcache.progress import log
 from mpcache.specs import Json, to_json
@@ -31,9 +33,11 @@ from mpcache.training.data import TrainingData
 from mpcache.training.dry_run import LESS_MEMORY, Cost
 from mpcache.training.fitting import Fitted, Fitter
 from mpcache.training.frozen_heads import FrozenHeads
+from mpcache.training.network import Network, SummaryOf
 from mpcache.training.recording import TrainingResult, TuningFacts, record
 from mpcache.training.results import ScoredModel, calibrate_and_score
 from mpcache.training.schedule import EPOCHS, EPOCHS_FROM_A_BLOCK, Schedule
+from mpcache.training.scoring import outputs_of
 from mpcache.training.splits import Split
 
 if TYPE_CHECKING:
@@ -47,6 +51,7 @@ class Search(NamedTuple):
     objective: Objective
     validation_targets: Tensor | None
     is_streamed: bool  # whether the training tokens were streamed from disk
+    summaries: list[Labelled]  # a frozen backbone's, of the training and any validation images
 
     def validation_loss(self) -> float:
         """The calibrated loss of the only model."""
@@ -106,6 +111,7 @@ class Trainer:
                 tuning = TuningFacts(method.tuning_options, self._train_untuned() if with_untuned else None)
             searched = searched or self.search()
             models = self._refit_and_score(searched, with_test)
+            novelty = fit_novelty(*(searched.summaries or self._tuned_summaries(models[0].fitted.model)))
         if not isinstance(method, FrozenHeads):
             tuning = tuning._replace(pruning=method.pruning(models[0].fitted))
         machine = {
@@ -115,7 +121,7 @@ class Trainer:
         }
         settings = {"source": str(self.data.path)} | self._settings() | machine
         return [
-            record(model, replace(self.config, head=head, seed=seed), self.data, settings, tuning)
+            record(model, replace(self.config, head=head, seed=seed), self.data, settings, tuning, novelty)
             for (head, seed), model in zip(method.rows, models, strict=True)
         ]
 
@@ -140,10 +146,16 @@ class Trainer:
         validation = self._open(items) if (items := dataset.split("val")) else None
         fitted = self.method.fit(self._fitter(objective, training, validation, {}))
         is_streamed = isinstance(training, CachedSplit) and training.is_streamed
-        return Search(fitted, objective, validation.targets if validation else None, is_streamed)
+        summaries = [split.summaries() for split in (training, validation) if split and not self.config.tune]
+        return Search(fitted, objective, validation.targets if validation else None, is_streamed, summaries)
+
+    def _tuned_summaries(self, network: Network) -> list[Labelled]:
+        """The summaries of the training and any validation images, from the backbone as it was tuned."""
+        splits = (self._open(items) for name in ("train", "val") if (items := self.data.dataset.split(name)))
+        return [Labelled(outputs_of([SummaryOf(network)], split)[0], split.targets) for split in splits]
 
     def _refit_and_score(self, searched: Search, with_test: bool) -> list[ScoredModel]:
-        fitted, objective, validation_targets, _ = searched
+        fitted, objective, validation_targets, *_ = searched
         dataset = self.data.dataset
         if self.config.refit and validation_targets is not None:
             log.info("Refitting on the training and validation images, with the same choices.")

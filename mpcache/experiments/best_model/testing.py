@@ -65,7 +65,7 @@ class Tester:
     def _outputs(self, classifier: RunClassifier, items: list[Item]) -> np.ndarray:
         skipped: list[Skipped] = []
         batches = [
-            outputs for _, outputs in outputs_for(classifier, self.cache, self.dataset, items, skipped)
+            outputs.values for _, outputs in outputs_for(classifier, self.cache, self.dataset, items, skipped)
         ]
         refuse_skipped(self.dataset.root, skipped, strict=True, any_left=True)
         return np.concatenate(batches)

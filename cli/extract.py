@@ -32,6 +32,7 @@ def command(as_json: bool, device: str | None, **arguments: Any) -> None:
       mpcache extract photos/ --blocks 4,8
       mpcache extract labels.csv -o scans.h5 --group-column patient
       mpcache extract photos/ -o convnext.zarr --backbone convnext_tiny --dtype int8
+      mpcache extract inbox/ --unlabelled
     """
     show(
         mpcache.extract(device=spread_over_gpus(device or "auto"), **given_values(arguments)),
@@ -46,4 +47,4 @@ def describe(result: Json) -> Iterator[str]:
         f"({result['extracted']:,} extracted, {result['reused']:,} reused), "
         f"{len(result['skipped']):,} skipped."
     )
-    yield next_step("probe", result["cache"])
+    yield next_step("probe", result["cache"]) if result["splits"] else next_step("predict", "RUN", result["cache"])

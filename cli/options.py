@@ -108,6 +108,10 @@ def device(help: str = "Where to compute: auto, cpu, cuda, cuda:N or mps.") -> D
     return click.option("--device", metavar="NAME", default="auto", show_default=True, help=help)
 
 
+def min_confidence(help: str) -> Decorator:
+    return click.option("--min-confidence", type=float, metavar="P", help=help)
+
+
 def _help(setting: Setting) -> str:
     default = setting.usual or setting.default
     if isinstance(default, tuple):

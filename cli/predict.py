@@ -11,12 +11,12 @@ from mpcache.cli.output import print_lines, show
 from mpcache.specs import Json
 
 if TYPE_CHECKING:
-    from mpcache.inference.predictor import Prediction
+    from mpcache.inference.prediction import Prediction
 
 
 @click.command("predict")
 @click.argument("model")
-@click.argument("images", metavar="IMAGE|FOLDER...", nargs=-1, required=True)
+@click.argument("images", metavar="IMAGE|FOLDER...|CACHE", nargs=-1, required=True)
 @options.output("Write one row for each image to this .csv or .jsonl file, as the images are finished.")
 @click.option(
     "--top-k",
@@ -24,23 +24,32 @@ if TYPE_CHECKING:
     metavar="K",
     help="Give the K most likely classes.  [default: the predicted one; in JSON, all]",
 )
+@options.min_confidence("Abstain where the model is less sure than this. A run's report suggests values.")
+@click.option(
+    "--explain",
+    metavar="FOLDER",
+    help="Write a page there with each image's nearest training images, and a map of what drove its class.",
+)
 @options.device()
 @options.precision
 @options.strict
 @options.force
 @options.as_json
-def command(as_json: bool, model: str, output: str | None, force: bool, **arguments: Any) -> None:
+def command(as_json: bool, model: str, output: str | None, explain: str | None, force: bool, **arguments: Any) -> None:
     """Classify images with a run or an ONNX file.
 
-    Folders are searched recursively.
+    Folders are searched recursively. A cache is scored without its images. Novelty is the share of the
+    validation images that were more like the training images than this one is.
 
     \b
     Examples:
       mpcache predict model.onnx photo.jpg --top-k 3
       mpcache predict run inbox/ -o predictions.csv
+      mpcache predict run inbox.zarr -o predictions.csv --min-confidence 0.9
+      mpcache predict run photo.jpg --explain why
     """
-    if as_json or output is not None:
-        show(mpcache.predict(model, output=output, force=force, **arguments), as_json, describe)
+    if as_json or output is not None or explain is not None:
+        show(mpcache.predict(model, output=output, explain=explain, force=force, **arguments), as_json, describe)
         return
     from mpcache.inference.predictor import Predictor  # it imports NumPy, which --help does without
 
@@ -51,7 +60,8 @@ def command(as_json: bool, model: str, output: str | None, force: bool, **argume
 
 
 def describe(result: Json) -> Iterator[str]:
-    yield f"Wrote {result['output']}: {result['images']:,} classified, {len(result['skipped']):,} skipped."
+    counts = f"{result['images']:,} classified, {len(result['skipped']):,} skipped"
+    yield f"Wrote {' and '.join(filter(None, (result['output'], result['explanations'])))}: {counts}."
 
 
 def _line(prediction: "Prediction", top_k: int | None) -> str:
@@ -62,4 +72,8 @@ def _line(prediction: "Prediction", top_k: int | None) -> str:
             f"{name} {share:.1%}"
             for name, share in prediction.ranked(top_k or len(prediction.labels)).items()
         ]
-    return f"{prediction.path}  {', '.join(parts) or '(no label)'}"
+    answer = ", ".join(parts) or "(no label)"
+    if prediction.abstained:
+        answer = f"(not sure: {answer})"
+    novelty = "" if prediction.novelty is None else f"  novelty {prediction.novelty:.3f}"
+    return f"{prediction.path}  {answer}{novelty}"

@@ -27,7 +27,7 @@ FEWEST_WEIGHTS = 1024  # a smaller layer stays as it is
 
 def quantise(model: ir.Model, images: np.ndarray, scratch: Path) -> None:
     """Rewrite the model in place. `images` show the ranges of its layers' inputs."""
-    layers = [node for node in model.graph if _has_weights(node)]
+    layers = [node for node in _leading_to_answer(model.graph) if _has_weights(node)]
     products = [node for node in layers if node.op_type == "MatMul"]
     observed = _observe(model, list(dict.fromkeys(node.inputs[0] for node in products)), images, scratch)
     writer, in_integers = _Writer(model.graph), 0
@@ -46,6 +46,15 @@ def quantise(model: ir.Model, images: np.ndarray, scratch: Path) -> None:
     log.info(
         "%d layers have 8-bit weights, and %d of them also compute in integers.", len(layers), in_integers
     )
+
+
+def _leading_to_answer(graph: ir.Graph) -> list[ir.Node]:
+    """The nodes that the first output needs. The novelty score magnifies errors, so its own stay float32."""
+    needed: set[Any] = {graph.outputs[0]}
+    for node in reversed(graph):
+        if not needed.isdisjoint(node.outputs):
+            needed.update(node.inputs)
+    return [node for node in graph if not needed.isdisjoint(node.outputs)]
 
 
 def _weights_of(node: Any) -> Any:

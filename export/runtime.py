@@ -63,15 +63,15 @@ class OnnxModel:
         return IMAGES in self.inputs
 
     def run(self, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
-        """Run the model, and return logits and probabilities, or a regression's values."""
+        """Run the model, and return logits and probabilities, or a regression's values; then any novelty."""
         return self._session.run(
-            self.metadata.task.output_names, {name: inputs[name] for name in self.inputs}
+            self.metadata.output_names, {name: inputs[name] for name in self.inputs}
         )
 
     def _check_metadata(self) -> None:
         task, crop = self.metadata.task, self.metadata.backbone.preprocessing.crop
         outputs = {output.name: output.shape for output in self._session.get_outputs()}
-        if missing := [name for name in task.output_names if name not in outputs]:
+        if missing := [name for name in self.metadata.output_names if name not in outputs]:
             raise ValueError(f"its task is {task}, but the model has no output called {missing[0]}")
         check_classes(self.metadata.classes, outputs[task.output_names[0]][-1])
         if self.takes_images and self.inputs[IMAGES][1:3] != list(sides(crop)):

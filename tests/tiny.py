@@ -161,7 +161,7 @@ def tunable(family):
 
 def served(model, pixels):
     """A run's or an ONNX file's first output, for images that are already cropped."""
-    return open_classifier(Path(model), "cpu", "fp32").from_pixels(pixels)
+    return open_classifier(Path(model), "cpu", "fp32").from_pixels(pixels).values
 
 
 @contextmanager

@@ -87,8 +87,9 @@ class Catalog:
 
     def encode(self) -> tuple[Json, Tables]:
         items, skipped = self.dataset.items, self.dataset.skipped
+        needs_version_2 = self.layout.blocks or self.dataset.is_unlabelled
         header = {
-            "format_version": 2 if self.layout.blocks else self.layout.backbone.preprocessing.format_version,
+            "format_version": 2 if needs_version_2 else self.layout.backbone.preprocessing.format_version,
             "task": self.dataset.task.name,
             **({"quantities": self.dataset.quantities} if self.dataset.quantities else {}),
             **({"source": self.source} if self.source else {}),

@@ -87,6 +87,13 @@ class Cache:
         tokens = self.gather("tokens", rows).astype(np.float32)
         return tokens * self.gather("scales", rows)[:, :, None] if self.layout.dtype == "int8" else tokens
 
+    def require_labels(self) -> None:
+        if self.catalog.dataset.is_unlabelled:
+            raise MpcacheError(
+                f"{self.path} has no labels, so only `mpcache predict` can use it. To add labels, run "
+                f"`mpcache extract TABLE -o {self.path}`, which keeps the features."
+            )
+
     def require_tokens(self) -> None:
         if self.layout.summary_only:
             raise MpcacheError(

@@ -46,6 +46,7 @@ class CacheConfig(Config):
     summary_only: bool = setting(
         False, "Store no tokens. That is enough for linear, knn and mlp.", is_negatable=False
     )
+    unlabelled: bool = setting(False, "Cache all the images in a folder without labels, for `predict`.")
     blocks: tuple[int, ...] = setting(
         (),
         "Also keep the output of these blocks (or stages), counted from 1, for `probe --blocks` and "

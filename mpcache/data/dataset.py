@@ -29,7 +29,7 @@ MAX_IMAGES = 20_000_000
 
 class Item(NamedTuple):
     path: str  # from the dataset's root, with forward slashes; or absolute
-    label: str  # the task defines how this text encodes classes or numbers
+    label: str  # the task defines how this text encodes classes or numbers; empty if there is none
     split: str  # empty where the source names none
     group: str = ""
     auto_split: bool = False  # mpcache chose the split, by holding out a validation split
@@ -58,8 +58,12 @@ class Dataset:
         """The sorted labels of all splits together, so that a class has the same index in every split."""
         if not self.task.has_classes:
             return self.quantities
-        labels = {item.label for item in self.items}
+        labels = {item.label for item in self.items} - {""}
         return sorted_labels(name for label in labels for name in self.task.names_in(label))
+
+    @property
+    def is_unlabelled(self) -> bool:
+        return bool(self.items) and not self.items[0].label
 
     @property
     def reader(self) -> SampleReader:

@@ -6,11 +6,11 @@ from pathlib import Path
 from mpcache.config.inputs import SourceConfig
 from mpcache.data.columns import Columns
 from mpcache.data.containers import is_container, is_folder, open_container, resolved
-from mpcache.data.dataset import Dataset, Skipped
+from mpcache.data.dataset import Dataset, Item, Skipped
 from mpcache.data.labels import unify_labels
 from mpcache.data.layouts.choosing import BY_TABLES, FIRST_RELEASE, Reading, read_listing
 from mpcache.data.layouts.shards import parquet_reader
-from mpcache.data.listing import list_files
+from mpcache.data.listing import find_images, list_files
 from mpcache.data.published import read_published
 from mpcache.data.tables import read_table
 from mpcache.data.unsupported import refuse_unsupported
@@ -18,16 +18,32 @@ from mpcache.errors import MpcacheError, some_of
 from mpcache.progress import silenced
 from mpcache.tasks import TASKS
 
-PUBLISHED = "published"
+PUBLISHED, UNLABELLED = "published", "unlabelled"
 
 
 def read_dataset(source: Path, config: SourceConfig) -> Dataset:
     return _read(source, config, None).dataset
 
 
-def read_for_training(source: Path, config: SourceConfig, way: str | None = None) -> Reading:
-    """Read a source in the `way` of an existing cache, and warn if a new one would differ."""
-    reading = _read(source, config, way)
+def read_unlabelled(source: Path) -> Reading:
+    if not source.exists():
+        raise MpcacheError(f"{source} does not exist. Give a folder of images.")
+    refuse_unsupported(source)
+    if not holds_images(source):
+        raise MpcacheError(f"--unlabelled takes a folder or an archive of images, and {source} is neither.")
+    if not (items := [Item(path, "", "") for path in find_images(resolved(source))]):
+        raise MpcacheError(f"{source} holds no images.")
+    return Reading(Dataset(resolved(source), items, layout="images without labels"), UNLABELLED)
+
+
+def read_for_training(
+    source: Path, config: SourceConfig, way: str | None = None, cached_root: Path | None = None
+) -> Reading:
+    """Read a source in the `way` of an existing cache, and warn if a new one would differ.
+
+    A table whose paths lead nowhere from its own folder may mean those of the cache, in `cached_root`.
+    """
+    reading = _read(source, config, way, cached_root)
     if way != FIRST_RELEASE:
         reading = reading._replace(dataset=_without_unusable_validation(reading.dataset))
     if way and (way == FIRST_RELEASE or is_folder(source)):
@@ -45,7 +61,7 @@ def read_for_training(source: Path, config: SourceConfig, way: str | None = None
     return reading._replace(way=way or reading.way)
 
 
-def _read(source: Path, config: SourceConfig, way: str | None) -> Reading:
+def _read(source: Path, config: SourceConfig, way: str | None, cached_root: Path | None = None) -> Reading:
     if not source.exists():
         raise MpcacheError(f"{source} does not exist. Give a folder of images or a label table.")
     if config.label_separator is not None and (config.task != "multilabel" or not config.label_separator):
@@ -53,7 +69,7 @@ def _read(source: Path, config: SourceConfig, way: str | None) -> Reading:
     if config.decimal_mark is not None and config.task != "regression":
         raise MpcacheError("--decimal-mark is for the numbers of --task regression.")
     refuse_unsupported(source)
-    reading = _read_folder(source, config, way) if holds_images(source) else _read_table(source, config)
+    reading = _read_folder(source, config, way) if holds_images(source) else _read_table(source, config, cached_root)
     unify_labels(reading.dataset, source, config.label_case)
     return reading
 
@@ -75,13 +91,15 @@ def _read_folder(source: Path, config: SourceConfig, way: str | None) -> Reading
     return read_listing(list_files(root), config, way)
 
 
-def _read_table(table: Path, config: SourceConfig) -> Reading:
+def _read_table(table: Path, config: SourceConfig, cached_root: Path | None) -> Reading:
     root = config.root or table.parent
     if not is_folder(root):
         raise MpcacheError(f"--root {root} is not a folder.")
     if config.class_depth:
         raise MpcacheError(f"{table} is a table, and --class-depth is for class folders.")
-    return Reading(read_table(table, resolved(root), config, parquet_reader(table)), BY_TABLES)
+    other_root = None if config.root else cached_root
+    dataset = read_table(table, resolved(root), config, parquet_reader(table), other_root=other_root)
+    return Reading(dataset, BY_TABLES)
 
 
 def _without_unusable_validation(dataset: Dataset) -> Dataset:

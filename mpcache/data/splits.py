@@ -43,6 +43,8 @@ def folds_of(items: list[Item], count: int) -> list[list[Item]]:
 
 def assign_splits(dataset: Dataset, hold_out: HoldOut, earlier: Iterable[Item] = ()) -> Dataset:
     """Give every image a split, `train` by default, and hold out a validation split if there is none."""
+    if dataset.is_unlabelled:
+        return dataset
     items = [item if item.split else item._replace(split="train") for item in dataset.items]
     if hold_out.fraction == 0 or any(item.split == "val" for item in items):
         return replace(dataset, items=items)
@@ -60,6 +62,9 @@ def assign_splits(dataset: Dataset, hold_out: HoldOut, earlier: Iterable[Item] =
 
 
 def announce_splits(dataset: Dataset, hold_out: HoldOut) -> None:
+    if dataset.is_unlabelled:
+        log.info("Found %s images.", f"{len(dataset.items):,}")
+        return
     sizes = ", ".join(f"{size:,} {split}" for split, size in dataset.split_sizes.items())
     kinds = (
         f"for {some_of(dataset.quantities)}" if dataset.quantities else f"in {len(dataset.classes):,} classes"

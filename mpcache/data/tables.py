@@ -26,16 +26,19 @@ Reader = Callable[[Columns], Iterable[Record]]
 
 
 def read_table(
-    table: Path, root: Path, config: SourceConfig, read: Reader | None = None, start: str = ""
+    table: Path, root: Path, config: SourceConfig, read: Reader | None = None, start: str = "", other_root: Path | None = None
 ) -> Dataset:
-    """Read a table whose paths start from `root`, or from its folder `start`."""
+    """Read a table whose paths start from `root`, or from its folder `start`, or else from `other_root`."""
     dataset = labelled_rows(table, root, config, read or partial(read_records, table))
     if not dataset.items:
         raise NoLabelTableError(f"{table} lists no image with a label.")
     distinct = list(dict.fromkeys(dataset.items))
     if len(distinct) < len(dataset.items):
         log.warning("%s: %d repeated rows count once.", table, len(dataset.items) - len(distinct))
-    items = located(distinct, table, root, start)
+    if other_root and not _any_in(root, distinct) and _any_in(other_root, distinct):
+        log.info("The table's paths start from %s, as the cache's do.", other_root)
+        dataset.root = other_root
+    items = located(distinct, table, dataset.root, start)
     dataset.items = _one_row_an_image(items) if dataset.task == MULTILABEL else items
     return dataset
 
@@ -92,6 +95,10 @@ def labelled_rows(table: Path, root: Path, config: SourceConfig, read: Reader) -
             "Fill it in with train, val or test."
         )
     return dataset
+
+
+def _any_in(root: Path, items: list[Item]) -> bool:
+    return any(exists(root / item.path) for item in items)
 
 
 def _records_of_marks(table: Path, root: Path, read: Callable[[], Iterable[Record]]) -> list[Record]:

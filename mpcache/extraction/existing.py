@@ -16,8 +16,8 @@ from mpcache.data.containers import is_container, resolved
 from mpcache.data.dataset import Dataset
 from mpcache.data.layouts.choosing import FIRST_RELEASE
 from mpcache.data.records import UNNAMED_LABEL
-from mpcache.data.sources import holds_images, read_for_training
-from mpcache.errors import MpcacheError
+from mpcache.data.sources import UNLABELLED, holds_images, read_for_training, read_unlabelled
+from mpcache.errors import MpcacheError, flag
 from mpcache.extraction.update import refuse_other_settings
 from mpcache.progress import log
 from mpcache.sizes import size_text
@@ -52,17 +52,25 @@ class ExistingCache(NamedTuple):
             "flip": views.flip,
             "val_fraction": hold_out.fraction,
             "seed": hold_out.seed,
+            "unlabelled": self._is_unlabelled() and self.catalog.source["path"] == str(resolved(config.source)),
         }
+        if config.cache.unlabelled and not self._is_unlabelled():
+            raise MpcacheError(
+                f"{self.path} has labels, which --unlabelled would drop. Choose another output with -o, or "
+                "replace it with --force."
+            )
         precision = layout.precision if config.cache.precision == "auto" else config.cache.precision
         blocks = [*layout.block_numbers, *config.cache.blocks]
         return ExtractConfig.of(recorded | config.requested | {"precision": precision, "blocks": blocks})
 
     def read_source(self, config: ExtractConfig) -> tuple[Dataset, Json]:
         """Read the source as it was read before, as far as the user and the table's columns allow."""
-        recorded = self._reading_options(config)
+        if config.cache.unlabelled:
+            return read_source(config)
+        recorded, root = self._reading_options(config), self.catalog.dataset.root
         while True:
             try:
-                return read_source(ExtractConfig.of(recorded | config.requested), self._way(config))
+                return read_source(ExtractConfig.of(recorded | config.requested), self._way(config), root)
             except MissingColumnError as error:
                 name = f"{error.role}_column"
                 if name not in recorded or name in config.requested:
@@ -104,6 +112,9 @@ class ExistingCache(NamedTuple):
         )
         return Backbone(loaded.model, replace(loaded.spec, preprocessing=recorded.preprocessing))
 
+    def _is_unlabelled(self) -> bool:
+        return self.catalog.source.get("reading") == UNLABELLED
+
     def _was_folder(self) -> bool:
         root = str(self.catalog.dataset.root)
         return self.catalog.source.get("path", root) == root
@@ -114,7 +125,7 @@ class ExistingCache(NamedTuple):
         new_options = config.requested.keys() - record.get("options", {}).keys()
         if any(name == "class_depth" or name.endswith("_column") for name in new_options):
             return None
-        if holds_images(config.source) != self._was_folder():
+        if holds_images(config.source) != self._was_folder() or self._is_unlabelled():
             return None
         return record.get("reading", None if is_container(config.source) else FIRST_RELEASE)
 
@@ -136,12 +147,17 @@ class ExistingCache(NamedTuple):
         return options | {"task": dataset.task.name}
 
 
-def read_source(config: ExtractConfig, way: str | None = None) -> tuple[Dataset, Json]:
+def read_source(config: ExtractConfig, way: str | None = None, cached_root: Path | None = None) -> tuple[Dataset, Json]:
     """Read the dataset, and return it with the options that let a later update read it the same way."""
     names = SourceConfig.settings().keys() - {"task", "val_fraction"}  # the cache stores those two itself
     options = {name: value for name, value in sorted(config.requested.items()) if name in names}
     if config.reading.root:
         options["root"] = str(resolved(config.reading.root))
-    dataset, way = read_for_training(config.source, config.reading, way)
+    if config.cache.unlabelled:
+        for name in [*options, "views"] if config.cache.views else options:
+            raise MpcacheError(f"{flag(name)} is for labelled images. Leave it out, or leave out --unlabelled.")
+        dataset, way = read_unlabelled(config.source)
+    else:
+        dataset, way = read_for_training(config.source, config.reading, way, cached_root)
     record = {"path": str(resolved(config.source)), "options": options}
     return dataset, record if way == FIRST_RELEASE else record | {"reading": way}

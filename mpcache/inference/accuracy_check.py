@@ -18,9 +18,10 @@ from mpcache.files import is_cache_path
 from mpcache.inference.classifiers import Classifier
 from mpcache.inference.onnx_classifier import OnnxClassifier
 from mpcache.inference.run_classifier import RunClassifier
-from mpcache.inference.scoring import labelled_for, outputs_for, targets_for
+from mpcache.inference.outputs import outputs_for
+from mpcache.inference.scoring import labelled_for, targets_for
 from mpcache.progress import log, warn
-from mpcache.runs.run import Run
+from mpcache.runs.run import recorded_source
 from mpcache.specs import Json
 
 MOST_IMAGES = 2_000
@@ -36,8 +37,13 @@ class AccuracyCheck:
 
     def __init__(self, run: Path, given: Path | None, device: str) -> None:
         self._run, self._device = RunClassifier(run, device, "fp32"), device
-        settings = Run.load(run).training["settings"]
-        self._source = source = given or _recorded_source(run, Path(settings["source"]))
+        settings = self._run.run.training["settings"]
+        if not (source := given or recorded_source(run, self._run.run)):
+            raise MpcacheError(
+                f"--int8 is checked on the validation images of {settings['source']}, which is gone. "
+                + GIVE_IMAGES
+            )
+        self._source = source
         config = SourceConfig.build({} if given or is_cache_path(source) else settings)
         _, self._dataset = labelled_for(self._run, source, config)
         self._items = _validation_images(self._dataset, self._run.trained_on, with_test=bool(given))
@@ -99,16 +105,6 @@ class AccuracyCheck:
         refuse_skipped(self._dataset.root, skipped, strict=False, any_left=bool(batches))
         positions, outputs = zip(*batches, strict=True)
         return list(chain(*positions)), np.concatenate([batch.values for batch in outputs])
-
-
-def _recorded_source(run: Path, recorded: Path) -> Path:
-    """The run has the path as it was typed, so it may start from a folder above the run."""
-    for start in (Path(), *run.resolve().parents):
-        if (start / recorded).exists():
-            return start / recorded
-    raise MpcacheError(
-        f"--int8 is checked on the validation images of {recorded}, which is gone. {GIVE_IMAGES}"
-    )
 
 
 def _validation_images(dataset: Dataset, trained_on: np.ndarray, with_test: bool) -> list[Item]:

@@ -50,6 +50,8 @@ class Classifier(Protocol):
 class BlockReader(Protocol):
     """A classifier that may be able to start from the cached output of middle blocks."""
 
+    needed_blocks: list[int]  # empty if it cannot
+
     def can_start_in(self, cache: Cache) -> bool: ...
 
     def from_blocks(self, cache: Cache, items: list[Item]) -> Iterator[Outputs]:

@@ -24,6 +24,7 @@ def open_labelled(source: Path, config: SourceConfig) -> tuple[Cache | None, Dat
             f"{flag(name)} was fixed when {source} was extracted. To change it, give the table instead."
         )
     cache = Cache(source)
+    cache.require_labels()
     return cache, replace(cache.catalog.dataset, skipped=[], root=config.root or cache.catalog.dataset.root)
 
 

@@ -3,12 +3,13 @@
 import json
 import os
 import re
+from collections.abc import Generator
 from contextlib import closing
 from itertools import chain
 from pathlib import Path
 
 from mpcache.errors import MpcacheError
-from mpcache.inference.predictor import Prediction, Predictor
+from mpcache.inference.prediction import Prediction
 from mpcache.interrupts import ctrl_c_deferred
 from mpcache.overwriting import require_replaceable
 from mpcache.progress import log
@@ -18,13 +19,15 @@ from mpcache.specs import Json
 SUFFIXES = (".csv", ".jsonl")
 # A spreadsheet that saves our file again drops the quotes, so --force spares the user's edits.
 OWN_CSV_HEADER = re.compile(
-    rb'"path"(,"labels?","confidence"(,"class_\d+","probability_\d+")*|(,"predicted_([^"]|"")*")+)\r\n'
+    rb'"path"(,"labels?","confidence"(,"class_\d+","probability_\d+")*|(,"predicted_([^"]|"")*")+)'
+    rb'(,"abstained")?(,"novelty")?\r\n'
 )
 OWN_JSON_KEYS = [
     ["path", "label", "probabilities", "confidence"],
     ["path", "labels", "probabilities", "confidence"],
     ["path", "values"],
 ]
+REMARKS = ("abstained", "novelty")
 MAX_LINE_BYTES = 100_000_000
 
 
@@ -34,8 +37,8 @@ def require_room_for_predictions(path: Path, force: bool) -> None:
     require_replaceable(path, force, "a file of predictions", _is_own)
 
 
-def write_predictions(path: Path, predictor: Predictor) -> None:
-    with closing(predictor.batches()) as batches:
+def write_predictions(path: Path, batches: Generator[list[Prediction], None, None], top_k: int | None) -> None:
+    with closing(batches):
         first = next(batches, None)  # an earlier file stays until the model has been seen to work
         if first is None:
             raise MpcacheError(f"No images were given, so there is nothing to write to {path}.")
@@ -43,7 +46,7 @@ def write_predictions(path: Path, predictor: Predictor) -> None:
         try:
             with path.open("wb", buffering=0) as file:
                 for batch in chain([first], batches):
-                    content = _encoded(path, batch, predictor.top_k, with_header=written == 0)
+                    content = _encoded(path, batch, top_k, with_header=written == 0)
                     with ctrl_c_deferred():
                         while content:  # a write to a nearly full disk takes only a part
                             content = content[file.write(content) :]
@@ -57,7 +60,7 @@ def write_predictions(path: Path, predictor: Predictor) -> None:
 
 def _encoded(path: Path, batch: list[Prediction], top_k: int | None, with_header: bool) -> bytes:
     if path.suffix.lower() == ".csv":
-        return as_csv([_csv_row(prediction, top_k) for prediction in batch], with_header)
+        return as_csv([_csv_row(one, top_k) | one.remarks for one in batch], with_header)
     return "".join(json.dumps(_json_row(prediction, top_k)) + "\n" for prediction in batch).encode()
 
 
@@ -74,14 +77,16 @@ def _csv_row(prediction: Prediction, top_k: int | None) -> Json:
             f"predicted_{name}": value for name, value in prediction.as_json(None)["values"].items()
         }
     labels = prediction.labels
-    if prediction.task.has_one_label:
+    if prediction.abstained:
+        row["label" if prediction.task.has_one_label else "labels"] = None
+    elif prediction.task.has_one_label:
         row["label"] = labels[0]
     elif any(";" in name for name in prediction.classes):
         row["labels"] = json.dumps(labels, ensure_ascii=False)
     else:
         row["labels"] = ";".join(labels)
     row["confidence"] = prediction.confidence
-    for place, (name, probability) in enumerate(prediction.ranked(top_k or 0).items(), 1):
+    for place, (name, probability) in enumerate(prediction.ranked(top_k).items() if top_k else (), 1):
         row |= {f"class_{place}": name, f"probability_{place}": probability}
     return row
 
@@ -97,6 +102,7 @@ def _is_own(path: Path) -> bool:
 def _is_own_json(line: bytes) -> bool:
     try:
         row = json.loads(line)
-        return list(row) in OWN_JSON_KEYS and isinstance(row.get("values", row.get("probabilities")), dict)
+        keys = [key for key in row if key not in REMARKS]
+        return keys in OWN_JSON_KEYS and isinstance(row.get("values", row.get("probabilities")), dict)
     except (AttributeError, RecursionError, TypeError, ValueError):
         return not line.endswith(b"\n") and line.startswith(b'{"path": ')  # cut off by a kill

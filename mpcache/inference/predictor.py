@@ -1,56 +1,21 @@
-"""Predictions for image files, one batch at a time."""
+"""Predictions for image files or for a cache, one batch at a time."""
 
 from collections.abc import Generator, Iterable
 from pathlib import Path
-from typing import NamedTuple
 
-import numpy as np
-
+from mpcache.cache.reader import Cache
 from mpcache.data.containers import exists, is_folder
-from mpcache.data.dataset import Skipped
+from mpcache.data.dataset import Dataset, Item, Skipped
 from mpcache.data.listing import find_images
-from mpcache.data.loader import Request
-from mpcache.data.samples import FileReader
 from mpcache.data.skipped import refuse_skipped, report_skipped
 from mpcache.data.unsupported import refuse_unsupported
 from mpcache.errors import MpcacheError, require_at_least
-from mpcache.files import StrPath
-from mpcache.inference.classifiers import classify_files, open_classifier
-from mpcache.specs import Json
-from mpcache.tasks.task import Task, require_finite
-
-
-class Prediction(NamedTuple):
-    path: str
-    task: Task
-    classes: list[str]
-    outputs: np.ndarray  # logits, or a regression's values
-
-    @property
-    def probabilities(self) -> np.ndarray:
-        return self.task.probabilities(self.outputs)
-
-    @property
-    def labels(self) -> list[str]:
-        """The predicted class or, with several labels, those that are more likely than not."""
-        return list(self.ranked(1 if self.task.has_one_label else int((self.outputs > 0).sum())))
-
-    @property
-    def confidence(self) -> float:
-        """The predicted class's probability or, with several labels, that of the least certain yes or no."""
-        shares = self.probabilities
-        return float(shares.max() if self.task.has_one_label else np.maximum(shares, 1 - shares).min())
-
-    def ranked(self, count: int | None) -> dict[str, float]:
-        """The most likely classes, with their probabilities."""
-        shares = self.probabilities
-        return {self.classes[i]: float(shares[i]) for i in np.argsort(-self.outputs, stable=True)[:count]}
-
-    def as_json(self, top_k: int | None) -> Json:
-        if not self.task.has_classes:
-            return {"path": self.path, "values": dict(zip(self.classes, self.outputs.tolist(), strict=True))}
-        answer: Json = {"label": self.labels[0]} if self.task.has_one_label else {"labels": self.labels}
-        return {"path": self.path, **answer, "probabilities": self.ranked(top_k)}
+from mpcache.evaluation.abstention import require_usable_threshold
+from mpcache.files import StrPath, is_cache_path
+from mpcache.inference.classifiers import open_classifier
+from mpcache.inference.outputs import decoding_warnings, outputs_for, require_features
+from mpcache.inference.prediction import Prediction, predictions_of
+from mpcache.progress import warn
 
 
 class Predictor:
@@ -59,34 +24,45 @@ class Predictor:
         model: Path,
         images: Iterable[StrPath],
         top_k: int | None,
+        min_confidence: float | None,
         device: str,
         precision: str,
         strict: bool,
     ) -> None:
         require_at_least(1, top_k=top_k)
-        self._requests = [Request(path) for path in _image_paths(images)]
+        self._cache, self.dataset = _open(list(map(Path, images)))
         self.classifier = open_classifier(model, device, precision)
-        self.top_k, self.strict = top_k, strict
-        self.skipped: list[Skipped] = []
+        require_usable_threshold(min_confidence, self.classifier.task)
+        if self._cache:
+            require_features(self.classifier, self._cache)
+            warn(decoding_warnings(self.classifier, self._cache))
+        self.top_k, self.min_confidence, self.strict = top_k, min_confidence, strict
+        self.skipped: list[Skipped] = list(self.dataset.skipped)
         self.finished = 0
 
     def batches(self) -> Generator[list[Prediction], None, None]:
-        task, classes = self.classifier.task, self.classifier.classes
-        for positions, outputs in classify_files(
-            self.classifier, FileReader(Path()), self._requests, self.skipped
-        ):
-            require_finite(outputs)
-            refuse_skipped(Path(), self.skipped, strict=self.strict, any_left=True)
-            paths = (self._requests[position].path for position in positions)
-            yield [Prediction(path, task, classes, row) for path, row in zip(paths, outputs, strict=True)]
+        items, root = self.dataset.items, self.dataset.root
+        for positions, outputs in outputs_for(self.classifier, self._cache, self.dataset, items, self.skipped):
+            refuse_skipped(root, self.skipped, strict=self.strict, any_left=True)
+            paths = [items[position].path for position in positions]
+            yield predictions_of(self.classifier, paths, outputs, self.min_confidence)
             self.finished += len(positions)
-        refuse_skipped(Path(), self.skipped, strict=self.strict, any_left=self.finished > 0)
+        refuse_skipped(root, self.skipped, strict=self.strict, any_left=self.finished > 0)
         report_skipped(self.skipped)
 
 
-def _image_paths(given: Iterable[StrPath]) -> list[str]:
+def _open(given: list[Path]) -> tuple[Cache | None, Dataset]:
+    if not any(map(is_cache_path, given)):
+        return None, Dataset(Path(), [Item(path, "", "") for path in _image_paths(given)])
+    if len(given) > 1:
+        raise MpcacheError("predict takes one cache, with no other caches or images beside it.")
+    cache = Cache(given[0])
+    return cache, cache.catalog.dataset
+
+
+def _image_paths(given: list[Path]) -> list[str]:
     paths = []
-    for path in map(Path, given):
+    for path in given:
         if not exists(path):
             raise MpcacheError(f"{path} does not exist.")
         refuse_unsupported(path)

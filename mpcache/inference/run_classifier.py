@@ -15,27 +15,34 @@ from mpcache.runs.restoring import restore_features, restore_head, restore_novel
 from mpcache.runs.run import Run
 from mpcache.training.cached_inputs import cached_inputs
 from mpcache.training.cached_split import CachedSplit
+from mpcache.training.network import Network
 
 
 class RunClassifier:
     def __init__(self, path: Path, device: str, precision: str) -> None:
-        self._run = Run.load(path)
-        self._device = resolve_device(device)
-        self._precision = resolve_precision(precision, self._device)
-        self._head = restore_head(self._run).to(self._device)
-        self._novelty = (novelty := restore_novelty(self._run)) and novelty.to(self._device)
-        self.is_tuned = bool(self._run.tuning)
-        self.takes_features = not (self.is_tuned or self._run.blocks)
-        self.trained_on = self._run.trained_on
-        self.task = self._run.task
-        self.classes = self._run.classes
-        self.backbone = self._run.backbone
-        self.accelerated = self._device.type != "cpu"
+        self.run = Run.load(path)
+        self.device = resolve_device(device)
+        self._precision = resolve_precision(precision, self.device)
+        self._head = restore_head(self.run).to(self.device)
+        self._novelty = (novelty := restore_novelty(self.run)) and novelty.to(self.device)
+        self.is_tuned = bool(self.run.tuning)
+        self.takes_features = not (self.is_tuned or self.run.blocks)
+        self.needed_blocks = [self.run.from_block] if self.run.from_block else self.run.blocks
+        self.trained_on = self.run.trained_on
+        self.task = self.run.task
+        self.classes = self.run.classes
+        self.backbone = self.run.backbone
+        self.accelerated = self.device.type != "cpu"
         self.reads_tokens = self._head.head.reads_tokens
 
     @cached_property
     def _model(self) -> torch.nn.Module:
-        return restore_features(self._run).to(self._device)
+        return restore_features(self.run).to(self.device)
+
+    @property
+    def network(self) -> Network:
+        """The backbone and the calibrated head as one module."""
+        return Network(self._model, self._head).eval()
 
     def from_pixels(self, pixels: np.ndarray) -> Outputs:
         return self._outputs(*self._features(pixels))
@@ -46,31 +53,30 @@ class RunClassifier:
         )
 
     def can_start_in(self, cache: Cache) -> bool:
-        run, layout = self._run, cache.layout
+        layout, needed = cache.layout, set(self.needed_blocks)
         cached = {
             *layout.block_numbers,
             *([] if layout.summary_only and self.reads_tokens else [layout.depth]),
         }
-        needed = {run.from_block} if run.from_block else set(run.blocks)
-        return bool(needed) and needed <= cached and not layout.backbone.conflicts_with(run.backbone)
+        return bool(needed) and needed <= cached and not layout.backbone.conflicts_with(self.backbone)
 
     def from_blocks(self, cache: Cache, items: list[Item]) -> Iterator[Outputs]:
-        inputs = cached_inputs(cache, self._run.blocks, self._run.from_block)
+        inputs = cached_inputs(cache, self.run.blocks, self.run.from_block)
         with_tokens = self.is_tuned or self.reads_tokens
-        split = CachedSplit(cache, items, self._device, Ranks(), with_tokens=with_tokens, inputs=inputs)
+        split = CachedSplit(cache, items, self.device, Ranks(), with_tokens=with_tokens, inputs=inputs)
         batches = (batch.inputs for batch in split.in_order())
         return (self._outputs(*(self._run_backbone(one) if self.is_tuned else one)) for one in batches)
 
     def _features(self, pixels: np.ndarray) -> Features:
-        return self._run_backbone(torch.from_numpy(pixels).to(self._device))
+        return self._run_backbone(torch.from_numpy(pixels).to(self.device))
 
     def _run_backbone(self, inputs: torch.Tensor | BlockOutput) -> Features:
-        with torch.no_grad(), computing_in(self._precision, self._device):
+        with torch.no_grad(), computing_in(self._precision, self.device):
             return self._model(inputs)
 
     def _outputs(self, summary: torch.Tensor, tokens: torch.Tensor) -> Outputs:
-        features = Features(*(values.to(self._device, torch.float32) for values in (summary, tokens)))
-        with torch.no_grad(), computing_in("fp32", self._device):
+        features = Features(*(values.to(self.device, torch.float32) for values in (summary, tokens)))
+        with torch.no_grad(), computing_in("fp32", self.device):
             return Outputs(
                 self._head(features).cpu().numpy(),
                 self._novelty(features.summary)[:, 0].cpu().numpy() if self._novelty else None,

@@ -21,10 +21,10 @@ from mpcache.evaluation.shifts import corruption_errors, restriction
 from mpcache.files import StrPath, is_cache_path
 from mpcache.inference.classifiers import BlockReader, Classifier, Outputs, classify_files
 from mpcache.inference.labelled import leak_warnings, open_labelled, with_splits
+from mpcache.inference.outputs import decoding_warnings, outputs_for
 from mpcache.progress import log, progress, warn
 from mpcache.specs import LARGE_JPEG_PIXELS, Json
 
-BATCH_OF_TOKENS, BATCH_OF_SUMMARIES = 32, 2048
 
 
 def score_model(
@@ -38,7 +38,7 @@ def score_model(
         dataset.items = [item._replace(split="test") for item in dataset.items]
     items = _chosen_items(dataset, split, source)
     targets, warnings = targets_for(classifier, dataset, items, config, source, kept)
-    warnings += _decoding_warnings(classifier, cache)
+    warnings += decoding_warnings(classifier, cache)
     warn(warnings)  # before the long part
 
     skipped = list(dataset.skipped)
@@ -100,44 +100,6 @@ def targets_for(
     return matched_labels(classifier.task, items, classes, config.label_case, source)
 
 
-def outputs_for(
-    classifier: Classifier, cache: Cache | None, dataset: Dataset, items: list[Item], skipped: list[Skipped]
-) -> Iterator[tuple[list[int], Outputs]]:
-    """Yield each batch's positions in `items` and its outputs. The cache is used if it suits the model."""
-    if not (cache and _reads_cache(classifier, cache)):
-        requests = [Request(item.path, item.content) for item in items]
-        yield from classify_files(classifier, dataset.reader, requests, skipped)
-        return
-    if isinstance(classifier, BlockReader) and not classifier.takes_features:
-        batches = classifier.from_blocks(cache, items)
-    else:
-        batches = _from_cache(classifier, cache, items)
-    done = 0
-    with progress("Scoring", len(items)) as advance:
-        for outputs in batches:
-            count = len(outputs.values)
-            yield list(range(done, done + count)), outputs
-            done += count
-            advance(count)
-
-
-def _reads_cache(classifier: Classifier, cache: Cache) -> bool:
-    return classifier.takes_features or (
-        isinstance(classifier, BlockReader) and classifier.can_start_in(cache)
-    )
-
-
-def _decoding_warnings(classifier: Classifier, cache: Cache | None) -> list[str]:
-    if not (cache and _reads_cache(classifier, cache)):
-        return []
-    if cache.layout.backbone.preprocessing.decoding == classifier.backbone.preprocessing.decoding:
-        return []
-    return [
-        f"{cache.path} and the model treat colour profiles, and JPEGs of over {LARGE_JPEG_PIXELS:,} pixels, "
-        "differently. If you have such images, evaluate on the images for the model's exact figures."
-    ]
-
-
 def _for_model(config: SourceConfig, classifier: Classifier) -> SourceConfig:
     """Set the config to read the model's task and, for regression, the columns that it was trained on."""
     if (
@@ -166,18 +128,3 @@ def _chosen_items(dataset: Dataset, split: str | None, source: StrPath) -> list[
     if chosen := [item for item in items if item.split == split]:
         return chosen
     raise MpcacheError(f"{source} has no {split} split. Leave out --split.")
-
-
-def _from_cache(classifier: Classifier, cache: Cache, items: list[Item]) -> Iterator[Outputs]:
-    if differing := cache.layout.backbone.conflicts_with(classifier.backbone):
-        raise MpcacheError(
-            f"{cache.path} holds other features than the model was trained on: its "
-            f"{'; '.join(differing[:8])}. Give the images instead."
-        )
-    if classifier.reads_tokens:
-        cache.require_tokens()
-    rows, size = cache.catalog.rows(items), BATCH_OF_TOKENS if classifier.reads_tokens else BATCH_OF_SUMMARIES
-    for start in range(0, len(rows), size):
-        batch = rows[start : start + size]
-        tokens = cache.token_values(batch) if classifier.reads_tokens else None
-        yield classifier.from_features(cache.gather("summary", batch), tokens)

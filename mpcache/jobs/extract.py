@@ -46,6 +46,7 @@ def extract(
     dtype: str | None = None,
     pool: int | None = None,
     summary_only: bool | None = None,
+    unlabelled: bool | None = None,
     blocks: int | Sequence[int] | None = None,
     views: int | None = None,
     flip: bool | None = None,

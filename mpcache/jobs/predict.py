@@ -19,31 +19,41 @@ def predict(
     output: StrPath | None = None,
     *,
     top_k: int | None = None,
+    min_confidence: float | None = None,
+    explain: StrPath | None = None,
     device: str = "auto",
     precision: str = "fp32",
     strict: bool = False,
     force: bool = False,
 ) -> Json:
-    """Classify image files, and all images below folders, with a run or an ONNX file.
+    """Classify image files, all images below folders, or one cache, with a run or an ONNX file.
 
     Probabilities are sorted, largest first; `top_k` keeps only that many. A multi-label model gives
     `labels`, those that are more likely than not, in place of `label`. A regression gives only `values`.
+    Below `min_confidence`, a prediction has `abstained`, and its label is None. `explain` is a folder for a
+    page that shows what each prediction rests on.
 
     With an `output` (.csv or .jsonl), each finished batch is written there, and `predictions` is None.
     """
     given = [images] if isinstance(images, str | os.PathLike) else images
-    predictions = None
-    if output is None:
-        predictor = Predictor(Path(model), given, top_k, device, precision, strict)
-        predictions = [prediction.as_json(top_k) for batch in predictor.batches() for prediction in batch]
-    else:
+    if output is not None:
         require_room_for_predictions(Path(output), force)
-        predictor = Predictor(Path(model), given, top_k, device, precision, strict)
+    predictor = Predictor(Path(model), given, top_k, min_confidence, device, precision, strict)
+    batches, predictions, page = predictor.batches(), None, None
+    if explain is not None:
+        from mpcache.inference.explaining import Explainer  # an ONNX file does without torch
+
+        explainer = Explainer(Path(model), predictor, Path(explain), force)
+        batches, page = explainer.following(batches), explainer.page
+    if output is None:
+        predictions = [prediction.as_json(top_k) for batch in batches for prediction in batch]
+    else:
         with files.sole_writer(Path(output)):
-            write_predictions(Path(output), predictor)
+            write_predictions(Path(output), batches, top_k)
     return {
         "predictions": predictions,
         "output": None if output is None else os.fspath(output),
+        "explanations": page and str(page),
         "images": predictor.finished,
         "skipped": [skip._asdict() for skip in predictor.skipped],
     }

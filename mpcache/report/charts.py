@@ -12,6 +12,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter, PercentFormatter
 
+from mpcache.evaluation.abstention import curve_of
 from mpcache.evaluation.scored import Scored, calibration_error
 from mpcache.figures import HEADLINES, PLAIN_NUMBERS, TITLES
 from mpcache.heads import HEADS
@@ -136,6 +137,20 @@ def reliability(axes: Any, scored: Scored) -> None:
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(PercentFormatter(1))
     _legend(axes, title="calibration error")
+
+
+@chart
+def accuracy_against_share(axes: Any, splits: dict[str, Scored]) -> None:
+    for (name, scored), colour in zip(reversed(splits.items()), (BLUE, ORANGE), strict=False):
+        _, shares, accuracies = curve_of(scored.answers)
+        step = -(-len(shares) // MOST_POINTS)
+        marker = "." if len(shares) < 40 else None
+        axes.plot(shares[::step], accuracies[::step], color=colour, linewidth=1.2, marker=marker, label=name)
+    axes.set(xlim=(0, 1.01), xlabel="share answered, the most confident first", ylabel="accuracy on those")
+    axes.set_ylim(top=min(1.005, axes.get_ylim()[1]))
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(PercentFormatter(1))
+    _legend(axes)
 
 
 @chart

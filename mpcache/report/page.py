@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Sequence
 
+from mpcache.evaluation.abstention import thresholds_of
 from mpcache.figures import HEADLINES
 from mpcache.report import charts
 from mpcache.report.cells import model_name, table_cells
@@ -41,13 +42,16 @@ def page(results: Json, rows: Sequence[ResultRow], chosen: ResultRow) -> bytes:
 
 def _detail(chosen: ResultRow, split: str) -> Json:
     run, names, items = chosen.best_trial.run, chosen.dataset.classes, chosen.items
-    scored, shows_images = chosen.best_trial.splits[split], len(run.samples) > 0
+    splits = chosen.best_trial.splits
+    scored, shows_images = splits[split], len(run.samples) > 0
     classes, is_regression = by_class(scored, names), not scored.task.has_classes
     return {
         "metrics": run.training["metrics"],
         "linear_share": run.training["choices"].get("linear_share"),
         "temperature": None if is_regression else run.training["calibration"]["temperature"],
         "reliability": None if is_regression else charts.reliability(scored),
+        "abstention": None if is_regression else charts.accuracy_against_share(splits),
+        "thresholds": thresholds_of({name: one.answers for name, one in splits.items() if not is_regression}),
         "scatters": {
             name: charts.predicted_against_true(scored, column)
             for column, name in enumerate(names[:MOST_SCATTERS] if is_regression else [])

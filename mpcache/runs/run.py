@@ -152,6 +152,12 @@ class Run:
             raise ValueError(f"it was trained on images of {self.samples.shape[1]} pixels, not its crop size")
 
 
+def recorded_source(path: Path, run: Run) -> Path | None:
+    """Find what the run was trained on. It has the path as it was typed, perhaps from a folder above it."""
+    places = (start / run.training["settings"]["source"] for start in (Path(), *path.resolve().parents))
+    return next(filter(Path.exists, places), None)
+
+
 def unfinished_folder(run: Path) -> Path:
     return Path(f"{run.resolve()}.unfinished")
 

@@ -55,6 +55,7 @@ class TrainingData:
     @classmethod
     def of_cache(cls, path: Path) -> Self:
         cache = Cache(path)
+        cache.require_labels()
         return cls(
             path=path,
             dataset=cache.catalog.dataset,

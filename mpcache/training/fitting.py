@@ -16,6 +16,7 @@ from mpcache.progress import log, progress
 from mpcache.specs import Json
 from mpcache.tasks import Task
 from mpcache.training.checkpointer import Checkpointer
+from mpcache.training.listening import Listener
 from mpcache.training.loop import Candidate, Loop
 from mpcache.training.network import clone
 from mpcache.training.schedule import Schedule
@@ -45,6 +46,7 @@ class Fitter:
     precision: str
     runs_backbone: bool
     watches: bool  # whether each epoch ends with a pass over the validation split
+    listener: Listener | None = None
     checkpointer: Checkpointer | None = None
     chosen: Json = field(default_factory=dict)  # the choices of an earlier search, which this fit keeps
 
@@ -71,6 +73,7 @@ class Fitter:
         A `linear` probe is mixed into the heads that can take one. `stage` names the checkpoint.
         """
         rates, decays = self.schedule.lr, self.schedule.config.weight_decay
+        name = "refit" if self.chosen else stage
         if self.chosen:
             rates, decays = (self.chosen["lr"],), (self.chosen["weight_decay"],)
             stage += f"-again-{rates[0]}-{decays[0]}"
@@ -81,6 +84,12 @@ class Fitter:
             ]
             for model in models
         ]
+
+        def report(candidate: Candidate) -> None:
+            if self.listener and self.training.ranks.is_first:
+                rate = {"lr": candidate.learning_rate, "weight_decay": candidate.weight_decay}
+                self.listener({"stage": name, **rate, "epochs": self.schedule.all_epochs, **candidate.history[-1]})
+
         Loop(
             source=self.training,
             objective=self.objective,
@@ -89,7 +98,8 @@ class Fitter:
             precision=self.precision,
             runs_backbone=self.runs_backbone,
             checkpoint=self.checkpointer.stage(stage) if self.checkpointer else None,
-            watch=self._watch if self.validation and self.watches else None,
+            report=report,
+            watch=self._watch if self.validation and (self.watches or self.listener) else None,
         ).train([candidate for search in searches for candidate in search])
         return [self._best(search, linear) for search in searches]
 

@@ -46,6 +46,7 @@ class Loop:
     precision: str
     runs_backbone: bool = False
     checkpoint: Checkpoint | None = None  # where each epoch is saved, and found again after a kill
+    report: Callable[[Candidate], None] | None = None  # is told of each finished epoch
     watch: Callable[[nn.Module], Json] | None = None  # adds to each epoch's entry in the history
 
     def train(self, candidates: list[Candidate]) -> None:
@@ -74,6 +75,9 @@ class Loop:
                     kept = [{k: v for k, v in vars(one).items() if k != "model"} for one in candidates]
                     facts = {"epochs": epoch + 1, "random": random.bit_generator.state, "candidates": kept}
                     self.checkpoint.save(state, facts)
+                for candidate, _ in running:  # after saving, so that an error in a callback loses nothing
+                    if self.report and not candidate.diverged_in:
+                        self.report(candidate)
         for step in steps:
             step.optimiser.adopt_averages()
             step.model.eval()

@@ -6,13 +6,12 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from mpcache.features import BlockOutput
-from mpcache.heads.head import Head
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
 class Network(nn.Module):
-    def __init__(self, backbone: Any, head: Head) -> None:
+    def __init__(self, backbone: Any, head: Any) -> None:
         super().__init__()
         self.backbone, self.head = backbone, head
 

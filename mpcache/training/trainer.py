@@ -33,6 +33,7 @@ from mpcache.training.data import TrainingData
 from mpcache.training.dry_run import LESS_MEMORY, Cost
 from mpcache.training.fitting import Fitted, Fitter
 from mpcache.training.frozen_heads import FrozenHeads
+from mpcache.training.listening import labelled, listening
 from mpcache.training.network import Network, SummaryOf
 from mpcache.training.recording import TrainingResult, TuningFacts, record
 from mpcache.training.results import ScoredModel, calibrate_and_score
@@ -179,6 +180,13 @@ class Trainer:
             precision=self.precision,
             runs_backbone=self.config.runs_backbone,
             watches=self.config.mode == LIVE,
+            listener=labelled(
+                head=self.config.head,
+                tuning=self.config.tune,
+                blocks=list(self.data.blocks),
+                from_block=self.config.tuning.from_block,
+                seed=self.config.seed,
+            ),
             checkpointer=self.checkpointer,
             chosen=chosen,
         )
@@ -264,7 +272,8 @@ class Trainer:
         kept = {name: getattr(self.config, name) for name in ("head", "seed", "balance", "mix", "precision")}
         config = TrainConfig(mode=CACHED, head_options=HeadOptions.build(head.options), **kept)
         log.info("First training %s on the cache, to show what the tuning gains.", config.head)
-        [(run, _)] = Trainer(config, self.data, self.hardware).train(with_test=False)
+        with listening(None):
+            [(run, _)] = Trainer(config, self.data, self.hardware).train(with_test=False)
         metrics, headline = run.training["metrics"], run.task.headline
         log.info("On the cache, %s has val_%s %.4g.", config.head, headline, metrics["val"][headline])
         return {"metrics": metrics, "seconds": run.training["seconds"]["train"]}

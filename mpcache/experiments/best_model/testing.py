@@ -13,7 +13,7 @@ from mpcache.deadline import OutOfTimeError, require_time, time_limit
 from mpcache.evaluation.scored import Scored
 from mpcache.experiments.best_model.finished import Finished
 from mpcache.inference.run_classifier import RunClassifier
-from mpcache.inference.scoring import outputs_for
+from mpcache.inference.outputs import outputs_for
 from mpcache.training.recording import figures_of
 
 TIMED_IMAGES = 16

@@ -25,7 +25,7 @@ SETTINGS = (
 
 
 @click.command("compare")
-@click.argument("caches", metavar="CACHE...", nargs=-1, required=True)
+@click.argument("caches", metavar="CACHE...|RUN... [SOURCE]", nargs=-1, required=True)
 @options.output("The folder for the runs and the report.  [default: the first cache's name, -compare]")
 @click.option(
     "--heads", metavar="A[,B...]|all", help="The heads to try.  [default: linear,knn,mp,attentive,ridge]"
@@ -44,11 +44,14 @@ def command(as_json: bool, **arguments: Any) -> None:
     With several caches of the same images, this compares their backbones too. The best is chosen on the
     validation split. Each row is saved as a run. Middle blocks that a cache has are tried too.
 
+    Finished runs are compared on a cache, a folder or a table: by default, the first run's.
+
     \b
     Examples:
       mpcache compare photos.zarr
       mpcache compare dinov2.zarr convnext.zarr -o backbones --heads all --seeds 3
       mpcache compare photos.zarr --tune psrp,lora --from-block 8
+      mpcache compare old-run new-run photos.zarr
     """
     show(mpcache.compare(**given_values(arguments)), as_json, describe)
 
@@ -56,5 +59,8 @@ def command(as_json: bool, **arguments: Any) -> None:
 def describe(result: Json) -> Iterator[str]:
     yield from comparison_table(result)
     best = result["best"]["run"]
-    yield f"Wrote {result['report']}, and each row's run beside it. Best on validation: {best}."
+    if result["dataset"]:
+        yield f"Wrote {result['report']}. Best on {result['dataset']}: {best}."
+    else:
+        yield f"Wrote {result['report']}, and each row's run beside it. Best on validation: {best}."
     yield next_step("export-onnx", best)

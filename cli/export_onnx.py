@@ -32,6 +32,12 @@ from mpcache.specs import Json
 )
 @click.option("--novelty", is_flag=True, help="Add the novelty score as the last output.")
 @click.option(
+    "--triton",
+    metavar="FOLDER",
+    help="Write the model, its labels and a config into this Triton model repository. The file is written "
+    "elsewhere too only with -o.",
+)
+@click.option(
     "--opset", type=int, default=18, show_default=True, help="The version of the ONNX operator set."
 )
 @options.device("Where the check runs: auto, cpu, cuda or cuda:N.")
@@ -48,6 +54,7 @@ def command(as_json: bool, **arguments: Any) -> None:
       mpcache export-onnx run -o model.onnx
       mpcache export-onnx run -o half.onnx --fp16 --device cuda
       mpcache export-onnx run -o small.onnx --int8
+      mpcache export-onnx run --novelty --triton models
     """
     show(mpcache.export_onnx(**arguments), as_json, describe)
 
@@ -74,6 +81,8 @@ def describe(result: Json) -> Iterator[str]:
         yield "The file is made for ONNX Runtime's CPU provider. For CUDA and TensorRT, export with --fp16."
     data = f" and {result['external_data']}; keep them together" if result["external_data"] else ""
     yield f"Wrote {result['model']}{data}."
+    if result["triton"]:
+        yield f"Wrote the Triton model {result['triton']}. mpcache's configs have not been tried on a server."
     if result["head_only"]:
         yield next_step("eval", result["model"], "CACHE")
     else:

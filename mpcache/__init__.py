@@ -14,6 +14,8 @@ from mpcache.version import __version__
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 if TYPE_CHECKING:
+    from mpcache.estimator import MomentProbeClassifier
+    from mpcache.jobs.audit import audit
     from mpcache.jobs.compact import compact
     from mpcache.jobs.compare import compare
     from mpcache.jobs.demo import demo
@@ -23,14 +25,17 @@ if TYPE_CHECKING:
     from mpcache.jobs.extract import extract
     from mpcache.jobs.fit import fit
     from mpcache.jobs.info import info
+    from mpcache.jobs.load import load
     from mpcache.jobs.predict import predict
     from mpcache.jobs.probe import probe
     from mpcache.jobs.recall import recall
     from mpcache.jobs.verify import verify
 
 __all__ = [
+    "MomentProbeClassifier",
     "MpcacheError",
     "__version__",
+    "audit",
     "compact",
     "compare",
     "demo",
@@ -40,6 +45,7 @@ __all__ = [
     "extract",
     "fit",
     "info",
+    "load",
     "predict",
     "probe",
     "recall",
@@ -50,7 +56,8 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'mpcache' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"mpcache.jobs.{name}"), name)
+    module = "estimator" if name == "MomentProbeClassifier" else f"jobs.{name}"
+    return getattr(importlib.import_module(f"mpcache.{module}"), name)
 
 
 def __dir__() -> list[str]:

@@ -41,3 +41,9 @@ def printable(text: object) -> str:
 
 def blocks_text(numbers: Sequence[int]) -> str:
     return f"block{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"
+
+
+def short_name(head: str, tuning: str | None, blocks: Sequence[int], from_block: int | None) -> str:
+    """A model's name without spaces, such as mp-lora-from8."""
+    parts = (head, tuning, blocks and f"block{'+'.join(map(str, blocks))}", from_block and f"from{from_block}")
+    return "-".join(str(part) for part in parts if part)

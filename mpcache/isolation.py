@@ -2,8 +2,8 @@
 
 import random
 import sys
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import wraps
 from typing import ParamSpec, TypeVar
 
@@ -19,12 +19,24 @@ def isolated(job: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     @wraps(job)
     def run(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
         with ExitStack() as stack:
-            stack.enter_context(np.errstate(divide="warn", over="warn", under="ignore", invalid="warn"))
             stack.callback(random.setstate, random.getstate())  # the ONNX exporter's imports draw from it
-            if "torch" in sys.modules:  # otherwise the caller has no such settings, and may never need torch
-                from mpcache.torch_state import torch_defaults
+            if "torch" in sys.modules:
+                from mpcache.torch_state import random_state_kept
 
-                stack.enter_context(torch_defaults())
+                stack.enter_context(random_state_kept())
+            stack.enter_context(default_settings())
             return job(*arguments, **keywords)
 
     return run
+
+
+@contextmanager
+def default_settings() -> Iterator[None]:
+    """This leaves the random generators alone: rewinding them would repeat the draws of other threads."""
+    with ExitStack() as stack:
+        stack.enter_context(np.errstate(divide="warn", over="warn", under="ignore", invalid="warn"))
+        if "torch" in sys.modules:  # otherwise the caller has no such settings, and may never need torch
+            from mpcache.torch_state import torch_defaults
+
+            stack.enter_context(torch_defaults())
+        yield

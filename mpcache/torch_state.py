@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import torch
 
@@ -35,6 +35,11 @@ def torch_defaults() -> Iterator[None]:
         yield
 
 
+@shared_between_threads
+def random_state_kept() -> AbstractContextManager[None]:
+    return torch.random.fork_rng(devices=[])
+
+
 def keep_threads_within_quota() -> None:
     """PyTorch counts the machine's cores, and its threads would wait for each other under a CPU quota."""
     if "OMP_NUM_THREADS" not in os.environ:
@@ -56,7 +61,6 @@ def _process_defaults() -> Iterator[None]:
             warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
             stack.callback(torch.use_deterministic_algorithms, True, warn_only=warn_only)
             torch.use_deterministic_algorithms(False)
-        stack.enter_context(torch.random.fork_rng(devices=[]))
         stack.enter_context(torch.autograd.set_detect_anomaly(False))
         stack.enter_context(attributes_set(torch.backends.cudnn, benchmark=False))
         stack.enter_context(_default_float32_precision())

@@ -9,6 +9,7 @@ from mpcache.config.inputs import BackboneConfig, SourceConfig
 from mpcache.config.setting import Config, given_values, setting
 from mpcache.config.training import CACHED, LIVE, PRECISION_HELP, TrainConfig
 from mpcache.errors import MAX_SEED, MpcacheError
+from mpcache.figures import short_name
 from mpcache.files import is_cache_path
 from mpcache.specs import Json
 
@@ -119,10 +120,9 @@ class ProbeConfig(Config):
     def name(self) -> str:
         """A name for the run's folder, such as mp-lora-from8."""
         train, requested = self.train, self.requested
-        blocks = train.blocks and f"block{'+'.join(map(str, train.blocks))}"
-        start = train.tuning.from_block and f"from{train.tuning.from_block}"
-        parts = (requested.get("head", train.head), requested.get("tune"), blocks, start)
-        return "-".join(str(part) for part in parts if part)
+        return short_name(
+            requested.get("head", train.head), requested.get("tune"), train.blocks, train.tuning.from_block
+        )
 
     def with_settings(self, **changes: Any) -> Self:
         """The config of another run of a series. None returns a setting to its default."""

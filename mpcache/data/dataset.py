@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mpcache.data import in_memory
 from mpcache.data.samples import FileReader, SampleReader
 from mpcache.errors import MpcacheError
 from mpcache.tasks import CLASSIFICATION, Task
@@ -67,7 +68,7 @@ class Dataset:
 
     @property
     def reader(self) -> SampleReader:
-        return FileReader(self.root)
+        return in_memory.mounted_reader() if self.root == in_memory.ROOT else FileReader(self.root)
 
     def split(self, name: str) -> list[Item]:
         return [item for item in self.items if item.split == name]

@@ -50,7 +50,8 @@ def used_range(values: np.ndarray) -> UsedRange | None:
     if values.dtype.kind == "f" and (least < -FLOAT_OVERSHOOT or most > 1 + FLOAT_OVERSHOOT):
         raise MpcacheError(
             f"its float values run from {least:g} to {most:g}, outside 0 to 1. "
-            "When extracting, give the values for black and white with --window LOW,HIGH."
+            "When extracting, give the values for black and white with --window LOW,HIGH. "
+            "mpcache normalises images itself, so give them without that."
         )
     low, high = _full_range(values.dtype)
     is_narrow = most - least <= LITTLE_OF_THE_RANGE * (high - low)

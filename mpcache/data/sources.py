@@ -7,6 +7,8 @@ from mpcache.config.inputs import SourceConfig
 from mpcache.data.columns import Columns
 from mpcache.data.containers import is_container, is_folder, open_container, resolved
 from mpcache.data.dataset import Dataset, Item, Skipped
+from mpcache.data import in_memory
+from mpcache.data.layouts.held_rows import read_held_images, read_held_rows
 from mpcache.data.labels import unify_labels
 from mpcache.data.layouts.choosing import BY_TABLES, FIRST_RELEASE, Reading, read_listing
 from mpcache.data.layouts.shards import parquet_reader
@@ -25,7 +27,9 @@ def read_dataset(source: Path, config: SourceConfig) -> Dataset:
     return _read(source, config, None).dataset
 
 
-def read_unlabelled(source: Path) -> Reading:
+def read_unlabelled(source: Path, config: SourceConfig) -> Reading:
+    if source == in_memory.ROOT:
+        return Reading(read_held_images(config), UNLABELLED)
     if not source.exists():
         raise MpcacheError(f"{source} does not exist. Give a folder of images.")
     refuse_unsupported(source)
@@ -62,14 +66,19 @@ def read_for_training(
 
 
 def _read(source: Path, config: SourceConfig, way: str | None, cached_root: Path | None = None) -> Reading:
-    if not source.exists():
+    if not (source == in_memory.ROOT or source.exists()):
         raise MpcacheError(f"{source} does not exist. Give a folder of images or a label table.")
     if config.label_separator is not None and (config.task != "multilabel" or not config.label_separator):
         raise MpcacheError("--label-separator needs --task multilabel, and cannot be empty.")
     if config.decimal_mark is not None and config.task != "regression":
         raise MpcacheError("--decimal-mark is for the numbers of --task regression.")
     refuse_unsupported(source)
-    reading = _read_folder(source, config, way) if holds_images(source) else _read_table(source, config, cached_root)
+    if source == in_memory.ROOT:
+        reading = Reading(read_held_rows(config), BY_TABLES)
+    elif holds_images(source):
+        reading = _read_folder(source, config, way)
+    else:
+        reading = _read_table(source, config, cached_root)
     unify_labels(reading.dataset, source, config.label_case)
     return reading
 

@@ -15,6 +15,7 @@ from typing import Any, Self, TypeVar
 
 from mpcache.allocator import keep_freed_memory
 from mpcache.cores import usable_cores
+from mpcache.data.in_memory import mounted_reader
 from mpcache.data.loader import Loaded, Loader, Request
 from mpcache.data.shared_memory import Buffer, SharedMemory
 from mpcache.errors import MpcacheError
@@ -37,6 +38,8 @@ class Decoders:
 
     def __init__(self, count: int | None, accelerated: bool) -> None:
         self.count = default_workers(accelerated) if count is None or loky is None else count
+        if mounted_reader().parts:  # other processes cannot reach the images in this one's memory
+            self.count = 0
         self._pool: Any = None
         self._memory = SharedMemory()
 

@@ -1,6 +1,7 @@
 """One model's outcomes on one split, before and after calibration."""
 
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
@@ -13,6 +14,12 @@ class Scored:
     targets: np.ndarray
     outcomes: np.ndarray
     uncalibrated: np.ndarray  # the outcomes at a temperature of 1
+
+    @classmethod
+    def of_served(cls, task: Task, outputs: np.ndarray, targets: np.ndarray, temperature: float) -> Self:
+        """Score outputs that have been divided by this temperature."""
+        outcomes, uncalibrated = (task.outcomes(outputs * factor, targets) for factor in (1, temperature))
+        return cls(task=task, targets=targets, outcomes=outcomes, uncalibrated=uncalibrated)
 
     @property
     def metrics(self) -> Figures:

@@ -160,7 +160,8 @@ def _require_room(path: Path, force: bool) -> None:
 
 def _runs_in(comparison: Path) -> set[str]:
     record = json_record(comparison / documents.RESULTS_JSON, ("task", "split", "results", "best"))
-    if record is None or (comparison / RUN_RECORD).exists():  # a run has results too
+    # A run has results too, and a comparison of finished runs does not own those.
+    if record is None or (comparison / RUN_RECORD).exists() or "dataset" in record:
         return set()
     documents.require_known_format(comparison / documents.RESULTS_JSON, record)
     try:

@@ -154,9 +154,9 @@ def read_source(config: ExtractConfig, way: str | None = None, cached_root: Path
     if config.reading.root:
         options["root"] = str(resolved(config.reading.root))
     if config.cache.unlabelled:
-        for name in [*options, "views"] if config.cache.views else options:
+        for name in sorted(options.keys() - {"path_column"}) + ["views"] * bool(config.cache.views):
             raise MpcacheError(f"{flag(name)} is for labelled images. Leave it out, or leave out --unlabelled.")
-        dataset, way = read_unlabelled(config.source)
+        dataset, way = read_unlabelled(config.source, config.reading)
     else:
         dataset, way = read_for_training(config.source, config.reading, way, cached_root)
     record = {"path": str(resolved(config.source)), "options": options}

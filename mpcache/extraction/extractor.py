@@ -15,6 +15,7 @@ from mpcache.cache.catalog import Catalog, Views
 from mpcache.cache.formats import store_at
 from mpcache.cache.layout import Layout
 from mpcache.cache.row_files import RowFiles
+from mpcache.config.inputs import BackboneConfig
 from mpcache.config.jobs import ExtractConfig
 from mpcache.data.checks import dataset_warnings
 from mpcache.data.dataset import Dataset
@@ -37,7 +38,7 @@ from mpcache.specs import Json, require_blocks
 Review = Callable[[ExtractConfig, Dataset, Backbone], ExtractConfig]
 
 
-def extract_features(config: ExtractConfig, path: Path, review: Review | None = None) -> Json:
+def extract_features(config: ExtractConfig, path: Path, review: Review | None = None, load: Callable[[BackboneConfig], Backbone] | None = None) -> Json:
     started, store, execution = time.perf_counter(), store_at(path), config.execution
     with launched_ranks() as ranks, ExitStack() as held:
         if ranks.machines() > 1 and not store.safe_across_machines:
@@ -51,7 +52,7 @@ def extract_features(config: ExtractConfig, path: Path, review: Review | None = 
         dataset, source_record = Dataset(Path(), []), Json()  # only the first rank lists the images
         if ranks.is_first:
             dataset, source_record = existing.read_source(config) if existing else read_source(config)
-        backbone = existing.backbone(config) if existing else load_backbone(config.backbone)
+        backbone = existing.backbone(config) if existing else (load or load_backbone)(config.backbone)
         ranks.require_same(backbone.spec.weights_hash, f"weights for {backbone.spec.name}")
 
         config = review(config, dataset, backbone) if review else config

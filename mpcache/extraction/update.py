@@ -18,6 +18,7 @@ from mpcache.cache.layout import Layout
 from mpcache.cache.row_files import RowFiles
 from mpcache.cache.store import Store, weights_checksum
 from mpcache.config.jobs import ExecutionConfig
+from mpcache.data import in_memory
 from mpcache.data.checks import dataset_warnings
 from mpcache.data.dataset import Dataset
 from mpcache.data.skipped import refuse_skipped
@@ -164,7 +165,7 @@ def _report_changes(earlier: Dataset, dataset: Dataset) -> None:
 
 
 def _is_unrelated(earlier: Catalog, dataset: Dataset) -> bool:
-    same_root = earlier.dataset.root == dataset.root
+    same_root = earlier.dataset.root == dataset.root != in_memory.ROOT  # an index says nothing about an image
     paths = {item.path for item in earlier.dataset.items} if same_root else set()
     return not any(item.path in paths or (item.content, 0) in earlier.row_of for item in dataset.items)
 

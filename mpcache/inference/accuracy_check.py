@@ -21,7 +21,7 @@ from mpcache.inference.run_classifier import RunClassifier
 from mpcache.inference.outputs import outputs_for
 from mpcache.inference.scoring import labelled_for, targets_for
 from mpcache.progress import log, warn
-from mpcache.runs.run import recorded_source
+from mpcache.runs.run import Run, recorded_source
 from mpcache.specs import Json
 
 MOST_IMAGES = 2_000
@@ -36,7 +36,7 @@ class AccuracyCheck:
     """Finds the images when it is built, so that their absence is known before the export starts."""
 
     def __init__(self, run: Path, given: Path | None, device: str) -> None:
-        self._run, self._device = RunClassifier(run, device, "fp32"), device
+        self._run, self._device = RunClassifier(Run.load(run), device, "fp32"), device
         settings = self._run.run.training["settings"]
         if not (source := given or recorded_source(run, self._run.run)):
             raise MpcacheError(

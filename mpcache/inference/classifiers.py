@@ -67,15 +67,20 @@ def open_classifier(path: Path, device: str, precision: str) -> Classifier:
 
         return OnnxClassifier(path, device, precision)
     from mpcache.inference.run_classifier import RunClassifier
+    from mpcache.runs.run import Run
 
-    return RunClassifier(path, device, precision)
+    return RunClassifier(Run.load(path), device, precision)
+
+
+def batch_size_of(classifier: Classifier) -> int:
+    return BATCH_ON_GPU if classifier.accelerated else BATCH_ON_CPU
 
 
 def classify_files(
     classifier: Classifier, reader: SampleReader, requests: Sequence[Request], skipped: list[Skipped]
 ) -> Iterator[tuple[list[int], Outputs]]:
     """Yield each batch's positions in `requests` and its outputs. Add unreadable files to `skipped`."""
-    batch_size = BATCH_ON_GPU if classifier.accelerated else BATCH_ON_CPU
+    batch_size = batch_size_of(classifier)
     starts = range(0, len(requests), batch_size)
     loader = Loader(reader, classifier.backbone.preprocessing, rule_is_fixed=True)
     used_range = None

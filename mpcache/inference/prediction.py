@@ -11,7 +11,7 @@ from mpcache.tasks.task import Task, require_finite
 
 
 class Prediction(NamedTuple):
-    path: str
+    path: str | None  # None for an image in memory
     task: Task
     classes: list[str]
     outputs: np.ndarray  # logits, or a regression's values
@@ -49,7 +49,7 @@ class Prediction(NamedTuple):
 
 
 def predictions_of(
-    classifier: Classifier, paths: Sequence[str], outputs: Outputs, min_confidence: float | None
+    classifier: Classifier, paths: Sequence[str | None], outputs: Outputs, min_confidence: float | None
 ) -> list[Prediction]:
     require_finite(values := outputs.values)
     task, missing = classifier.task, [None] * len(values)

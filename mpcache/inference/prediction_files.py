@@ -13,7 +13,7 @@ from mpcache.inference.prediction import Prediction
 from mpcache.interrupts import ctrl_c_deferred
 from mpcache.overwriting import require_replaceable
 from mpcache.progress import log
-from mpcache.report.spreadsheets import as_csv, starts_like_formula
+from mpcache.report.spreadsheets import as_csv, inert_path
 from mpcache.specs import Json
 
 SUFFIXES = (".csv", ".jsonl")
@@ -70,8 +70,7 @@ def _json_row(prediction: Prediction, top_k: int | None) -> Json:
 
 
 def _csv_row(prediction: Prediction, top_k: int | None) -> Json:
-    # With ./ in front, a spreadsheet does not read the path as a formula, and the path stays valid.
-    row: Json = {"path": f"./{prediction.path}" if starts_like_formula(prediction.path) else prediction.path}
+    row: Json = {"path": inert_path(str(prediction.path))}
     if not prediction.task.has_classes:
         return row | {
             f"predicted_{name}": value for name, value in prediction.as_json(None)["values"].items()

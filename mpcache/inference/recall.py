@@ -22,6 +22,7 @@ from mpcache.inference.labelled import leak_warnings, open_labelled, with_splits
 from mpcache.inference.run_classifier import RunClassifier
 from mpcache.progress import warn
 from mpcache.report.embeddings import embeddings_page
+from mpcache.runs.run import Run
 from mpcache.specs import Json
 
 
@@ -49,7 +50,7 @@ def measure_recall(
     items = [item for item in items if item.split in ("train", split)]
     warnings = dataset_warnings(dataset) if cache else []
     if run:
-        embedder = RunClassifier(Path(run), device, "fp32")
+        embedder = RunClassifier(Run.load(Path(run)), device, "fp32")
         items, values = _embedded(embedder, dataset, items, strict)
         warnings += leak_warnings(dataset.reader, items, embedder.trained_on) if embedder.is_tuned else []
     else:

@@ -1,6 +1,5 @@
 from collections.abc import Iterator
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -19,8 +18,8 @@ from mpcache.training.network import Network
 
 
 class RunClassifier:
-    def __init__(self, path: Path, device: str, precision: str) -> None:
-        self.run = Run.load(path)
+    def __init__(self, run: Run, device: str, precision: str) -> None:
+        self.run = run
         self.device = resolve_device(device)
         self._precision = resolve_precision(precision, self.device)
         self._head = restore_head(self.run).to(self.device)
@@ -51,6 +50,13 @@ class RunClassifier:
         return self._outputs(
             torch.from_numpy(summary), torch.empty(0) if tokens is None else torch.from_numpy(tokens)
         )
+
+    def can_read(self, cache: Cache) -> bool:
+        """Whether the cache has all the features that the run needs."""
+        layout = cache.layout
+        if not self.takes_features:
+            return self.can_start_in(cache)
+        return not (layout.backbone.conflicts_with(self.backbone) or (layout.summary_only and self.reads_tokens))
 
     def can_start_in(self, cache: Cache) -> bool:
         layout, needed = cache.layout, set(self.needed_blocks)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from mpcache import files
 from mpcache.config.inputs import FIXED_BY_EXTRACT
@@ -12,12 +13,14 @@ from mpcache.experiments.probe_settings import is_head_or_tuning
 from mpcache.extraction.extractor import extract_features
 from mpcache.files import StrPath
 from mpcache.isolation import isolated
+from mpcache.live_arguments import with_live_arguments
 from mpcache.specs import Json
 
 
 @isolated
+@with_live_arguments
 def extract(
-    source: StrPath,
+    source: Any,
     output: StrPath | None = None,
     *,
     recipe: StrPath | None = None,
@@ -61,6 +64,7 @@ def extract(
 
     On an existing cache this computes only the images that it lacks, and arguments that are left out keep
     the cache's values. A `recipe` supplies the backbone, the preprocessing and how to read the source.
+    `source` is a path, a DataFrame, an indexable dataset of (image, label), or a dictionary of those by split.
     """
     given = given_values(locals())
     with_recipe = apply_recipe(given, is_head_or_tuning)

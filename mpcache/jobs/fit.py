@@ -4,18 +4,22 @@ import math
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from mpcache import files
 from mpcache.config.setting import given_values
 from mpcache.errors import MpcacheError
 from mpcache.files import StrPath
 from mpcache.isolation import isolated
+from mpcache.live_arguments import with_live_arguments
+from mpcache.listening import Listener
 from mpcache.specs import Json
 
 
 @isolated
+@with_live_arguments
 def fit(
-    source: StrPath,
+    source: Any,
     output: StrPath | None = None,
     *,
     time_limit: float | None = None,
@@ -54,11 +58,13 @@ def fit(
     workers: int | None = None,
     strict: bool = False,
     force: bool = False,
+    on_epoch: Listener | None = None,
 ) -> Json:
     """Extract, try ever slower trainings, choose on validation, export the winner and write a report.
 
     `time_limit` is the total in seconds. Without it, extraction takes what it needs and the rest gets 600.
-    Another call with the same `output` reuses the cache and the finished runs. `source` may be a cache.
+    Another call with the same `output` reuses the cache and the finished runs. `source` may be a cache, or
+    in memory as for `extract`. `on_epoch` is called with the figures of each candidate's epochs.
     """
     given, started = given_values(locals()), time.monotonic()
     # Importing PyTorch takes seconds, which count against the limit.

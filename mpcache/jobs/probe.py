@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 from mpcache import files
 from mpcache.config.setting import given_values
@@ -11,14 +12,17 @@ from mpcache.experiments.series import Series
 from mpcache.experiments.single_run import train_and_save
 from mpcache.files import StrPath
 from mpcache.isolation import isolated
+from mpcache.live_arguments import with_live_arguments
+from mpcache.listening import Listener
 from mpcache.ranks import launched_ranks
 from mpcache.report import documents
 from mpcache.specs import Json
 
 
 @isolated
+@with_live_arguments
 def probe(
-    source: StrPath,
+    source: Any,
     output: StrPath | None = None,
     *,
     recipe: StrPath | None = None,
@@ -107,12 +111,13 @@ def probe(
     workers: int | None = None,
     strict: bool = False,
     force: bool = False,
+    on_epoch: Listener | None = None,
 ) -> Json:
     """Fit a head on the training split, choosing on validation, and score it.
 
     It trains live, on the images, if `source` is not a cache, or if a tuning changes the backbone and does
     not start at a cached block. Several seeds, several `shots`, or a folder of VTAB-1k tasks give a folder
-    of runs.
+    of runs. `source` may be in memory, as for `extract`. `on_epoch` is called with each epoch's figures.
     """
     config = probe_config(given_values(locals()))
     path = Path(output) if output else files.named_after(config.source, f"-{config.name}")

@@ -31,8 +31,8 @@ def table_cells(results: Json) -> list[list[str]]:
     def figure(row: Json, name: str | None) -> str:
         return figure_text(metric, row["metrics"][name][metric]) if name in row["metrics"] else ""
 
-    def versus_linear(row: Json) -> str:
-        if not (versus := row["versus_linear"]):
+    def difference(versus: Json | None) -> str:
+        if not versus:
             return ""
         interval = f" ({bounds(versus['interval'], True)})" if versus["interval"] else ""
         return f"{figure_text(metric, versus['difference'], True)}{interval} {versus['verdict']}"
@@ -41,9 +41,12 @@ def table_cells(results: Json) -> list[list[str]]:
         return len(rows) > 1 and row == results["best"]
 
     def versus_best(row: Json) -> str:
-        return row["versus_best"]["verdict"] if row["versus_best"] else "best" if is_best(row) else ""
+        if not (versus := row["versus_best"]):
+            return "best" if is_best(row) else ""
+        return difference(versus) if results.get("dataset") else versus["verdict"]
 
     columns = [
+        ("run", [row["run"] if results.get("dataset") else "" for row in rows]),
         ("cache", [row["cache"] if has_caches else "" for row in rows]),
         ("head", [model_name(row) for row in rows]),
         (f"val {TITLES[metric]}", [figure(row, "val" if split == "test" else None) for row in rows]),
@@ -53,7 +56,7 @@ def table_cells(results: Json) -> list[list[str]]:
             "balanced",
             [figure_text("top1", value) if is_skewed and value is not None else "" for value in balanced],
         ),
-        ("versus linear", [versus_linear(row) for row in rows]),
+        ("versus linear", [difference(row["versus_linear"]) for row in rows]),
         ("versus best", [versus_best(row) for row in rows]),
         ("parameters", [f"{row['trainable_parameters']:,}" for row in rows]),
         ("MB", [f"{row['model_bytes'] / 1e6:,.1f}" if row["model_bytes"] else "" for row in rows]),

@@ -35,7 +35,7 @@ def documents(results: Json, rows: Sequence[ResultRow], chosen: ResultRow) -> di
     }
     if chosen.split:
         written[CLASSES_CSV] = as_csv(
-            by_class(chosen.best_trial.splits[chosen.split], chosen.dataset.classes)
+            by_class(chosen.best_trial.splits[chosen.split], chosen.best_trial.run.classes)
         )
     return written
 

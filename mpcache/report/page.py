@@ -20,18 +20,19 @@ MOST_SCATTERS = 4
 def page(results: Json, rows: Sequence[ResultRow], chosen: ResultRow) -> bytes:
     pruning = chosen.best_trial.run.training["pruning"]
     metric, history = HEADLINES[results["task"]], chosen.best_trial.run.training["history"]
-    has_losses = any(row.best_trial.run.training["history"] for row in rows)
+    is_of_runs = "dataset" in results  # they were trained apart, so their seconds and losses do not compare
+    has_losses = not is_of_runs and any(row.best_trial.run.training["history"] for row in rows)
     has_curve = any(f"val_{metric}" in entry for entry in history)
     html = TEMPLATES.get_template("page.html").render(
         **results,
         metric=metric,
-        name=model_name(results["best"]),
+        name=results["best"]["run"] if is_of_runs else model_name(results["best"]),
         command=shlex.join(["mpcache", "export-onnx", results["best"]["run"]]),
         table=table_cells(results),
-        caches={row.cache: row.best_trial.run.backbone for row in rows},
+        caches={row.cache: None if is_of_runs else row.best_trial.run.backbone for row in rows},
         sizes=chosen.dataset.split_sizes,
-        class_count=len(chosen.dataset.classes),
-        speed_chart=charts.figure_against_seconds(results) if chosen.split else None,
+        class_count=len(chosen.best_trial.run.classes),
+        speed_chart=charts.figure_against_seconds(results) if chosen.split and not is_of_runs else None,
         loss_chart=charts.training_losses(rows) if has_losses else None,
         validation_chart=charts.validation_curve(history, metric) if has_curve else None,
         pruning=pruning and pruning | {"chart": charts.pruning_mask(pruning["mask"])},
@@ -41,7 +42,7 @@ def page(results: Json, rows: Sequence[ResultRow], chosen: ResultRow) -> bytes:
 
 
 def _detail(chosen: ResultRow, split: str) -> Json:
-    run, names, items = chosen.best_trial.run, chosen.dataset.classes, chosen.items
+    run, names, items = chosen.best_trial.run, chosen.best_trial.run.classes, chosen.items
     splits = chosen.best_trial.splits
     scored, shows_images = splits[split], len(run.samples) > 0
     classes, is_regression = by_class(scored, names), not scored.task.has_classes

@@ -30,6 +30,11 @@ def by_split(metrics: Json) -> Json:
     return {f"{split}_{name}": value for split, figures in metrics.items() for name, value in figures.items()}
 
 
+def inert_path(path: str) -> str:
+    """With ./ in front, a spreadsheet does not read a path as a formula, and the path stays valid."""
+    return f"./{path}" if starts_like_formula(path) else path
+
+
 def starts_like_formula(text: str) -> bool:
     return text.lstrip().startswith(FORMULA_STARTS)
 

@@ -56,6 +56,10 @@ class Run:
     trained_on: np.ndarray  # the first eight bytes of each training image's hash
     embedded_backbone: bytes | None
 
+    @property
+    def temperature(self) -> float:
+        return self.training["calibration"]["temperature"] if self.task.has_classes else 1.0
+
     def save(self, path: Path, documents: dict[str, bytes] | None = None) -> None:
         """Write the run to `path` atomically, with `documents` as extra files that nothing depends on."""
         contents = {

@@ -16,7 +16,7 @@ from mpcache.progress import log, progress
 from mpcache.specs import Json
 from mpcache.tasks import Task
 from mpcache.training.checkpointer import Checkpointer
-from mpcache.training.listening import Listener
+from mpcache.listening import Listener
 from mpcache.training.loop import Candidate, Loop
 from mpcache.training.network import clone
 from mpcache.training.schedule import Schedule

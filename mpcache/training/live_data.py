@@ -9,6 +9,7 @@ from mpcache.backbones.loading import load_backbone, restore_backbone
 from mpcache.backbones.training_mode import add_drop_path
 from mpcache.config.jobs import ProbeConfig
 from mpcache.config.training import TrainConfig
+from mpcache.data import in_memory
 from mpcache.data.containers import is_folder, resolved
 from mpcache.data.dataset import Dataset
 from mpcache.data.loader import sample_images
@@ -110,7 +111,10 @@ def _checkers(config: ProbeConfig) -> Decoders:
 
 
 def _require_unchanged(dataset: Dataset, data: TrainingData, config: ProbeConfig) -> None:
-    if not is_folder(dataset.root):
+    if dataset.root == in_memory.ROOT:
+        if not in_memory.mounted_reader().parts:
+            raise MpcacheError(f"Live training needs the images of {data.path}. Give their dataset instead.")
+    elif not is_folder(dataset.root):
         raise MpcacheError(
             f"Live training needs the images of {data.path}, and {dataset.root} is not a folder. "
             "If they have moved, give their folder with --root."

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 
 from mpcache.config.training import LIVE, OptimisationConfig, TrainConfig
-from mpcache.data.dataset import Dataset
 from mpcache.evaluation.abstention import thresholds_of
 from mpcache.evaluation.scored import Scored, calibration_error
 from mpcache.runs.run import BACKBONE_PREFIX, Run
 from mpcache.specs import Json
+from mpcache.tasks import Task
 from mpcache.training.data import TrainingData
 from mpcache.training.network import Network, parameter_count
 from mpcache.training.optimiser import lars_reach
@@ -62,7 +62,7 @@ def record(
         training={
             "mode": config.mode,
             "trainable_parameters": parameter_count(fitted.model),
-            **figures_of(model.splits, dataset, model.temperature),
+            **figures_of(model.splits, dataset.task, dataset.classes, model.temperature),
             "choices": fitted.choices,
             "cached": tuning.untuned,
             "pruning": tuning.pruning,
@@ -86,9 +86,9 @@ def record(
     return TrainingResult(run, model.splits)
 
 
-def figures_of(splits: dict[str, Scored], dataset: Dataset, temperature: float) -> Json:
+def figures_of(splits: dict[str, Scored], task: Task, classes: list[str], temperature: float) -> Json:
     """The entries of a run's record that follow from its outcomes."""
-    task, by_target, calibration, thresholds = dataset.task, None, None, None
+    by_target, calibration, thresholds = None, None, None
     if task.has_classes:
         errors = {
             name: {stage: calibration_error(bins) for stage, bins in scored.reliability().items()}
@@ -98,7 +98,7 @@ def figures_of(splits: dict[str, Scored], dataset: Dataset, temperature: float) 
         thresholds = thresholds_of({name: scored.answers for name, scored in splits.items()})
     else:
         by_target = {
-            name: task.metrics_by_target(dataset.classes, scored.outcomes, scored.targets)
+            name: task.metrics_by_target(classes, scored.outcomes, scored.targets)
             for name, scored in splits.items()
         }
     metrics = {name: scored.metrics for name, scored in splits.items()}

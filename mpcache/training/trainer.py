@@ -22,6 +22,7 @@ from mpcache.data.workers import Decoders
 from mpcache.devices import Hardware, training_precision
 from mpcache.errors import DivergedError, MpcacheError, is_out_of_memory
 from mpcache.evaluation.novelty import fit_novelty
+from mpcache.figures import short_name
 from mpcache.heads.head import Labelled
 from mpcache.heads.objectives import OBJECTIVES, Objective
 from mpcache.progress import log
@@ -33,7 +34,7 @@ from mpcache.training.data import TrainingData
 from mpcache.training.dry_run import LESS_MEMORY, Cost
 from mpcache.training.fitting import Fitted, Fitter
 from mpcache.training.frozen_heads import FrozenHeads
-from mpcache.training.listening import labelled, listening
+from mpcache.listening import labelled, listening
 from mpcache.training.network import Network, SummaryOf
 from mpcache.training.recording import TrainingResult, TuningFacts, record
 from mpcache.training.results import ScoredModel, calibrate_and_score
@@ -170,6 +171,8 @@ class Trainer:
     def _fitter(
         self, objective: Objective, training: Split, validation: Split | None, chosen: Json
     ) -> Fitter:
+        config = self.config
+        name = short_name(config.head, config.tune, self.data.blocks, config.tuning.from_block)
         return Fitter(
             task=self.data.dataset.task,
             training=training,
@@ -180,13 +183,7 @@ class Trainer:
             precision=self.precision,
             runs_backbone=self.config.runs_backbone,
             watches=self.config.mode == LIVE,
-            listener=labelled(
-                head=self.config.head,
-                tuning=self.config.tune,
-                blocks=list(self.data.blocks),
-                from_block=self.config.tuning.from_block,
-                seed=self.config.seed,
-            ),
+            listener=labelled(model=name, seed=config.seed),
             checkpointer=self.checkpointer,
             chosen=chosen,
         )

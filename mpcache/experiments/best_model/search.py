@@ -24,6 +24,7 @@ from mpcache.ranks import Ranks
 from mpcache.specs import Json
 from mpcache.training.checkpointer import Checkpointer
 from mpcache.training.data import TrainingData
+from mpcache.listening import listening
 from mpcache.training.trainer import Trainer
 from mpcache.version import __version__
 
@@ -115,7 +116,7 @@ class CandidateSearch:
         needed = choosing.FOLDS * sum(one.run.training["seconds"]["train"] for one in doubtful)
         if not doubtful or needed > SHARE_OF_A_HEAD * self.seconds_left():
             return
-        with self._attempt("Cross-validation", 2 * SHARE_OF_A_HEAD):
+        with self._attempt("Cross-validation", 2 * SHARE_OF_A_HEAD), listening(None):
             for one in doubtful:
                 log.info("The validation split leaves doubt, so %s is cross-validated too.", one.name)
                 config = self.base.with_settings(head=one.run.head, blocks=one.run.blocks or None)

@@ -14,6 +14,7 @@ from mpcache.evaluation.scored import Scored
 from mpcache.experiments.best_model.finished import Finished
 from mpcache.inference.run_classifier import RunClassifier
 from mpcache.inference.outputs import outputs_for
+from mpcache.runs.run import Run
 from mpcache.training.recording import figures_of
 
 TIMED_IMAGES = 16
@@ -49,18 +50,13 @@ class Tester:
                 outputs = self._outputs(self._classifier(candidate), items)
         except OutOfTimeError:
             return False
-        temperature = run.training["calibration"]["temperature"] if run.task.has_classes else 1.0
-        targets = dataset.targets(items)
-        outcomes, uncalibrated = (run.task.outcomes(outputs * factor, targets) for factor in (1, temperature))
-        candidate.splits["test"] = Scored(
-            task=run.task, targets=targets, outcomes=outcomes, uncalibrated=uncalibrated
-        )
-        run.training.update(figures_of(candidate.splits, dataset, temperature))
+        candidate.splits["test"] = Scored.of_served(run.task, outputs, dataset.targets(items), run.temperature)
+        run.training.update(figures_of(candidate.splits, run.task, run.classes, run.temperature))
         candidate.save()
         return True
 
     def _classifier(self, candidate: Finished) -> RunClassifier:
-        return RunClassifier(candidate.path, str(self.device), "fp32")
+        return RunClassifier(Run.load(candidate.path), str(self.device), "fp32")
 
     def _outputs(self, classifier: RunClassifier, items: list[Item]) -> np.ndarray:
         skipped: list[Skipped] = []

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from mpcache.cli import (
+    audit,
     compact,
     compare,
     demo,
@@ -92,7 +93,7 @@ def main() -> None:
 
 
 for module in (
-    *(fit, extract, probe, compare, export_onnx, predict, evaluate, recall),
+    *(fit, extract, probe, compare, audit, export_onnx, predict, evaluate, recall),
     *(info, verify, compact, doctor, demo),
 ):
     main.add_command(module.command)

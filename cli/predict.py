@@ -8,6 +8,7 @@ import click
 import mpcache
 from mpcache.cli import options
 from mpcache.cli.output import print_lines, show
+from mpcache.figures import label_text
 from mpcache.specs import Json
 
 if TYPE_CHECKING:
@@ -66,13 +67,10 @@ def describe(result: Json) -> Iterator[str]:
 
 def _line(prediction: "Prediction", top_k: int | None) -> str:
     if not prediction.task.has_classes:
-        parts = [f"{name} {value:.7g}" for name, value in prediction.as_json(None)["values"].items()]
+        answer = label_text(prediction.as_json(None)["values"])
     else:
-        parts = [
-            f"{name} {share:.1%}"
-            for name, share in prediction.ranked(top_k or len(prediction.labels)).items()
-        ]
-    answer = ", ".join(parts) or "(no label)"
+        ranked = prediction.ranked(top_k or len(prediction.labels))
+        answer = label_text([f"{name} {share:.1%}" for name, share in ranked.items()])
     if prediction.abstained:
         answer = f"(not sure: {answer})"
     novelty = "" if prediction.novelty is None else f"  novelty {prediction.novelty:.3f}"

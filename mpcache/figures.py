@@ -47,3 +47,10 @@ def short_name(head: str, tuning: str | None, blocks: Sequence[int], from_block:
     """A model's name without spaces, such as mp-lora-from8."""
     parts = (head, tuning, blocks and f"block{'+'.join(map(str, blocks))}", from_block and f"from{from_block}")
     return "-".join(str(part) for part in parts if part)
+
+
+def label_text(label: str | list[str] | dict[str, float]) -> str:
+    """A class, several labels, or a regression's values."""
+    if isinstance(label, dict):
+        return ", ".join(f"{name} {value:.7g}" for name, value in label.items())
+    return label if isinstance(label, str) else ", ".join(label) or "(no label)"

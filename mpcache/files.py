@@ -90,6 +90,15 @@ def write_whole(path: Path, content: bytes) -> None:
         publish(scratch, path)
 
 
+def write_folder(path: Path, contents: dict[str, bytes]) -> None:
+    """Write a folder of these files, in place of any that is there."""
+    with scratch_beside(path) as scratch:
+        scratch.mkdir()
+        for name, content in contents.items():
+            (scratch / name).write_bytes(content)
+        publish(scratch, path)
+
+
 @contextmanager
 def sole_writer(path: Path) -> Iterator[None]:
     """Lock `path` and refuse a second writer. The system releases the lock if its process dies."""

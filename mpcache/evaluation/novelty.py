@@ -1,8 +1,9 @@
 """The novelty score: how unlike the training images an image is, judging by its summary.
 
 Summaries are scaled to length 1, and each class is described by a Gaussian. All classes share one covariance.
-An image's distance is its Mahalanobis distance to the nearest class (Lee et al., 2018; Müller and Hein,
-2025). Its score is the share of the validation images whose distance is smaller.
+An image's distance is its squared Mahalanobis distance to the nearest class (Müller and Hein, 2025), less
+most of that to a Gaussian of all training images (Ren et al., 2021). Its score is the share of the validation
+images whose distance is smaller.
 """
 
 from typing import Self
@@ -12,103 +13,104 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mpcache.devices import computing_in, own_random_numbers
+from mpcache.evaluation.whitening import Whitening
 from mpcache.heads.head import Labelled
 
-MOST_AXES = 512  # beyond these, the covariance is the same in every direction
-MOST_IMAGES = 10_000  # for the covariance, and for the scale
-SHRINKAGE = 0.1  # this share of the mean variance is added in every direction
+MOST_IMAGES = 10_000  # for a covariance, and for the scale
+# On validation splits, these two told held-out classes from known ones best. With all of the second distance
+# taken away, a model of several labels, which has only one Gaussian, would have no score.
+SHRINKAGE, RELATIVE_SHARE = 10, 0.8
 QUANTILES = 256
 STEP_WIDTH = 0.01  # in standard deviations of the validation images' distances
+SMALLEST_STEP_WIDTH = 1e-3
 HELD_OUT_EVERY = 5  # without a validation split, every fifth training image sets the scale
 FEWEST_IMAGES = 5
-CPU = torch.device("cpu")
 
 
-class Whitening(nn.Module):
-    """Divides the main axes by their standard deviations, so that plain distances become Mahalanobis's."""
+class Gaussians(nn.Module):
+    """Gives the squared Mahalanobis distance to the nearest of several centres, as [batch, 1]."""
 
-    axes: Tensor  # [width, axes]
-    reductions: Tensor  # [axes]: the share of each axis that is taken away
+    centres: Tensor  # whitened
 
-    def __init__(self, axes: Tensor, reductions: Tensor) -> None:
+    def __init__(self, whitening: Whitening, centres: Tensor) -> None:
         super().__init__()
-        self.register_buffer("axes", axes.contiguous())
-        self.register_buffer("reductions", reductions)
+        self.whitening = whitening
+        self.register_buffer("centres", centres)
 
     @classmethod
-    def of(cls, deviations: Tensor, shrinkage: float) -> Self:
-        with own_random_numbers(CPU):
-            torch.default_generator.manual_seed(0)
-            _, sizes, axes = torch.svd_lowrank(deviations, min(MOST_AXES, *deviations.shape), niter=1)
-        floor = (shrinkage * deviations.square().sum() / deviations.shape[1]).clamp(min=1e-12)
-        return cls(axes, 1 - (floor / (floor + sizes.square())).sqrt())
+    def of(cls, values: Tensor, groups: Tensor) -> Self:
+        counts = groups.bincount()
+        centres = torch.zeros(len(counts), values.shape[1]).index_add_(0, groups, values) / counts[:, None]
+        whitening = Whitening.of(_thinned(values) - centres[_thinned(groups)], SHRINKAGE)
+        return cls(whitening, whitening(centres[counts > 1]))  # a single image's centre would be its features
 
     def forward(self, values: Tensor) -> Tensor:
-        return values - (values @ self.axes * self.reductions) @ self.axes.T
+        points = self.whitening(values)
+        nearest = (self.centres.square().sum(dim=1) - 2 * points @ self.centres.T).amin(dim=1, keepdim=True)
+        return nearest + points.square().sum(dim=1, keepdim=True)
 
 
 class Novelty(nn.Module):
     """Maps summaries to scores between 0 and 1, of shape [batch, 1]."""
 
     mean: Tensor
-    centres: Tensor  # [classes, width], whitened
     quantiles: Tensor  # of the validation images' distances
     step_width: Tensor
 
-    def __init__(self, arrays: dict[str, np.ndarray]) -> None:
+    def __init__(self, classes: Gaussians, overall: Gaussians, **buffers: Tensor) -> None:
         super().__init__()
-        self.whitening = Whitening(torch.tensor(arrays["axes"]), torch.tensor(arrays["reductions"]))
-        for name in ("mean", "centres", "quantiles", "step_width"):
-            self.register_buffer(name, torch.tensor(arrays[name]))
+        self.classes, self.overall = classes, overall
+        for name, values in buffers.items():
+            self.register_buffer(name, values)
+
+    @classmethod
+    def from_arrays(cls, arrays: dict[str, np.ndarray]) -> Self:
+        def tensors(prefix: str, *names: str) -> dict[str, Tensor]:
+            return {name: torch.tensor(arrays[prefix + name]) for name in names}
+
+        classes, overall = (
+            Gaussians(Whitening(**tensors(f"{part}.whitening.", "axes", "reductions", "scale")), **tensors(f"{part}.", "centres"))
+            for part in ("classes", "overall")
+        )
+        return cls(classes, overall, **tensors("", "mean", "quantiles", "step_width"))
+
+    def distances(self, summary: Tensor) -> Tensor:
+        values = F.normalize(summary) - self.mean
+        return self.classes(values) - RELATIVE_SHARE * self.overall(values)
 
     def forward(self, summary: Tensor) -> Tensor:
-        distances = _nearest(self.whitening(F.normalize(summary) - self.mean), self.centres)
         # Soft steps keep the images beyond the last quantile in order, and rounding cannot make a score jump.
-        steps = (distances - self.quantiles) / self.step_width
+        steps = (self.distances(summary) - self.quantiles) / self.step_width
         return (steps / (1 + steps.abs())).mean(dim=1, keepdim=True) / 2 + 0.5
 
 
 @torch.no_grad()
 def fit_novelty(training: Labelled, validation: Labelled | None = None) -> dict[str, np.ndarray]:
     """Return the arrays of a Novelty, or none if there are too few images."""
-    summaries, targets = (values.cpu() for values in training)
+    summaries, targets = training.summary.float().cpu(), training.targets.cpu()
     if len(summaries) < FEWEST_IMAGES:
         return {}
     if validation and len(validation.targets) > 1:
-        unseen = validation.summary
+        unseen = validation.summary.float().cpu()
     else:
-        is_held_out = torch.arange(len(summaries)) % HELD_OUT_EVERY == 0
-        unseen, summaries, targets = summaries[is_held_out], summaries[~is_held_out], targets[~is_held_out]
-    with computing_in("fp32", CPU):
-        values = F.normalize(summaries.float())
-        mean, groups = values.mean(dim=0), _groups(targets)
-        values -= mean
-        counts = groups.bincount()
-        centres = torch.zeros(len(counts), values.shape[1]).index_add_(0, groups, values) / counts[:, None]
-        whitening = Whitening.of(_thinned(values) - centres[_thinned(groups)], SHRINKAGE)
-        centres = whitening(centres[counts > 1])  # the centre of a single image would be its features
-        distances = _nearest(whitening(F.normalize(_thinned(unseen).cpu().float()) - mean), centres)
+        is_kept = torch.arange(len(summaries)) % HELD_OUT_EVERY > 0
+        unseen, summaries, targets = summaries[~is_kept], summaries[is_kept], targets[is_kept]
+    values, one_group = F.normalize(summaries), torch.zeros(len(targets), dtype=torch.long)
+    values -= (mean := values.mean(dim=0))
+    groups = _numbered_classes(targets) if targets.ndim == 1 else one_group
+    novelty = Novelty(Gaussians.of(values, groups), Gaussians.of(values, one_group), mean=mean)
+    distances = novelty.distances(_thinned(unseen))
     count = min(QUANTILES, len(distances))
-    arrays = whitening.state_dict() | {
-        "mean": mean,
-        "centres": centres,
+    arrays = novelty.state_dict() | {
         "quantiles": distances.quantile((torch.arange(count) + 0.5) / count),
-        "step_width": (STEP_WIDTH * distances.std(correction=0)).clamp(min=1e-5).reshape(1),
+        "step_width": (STEP_WIDTH * distances.std()).clamp(min=SMALLEST_STEP_WIDTH),
     }
     return {name: values.numpy() for name, values in arrays.items()}
 
 
-def _groups(targets: Tensor) -> Tensor:
-    """Number the classes from 0. Classes of one image share a group, as do all images of other tasks."""
-    if targets.ndim > 1:
-        return torch.zeros(len(targets), dtype=torch.long)
+def _numbered_classes(targets: Tensor) -> Tensor:
+    """Number the classes from 0. Those of only one image share a number."""
     return torch.where(targets.bincount()[targets] > 1, targets, -1).unique(return_inverse=True)[1]
-
-
-def _nearest(points: Tensor, centres: Tensor) -> Tensor:
-    squares = points.square().sum(dim=1, keepdim=True) - 2 * points @ centres.T + centres.square().sum(dim=1)
-    return squares.amin(dim=1, keepdim=True).clamp(min=0).sqrt()
 
 
 def _thinned(values: Tensor) -> Tensor:

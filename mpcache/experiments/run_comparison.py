@@ -56,8 +56,8 @@ def compare_runs(paths: list[Path], given: Path | None, folder: Path, device: st
         warn(warnings)
         table = [row.as_json(best=best) for row in rows]
         results = documents.results_of(table, table[rows.index(best)], best, warnings) | {"dataset": str(source)}
-        for name, content in documents.documents(results, rows, best).items():
-            files.write_whole(folder / name, content)
+        _require_room(folder, force)  # files may have been put there meanwhile
+        files.write_folder(folder, documents.documents(results, rows, best))
     return {"report": str(folder / documents.PAGE), **results}
 
 

@@ -31,7 +31,7 @@ def restore_head(run: Run) -> CalibratedHead:
 
 
 def restore_novelty(run: Run) -> Novelty | None:
-    return Novelty(run.novelty) if run.novelty else None
+    return Novelty.from_arrays(run.novelty) if run.novelty else None
 
 
 def restore_features(run: Run) -> nn.Module:

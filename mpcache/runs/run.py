@@ -84,11 +84,7 @@ class Run:
             "sha256": {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()},
         }
         contents[RUN_RECORD] = json.dumps(record, indent=2).encode() + b"\n"
-        with files.scratch_beside(path) as scratch:
-            scratch.mkdir()
-            for name, content in (contents | (documents or {})).items():
-                (scratch / name).write_bytes(content)
-            files.publish(scratch, path)
+        files.write_folder(path, contents | (documents or {}))
 
     @classmethod
     def load(cls, path: Path) -> Self:

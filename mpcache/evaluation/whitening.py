@@ -1,0 +1,32 @@
+"""Scaling features by their covariance, so that plain distances become Mahalanobis distances."""
+
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+MOST_AXES = 256  # beyond these, the variance counts as the same in every direction
+SMALLEST_VARIANCE = 1e-10
+
+
+class Whitening(nn.Module):
+    axes: Tensor  # [width, axes]
+    reductions: Tensor  # [axes]: the share of each axis that is taken away
+    scale: Tensor  # multiplies what is left
+
+    def __init__(self, axes: Tensor, reductions: Tensor, scale: Tensor) -> None:
+        super().__init__()
+        for name, values in {"axes": axes.contiguous(), "reductions": reductions, "scale": scale}.items():
+            self.register_buffer(name, values)
+
+    @classmethod
+    def of(cls, deviations: Tensor, shrinkage: float) -> Self:
+        """`shrinkage` times the mean variance is added in every direction. The deviations are on the CPU."""
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            _, sizes, axes = torch.svd_lowrank(deviations, min(MOST_AXES, *deviations.shape), niter=1)
+        floor = (shrinkage * deviations.square().mean()).clamp(min=SMALLEST_VARIANCE)
+        return cls(axes, 1 - (floor / (floor + sizes.square() / len(deviations))).sqrt(), floor.rsqrt())
+
+    def forward(self, values: Tensor) -> Tensor:
+        return (values - (values @ self.axes * self.reductions) @ self.axes.T) * self.scale

@@ -1,0 +1,94 @@
+"""Searching a cache for wrong labels and near-duplicates, and writing what a person needs to mend them."""
+
+import hashlib
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from mpcache import files
+from mpcache.cache.reader import Cache
+from mpcache.data.checks import dataset_warnings
+from mpcache.data.dataset import Dataset, Item
+from mpcache.errors import MpcacheError
+from mpcache.evaluation.duplicates import near_duplicates
+from mpcache.evaluation.label_errors import doubts_about
+from mpcache.overwriting import foreign_files, json_record, refuse_to_delete, require_replaceable
+from mpcache.progress import warn
+from mpcache.report.audit import audit_page
+from mpcache.report.documents import PAGE, versioned_json
+from mpcache.report.label_table import label_table
+from mpcache.specs import Json
+
+TABLE, RECORD = "labels.csv", "audit.json"
+
+
+def audit_cache(path: Path, folder: Path, root: Path | None, device: torch.device, force: bool) -> Json:
+    if not files.is_cache_path(path):
+        raise MpcacheError(f"{path} is not a cache (.zarr, .h5). Make one with `mpcache extract`.")
+    cache = Cache(path)
+    cache.require_labels()
+    dataset = replace(cache.catalog.dataset, root=root or cache.catalog.dataset.root)
+    if len({item.label for item in dataset.items}) < 2:
+        raise MpcacheError(f"All images of {path} have the same label, so none can be told to be wrong.")
+    with files.sole_writer(folder):
+        _require_room(folder, force)
+        items = dataset.items
+        summaries = torch.from_numpy(cache.gather("summary", cache.catalog.rows(items))).to(device)
+        doubts, duplicates = doubts_about(dataset, summaries), near_duplicates(items, summaries)
+        order = sorted(range(len(items)), key=lambda i: (doubts[i].suggested is None, -doubts[i].score))
+        warn(warnings := dataset_warnings(dataset, is_balanced=True))
+        results = {
+            "cache": str(path),
+            "report": str(folder / PAGE),
+            "table": str(folder / TABLE),
+            "task": dataset.task.name,
+            "images": len(items),
+            "suspects": [
+                _described(items[i], dataset) | {"suggested": _plain(suggested, dataset), "score": doubts[i].score}
+                for i in order
+                if (suggested := doubts[i].suggested) is not None
+            ],
+            "duplicates": [
+                {
+                    "images": [_described(items[i], dataset) for i in (original, image)],
+                    "similarity": similarity,
+                    "across_splits": items[image].split != items[original].split,
+                }
+                for image, original, similarity in duplicates
+            ],
+            "warnings": warnings,
+        }
+        # `extract` remembers --decimal-mark, and would read a point as lying between thousands.
+        decimal_comma = cache.catalog.source.get("options", {}).get("decimal_mark") == "comma"
+        table = label_table(dataset, order, doubts, duplicates, decimal_comma)
+        contents = {
+            TABLE: table,
+            PAGE: audit_page(results, dataset, cache.layout.backbone.preprocessing),
+            RECORD: versioned_json(results | {"table_sha256": hashlib.sha256(table).hexdigest()}),
+        }
+        _require_room(folder, force)  # the table may have been edited meanwhile
+        files.write_folder(folder, contents)
+    return results
+
+
+def _described(item: Item, dataset: Dataset) -> Json:
+    return {"path": item.path, "split": item.split, "label": _plain(item.label, dataset)}
+
+
+def _plain(label: str, dataset: Dataset) -> object:
+    """A class's name, a list of labels, or values by their names: the forms that `predict` gives."""
+    if dataset.task.has_one_label:
+        return label
+    return json.loads(label) if dataset.task.has_classes else dict(zip(dataset.quantities, json.loads(label), strict=True))
+
+
+def _require_room(folder: Path, force: bool) -> None:
+    record, table = json_record(folder / RECORD, ("suspects", "table_sha256")), folder / TABLE
+    require_replaceable(folder, force, "an audit", lambda _: record is not None)
+    refuse_to_delete(folder, foreign_files(folder, (TABLE, RECORD, PAGE).__contains__))
+    if record and table.exists() and hashlib.sha256(table.read_bytes()).hexdigest() != record["table_sha256"]:
+        raise MpcacheError(
+            f"{table} has been edited, and --force would lose that work. Choose another output with -o."
+        )

@@ -1,0 +1,26 @@
+"""Cache → its suspect labels and near-duplicates."""
+
+import time
+from pathlib import Path
+
+from mpcache import files
+from mpcache.devices import computing_in, resolve_device
+from mpcache.experiments.auditing import audit_cache
+from mpcache.files import StrPath
+from mpcache.isolation import isolated
+from mpcache.specs import Json
+
+
+@isolated
+def audit(
+    cache: StrPath, output: StrPath | None = None, *, root: StrPath | None = None, device: str = "auto", force: bool = False
+) -> Json:
+    """Find likely wrong labels and near-duplicates in every split. The most suspect come first.
+
+    The `output` folder gets a page of thumbnails, and a table of all labels to edit and give to `extract`.
+    """
+    started, processor = time.perf_counter(), resolve_device(device)
+    folder = Path(output) if output else files.named_after(Path(cache), "-audit")
+    with computing_in("fp32", processor):
+        results = audit_cache(Path(cache), folder, Path(root) if root else None, processor, force)
+    return results | {"seconds": time.perf_counter() - started}

@@ -35,7 +35,9 @@ def command(as_json: bool, **arguments: Any) -> None:
 
 def describe(result: Json) -> Iterator[str]:
     suspects, pairs = result["suspects"], result["duplicates"]
-    if rows := [[one["path"], label_text(one["label"]), label_text(one["suggested"])] for one in suspects[:SHOWN]]:
+    if rows := [
+        [one["path"], label_text(one["label"]), label_text(one["suggested"])] for one in suspects[:SHOWN]
+    ]:
         yield from map(str.rstrip, aligned([["most suspect", "label", "suggested"], *rows], names=3))
     yield (
         f"Suspect labels: {len(suspects):,} of {result['images']:,}. Pairs of near-duplicates: {len(pairs):,}, "

@@ -47,4 +47,8 @@ def describe(result: Json) -> Iterator[str]:
         f"({result['extracted']:,} extracted, {result['reused']:,} reused), "
         f"{len(result['skipped']):,} skipped."
     )
-    yield next_step("probe", result["cache"]) if result["splits"] else next_step("predict", "RUN", result["cache"])
+    yield (
+        next_step("probe", result["cache"])
+        if result["splits"]
+        else next_step("predict", "RUN", result["cache"])
+    )

@@ -36,7 +36,9 @@ if TYPE_CHECKING:
 @options.strict
 @options.force
 @options.as_json
-def command(as_json: bool, model: str, output: str | None, explain: str | None, force: bool, **arguments: Any) -> None:
+def command(
+    as_json: bool, model: str, output: str | None, explain: str | None, force: bool, **arguments: Any
+) -> None:
     """Classify images with a run or an ONNX file.
 
     Folders are searched recursively. A cache is scored without its images. Novelty is the share of the
@@ -50,7 +52,11 @@ def command(as_json: bool, model: str, output: str | None, explain: str | None, 
       mpcache predict run photo.jpg --explain why
     """
     if as_json or output is not None or explain is not None:
-        show(mpcache.predict(model, output=output, explain=explain, force=force, **arguments), as_json, describe)
+        show(
+            mpcache.predict(model, output=output, explain=explain, force=force, **arguments),
+            as_json,
+            describe,
+        )
         return
     from mpcache.inference.predictor import Predictor  # it imports NumPy, which --help does without
 

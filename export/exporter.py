@@ -71,7 +71,12 @@ def export_run(
         require_replaceable(path, force, "a model", is_exported_model)
         require_replaceable(data_file_of(path), force, "a file of weights", lambda _: has_data_file(path))
         backbone = restore_features(stored)
-        model = ExportedModel(None if head_only else backbone, restore_head(stored), stored.task, restore_novelty(stored) if novelty else None)
+        model = ExportedModel(
+            None if head_only else backbone,
+            restore_head(stored),
+            stored.task,
+            restore_novelty(stored) if novelty else None,
+        )
         images = torch.from_numpy(check_images(stored.samples, stored.backbone.preprocessing))
         inputs = {IMAGES: images}
         if head_only:

@@ -30,7 +30,9 @@ class ExportedModel(nn.Module):
     With `novelty`, that score is the last output.
     """
 
-    def __init__(self, backbone: nn.Module | None, head: CalibratedHead, task: Task, novelty: Novelty | None = None) -> None:
+    def __init__(
+        self, backbone: nn.Module | None, head: CalibratedHead, task: Task, novelty: Novelty | None = None
+    ) -> None:
         super().__init__()
         self.backbone, self.head, self.task, self.novelty = backbone, head, task, novelty
         self.eval()

@@ -64,9 +64,7 @@ class OnnxModel:
 
     def run(self, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
         """Run the model, and return logits and probabilities, or a regression's values; then any novelty."""
-        return self._session.run(
-            self.metadata.output_names, {name: inputs[name] for name in self.inputs}
-        )
+        return self._session.run(self.metadata.output_names, {name: inputs[name] for name in self.inputs})
 
     def _check_metadata(self) -> None:
         task, crop = self.metadata.task, self.metadata.backbone.preprocessing.crop

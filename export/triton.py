@@ -13,7 +13,11 @@ from mpcache.overwriting import foreign_files, refuse_to_delete, require_replace
 
 CONFIG, LABELS, MODEL = "config.pbtxt", "labels.txt", "1/model.onnx"
 MOST_IMAGES, WAIT_MICROSECONDS = 32, 1000  # of a batch, and for a request to be joined by others
-TYPES = {onnx.TensorProto.UINT8: "TYPE_UINT8", onnx.TensorProto.FLOAT: "TYPE_FP32", onnx.TensorProto.INT64: "TYPE_INT64"}
+TYPES = {
+    onnx.TensorProto.UINT8: "TYPE_UINT8",
+    onnx.TensorProto.FLOAT: "TYPE_FP32",
+    onnx.TensorProto.INT64: "TYPE_INT64",
+}
 
 
 def model_folder(repository: Path, model: Path) -> Path:
@@ -23,7 +27,9 @@ def model_folder(repository: Path, model: Path) -> Path:
 
 def require_room_for_model(folder: Path, force: bool) -> None:
     require_replaceable(folder, force, "a Triton model", lambda _: is_exported_model(folder / MODEL))
-    foreign = foreign_files(folder, lambda name: name in (CONFIG, LABELS, MODEL) or fnmatch(name, "1/*.onnx.data"))
+    foreign = foreign_files(
+        folder, lambda name: name in (CONFIG, LABELS, MODEL) or fnmatch(name, "1/*.onnx.data")
+    )
     refuse_to_delete(folder, foreign)
 
 
@@ -43,8 +49,15 @@ def complete_model(folder: Path, name: str, on_cpu: bool) -> None:
         for value in values:
             tensor = value.type.tensor_type
             dims = [dim.dim_value or -1 for dim in tensor.shape.dim[1:]]  # Triton adds the batch itself
-            lines += [f"{kind} {{", f'  name: "{value.name}"', f"  data_type: {TYPES[tensor.elem_type]}", f"  dims: {dims}"]
-            lines += [f'  label_filename: "{LABELS}"', "}"] if value.name in metadata.task.output_names else ["}"]
+            lines += [
+                f"{kind} {{",
+                f'  name: "{value.name}"',
+                f"  data_type: {TYPES[tensor.elem_type]}",
+                f"  dims: {dims}",
+            ]
+            lines += (
+                [f'  label_filename: "{LABELS}"', "}"] if value.name in metadata.task.output_names else ["}"]
+            )
     lines.append(f"dynamic_batching {{ max_queue_delay_microseconds: {WAIT_MICROSECONDS} }}")
     if on_cpu:
         lines.append("instance_group { kind: KIND_CPU }")

@@ -76,7 +76,9 @@ def check_export(path: Path, reference: Reference, *, weights: str, device: str)
     gap = _checked(answer, gaps[answer] / unit, TOLERANCES, weights, exported.provider)
     novelty_gap = None
     if NOVELTY in gaps:
-        novelty_gap = _checked("novelty scores", gaps[NOVELTY], NOVELTY_TOLERANCES, weights, exported.provider)
+        novelty_gap = _checked(
+            "novelty scores", gaps[NOVELTY], NOVELTY_TOLERANCES, weights, exported.provider
+        )
     return {
         "max_difference": gap,
         "max_logit_difference": float(np.max(gaps[names[0]])),

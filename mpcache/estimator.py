@@ -60,9 +60,19 @@ class MomentProbeClassifier(ClassifierMixin, BaseEstimator):
         seed: int = 0,
         device: str = "auto",
     ) -> None:
-        self.backbone, self.weights, self.img_size, self.backbone_args = backbone, weights, img_size, backbone_args
+        self.backbone, self.weights, self.img_size, self.backbone_args = (
+            backbone,
+            weights,
+            img_size,
+            backbone_args,
+        )
         self.head, self.epochs, self.lr, self.weight_decay = head, epochs, lr, weight_decay
-        self.batch_size, self.balance, self.val_fraction, self.refit = batch_size, balance, val_fraction, refit
+        self.batch_size, self.balance, self.val_fraction, self.refit = (
+            batch_size,
+            balance,
+            val_fraction,
+            refit,
+        )
         self.seed, self.device = seed, device
 
     @isolated
@@ -92,7 +102,9 @@ class MomentProbeClassifier(ClassifierMixin, BaseEstimator):
         run, images = self.run_, _images_of(X)
         if "_loaded" not in vars(self):
             classifier = RunClassifier(run, self.device, "fp32")
-            backbone = RememberingBackbone(restore_backbone(run.backbone, run.embedded_backbone), self._folder())
+            backbone = RememberingBackbone(
+                restore_backbone(run.backbone, run.embedded_backbone), self._folder()
+            )
             self._loaded = classifier, backbone.to(classifier.device)
         classifier, backbone = self._loaded
         device, done = classifier.device, 0
@@ -101,7 +113,9 @@ class MomentProbeClassifier(ClassifierMixin, BaseEstimator):
             with torch.no_grad(), computing_in("fp32", device):
                 features = backbone(torch.from_numpy(pixels).to(device))
             logits = classifier.from_features(*(values.cpu().numpy() for values in features)).values
-            probabilities[done : done + len(pixels), list(map(int, run.classes))] = run.task.probabilities(logits)
+            probabilities[done : done + len(pixels), list(map(int, run.classes))] = run.task.probabilities(
+                logits
+            )
             done += len(pixels)
         return probabilities
 
@@ -139,11 +153,21 @@ class MomentProbeClassifier(ClassifierMixin, BaseEstimator):
             config = probe_config(given | {"source": str(cache)})
             if config.train.tune:
                 raise MpcacheError(f"{self.head} changes the backbone. Train it with mpcache.probe.")
-            of_cache |= {"source": source, "task": task, "device": self.device, "precision": "fp32", "strict": True}
+            of_cache |= {
+                "source": source,
+                "task": task,
+                "device": self.device,
+                "precision": "fp32",
+                "strict": True,
+            }
             extract_features(
-                ExtractConfig.of(of_cache), cache, load=lambda one: RememberingBackbone(load_backbone(one), self._folder())
+                ExtractConfig.of(of_cache),
+                cache,
+                load=lambda one: RememberingBackbone(load_backbone(one), self._folder()),
             )
-            trainer = Trainer(config.train, TrainingData.of_cache(cache), Hardware.of(config.execution, Ranks()))
+            trainer = Trainer(
+                config.train, TrainingData.of_cache(cache), Hardware.of(config.execution, Ranks())
+            )
             return trainer.train()[0].run
 
 

@@ -45,7 +45,12 @@ def blocks_text(numbers: Sequence[int]) -> str:
 
 def short_name(head: str, tuning: str | None, blocks: Sequence[int], from_block: int | None) -> str:
     """A model's name without spaces, such as mp-lora-from8."""
-    parts = (head, tuning, blocks and f"block{'+'.join(map(str, blocks))}", from_block and f"from{from_block}")
+    parts = (
+        head,
+        tuning,
+        blocks and f"block{'+'.join(map(str, blocks))}",
+        from_block and f"from{from_block}",
+    )
     return "-".join(str(part) for part in parts if part)
 
 

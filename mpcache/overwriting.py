@@ -32,6 +32,14 @@ def require_replaceable(path: Path, force: bool, kind: str, is_ours: Callable[[P
     require_force(path, force)
 
 
+def require_room_for_files(
+    folder: Path, force: bool, kind: str, names: Collection[str], is_ours: bool
+) -> None:
+    """Refuse an existing folder, unless --force is given, it is of that `kind`, and it has only these files."""
+    require_replaceable(folder, force, kind, lambda _: is_ours)
+    refuse_to_delete(folder, foreign_files(folder, names.__contains__))
+
+
 def refuse_to_delete(path: Path, foreign: Collection[str], action: str = "--force") -> None:
     """Raise an error if `path` holds `foreign` entries, which mpcache did not write."""
     if foreign:

@@ -1,5 +1,6 @@
 """The table of images that every kind of source is read into."""
 
+import json
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -79,6 +80,12 @@ class Dataset:
         for label, count in labels.items():
             sizes.update(dict.fromkeys(self.task.names_in(label), count))
         return sizes
+
+    def plain_label(self, label: str) -> str | list[str] | dict[str, float]:
+        """A class's name, a list of labels, or values by their names: the forms that `predict` gives."""
+        if self.task.has_classes:
+            return label if self.task.has_one_label else self.task.names_in(label)
+        return dict(zip(self.quantities, json.loads(label), strict=True))
 
     def targets(self, items: list[Item]) -> np.ndarray:
         return self.task.encode([item.label for item in items], self.classes)

@@ -4,13 +4,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from mpcache.config.inputs import SourceConfig
+from mpcache.data import in_memory
 from mpcache.data.columns import Columns
 from mpcache.data.containers import is_container, is_folder, open_container, resolved
 from mpcache.data.dataset import Dataset, Item, Skipped
-from mpcache.data import in_memory
-from mpcache.data.layouts.held_rows import read_held_images, read_held_rows
 from mpcache.data.labels import unify_labels
 from mpcache.data.layouts.choosing import BY_TABLES, FIRST_RELEASE, Reading, read_listing
+from mpcache.data.layouts.held_rows import read_held_images, read_held_rows
 from mpcache.data.layouts.shards import parquet_reader
 from mpcache.data.listing import find_images, list_files
 from mpcache.data.published import read_published

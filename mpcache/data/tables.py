@@ -26,7 +26,12 @@ Reader = Callable[[Columns], Iterable[Record]]
 
 
 def read_table(
-    table: Path, root: Path, config: SourceConfig, read: Reader | None = None, start: str = "", other_root: Path | None = None
+    table: Path,
+    root: Path,
+    config: SourceConfig,
+    read: Reader | None = None,
+    start: str = "",
+    other_root: Path | None = None,
 ) -> Dataset:
     """Read a table whose paths start from `root`, or from its folder `start`, or else from `other_root`."""
     dataset = labelled_rows(table, root, config, read or partial(read_records, table))

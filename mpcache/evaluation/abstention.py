@@ -23,7 +23,9 @@ class Curve(NamedTuple):
 def curve_of(answers: Answers) -> Curve:
     grid = np.arange(GRID + 1) / GRID
     steps, step_of = np.unique(np.searchsorted(grid, answers.confidence, "right") - 1, return_inverse=True)
-    counts, right = (np.bincount(step_of, weights)[::-1].cumsum()[::-1] for weights in (None, answers.is_right))
+    counts, right = (
+        np.bincount(step_of, weights)[::-1].cumsum()[::-1] for weights in (None, answers.is_right)
+    )
     return Curve(grid[steps], counts / len(step_of), right / counts)
 
 
@@ -57,4 +59,6 @@ def require_usable_threshold(min_confidence: float | None, task: Task) -> None:
     if not task.has_classes:
         raise MpcacheError("A regression gives no confidence, so --min-confidence does not apply to it.")
     if not 0 <= min_confidence <= 1:
-        raise MpcacheError(f"--min-confidence is a probability from 0 to 1, such as 0.9, not {min_confidence}.")
+        raise MpcacheError(
+            f"--min-confidence is a probability from 0 to 1, such as 0.9, not {min_confidence}."
+        )

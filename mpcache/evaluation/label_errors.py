@@ -25,7 +25,13 @@ class Doubt(NamedTuple):
 def doubts_about(dataset: Dataset, summaries: Tensor) -> list[Doubt]:
     """One for each of the dataset's images, in their order."""
     targets = torch.from_numpy(dataset.targets(dataset.items)).to(summaries.device)
-    judge = _one_label if dataset.task.has_one_label else _several_labels if dataset.task.has_classes else _numbers
+    judge = (
+        _one_label
+        if dataset.task.has_one_label
+        else _several_labels
+        if dataset.task.has_classes
+        else _numbers
+    )
     found = dict(judge(summaries, targets, dataset))
     return [found[row] for row in range(len(targets))]
 
@@ -33,7 +39,9 @@ def doubts_about(dataset: Dataset, summaries: Tensor) -> list[Doubt]:
 def _one_label(summaries: Tensor, targets: Tensor, dataset: Dataset) -> Iterator[tuple[int, Doubt]]:
     """The score is the probability of the other classes together."""
     classes, sharpness = dataset.classes, None
-    for rows, outputs in LeaveOneOut(summaries, lambda rows: F.one_hot(targets[rows], len(classes)).float()).batches():
+    for rows, outputs in LeaveOneOut(
+        summaries, lambda rows: F.one_hot(targets[rows], len(classes)).float()
+    ).batches():
         given = targets[rows]
         if sharpness is None:
             losses = {one: float(F.cross_entropy(outputs * one, given)) for one in SHARPNESSES}
@@ -49,21 +57,27 @@ def _several_labels(summaries: Tensor, targets: Tensor, dataset: Dataset) -> Ite
     classes = np.array(dataset.classes, object)
     for rows, outputs in LeaveOneOut(summaries, targets.__getitem__).batches():
         scores = (outputs * (1 - 2 * targets[rows]) + targets[rows]).amax(dim=1).clamp(min=0)
-        for row, score, present in zip(rows.tolist(), scores.tolist(), (outputs > 0.5).cpu().numpy(), strict=True):
+        for row, score, present in zip(
+            rows.tolist(), scores.tolist(), (outputs > 0.5).cpu().numpy(), strict=True
+        ):
             yield row, Doubt(score, dataset.task.label_of(classes[present]) if score > 0.5 else None)
 
 
 def _numbers(summaries: Tensor, targets: Tensor, dataset: Dataset) -> Iterator[tuple[int, Doubt]]:
     """The score is the largest error of a target, in standard deviations of the usual errors."""
     # A mistyped number can be huge, and would otherwise spoil the predictions for all similar images.
-    lowest, highest = torch.tensor(np.quantile(targets.cpu().numpy(), [0.01, 0.99], axis=0, method="nearest")).to(targets)
+    lowest, highest = torch.tensor(
+        np.quantile(targets.cpu().numpy(), [0.01, 0.99], axis=0, method="nearest")
+    ).to(targets)
     tamed = targets.clamp(lowest, highest)
     centre, spread = tamed.mean(dim=0), tamed.std(dim=0).clamp(min=torch.finfo().tiny)
     predicted = torch.empty_like(targets)
     for rows, outputs in LeaveOneOut(summaries, ((tamed - centre) / spread).__getitem__).batches():
         predicted[rows] = outputs * spread + centre
     errors = (predicted - targets).abs()
-    usual = (DEVIATIONS_IN_A_MEDIAN * errors.median(dim=0).values).clamp(min=1e-6 * targets.abs().amax(dim=0) + 1e-30)
+    usual = (DEVIATIONS_IN_A_MEDIAN * errors.median(dim=0).values).clamp(
+        min=1e-6 * targets.abs().amax(dim=0) + 1e-30
+    )
     scores = (errors / usual).amax(dim=1)
     for row, (score, values) in enumerate(zip(scores.tolist(), predicted.tolist(), strict=True)):
         rounded = [float(f"{value:.6g}") for value in values]

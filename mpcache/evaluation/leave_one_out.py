@@ -23,14 +23,18 @@ class LeaveOneOut:
     def __init__(self, summaries: Tensor, targets_of: Callable[[Tensor], Tensor]) -> None:
         self._points, self._targets_of = F.normalize(summaries - summaries.mean(dim=0)), targets_of
         # Datasets are sorted by class, and so batches and landmarks are drawn from a shuffled order.
-        order = torch.randperm(len(summaries), generator=torch.Generator().manual_seed(0)).to(summaries.device)
+        order = torch.randperm(len(summaries), generator=torch.Generator().manual_seed(0)).to(
+            summaries.device
+        )
         outputs = targets_of(order[:1]).shape[1]
         self._batches = order.split(max(1, min(MOST_ROWS, MOST_VALUES // outputs)))
         self._landmarks = self._points[order[:LANDMARKS]]
         sizes, axes = _eigen(self._kernel(order[:LANDMARKS]))
         is_kept = sizes > SMALLEST_EIGENVALUE
         self._projection = axes[:, is_kept] / sizes[is_kept].sqrt()
-        self._mean = torch.stack([targets_of(rows).sum(dim=0) for rows in self._batches]).sum(dim=0) / len(order)
+        self._mean = torch.stack([targets_of(rows).sum(dim=0) for rows in self._batches]).sum(dim=0) / len(
+            order
+        )
 
         width = self._projection.shape[1]
         gram, moments = summaries.new_zeros(width, width), summaries.new_zeros(width, outputs)
@@ -39,7 +43,11 @@ class LeaveOneOut:
             gram += features.T @ features
             moments += features.T @ (targets_of(rows) - self._mean)
         sizes, axes = _eigen(gram)  # along these axes, a penalty only rescales
-        self._projection, self._moments, self._sizes = self._projection @ axes, axes.T @ moments, sizes.clamp(min=0)
+        self._projection, self._moments, self._sizes = (
+            self._projection @ axes,
+            axes.T @ moments,
+            sizes.clamp(min=0),
+        )
 
     def batches(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield rows and their predictions. The first batch, a random sample, chooses the penalty."""
@@ -47,13 +55,17 @@ class LeaveOneOut:
         for rows in self._batches:
             features, targets = self._kernel(rows) @ self._projection, self._targets_of(rows)
             if penalty is None:
-                errors = {one: (self._predict(features, targets, one) - targets).square().sum() for one in PENALTIES}
+                errors = {
+                    one: (self._predict(features, targets, one) - targets).square().sum() for one in PENALTIES
+                }
                 penalty = min(errors, key=lambda one: float(errors[one]))
             yield rows, self._predict(features, targets, penalty)
 
     def _predict(self, features: Tensor, targets: Tensor, penalty: float) -> Tensor:
         shrunk = features / (self._sizes + penalty)
-        leverage = (shrunk * features).sum(dim=1, keepdim=True)  # the weight of an image's own target in its fit
+        leverage = (shrunk * features).sum(
+            dim=1, keepdim=True
+        )  # the weight of an image's own target in its fit
         return (shrunk @ self._moments - leverage * (targets - self._mean)) / (1 - leverage) + self._mean
 
     def _kernel(self, rows: Tensor) -> Tensor:

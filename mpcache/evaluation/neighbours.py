@@ -17,7 +17,10 @@ def most_similar(queries: Tensor, rows: Tensor, count: int) -> tuple[Tensor, Ten
             for start in range(0, len(rows), BLOCK):
                 block = rows[start : start + BLOCK]
                 best = (part @ block.T).topk(min(count, len(block)))
-                values, indices = torch.cat([values, best.values], 1), torch.cat([indices, best.indices + start], 1)
+                values, indices = (
+                    torch.cat([values, best.values], 1),
+                    torch.cat([indices, best.indices + start], 1),
+                )
                 values, kept = values.topk(min(count, values.shape[1]))
                 indices = indices.gather(1, kept)
             found.append((values, indices))

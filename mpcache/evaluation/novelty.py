@@ -69,7 +69,10 @@ class Novelty(nn.Module):
             return {name: torch.tensor(arrays[prefix + name]) for name in names}
 
         classes, overall = (
-            Gaussians(Whitening(**tensors(f"{part}.whitening.", "axes", "reductions", "scale")), **tensors(f"{part}.", "centres"))
+            Gaussians(
+                Whitening(**tensors(f"{part}.whitening.", "axes", "reductions", "scale")),
+                **tensors(f"{part}.", "centres"),
+            )
             for part in ("classes", "overall")
         )
         return cls(classes, overall, **tensors("", "mean", "quantiles", "step_width"))

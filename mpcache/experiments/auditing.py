@@ -1,7 +1,6 @@
 """Searching a cache for wrong labels and near-duplicates, and writing what a person needs to mend them."""
 
 import hashlib
-import json
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,12 +8,13 @@ import torch
 
 from mpcache import files
 from mpcache.cache.reader import Cache
+from mpcache.config.choices import DECIMAL_MARKS
 from mpcache.data.checks import dataset_warnings
 from mpcache.data.dataset import Dataset, Item
 from mpcache.errors import MpcacheError
 from mpcache.evaluation.duplicates import near_duplicates
 from mpcache.evaluation.label_errors import doubts_about
-from mpcache.overwriting import foreign_files, json_record, refuse_to_delete, require_replaceable
+from mpcache.overwriting import json_record, require_room_for_files
 from mpcache.progress import warn
 from mpcache.report.audit import audit_page
 from mpcache.report.documents import PAGE, versioned_json
@@ -46,7 +46,8 @@ def audit_cache(path: Path, folder: Path, root: Path | None, device: torch.devic
             "task": dataset.task.name,
             "images": len(items),
             "suspects": [
-                _described(items[i], dataset) | {"suggested": _plain(suggested, dataset), "score": doubts[i].score}
+                _described(items[i], dataset)
+                | {"suggested": dataset.plain_label(suggested), "score": doubts[i].score}
                 for i in order
                 if (suggested := doubts[i].suggested) is not None
             ],
@@ -61,7 +62,7 @@ def audit_cache(path: Path, folder: Path, root: Path | None, device: torch.devic
             "warnings": warnings,
         }
         # `extract` remembers --decimal-mark, and would read a point as lying between thousands.
-        decimal_comma = cache.catalog.source.get("options", {}).get("decimal_mark") == "comma"
+        decimal_comma = DECIMAL_MARKS.get(cache.catalog.source.get("options", {}).get("decimal_mark")) == ","
         table = label_table(dataset, order, doubts, duplicates, decimal_comma)
         contents = {
             TABLE: table,
@@ -74,20 +75,12 @@ def audit_cache(path: Path, folder: Path, root: Path | None, device: torch.devic
 
 
 def _described(item: Item, dataset: Dataset) -> Json:
-    return {"path": item.path, "split": item.split, "label": _plain(item.label, dataset)}
-
-
-def _plain(label: str, dataset: Dataset) -> object:
-    """A class's name, a list of labels, or values by their names: the forms that `predict` gives."""
-    if dataset.task.has_one_label:
-        return label
-    return json.loads(label) if dataset.task.has_classes else dict(zip(dataset.quantities, json.loads(label), strict=True))
+    return {"path": item.path, "split": item.split, "label": dataset.plain_label(item.label)}
 
 
 def _require_room(folder: Path, force: bool) -> None:
     record, table = json_record(folder / RECORD, ("suspects", "table_sha256")), folder / TABLE
-    require_replaceable(folder, force, "an audit", lambda _: record is not None)
-    refuse_to_delete(folder, foreign_files(folder, (TABLE, RECORD, PAGE).__contains__))
+    require_room_for_files(folder, force, "an audit", (TABLE, RECORD, PAGE), bool(record))
     if record and table.exists() and hashlib.sha256(table.read_bytes()).hexdigest() != record["table_sha256"]:
         raise MpcacheError(
             f"{table} has been edited, and --force would lose that work. Choose another output with -o."

@@ -19,7 +19,7 @@ from mpcache.inference.labelled import with_splits
 from mpcache.inference.outputs import decoding_warnings, outputs_for
 from mpcache.inference.run_classifier import RunClassifier
 from mpcache.inference.scoring import labelled_for, targets_for
-from mpcache.overwriting import foreign_files, json_record, refuse_to_delete, require_replaceable
+from mpcache.overwriting import json_record, require_room_for_files
 from mpcache.progress import log, warn
 from mpcache.report import documents
 from mpcache.report.rows import ResultRow, Trial, best_of, squared_errors
@@ -29,10 +29,14 @@ from mpcache.tasks.classification import UNKNOWN_CLASS
 from mpcache.training.recording import figures_of
 
 NEVER = -1e4  # the logit of a class that a run does not know
-NO_VALIDATION = "There is no validation split, so the best was chosen on the test split, and its figure is optimistic."
+NO_VALIDATION = (
+    "There is no validation split, so the best was chosen on the test split, and its figure is optimistic."
+)
 
 
-def compare_runs(paths: list[Path], given: Path | None, folder: Path, device: str, precision: str, force: bool) -> Json:
+def compare_runs(
+    paths: list[Path], given: Path | None, folder: Path, device: str, precision: str, force: bool
+) -> Json:
     """Score the runs on the `given` dataset or, without one, on that of the first run."""
     runs = _comparable_runs(paths)
     if not (source := given or recorded_source(paths[0], runs[0])):
@@ -45,17 +49,23 @@ def compare_runs(paths: list[Path], given: Path | None, folder: Path, device: st
         rows, warnings = [], []
         for path, run in zip(paths, runs, strict=True):
             log.info("Scoring %s on %s.", path, source)
-            trial, notes = _scored(path, RunClassifier(run, device, precision), cache, dataset, config, source)
+            trial, notes = _scored(
+                path, RunClassifier(run, device, precision), cache, dataset, config, source
+            )
             rows.append(ResultRow(str(source), dataset, [trial]))
             warnings += notes
         if dataset.split("val"):
             best = best_of(rows)
         else:
-            best = min(rows, key=lambda row: squared_errors(row.best_trial.run, row.best_trial.splits["test"]).mean())
+            best = min(
+                rows, key=lambda row: squared_errors(row.best_trial.run, row.best_trial.splits["test"]).mean()
+            )
             warnings.append(NO_VALIDATION)
         warn(warnings)
         table = [row.as_json(best=best) for row in rows]
-        results = documents.results_of(table, table[rows.index(best)], best, warnings) | {"dataset": str(source)}
+        results = documents.results_of(table, table[rows.index(best)], best, warnings) | {
+            "dataset": str(source)
+        }
         _require_room(folder, force)  # files may have been put there meanwhile
         files.write_folder(folder, documents.documents(results, rows, best))
     return {"report": str(folder / documents.PAGE), **results}
@@ -67,7 +77,9 @@ def _comparable_runs(paths: list[Path]) -> list[Run]:
     first, *others = runs = list(map(Run.load, paths))
     for path, other in zip(paths[1:], others, strict=True):
         # Figures that are means over the labels or the targets need the same ones.
-        if other.task != first.task or not (first.task.has_one_label or set(other.classes) == set(first.classes)):
+        if other.task != first.task or not (
+            first.task.has_one_label or set(other.classes) == set(first.classes)
+        ):
             raise MpcacheError(f"{paths[0]} and {path} cannot be compared: they predict different things.")
     return runs
 
@@ -87,30 +99,46 @@ def _held_out(classifier: RunClassifier, source: Path, config: SourceConfig) -> 
 
 
 def _scored(
-    path: Path, classifier: RunClassifier, cache: Cache | None, dataset: Dataset, config: SourceConfig, source: Path
+    path: Path,
+    classifier: RunClassifier,
+    cache: Cache | None,
+    dataset: Dataset,
+    config: SourceConfig,
+    source: Path,
 ) -> tuple[Trial, list[str]]:
     """Return a copy of the run whose record has this dataset's figures, and any warnings."""
     run, items = classifier.run, dataset.items
     targets, notes = targets_for(classifier, dataset, items, config, source)
     cache = cache if cache and classifier.can_read(cache) else None
     skipped: list[Skipped] = []
-    outputs = np.concatenate([one.values for _, one in outputs_for(classifier, cache, dataset, items, skipped)] or [[]])
+    outputs = np.concatenate(
+        [one.values for _, one in outputs_for(classifier, cache, dataset, items, skipped)] or [[]]
+    )
     refuse_skipped(dataset.root, skipped, strict=True, any_left=True)
     if run.task.has_one_label:
         run, outputs, targets = _with_unknown_classes(run, items, outputs, targets)
     names = np.array([item.split for item in items])
-    splits = {name: Scored.of_served(run.task, outputs[names == name], targets[names == name], run.temperature) for name in dataset.split_sizes}
+    splits = {
+        name: Scored.of_served(run.task, outputs[names == name], targets[names == name], run.temperature)
+        for name in dataset.split_sizes
+    }
     facts = run.training | figures_of(splits, run.task, run.classes, run.temperature)
     facts["settings"] = facts["settings"] | {"balance": False}  # every run is judged by the same measure
     notes = [f"{path}: {note}" for note in notes + decoding_warnings(classifier, cache)]
-    return Trial(str(path), replace(run, training=facts), splits), notes + seen_before(items, run.trained_on, str(path))
+    return Trial(str(path), replace(run, training=facts), splits), notes + seen_before(
+        items, run.trained_on, str(path)
+    )
 
 
 def _with_unknown_classes(
     run: Run, items: list[Item], outputs: np.ndarray, targets: np.ndarray
 ) -> tuple[Run, np.ndarray, np.ndarray]:
     """Add the classes that only the dataset has, so that the report can name them."""
-    unknown = {target: item.label for target, item in zip(targets.tolist(), items, strict=True) if target <= UNKNOWN_CLASS}
+    unknown = {
+        target: item.label
+        for target, item in zip(targets.tolist(), items, strict=True)
+        if target <= UNKNOWN_CLASS
+    }
     return (
         replace(run, classes=run.classes + [unknown[target] for target in sorted(unknown, reverse=True)]),
         np.pad(outputs, [(0, 0), (0, len(unknown))], constant_values=NEVER),
@@ -120,5 +148,4 @@ def _with_unknown_classes(
 
 def _require_room(folder: Path, force: bool) -> None:
     record = json_record(folder / documents.RESULTS_JSON, ("results", "best", "dataset"))
-    require_replaceable(folder, force, "a comparison of runs", lambda _: record is not None)
-    refuse_to_delete(folder, foreign_files(folder, documents.NAMES.__contains__))
+    require_room_for_files(folder, force, "a comparison of runs", documents.NAMES, bool(record))

@@ -52,7 +52,8 @@ class ExistingCache(NamedTuple):
             "flip": views.flip,
             "val_fraction": hold_out.fraction,
             "seed": hold_out.seed,
-            "unlabelled": self._is_unlabelled() and self.catalog.source["path"] == str(resolved(config.source)),
+            "unlabelled": self._is_unlabelled()
+            and self.catalog.source["path"] == str(resolved(config.source)),
         }
         if config.cache.unlabelled and not self._is_unlabelled():
             raise MpcacheError(
@@ -147,7 +148,9 @@ class ExistingCache(NamedTuple):
         return options | {"task": dataset.task.name}
 
 
-def read_source(config: ExtractConfig, way: str | None = None, cached_root: Path | None = None) -> tuple[Dataset, Json]:
+def read_source(
+    config: ExtractConfig, way: str | None = None, cached_root: Path | None = None
+) -> tuple[Dataset, Json]:
     """Read the dataset, and return it with the options that let a later update read it the same way."""
     names = SourceConfig.settings().keys() - {"task", "val_fraction"}  # the cache stores those two itself
     options = {name: value for name, value in sorted(config.requested.items()) if name in names}
@@ -155,7 +158,9 @@ def read_source(config: ExtractConfig, way: str | None = None, cached_root: Path
         options["root"] = str(resolved(config.reading.root))
     if config.cache.unlabelled:
         for name in sorted(options.keys() - {"path_column"}) + ["views"] * bool(config.cache.views):
-            raise MpcacheError(f"{flag(name)} is for labelled images. Leave it out, or leave out --unlabelled.")
+            raise MpcacheError(
+                f"{flag(name)} is for labelled images. Leave it out, or leave out --unlabelled."
+            )
         dataset, way = read_unlabelled(config.source, config.reading)
     else:
         dataset, way = read_for_training(config.source, config.reading, way, cached_root)

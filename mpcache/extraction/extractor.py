@@ -38,7 +38,12 @@ from mpcache.specs import Json, require_blocks
 Review = Callable[[ExtractConfig, Dataset, Backbone], ExtractConfig]
 
 
-def extract_features(config: ExtractConfig, path: Path, review: Review | None = None, load: Callable[[BackboneConfig], Backbone] | None = None) -> Json:
+def extract_features(
+    config: ExtractConfig,
+    path: Path,
+    review: Review | None = None,
+    load: Callable[[BackboneConfig], Backbone] | None = None,
+) -> Json:
     started, store, execution = time.perf_counter(), store_at(path), config.execution
     with launched_ranks() as ranks, ExitStack() as held:
         if ranks.machines() > 1 and not store.safe_across_machines:

@@ -34,16 +34,27 @@ class RememberingBackbone(Backbone):
 
     def __init__(self, backbone: Backbone, folder: FeatureFolder) -> None:
         super().__init__(backbone.model, backbone.spec)
-        self.folder, self._seed = folder.path, xxhash.xxh3_64_intdigest(repr(self.spec.fingerprint()).encode())
+        self.folder, self._seed = (
+            folder.path,
+            xxhash.xxh3_64_intdigest(repr(self.spec.fingerprint()).encode()),
+        )
 
     def forward(self, images: Tensor) -> Features:
-        paths = [self.folder / xxhash.xxh3_128_hexdigest(one.tobytes(), self._seed) for one in images.cpu().numpy()]
-        rows = {index: safetensors.torch.load(path.read_bytes()) for index, path in enumerate(paths) if path.exists()}
+        paths = [
+            self.folder / xxhash.xxh3_128_hexdigest(one.tobytes(), self._seed) for one in images.cpu().numpy()
+        ]
+        rows = {
+            index: safetensors.torch.load(path.read_bytes())
+            for index, path in enumerate(paths)
+            if path.exists()
+        }
         if missing := [index for index in range(len(paths)) if index not in rows]:
             for index, summary, tokens in zip(missing, *super().forward(images[missing]), strict=True):
                 rows[index] = {"summary": summary.cpu().clone(), "tokens": tokens.half().cpu().contiguous()}
                 self._keep(paths[index], rows[index])
-        joined = (torch.stack([rows[index][name] for index in range(len(paths))]) for name in Features._fields)
+        joined = (
+            torch.stack([rows[index][name] for index in range(len(paths))]) for name in Features._fields
+        )
         return Features(*(values.to(images.device, torch.float32) for values in joined))
 
     def _keep(self, path: Path, row: dict[str, Tensor]) -> None:

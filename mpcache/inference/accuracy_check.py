@@ -17,8 +17,8 @@ from mpcache.figures import TITLES, figure_text
 from mpcache.files import is_cache_path
 from mpcache.inference.classifiers import Classifier
 from mpcache.inference.onnx_classifier import OnnxClassifier
-from mpcache.inference.run_classifier import RunClassifier
 from mpcache.inference.outputs import outputs_for
+from mpcache.inference.run_classifier import RunClassifier
 from mpcache.inference.scoring import labelled_for, targets_for
 from mpcache.progress import log, warn
 from mpcache.runs.run import Run, recorded_source

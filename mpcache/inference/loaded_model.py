@@ -34,7 +34,9 @@ class LoadedModel:
         self._classifier, self._run, self._turn = classifier, run, threading.Lock()
         self.task, self.classes = classifier.task.name, list(classifier.classes)
 
-    def predict(self, images: Any, *, top_k: int | None = None, min_confidence: float | None = None) -> list[Json]:
+    def predict(
+        self, images: Any, *, top_k: int | None = None, min_confidence: float | None = None
+    ) -> list[Json]:
         """Return a prediction for each image, as `mpcache.predict` does. Only a file's has a `path`."""
         require_at_least(1, top_k=top_k)
         require_usable_threshold(min_confidence, self._classifier.task)
@@ -50,12 +52,16 @@ class LoadedModel:
         """Return the summaries that the head reads, as float32 [images, width]."""
         none = np.empty((0, self._required_run("embed").shape.summary_width), np.float32)
         with default_settings():
-            return np.concatenate([none, *(outputs.summary for outputs in self._outputs(listed_images(images)))])
+            return np.concatenate(
+                [none, *(outputs.summary for outputs in self._outputs(listed_images(images)))]
+            )
 
     def preprocess(self, images: Any) -> np.ndarray:
         """Return the input of `module` and of an ONNX file: uint8 [images, height, width, 3]."""
         rule = self._classifier.backbone.preprocessing
-        return np.concatenate([np.empty((0, *rule.shape), np.uint8), *pixel_batches(listed_images(images), rule, 64)])
+        return np.concatenate(
+            [np.empty((0, *rule.shape), np.uint8), *pixel_batches(listed_images(images), rule, 64)]
+        )
 
     @cached_property
     @isolated

@@ -37,7 +37,9 @@ def require_room_for_predictions(path: Path, force: bool) -> None:
     require_replaceable(path, force, "a file of predictions", _is_own)
 
 
-def write_predictions(path: Path, batches: Generator[list[Prediction], None, None], top_k: int | None) -> None:
+def write_predictions(
+    path: Path, batches: Generator[list[Prediction], None, None], top_k: int | None
+) -> None:
     with closing(batches):
         first = next(batches, None)  # an earlier file stays until the model has been seen to work
         if first is None:

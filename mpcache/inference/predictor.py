@@ -42,7 +42,9 @@ class Predictor:
 
     def batches(self) -> Generator[list[Prediction], None, None]:
         items, root = self.dataset.items, self.dataset.root
-        for positions, outputs in outputs_for(self.classifier, self._cache, self.dataset, items, self.skipped):
+        for positions, outputs in outputs_for(
+            self.classifier, self._cache, self.dataset, items, self.skipped
+        ):
             refuse_skipped(root, self.skipped, strict=self.strict, any_left=True)
             paths = [items[position].path for position in positions]
             yield predictions_of(self.classifier, paths, outputs, self.min_confidence)

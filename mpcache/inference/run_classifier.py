@@ -56,7 +56,9 @@ class RunClassifier:
         layout = cache.layout
         if not self.takes_features:
             return self.can_start_in(cache)
-        return not (layout.backbone.conflicts_with(self.backbone) or (layout.summary_only and self.reads_tokens))
+        return not (
+            layout.backbone.conflicts_with(self.backbone) or (layout.summary_only and self.reads_tokens)
+        )
 
     def can_start_in(self, cache: Cache) -> bool:
         layout, needed = cache.layout, set(self.needed_blocks)

@@ -1,6 +1,6 @@
 """Scoring a trained model on labelled images, or on a cache of them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import compress
 from pathlib import Path
@@ -10,8 +10,7 @@ import numpy as np
 from mpcache.cache.reader import Cache
 from mpcache.config.choices import IMAGENET_SUBSETS
 from mpcache.config.inputs import SourceConfig
-from mpcache.data.dataset import SPLITS, Dataset, Item, Skipped
-from mpcache.data.loader import Request
+from mpcache.data.dataset import SPLITS, Dataset, Item
 from mpcache.data.records import UNNAMED_LABEL
 from mpcache.data.skipped import refuse_skipped, report_skipped
 from mpcache.errors import MpcacheError, require_choice
@@ -19,16 +18,21 @@ from mpcache.evaluation.abstention import answered, require_usable_threshold
 from mpcache.evaluation.matching import matched_labels, matched_values
 from mpcache.evaluation.shifts import corruption_errors, restriction
 from mpcache.files import StrPath, is_cache_path
-from mpcache.inference.classifiers import BlockReader, Classifier, Outputs, classify_files
+from mpcache.inference.classifiers import Classifier
 from mpcache.inference.labelled import leak_warnings, open_labelled, with_splits
 from mpcache.inference.outputs import decoding_warnings, outputs_for
-from mpcache.progress import log, progress, warn
-from mpcache.specs import LARGE_JPEG_PIXELS, Json
-
+from mpcache.progress import log, warn
+from mpcache.specs import Json
 
 
 def score_model(
-    classifier: Classifier, source: Path, config: SourceConfig, split: str | None, restrict: str, strict: bool, min_confidence: float | None = None
+    classifier: Classifier,
+    source: Path,
+    config: SourceConfig,
+    split: str | None,
+    restrict: str,
+    strict: bool,
+    min_confidence: float | None = None,
 ) -> Json:
     task = classifier.task
     require_usable_threshold(min_confidence, task)

@@ -13,7 +13,12 @@ from mpcache.specs import Json
 
 @isolated
 def audit(
-    cache: StrPath, output: StrPath | None = None, *, root: StrPath | None = None, device: str = "auto", force: bool = False
+    cache: StrPath,
+    output: StrPath | None = None,
+    *,
+    root: StrPath | None = None,
+    device: str = "auto",
+    force: bool = False,
 ) -> Json:
     """Find likely wrong labels and near-duplicates in every split. The most suspect come first.
 

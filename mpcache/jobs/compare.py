@@ -54,7 +54,9 @@ def compare(
     given, started = given_values(locals()), time.perf_counter()
     if is_launched():
         raise MpcacheError("compare runs in one process. Start it without torchrun.")
-    paths = [Path(path) for path in ([given["caches"]] if isinstance(given["caches"], str) else given["caches"])]
+    paths = [
+        Path(path) for path in ([given["caches"]] if isinstance(given["caches"], str) else given["caches"])
+    ]
     if any((path / RUN_RECORD).is_file() for path in paths):
         return _of_runs(paths, given) | {"seconds": time.perf_counter() - started}
     names, are_named = _head_names(heads)
@@ -75,7 +77,9 @@ def compare(
 def _of_runs(paths: list[Path], given: Json) -> Json:
     runs = [path for path in paths if (path / RUN_RECORD).is_file()]
     if len(others := [path for path in paths if path not in runs]) > 1:
-        raise MpcacheError(f"Runs are compared on one dataset, and none of these is a run: {some_of(others)}.")
+        raise MpcacheError(
+            f"Runs are compared on one dataset, and none of these is a run: {some_of(others)}."
+        )
     for name in sorted(given.keys() - FOR_RUNS - ({"seeds"} if given["seeds"] == 1 else set())):
         raise MpcacheError(f"{flag(name)} is for training, and finished runs are only scored. Leave it out.")
     folder = Path(given.get("output") or files.named_after(runs[0], "-compare"))

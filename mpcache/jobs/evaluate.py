@@ -38,5 +38,11 @@ def evaluate(
     """
     config = SourceConfig.build(given_values(locals()))
     return score_model(
-        open_classifier(Path(model), device, precision), Path(source), config, split, restrict, strict, min_confidence
+        open_classifier(Path(model), device, precision),
+        Path(source),
+        config,
+        split,
+        restrict,
+        strict,
+        min_confidence,
     )

@@ -41,7 +41,15 @@ def export_onnx(
     check = AccuracyCheck(Path(run), Path(validation) if validation else None, device) if int8 else None
     path = Path(output) if output else files.named_after(Path(run), ".onnx")
     export = partial(
-        export_run, Path(run), fp16=fp16, int8_check=check, head_only=head_only, novelty=novelty, opset=opset, device=device, force=force
+        export_run,
+        Path(run),
+        fp16=fp16,
+        int8_check=check,
+        head_only=head_only,
+        novelty=novelty,
+        opset=opset,
+        device=device,
+        force=force,
     )
     if triton is None:
         return export(path) | {"triton": None}

@@ -11,8 +11,8 @@ from mpcache.config.setting import given_values
 from mpcache.errors import MpcacheError
 from mpcache.files import StrPath
 from mpcache.isolation import isolated
-from mpcache.live_arguments import with_live_arguments
 from mpcache.listening import Listener
+from mpcache.live_arguments import with_live_arguments
 from mpcache.specs import Json
 
 

@@ -12,8 +12,8 @@ from mpcache.experiments.series import Series
 from mpcache.experiments.single_run import train_and_save
 from mpcache.files import StrPath
 from mpcache.isolation import isolated
-from mpcache.live_arguments import with_live_arguments
 from mpcache.listening import Listener
+from mpcache.live_arguments import with_live_arguments
 from mpcache.ranks import launched_ranks
 from mpcache.report import documents
 from mpcache.specs import Json

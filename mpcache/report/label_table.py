@@ -24,7 +24,9 @@ def label_table(
             return [None] * len(names)
         if dataset.task.has_classes:
             return [_inert(label)]
-        return [_inert(str(number).replace(".", ",")) if decimal_comma else number for number in json.loads(label)]
+        return [
+            _inert(str(number).replace(".", ",")) if decimal_comma else number for number in json.loads(label)
+        ]
 
     def row(index: int) -> Json:
         item, doubt = items[index], doubts[index]

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from mpcache.errors import DivergedError
 from mpcache.heads.head import Head, SolvedHead
 from mpcache.heads.objectives import LazyOutputs, Objective, in_parts
+from mpcache.listening import Listener
 from mpcache.progress import log, progress
 from mpcache.specs import Json
 from mpcache.tasks import Task
 from mpcache.training.checkpointer import Checkpointer
-from mpcache.listening import Listener
 from mpcache.training.loop import Candidate, Loop
 from mpcache.training.network import clone
 from mpcache.training.schedule import Schedule
@@ -88,7 +88,9 @@ class Fitter:
         def report(candidate: Candidate) -> None:
             if self.listener and self.training.ranks.is_first:
                 rate = {"lr": candidate.learning_rate, "weight_decay": candidate.weight_decay}
-                self.listener({"stage": name, **rate, "epochs": self.schedule.all_epochs, **candidate.history[-1]})
+                self.listener(
+                    {"stage": name, **rate, "epochs": self.schedule.all_epochs, **candidate.history[-1]}
+                )
 
         Loop(
             source=self.training,

@@ -33,7 +33,12 @@ class TuningFacts(NamedTuple):
 
 
 def record(
-    model: ScoredModel, config: TrainConfig, data: TrainingData, settings: Json, tuning: TuningFacts, novelty: dict[str, np.ndarray]
+    model: ScoredModel,
+    config: TrainConfig,
+    data: TrainingData,
+    settings: Json,
+    tuning: TuningFacts,
+    novelty: dict[str, np.ndarray],
 ) -> TrainingResult:
     """`settings` are those that the trainer worked with."""
     fitted, dataset = model.fitted, data.dataset
@@ -102,7 +107,12 @@ def figures_of(splits: dict[str, Scored], task: Task, classes: list[str], temper
             for name, scored in splits.items()
         }
     metrics = {name: scored.metrics for name, scored in splits.items()}
-    return {"metrics": metrics, "metrics_by_target": by_target, "calibration": calibration, "thresholds": thresholds}
+    return {
+        "metrics": metrics,
+        "metrics_by_target": by_target,
+        "calibration": calibration,
+        "thresholds": thresholds,
+    }
 
 
 def _used_settings(config: TrainConfig, settings: Json, choices: Json, reads_tokens: bool) -> Json:

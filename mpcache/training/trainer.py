@@ -25,6 +25,7 @@ from mpcache.evaluation.novelty import fit_novelty
 from mpcache.figures import short_name
 from mpcache.heads.head import Labelled
 from mpcache.heads.objectives import OBJECTIVES, Objective
+from mpcache.listening import labelled, listening
 from mpcache.progress import log
 from mpcache.specs import Json, to_json
 from mpcache.training.cached_inputs import cached_inputs
@@ -34,7 +35,6 @@ from mpcache.training.data import TrainingData
 from mpcache.training.dry_run import LESS_MEMORY, Cost
 from mpcache.training.fitting import Fitted, Fitter
 from mpcache.training.frozen_heads import FrozenHeads
-from mpcache.listening import labelled, listening
 from mpcache.training.network import Network, SummaryOf
 from mpcache.training.recording import TrainingResult, TuningFacts, record
 from mpcache.training.results import ScoredModel, calibrate_and_score

@@ -38,7 +38,9 @@ def read_held_rows(config: SourceConfig) -> Dataset:
         dataset = read_table(ROOT, root, config, lambda columns: _records(reader, config, columns, None))
     else:
         contents: dict[str, bytes] = {}
-        dataset = labelled_rows(ROOT, ROOT, config, lambda columns: _records(reader, config, columns, contents))
+        dataset = labelled_rows(
+            ROOT, ROOT, config, lambda columns: _records(reader, config, columns, contents)
+        )
         dataset.items = [item._replace(content=contents[item.path]) for item in dataset.items]
     if not dataset.items:
         raise MpcacheError("The dataset has no image with a label.")
@@ -47,7 +49,9 @@ def read_held_rows(config: SourceConfig) -> Dataset:
 
 def read_held_images(config: SourceConfig) -> Dataset:
     """Read the images alone."""
-    return Dataset(ROOT, [Item(key, "", "") for key in _checked_keys(mounted_reader(), config)], layout=LAYOUT)
+    return Dataset(
+        ROOT, [Item(key, "", "") for key in _checked_keys(mounted_reader(), config)], layout=LAYOUT
+    )
 
 
 def _checked_keys(reader: MemoryReader, config: SourceConfig) -> list[str]:
@@ -59,7 +63,9 @@ def _checked_keys(reader: MemoryReader, config: SourceConfig) -> list[str]:
     # Beside the image itself, a column of file names only says where it came from.
     found = [name for name in found if not isinstance(first[name], str)] or found
     if len(found) != 1:
-        raise MpcacheError(f"Name the dataset's column of images with path_column. It has {some_of(first, 12)}.")
+        raise MpcacheError(
+            f"Name the dataset's column of images with path_column. It has {some_of(first, 12)}."
+        )
     reader.image_column = found[0]
     if any(_content(reader, key) != _content(reader, key) for key in keys[:READ_TWICE]):
         raise MpcacheError(
@@ -81,7 +87,9 @@ def _records(
                 if contents is not None:
                     contents[key], row[reader.image_column] = _content(reader, key, row), key
                 entry, marks = _plain_entry(row, rows, config.task)
-                [record] = named_records(ROOT, [(index, entry)], replace(columns, marks=marks or columns.marks))
+                [record] = named_records(
+                    ROOT, [(index, entry)], replace(columns, marks=marks or columns.marks)
+                )
                 yield record._replace(split=part or record.split)
                 advance(1)
 
@@ -90,7 +98,10 @@ def _plain_entry(row: Json, rows: Any, task: str) -> tuple[Json, tuple[str, ...]
     """Return a row as JSON would hold it. A label that is a vector becomes columns, which are returned too."""
     entry = {name: _named(_plain(value), _class_names(rows, name)) for name, value in row.items()}
     label = row.get("label")
-    is_vector = np.ndim(label) == 1 and (task == "regression" or (task == "multilabel" and hasattr(label, "shape") and set(_plain(label)) <= {0, 1}))
+    is_vector = np.ndim(label) == 1 and (
+        task == "regression"
+        or (task == "multilabel" and hasattr(label, "shape") and set(_plain(label)) <= {0, 1})
+    )
     if not is_vector:
         return entry, ()
     values = _plain(label)

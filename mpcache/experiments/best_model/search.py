@@ -19,12 +19,12 @@ from mpcache.experiments.probe_settings import probe_config
 from mpcache.experiments.serving_cost import ServingCosts
 from mpcache.experiments.single_run import load_data
 from mpcache.figures import TITLES, figure_text
+from mpcache.listening import listening
 from mpcache.progress import log
 from mpcache.ranks import Ranks
 from mpcache.specs import Json
 from mpcache.training.checkpointer import Checkpointer
 from mpcache.training.data import TrainingData
-from mpcache.listening import listening
 from mpcache.training.trainer import Trainer
 from mpcache.version import __version__
 

@@ -12,8 +12,8 @@ from mpcache.data.skipped import refuse_skipped
 from mpcache.deadline import OutOfTimeError, require_time, time_limit
 from mpcache.evaluation.scored import Scored
 from mpcache.experiments.best_model.finished import Finished
-from mpcache.inference.run_classifier import RunClassifier
 from mpcache.inference.outputs import outputs_for
+from mpcache.inference.run_classifier import RunClassifier
 from mpcache.runs.run import Run
 from mpcache.training.recording import figures_of
 
@@ -50,7 +50,9 @@ class Tester:
                 outputs = self._outputs(self._classifier(candidate), items)
         except OutOfTimeError:
             return False
-        candidate.splits["test"] = Scored.of_served(run.task, outputs, dataset.targets(items), run.temperature)
+        candidate.splits["test"] = Scored.of_served(
+            run.task, outputs, dataset.targets(items), run.temperature
+        )
         run.training.update(figures_of(candidate.splits, run.task, run.classes, run.temperature))
         candidate.save()
         return True

@@ -40,10 +40,10 @@ def describe(result: Json) -> Iterator[str]:
     ]:
         yield from map(str.rstrip, aligned([["most suspect", "label", "suggested"], *rows], names=3))
     yield (
-        f"Suspect labels: {len(suspects):,} of {result['images']:,}. Pairs of near-duplicates: {len(pairs):,}, "
-        f"of which {sum(pair['across_splits'] for pair in pairs):,} lie across splits."
+        f"Suspect labels: {len(suspects):,} of {result['images']:,}. Pairs of near-duplicates: "
+        f"{len(pairs):,}, of which {sum(pair['across_splits'] for pair in pairs):,} lie across splits."
     )
     if any(one["split"] != "train" for one in suspects):
-        yield "Correcting only the suspect labels of the test or validation split makes its figure optimistic."
+        yield "Correcting only the suspects of the test or validation split makes its figure optimistic."
     yield f"Look at {result['report']}, and correct {result['table']}."
     yield next_step("extract", result["table"], "-o", result["cache"])

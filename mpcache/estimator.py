@@ -83,7 +83,7 @@ class MomentProbeClassifier(ClassifierMixin, BaseEstimator):
         if len(images) != len(y):
             raise MpcacheError(f"X has {len(images):,} images, and y has {len(y):,} labels.")
         if kind == "multilabel-indicator":
-            task, classes, labels = "multilabel", np.arange(y.shape[1]), list(y.astype(int))
+            task, classes, labels = "multilabel", np.arange(y.shape[1]), y.astype(int)
         else:
             task, (classes, labels) = "classification", np.unique(y.ravel(), return_inverse=True)
         self.run_, self.classes_ = self._train(list(zip(images, labels, strict=True)), task), classes

@@ -43,7 +43,7 @@ def blocks_text(numbers: Sequence[int]) -> str:
     return f"block{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"
 
 
-def short_name(head: str, tuning: str | None, blocks: Sequence[int], from_block: int | None) -> str:
+def short_name(head: str, tuning: str | None, blocks: Sequence[int] | None, from_block: int | None) -> str:
     """A model's name without spaces, such as mp-lora-from8."""
     parts = (
         head,

@@ -35,7 +35,7 @@ def require_replaceable(path: Path, force: bool, kind: str, is_ours: Callable[[P
 def require_room_for_files(
     folder: Path, force: bool, kind: str, names: Collection[str], is_ours: bool
 ) -> None:
-    """Refuse an existing folder, unless --force is given, it is of that `kind`, and it has only these files."""
+    """Refuse an existing folder, unless --force is given and it is of that `kind`, with only these files."""
     require_replaceable(folder, force, kind, lambda _: is_ours)
     refuse_to_delete(folder, foreign_files(folder, names.__contains__))
 

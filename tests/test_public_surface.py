@@ -54,6 +54,7 @@ def test_results_have_the_documented_keys(images, cache, run, shortcuts, monkeyp
         "export_onnx": mpcache.export_onnx("run", head_only=True, device="cpu"),
         "predict": mpcache.predict(run, images / "val"),
         "evaluate": mpcache.evaluate(run, cache),
+        "audit": mpcache.audit(cache),
         "recall": mpcache.recall(cache),
         "verify": mpcache.verify(cache),
         "compact": mpcache.compact("c.h5"),
@@ -65,7 +66,7 @@ def test_results_have_the_documented_keys(images, cache, run, shortcuts, monkeyp
     documented = {
         name if call == "(" else "series": re.sub(r"\(.*?\)", "", keys) for name, call, keys in rows
     }
-    assert documented.keys() == {*results, "demo"}
+    assert documented.keys() == {*results, "demo", "load"}
     for name, result in results.items():
         keys = set(re.findall(r"`(\w+)`", documented[name]))
         assert keys <= result.keys() if name == "info" else keys == result.keys(), name

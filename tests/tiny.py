@@ -15,7 +15,7 @@ import pytest
 import safetensors.numpy
 from PIL import Image
 
-from mpcache.inference.classifiers import open_classifier
+from mpcache.inference.opening import open_classifier
 from mpcache.training.checkpointer import Checkpoint
 
 REPOSITORY = Path(__file__).parents[1]

@@ -58,7 +58,7 @@ def _from_array(values: np.ndarray) -> bytes:
     if values.dtype == np.uint8 and values.shape[2] == 4:
         return _from_pillow(Image.fromarray(values))
     file, bands = io.BytesIO(), values.shape[2]
-    layout = {
+    layout: dict[str, Any] = {
         "photometric": "rgb" if bands == 3 else "minisblack",
         "planarconfig": "contig" if bands > 1 else None,
     }

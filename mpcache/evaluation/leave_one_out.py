@@ -18,7 +18,7 @@ MOST_ROWS, MOST_VALUES = 4096, 2**24  # in a batch
 
 
 class LeaveOneOut:
-    """`targets_of` gives these rows' targets as [rows, outputs], since all at once might not fit in memory."""
+    """`targets_of` gives these rows' targets as [rows, outputs], since all might not fit in memory."""
 
     def __init__(self, summaries: Tensor, targets_of: Callable[[Tensor], Tensor]) -> None:
         self._points, self._targets_of = F.normalize(summaries - summaries.mean(dim=0)), targets_of

@@ -111,10 +111,9 @@ def _scored(
     targets, notes = targets_for(classifier, dataset, items, config, source)
     cache = cache if cache and classifier.can_read(cache) else None
     skipped: list[Skipped] = []
-    outputs = np.concatenate(
-        [one.values for _, one in outputs_for(classifier, cache, dataset, items, skipped)] or [[]]
-    )
-    refuse_skipped(dataset.root, skipped, strict=True, any_left=True)
+    batches = [one.values for _, one in outputs_for(classifier, cache, dataset, items, skipped)]
+    refuse_skipped(dataset.root, skipped, strict=True, any_left=bool(batches))
+    outputs = np.concatenate(batches)
     if run.task.has_one_label:
         run, outputs, targets = _with_unknown_classes(run, items, outputs, targets)
     names = np.array([item.split for item in items])

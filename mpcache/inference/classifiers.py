@@ -1,20 +1,17 @@
-"""A run or an ONNX file behind one interface. Only a run imports torch."""
+"""A run or an ONNX file behind one interface."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
 from mpcache.cache.reader import Cache
 from mpcache.data.dataset import Item, Skipped
-from mpcache.data.formats import has_image_suffix
 from mpcache.data.image_warnings import flaw_warnings, narrow_range_warnings
 from mpcache.data.intensity import widest
 from mpcache.data.loader import Loader, Request
 from mpcache.data.samples import SampleReader
 from mpcache.data.workers import Decoders
-from mpcache.errors import MpcacheError
 from mpcache.progress import progress, warn
 from mpcache.specs import BackboneSpec
 from mpcache.tasks import Task
@@ -57,19 +54,6 @@ class BlockReader(Protocol):
     def from_blocks(self, cache: Cache, items: list[Item]) -> Iterator[Outputs]:
         """Return the outputs of the items in their order, a batch at a time."""
         ...
-
-
-def open_classifier(path: Path, device: str, precision: str) -> Classifier:
-    if has_image_suffix(path.name):
-        raise MpcacheError(f"{path} is an image. Give the run or the ONNX file first, and then the images.")
-    if path.suffix.lower() == ".onnx" or path.is_file():
-        from mpcache.inference.onnx_classifier import OnnxClassifier
-
-        return OnnxClassifier(path, device, precision)
-    from mpcache.inference.run_classifier import RunClassifier
-    from mpcache.runs.run import Run
-
-    return RunClassifier(Run.load(path), device, precision)
 
 
 def batch_size_of(classifier: Classifier) -> int:

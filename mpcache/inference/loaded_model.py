@@ -14,7 +14,7 @@ from mpcache.data.loader import Loader, Request
 from mpcache.errors import MpcacheError, require_at_least
 from mpcache.evaluation.abstention import require_usable_threshold
 from mpcache.inference.classifiers import Classifier, Outputs, batch_size_of
-from mpcache.inference.prediction import predictions_of
+from mpcache.inference.prediction import Prediction, predictions_of
 from mpcache.isolation import default_settings, isolated
 from mpcache.specs import Json, Preprocessing
 
@@ -40,7 +40,8 @@ class LoadedModel:
         """Return a prediction for each image, as `mpcache.predict` does. Only a file's has a `path`."""
         require_at_least(1, top_k=top_k)
         require_usable_threshold(min_confidence, self._classifier.task)
-        images, predictions = listed_images(images), []
+        images = listed_images(images)
+        predictions: list[Prediction] = []
         paths = [os.fspath(image) if isinstance(image, str | os.PathLike) else None for image in images]
         with default_settings():
             for outputs in self._outputs(images):

@@ -12,7 +12,7 @@ from mpcache.data.unsupported import refuse_unsupported
 from mpcache.errors import MpcacheError, require_at_least
 from mpcache.evaluation.abstention import require_usable_threshold
 from mpcache.files import StrPath, is_cache_path
-from mpcache.inference.classifiers import open_classifier
+from mpcache.inference.opening import open_classifier
 from mpcache.inference.outputs import decoding_warnings, outputs_for, require_features
 from mpcache.inference.prediction import Prediction, predictions_of
 from mpcache.progress import warn

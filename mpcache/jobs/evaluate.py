@@ -5,7 +5,7 @@ from pathlib import Path
 from mpcache.config.inputs import SourceConfig
 from mpcache.config.setting import given_values
 from mpcache.files import StrPath
-from mpcache.inference.classifiers import open_classifier
+from mpcache.inference.opening import open_classifier
 from mpcache.inference.scoring import score_model
 from mpcache.isolation import isolated
 from mpcache.specs import Json

@@ -64,7 +64,8 @@ def extract(
 
     On an existing cache this computes only the images that it lacks, and arguments that are left out keep
     the cache's values. A `recipe` supplies the backbone, the preprocessing and how to read the source.
-    `source` is a path, a DataFrame, an indexable dataset of (image, label), or a dictionary of those by split.
+    `source` is a path, a DataFrame, an indexable dataset of (image, label), or a dictionary of those by
+    split.
     """
     given = given_values(locals())
     with_recipe = apply_recipe(given, is_head_or_tuning)

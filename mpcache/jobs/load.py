@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from mpcache.files import StrPath
-from mpcache.inference.classifiers import open_classifier
 from mpcache.inference.loaded_model import LoadedModel
+from mpcache.inference.opening import open_classifier
 from mpcache.isolation import isolated
 
 

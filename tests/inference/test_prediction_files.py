@@ -9,6 +9,7 @@ import tiny
 
 import mpcache
 from mpcache import MpcacheError
+from mpcache.inference.classifiers import Outputs
 from mpcache.inference.onnx_classifier import OnnxClassifier
 
 
@@ -59,7 +60,10 @@ def test_memory_does_not_grow_with_the_probabilities(model, images, monkeypatch)
 
     def with_many_classes(self, *arguments):
         start(self, *arguments)
-        self.classes, self.from_pixels = classes, lambda pixels: np.zeros((len(pixels), 5000), np.float32)
+        self.classes, self.from_pixels = (
+            classes,
+            lambda pixels: Outputs(np.zeros((len(pixels), 5000), np.float32)),
+        )
 
     def peak(copies):
         tracemalloc.start()

@@ -11,8 +11,8 @@ import tiny
 import mpcache
 from mpcache import MpcacheError
 from mpcache.cache.reader import Cache
-from mpcache.inference.classifiers import open_classifier
-from mpcache.inference.scoring import outputs_for
+from mpcache.inference.opening import open_classifier
+from mpcache.inference.outputs import outputs_for
 from mpcache.tuning import TUNINGS
 
 pytestmark = pytest.mark.usefixtures("shortcuts")
@@ -42,7 +42,9 @@ def assert_cache_gives_the_same_outputs(run, cache):
     dataset = opened.catalog.dataset
     assert classifier.can_start_in(opened)
     of_cache, of_images = (
-        np.concatenate([out for _, out in outputs_for(classifier, source, dataset, dataset.split("val"), [])])
+        np.concatenate(
+            [out.values for _, out in outputs_for(classifier, source, dataset, dataset.split("val"), [])]
+        )
         for source in (opened, None)
     )
     assert of_images.std() > 0

@@ -95,9 +95,9 @@ def _records(
 
 
 def _plain_entry(row: Json, rows: Any, task: str) -> tuple[Json, tuple[str, ...]]:
-    """Return a row as JSON would hold it. A label that is a vector becomes columns, which are returned too."""
+    """Return a row as JSON would hold it. A vector of labels becomes columns, which are returned too."""
     entry = {name: _named(_plain(value), _class_names(rows, name)) for name, value in row.items()}
-    label = row.get("label")
+    label = row.get("label", "")
     is_vector = np.ndim(label) == 1 and (
         task == "regression"
         or (task == "multilabel" and hasattr(label, "shape") and set(_plain(label)) <= {0, 1})

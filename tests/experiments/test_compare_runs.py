@@ -1,0 +1,48 @@
+"""`compare` on runs that exist."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import tiny
+
+import mpcache
+from mpcache import MpcacheError
+
+
+def test_finished_runs_get_the_figures_and_intervals_of_a_comparison(digits, cli):
+    trained = mpcache.compare(digits, "trained", heads="linear,knn")
+    before = tiny.contents(Path("trained"))
+    for source in ([], [digits.with_suffix("")]):
+        again = cli("compare", "trained/linear", "trained/knn", *source, "-o", "out", "--force", "--json")
+        for found, wanted in zip(again["results"], trained["results"], strict=True):
+            assert found["metrics"]["test"] == pytest.approx(wanted["metrics"]["test"])
+            assert found["interval"] == pytest.approx(wanted["interval"])
+            assert source or found["versus_best"] == wanted["versus_best"]
+    assert "optimistic" in again["warnings"][-1]  # the folder itself has no validation split
+    assert "trained/knn" in cli("compare", "trained/linear", "trained/knn").stdout
+    with pytest.raises(MpcacheError, match="not a comparison of runs"):
+        mpcache.compare(["trained/linear", "trained/knn"], "trained", force=True)
+    assert tiny.contents(Path("trained")) == before
+
+
+def test_a_run_with_fewer_classes_and_another_backbone_is_scored_on_the_images(images, cache, run):
+    fewer = shutil.copytree(images, "fewer", ignore=shutil.ignore_patterns("green"))
+    mpcache.probe(fewer, "old", head="linear", **tiny.OPTIONS | {"img_size": 32})
+    result = mpcache.compare(["old", run, cache])
+    old, new = result["results"]
+    assert (old["metrics"]["test"]["top1"], new["metrics"]["test"]["top1"]) == (pytest.approx(2 / 3), 1)
+    assert (old["versus_best"]["verdict"], result["best"]) == ("worse", new)
+    assert result["warnings"] == [
+        "old: The model lacks these classes, so their images count as wrong: green."
+    ]
+
+
+def test_what_does_not_apply_to_runs_is_refused(run, cache, images):
+    shutil.copytree(run, "copy")
+    with pytest.raises(MpcacheError, match="--epochs is for training"):
+        mpcache.compare([run, "copy"], epochs=3)
+    with pytest.raises(MpcacheError, match="two or more different runs"):
+        mpcache.compare([run, cache])
+    with pytest.raises(MpcacheError, match="on one dataset"):
+        mpcache.compare([run, "copy", cache, images])

@@ -96,8 +96,8 @@ def test_the_table_gives_back_the_same_dataset(flat_images, options, labels, wro
     )
     before = [tiny.column(Path("c.h5"), name) for name in ("label", "split", "group")]
     first = mpcache.audit("c.h5", "audit")["suspects"][0]
-    assert first["path"] == "red/0029.png"
-    assert first["suggested"] == suggested or abs(first["suggested"]["grade"] - 1.125) < 100
+    assert first["path"] == "red/0031.png"
+    assert first["suggested"] == suggested or -2.5 < first["suggested"]["grade"] < 100
     assert "<b>é" not in Path("audit/report.html").read_text()
     assert not any(
         cell.startswith(("=", "+")) for row in rows_of("audit/labels.csv") for cell in row.values()

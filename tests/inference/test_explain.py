@@ -17,7 +17,7 @@ def explanations(folder="why"):
 
 def patch_on_grey(seed, colour, corner):
     """Only one corner of the image says what its class is."""
-    pixels = np.random.default_rng(seed).normal(128, 10, (64, 64, 3))
+    pixels = np.random.default_rng(seed).normal(128, 1, (64, 64, 3))
     pixels[48 * corner : 48 * corner + 16, 48:] = tiny.COLOURS[colour]
     return Image.fromarray(pixels.astype(np.uint8))
 

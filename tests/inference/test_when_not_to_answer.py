@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -65,7 +66,8 @@ def test_an_export_can_give_novelty(run, images, options, tolerance):
 
 
 def test_an_older_run_and_a_plain_export_have_no_novelty(model, images):
-    old = min((tiny.REPOSITORY / "tests/fixtures/v1").rglob("run.json")).parent
+    shutil.unpack_archive(tiny.REPOSITORY / "tests/fixtures/v1/models.zip", "v1")
+    old = "v1/mp"
     for one in (old, model):
         assert "novelty" not in mpcache.predict(one, images / "val/red")["predictions"][0]
     with pytest.raises(MpcacheError, match="has no novelty score"):

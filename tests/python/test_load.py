@@ -76,7 +76,7 @@ def test_threads_share_a_model_and_keep_their_random_numbers(run):
 
 
 def test_a_run_gives_embeddings_and_its_module(run, model, cache, images):
-    loaded, file = mpcache.load(run, device="cpu"), "val/red/1008.png"
+    loaded, file = mpcache.load(run, device="cpu"), "val/red/1010.png"
     np.testing.assert_allclose(
         loaded.embed([images / file])[0], tiny.features(cache, "summary")[file], atol=1e-5
     )

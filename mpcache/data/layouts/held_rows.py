@@ -61,7 +61,7 @@ def _checked_keys(reader: MemoryReader, config: SourceConfig) -> list[str]:
     first = reader.row(keys[0])
     found = Columns.of(config).matching("path", list(first))
     # Beside the image itself, a column of file names only says where it came from.
-    found = [name for name in found if not isinstance(first[name], str)] or found
+    found = [name for name in found if not isinstance(first[name], str | os.PathLike)] or found
     if len(found) != 1:
         raise MpcacheError(
             f"Name the dataset's column of images with path_column. It has {some_of(first, 12)}."

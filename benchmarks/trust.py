@@ -73,9 +73,8 @@ def main(cache: Path, other: Path, folder: Path) -> None:
     overall, of_training, seconds = zip(
         *(planted_errors(scratch, items, seed) for seed in range(TRIALS)), strict=True
     )
-    print(
-        f"Planted errors in the top {PLANTED}: {overall}; of training alone: {of_training}; {np.median(seconds):.1f} s."
-    )
+    print(f"Planted errors in the top {PLANTED}: {overall}; of training alone: {of_training}.")
+    print(f"An audit took {np.median(seconds):.1f} s.")
 
     mpcache.probe(cache, run)
     known = novelty(run, cache, items)

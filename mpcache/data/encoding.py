@@ -36,12 +36,14 @@ def encoded(image: Any) -> bytes:
 def _from_pillow(image: Image.Image) -> bytes:
     file = io.BytesIO()
     image.load()  # Pillow turns a TIFF upright as it loads it
-    exif = Image.Exif()
-    exif[ExifTags.Base.Orientation] = orientation_of(image)
+    exif, profile = Image.Exif(), image.info.get("icc_profile")
+    exif[ExifTags.Base.Orientation] = orientation = orientation_of(image)
+    if image.mode in ("L", "RGB") and not (profile or orientation > 1 or image.has_transparency_data):
+        return _from_array(np.asarray(image))
     is_png = image.mode in PNG_MODES or image.has_transparency_data
     options = {"format": "PNG", "compress_level": 0} if is_png else {"format": "TIFF", "compression": "raw"}
     image = image.convert("RGB") if image.mode in ("YCbCr", "HSV") else image.copy()
-    image.save(file, exif=exif.tobytes(), icc_profile=image.info.get("icc_profile"), **options)
+    image.save(file, exif=exif.tobytes(), icc_profile=profile, **options)
     return file.getvalue()
 
 
@@ -55,9 +57,11 @@ def _from_array(values: np.ndarray) -> bytes:
         values = np.moveaxis(values, 0, 2)
     if values.dtype.kind != "f" and values.dtype.name not in PLAIN_TYPES:
         raise UnreadableImageError(f"an array of {values.dtype}; convert it to uint8")
-    if values.dtype == np.uint8 and values.shape[2] == 4:
+    file, (height, width, bands) = io.BytesIO(), values.shape
+    if values.dtype == np.uint8 and bands == 4:
         return _from_pillow(Image.fromarray(values))
-    file, bands = io.BytesIO(), values.shape[2]
+    if values.dtype == np.uint8 and bands in CHANNELS:  # PGM or PPM, which take no time to write and read
+        return f"P{5 if bands == 1 else 6} {width} {height} 255\n".encode() + values.tobytes()
     layout: dict[str, Any] = {
         "photometric": "rgb" if bands == 3 else "minisblack",
         "planarconfig": "contig" if bands > 1 else None,

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from mpcache.progress import progress
 
-BLOCK = 4096
+BLOCK = 2048
 
 
 def most_similar(queries: Tensor, rows: Tensor, count: int) -> tuple[Tensor, Tensor]:

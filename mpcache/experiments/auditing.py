@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from mpcache import files
+from mpcache.allocator import keep_freed_memory
 from mpcache.cache.reader import Cache
 from mpcache.config.choices import DECIMAL_MARKS
 from mpcache.data.checks import dataset_warnings
@@ -32,6 +33,7 @@ def audit_cache(path: Path, folder: Path, root: Path | None, device: torch.devic
     dataset = replace(cache.catalog.dataset, root=root or cache.catalog.dataset.root)
     if len({item.label for item in dataset.items}) < 2:
         raise MpcacheError(f"All images of {path} have the same label, so none can be told to be wrong.")
+    keep_freed_memory()
     with files.sole_writer(folder):
         _require_room(folder, force)
         items = dataset.items

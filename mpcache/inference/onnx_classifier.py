@@ -32,7 +32,7 @@ class OnnxClassifier:
     def from_features(self, summary: np.ndarray, tokens: np.ndarray | None) -> Outputs:
         if tokens is None:  # the input exists for every head, though this one ignores it
             tokens = np.zeros([len(summary), *map(int, self._model.inputs["tokens"][1:])], np.float32)
-        return self._outputs({"summary": summary, "tokens": tokens})
+        return self._outputs({"summary": summary, "tokens": tokens.astype(np.float32, copy=False)})
 
     def _outputs(self, inputs: dict[str, np.ndarray]) -> Outputs:
         found = self._model.run(inputs)

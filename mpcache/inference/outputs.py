@@ -1,7 +1,9 @@
 """A model's outputs for a dataset: from its cache if that suits the model, or else from its images."""
 
 from collections.abc import Iterator
+from functools import partial
 
+from mpcache.allocator import keep_freed_memory
 from mpcache.cache.reader import Cache
 from mpcache.data.dataset import Dataset, Item, Skipped
 from mpcache.data.loader import Request
@@ -75,8 +77,11 @@ def require_features(classifier: Classifier, cache: Cache) -> None:
 
 def _from_cache(classifier: Classifier, cache: Cache, items: list[Item]) -> Iterator[Outputs]:
     require_features(classifier, cache)
+    keep_freed_memory()
+    # PyTorch widens float16 several times as fast as NumPy does.
+    read_tokens = cache.token_values if cache.layout.dtype == "int8" else partial(cache.gather, "tokens")
     rows, size = cache.catalog.rows(items), BATCH_OF_TOKENS if classifier.reads_tokens else BATCH_OF_SUMMARIES
     for start in range(0, len(rows), size):
         batch = rows[start : start + size]
-        tokens = cache.token_values(batch) if classifier.reads_tokens else None
+        tokens = read_tokens(batch) if classifier.reads_tokens else None
         yield classifier.from_features(cache.gather("summary", batch), tokens)

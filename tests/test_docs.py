@@ -34,7 +34,7 @@ def test_the_commands_of_the_tutorial(images, cli):
         elif words[0] == "extract":  # later flags win, so this swaps in the tiny backbone
             cli(*words, *tiny.FLAGS)
         else:
-            cli(*words, *["--epochs", 1] if words[0] in ("probe", "compare") else [])
+            cli(*words, *["--epochs", 1] if words[0] in ("probe", "compare") and ".zarr" in words[1] else [])
 
 
 def anchors_of(page):

@@ -62,7 +62,7 @@ class SettingOption(click.Option):
                 "type": str if setting.type is Path else setting.type,
                 "metavar": METAVARS[setting.type],
             }
-        if setting.name == "label_column":  # it may be repeated
+        if setting.name in ("label_column", "text_column"):  # they may be repeated
             details |= {"multiple": True, "callback": lambda ctx, param, names: ",".join(names) or None}
         if setting.metavar:
             details["metavar"] = setting.metavar

@@ -16,6 +16,10 @@ TITLES = {
     "macro_f1": "macro F1",
     "micro_f1": "micro F1",
     "auroc": "AUROC",
+    "accuracy": "accuracy",  # these four are SuperGLUE's
+    "f1a": "F1a",
+    "f1": "F1",
+    "score": "score",
     "mae": "MAE",
     "rmse": "RMSE",
     "r2": "R²",

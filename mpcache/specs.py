@@ -3,12 +3,16 @@
 import json
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from mpcache.errors import MpcacheError
 from mpcache.sizes import Size, sides
 
 DEFAULT_BACKBONE = "facebook/dinov2-small"
+
+DEFAULT_TEXT_BACKBONE = "sentence-transformers/all-MiniLM-L6-v2"
+TEXT_ARCHITECTURE = "text"
+SUPERGLUE_TASKS = ("BoolQ", "CB", "COPA", "MultiRC", "ReCoRD", "RTE", "WiC", "WSC")
 
 TASK_NAMES = ("classification", "multilabel", "regression")
 RUN_RECORD = "run.json"
@@ -107,6 +111,10 @@ class BackboneSpec:
     pool: int = 1
 
     @property
+    def reads_text(self) -> bool:
+        return self.architecture == TEXT_ARCHITECTURE
+
+    @property
     def needs_embedding(self) -> bool:
         """Whether the weights must be stored in the cache and the run, since no hub has them."""
         return self.origin in ("file", "random")
@@ -122,12 +130,40 @@ class BackboneSpec:
 
         The rules for large JPEGs and colour profiles are not among them.
         """
+        if self.reads_text != other.reads_text:
+            return ["input is text, not images" if self.reads_text else "input is images, not text"]
         alike = replace(other.preprocessing, **self.preprocessing.decoding)
         return differences(self.fingerprint(), replace(other, preprocessing=alike).fingerprint())
 
     @classmethod
-    def from_json(cls, fields: Json) -> Self:
+    def from_json(cls, fields: Json) -> "BackboneSpec":
+        if fields["architecture"] == TEXT_ARCHITECTURE:
+            rule = fields["preprocessing"] | {"columns": tuple(fields["preprocessing"]["columns"])}
+            return TextSpec(**{**fields, "preprocessing": Tokenising(**rule)})
         return cls(**{**fields, "preprocessing": Preprocessing.from_json(fields["preprocessing"])})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tokenising:
+    """What Preprocessing is for an image. The tokenizer itself is large, and is stored apart."""
+
+    format_version: ClassVar[int] = 2
+    decoding: ClassVar[Json] = {}
+
+    max_length: int  # in tokens, for both texts of a pair together
+    columns: tuple[str, ...]  # the one or two that training read
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The shape of one text's token ids and mask, at the full length."""
+        return 2, self.max_length
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextSpec(BackboneSpec):
+    """Describes a text encoder. Code that needs the Preprocessing of images is never given one."""
+
+    preprocessing: Tokenising  # type: ignore[assignment]
 
 
 @dataclass(frozen=True, kw_only=True)

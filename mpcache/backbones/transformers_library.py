@@ -64,19 +64,20 @@ class LibraryModel(nn.Module):
 
 
 def arguments_for(config: Json, size: Size) -> Json:
-    """Keep the vision half of a model such as CLIP, with the library's present defaults written out."""
-    with _library(config.get("model_type")) as transformers:
+    return {"config": complete_config(config), "img_size": size}
+
+
+def complete_config(config: Json) -> Json:
+    """Write out the library's present defaults. Of a model such as CLIP, only the vision half is kept."""
+    with library(config.get("model_type")) as transformers:
         whole = _config_of(transformers, config)
-        vision = getattr(whole, "vision_config", None) or whole
-    return {
-        "config": {k: v for k, v in vision.to_dict().items() if k not in NOT_OF_THE_FEATURES},
-        "img_size": size,
-    }
+        part = getattr(whole, "vision_config", None) or whole
+    return {name: value for name, value in part.to_dict().items() if name not in NOT_OF_THE_FEATURES}
 
 
 def preprocessing(config: Json, processor: Json, size: Size | None) -> Preprocessing:
     """Translate an image processor's settings, and check on a picture that they are all that it does."""
-    with _library(config.get("model_type")) as transformers:
+    with library(config.get("model_type")) as transformers:
         name = processor.get("image_processor_type") or processor.get("feature_extractor_type", "")
         name = name.replace("FeatureExtractor", "ImageProcessor").removesuffix("Fast").removesuffix("Pil")
         if "ImageProcessor" not in name:
@@ -118,11 +119,15 @@ def _settings_of(processor: Any) -> Json:
 
 
 def create(arguments: Json, state: State | None, origin: object) -> LibraryModel:
+    return LibraryModel(library_model(arguments["config"], state, origin, "pixel_values"), read_size(arguments["img_size"]))
+
+
+def library_model(settings: Json, state: State | None, origin: object, main_input: str) -> Any:
     """Build the model with these weights, or with seeded random ones. The library renames older keys."""
-    with _library(arguments["config"].get("model_type")) as transformers, torch.random.fork_rng(devices=[]):
-        config = _config_of(transformers, arguments["config"])
+    with library(settings.get("model_type")) as transformers, torch.random.fork_rng(devices=[]):
+        config = _config_of(transformers, settings)
         kind = transformers.MODEL_MAPPING[type(config)]
-        if kind.main_input_name != "pixel_values":
+        if kind.main_input_name != main_input:
             raise ValueError("it does not take images")
         if getattr(config, "mask_ratio", None) is not None:
             raise ValueError("it masks patches at random; give timm's name, such as vit_base_patch16_224.mae")
@@ -133,7 +138,7 @@ def create(arguments: Json, state: State | None, origin: object) -> LibraryModel
             options = {"dtype": torch.float32, "output_loading_info": True, "ignore_mismatched_sizes": True}
             model, report = kind.from_pretrained(None, config=config, state_dict=dict(state), **options)
             _require_complete(model, report, origin)
-    return LibraryModel(model.eval(), read_size(arguments["img_size"]))
+    return model.eval()
 
 
 def create_from(arguments: Json, checkpoint: Checkpoint, origin: object) -> tuple[LibraryModel, State]:
@@ -184,7 +189,7 @@ def _config_of(transformers: Any, config: Json) -> Any:
 
 
 @contextmanager
-def _library(model_type: object) -> Iterator[Any]:
+def library(model_type: object) -> Iterator[Any]:
     """Yield the library, silenced, and turn its errors into ours."""
     transformers = import_extra(
         "transformers", "transformers", f"A Transformers model of type {model_type!r}"

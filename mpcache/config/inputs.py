@@ -135,5 +135,15 @@ class BackboneConfig(Config):
         return read_size(given) if given else None
 
 
+@dataclass(frozen=True, kw_only=True)
+class TextConfig(Config):
+    section = "Text"
+
+    text_column: str | None = setting(
+        None, "The table's column of texts, or two columns for pairs.", usual=BY_NAME, metavar="NAME[,NAME]"
+    )
+    max_length: int = setting(128, "Truncate each text, or pair, to this many tokens.", at_least=8)
+
+
 # A cache is made with these settings, and training on it cannot change them. Its images may move.
 FIXED_BY_EXTRACT = [name for name in BackboneConfig.settings() | SourceConfig.settings() if name != "root"]

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from mpcache.config.choices import PRECISIONS, STORAGE_TYPES
-from mpcache.config.inputs import BackboneConfig, SourceConfig
+from mpcache.config.inputs import BackboneConfig, SourceConfig, TextConfig
 from mpcache.config.setting import Config, given_values, setting
 from mpcache.config.training import CACHED, LIVE, PRECISION_HELP, TrainConfig
 from mpcache.errors import MAX_SEED, MpcacheError
@@ -104,6 +104,7 @@ class ProbeConfig(Config):
     series: SeriesConfig
     backbone: BackboneConfig
     reading: SourceConfig
+    text: TextConfig
     execution: ExecutionConfig
     notices: list[str] = field(default_factory=list)  # warnings about a recipe's settings
     cache_dir: Path | None = setting(

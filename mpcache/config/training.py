@@ -237,6 +237,7 @@ class TrainConfig(Config):
     section = "What is trained"
 
     mode: str = CACHED  # or LIVE, on the images; `training_mode` decides this
+    reads_text: bool = False  # `probe_config` finds this out from the source
     head: str = setting(
         "mp",
         "The classifier: mp (Moment Probing), linear, ridge, knn, attentive, mlp, mhc3, gap, gcp, bcnn or "
@@ -245,7 +246,7 @@ class TrainConfig(Config):
     tune: str | None = setting(
         None,
         "Also tune the backbone, with psrp, lora, ssf, adaptformer, adapter, vpt-shallow, vpt-deep, e2vpt, "
-        "bias, partial, sidetune or full.",
+        "bias, partial, sidetune or full. Text also has prompt-tuning and p-tuning-v2.",
     )
     blocks: tuple[int, ...] | None = setting(
         None,

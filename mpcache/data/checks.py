@@ -21,10 +21,10 @@ def dataset_warnings(dataset: Dataset, is_balanced: bool = False) -> list[str]:
     items, warnings = dataset.items, list(dataset.warnings)
     if leaks := _disagreeing(items, lambda item: item.content, lambda item: item.split):
         pairs = [f"{a.path} ({a.split}) = {b.path} ({b.split})" for a, b in leaks]
-        warnings.append(f"Identical images are in different splits, which leaks: {some_of(pairs, 3)}.")
+        warnings.append(f"Identical {dataset.noun} are in different splits, which leaks: {some_of(pairs, 3)}.")
     if conflicts := _disagreeing(items, lambda item: item.content, lambda item: item.label):
         pairs = [f"{a.path} ({a.label}) = {b.path} ({b.label})" for a, b in conflicts]
-        warnings.append(f"Identical images have different labels: {some_of(pairs, 3)}.")
+        warnings.append(f"Identical {dataset.noun} have different labels: {some_of(pairs, 3)}.")
     if shared := _disagreeing([item for item in items if item.group], group_key, lambda item: item.split):
         groups = [f"{a.group} ({a.split} and {b.split})" for a, b in shared]
         warnings.append(f"Groups are in more than one split, which leaks: {some_of(groups)}.")
@@ -57,8 +57,8 @@ def _rare_classes(dataset: Dataset) -> list[str]:
     if not rare:
         return []
     return [
-        f"These classes have far fewer training images than the others, and may never be predicted: "
-        f"{some_of(rare)}. Add images, or train with --balance."
+        f"These classes have far fewer training {dataset.noun} than the others, and may never be predicted: "
+        f"{some_of(rare)}. Add {dataset.noun}, or train with --balance."
     ]
 
 

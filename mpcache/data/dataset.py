@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -46,6 +46,8 @@ class Skipped(NamedTuple):
 
 @dataclass
 class Dataset:
+    noun: ClassVar[str] = "images"  # what messages call its items
+
     root: Path
     items: list[Item]
     skipped: list[Skipped] = field(default_factory=list)
@@ -86,6 +88,14 @@ class Dataset:
         if self.task.has_classes:
             return label if self.task.has_one_label else self.task.names_in(label)
         return dict(zip(self.quantities, json.loads(label), strict=True))
+
+    def own_figures(self, items: list[Item], outcomes: np.ndarray, classes: list[str]) -> dict[str, float]:
+        """The metrics that a benchmark has beside those of its task. `classes` are the model's."""
+        return {}
+
+    def excerpt(self, item: Item) -> str | None:
+        """What a report quotes of an item that is no image."""
+        return None
 
     def targets(self, items: list[Item]) -> np.ndarray:
         return self.task.encode([item.label for item in items], self.classes)

@@ -70,14 +70,15 @@ def announce_splits(dataset: Dataset, hold_out: HoldOut) -> None:
         f"for {some_of(dataset.quantities)}" if dataset.quantities else f"in {len(dataset.classes):,} classes"
     )
     log.info("Layout: %s.", dataset.layout)
-    log.info("Found %s images %s: %s.", f"{len(dataset.items):,}", kinds, sizes)
+    log.info("Found %s %s %s: %s.", f"{len(dataset.items):,}", dataset.noun, kinds, sizes)
     if dataset.task.has_classes:
         counts = dataset.class_sizes()
         log.info("Classes: %s.", some_of([f"{name} ({counts[name]:,})" for name in dataset.classes], 8))
     if held_out := sum(item.auto_split and item.split == "val" for item in dataset.items):
         log.warning(
-            "No validation split: %s training images are held out as one (stratified, seed %d).",
+            "No validation split: %s training %s are held out as one (stratified, seed %d).",
             f"{held_out:,}",
+            dataset.noun,
             hold_out.seed,
         )
 

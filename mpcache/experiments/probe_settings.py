@@ -8,7 +8,7 @@ from dataclasses import fields
 from pathlib import Path
 
 from mpcache.cache.formats import store_at
-from mpcache.config.inputs import FIXED_BY_EXTRACT
+from mpcache.config.inputs import FIXED_BY_EXTRACT, BackboneConfig
 from mpcache.config.jobs import ProbeConfig, head_and_tuning, training_mode
 from mpcache.config.recipe_layers import apply_recipe, has_rate_of_another_model
 from mpcache.config.training import (
@@ -24,13 +24,25 @@ from mpcache.files import is_cache_path
 from mpcache.heads import HEADS
 from mpcache.heads.building import option_names
 from mpcache.progress import log
-from mpcache.specs import Json
+from mpcache.specs import DEFAULT_TEXT_BACKBONE, Json
+from mpcache.text.sources import is_text
 
 PLAIN_IMAGES = {"crop": "none", "flip": False}
+TEXT_DEFAULTS = {"reads_text": True, "head": "linear", "backbone": DEFAULT_TEXT_BACKBONE}
+ONLY_FOR_IMAGES = [
+    *(name for name in BackboneConfig.settings() if name != "backbone"),
+    *AugmentationConfig.settings(),
+    *("root", "path_column", "class_depth", "cache_dir", "blocks", "from_block", "grad_checkpointing"),
+]
 
 
 def probe_config(given: Json) -> ProbeConfig:
     settings = _Settings(given)
+    if is_text(settings.values):
+        settings = _Settings(given, TEXT_DEFAULTS)
+        _check_text(settings)
+    else:
+        settings.refuse(["max_length"], "is for text", "Name a table's column of texts with --text-column.")
     require_choice("head", settings.values.get("head", "mp"), [*HEADS, "mp+"])
     head, tuning = head_and_tuning(settings.values)
     settings.keep_own_options(f"--head {head}", HeadOptions.settings(), option_names(head))
@@ -71,8 +83,8 @@ def is_head_or_tuning(name: str) -> bool:
 class _Settings:
     """The user's arguments over their recipe's settings."""
 
-    def __init__(self, given: Json) -> None:
-        self.values = dict(apply_recipe(given, is_head_or_tuning))
+    def __init__(self, given: Json, defaults: Json | None = None) -> None:
+        self.values = (defaults or {}) | apply_recipe(given, is_head_or_tuning)
         self.of_recipe = self.values.keys() - given.keys()
         self.notices: list[str] = []
 
@@ -100,6 +112,24 @@ class _Settings:
     def keep_own_options(self, owner: str, every: Iterable[str], own: list[str]) -> None:
         self.leave_out([name for name in every if name not in own], f"is no option of {owner}")
         require_known_options(owner, self.among(every), own)
+
+
+def _check_text(settings: _Settings) -> None:
+    from mpcache.tuning import TUNINGS
+
+    settings.refuse(ONLY_FOR_IMAGES, "is for images", "Leave it out for text.")
+    head, tuning = head_and_tuning(settings.values)
+    if head in HEADS and HEADS[head].reads_tokens:
+        able = ", ".join(name for name, kind in HEADS.items() if not kind.reads_tokens)
+        raise MpcacheError(
+            f"The {head} head pools all tokens and takes no mask, so padding would change a text's result. "
+            f"Text takes the heads that read only [CLS]: {able}."
+        )
+    if tuning in TUNINGS and not TUNINGS[tuning].takes_text:
+        able = ", ".join(name for name, kind in TUNINGS.items() if kind.takes_text)
+        raise MpcacheError(f"--tune {tuning} is for images. Text takes: {able}.")
+    if settings.values.get("kv_strategy") in ("B", "C"):
+        raise MpcacheError("--kv-strategy B and C fix the number of tokens, and texts vary in length. Use A or D.")
 
 
 def _check_tuning(settings: _Settings, head: str, tuning: str) -> None:

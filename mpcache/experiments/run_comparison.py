@@ -90,7 +90,7 @@ def _held_out(classifier: RunClassifier, source: Path, config: SourceConfig) -> 
     dataset.items = [item for item in with_splits(dataset.items) if item.split != "train"]
     if not dataset.items:
         raise MpcacheError(f"{source} has only training images. Give a dataset to compare the runs on.")
-    if not cache:
+    if not all(item.content for item in dataset.items):
         with Decoders(None, classifier.accelerated) as decoders:
             dataset = survey(dataset, classifier.backbone.preprocessing, decoders, decodes=True)
         refuse_skipped(dataset.root, dataset.skipped, strict=False, any_left=bool(dataset.items))
@@ -121,7 +121,7 @@ def _scored(
         name: Scored.of_served(run.task, outputs[names == name], targets[names == name], run.temperature)
         for name in dataset.split_sizes
     }
-    facts = run.training | figures_of(splits, run.task, run.classes, run.temperature)
+    facts = run.training | figures_of(splits, dataset, run.classes, run.temperature)
     facts["settings"] = facts["settings"] | {"balance": False}  # every run is judged by the same measure
     notes = [f"{path}: {note}" for note in notes + decoding_warnings(classifier, cache)]
     return Trial(str(path), replace(run, training=facts), splits), notes + seen_before(

@@ -69,7 +69,12 @@ def train_and_save(config: ProbeConfig, path: Path, ranks: Ranks, inputs_hash: s
 def load_data(config: ProbeConfig, hardware: Hardware) -> TrainingData:
     if config.cache_dir:
         config = replace(config, source=_extracted(config, config.cache_dir, hardware))
-    if config.train.runs_backbone:
+    data: TrainingData
+    if config.train.reads_text:
+        from mpcache.training.text_data import load_texts
+
+        data = load_texts(config, hardware.ranks)
+    elif config.train.runs_backbone:
         from mpcache.training.live_data import load_with_backbone  # a head on a cache does without timm
 
         data = load_with_backbone(config, hardware.ranks)

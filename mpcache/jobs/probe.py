@@ -103,6 +103,8 @@ def probe(
     label_case: str | None = None,
     class_depth: int | str | None = None,
     val_fraction: float | None = None,
+    text_column: str | None = None,
+    max_length: int | None = None,
     cache_dir: StrPath | None = None,
     samples: bool | None = None,
     device: str = "auto",

@@ -26,6 +26,7 @@ def page(results: Json, rows: Sequence[ResultRow], chosen: ResultRow) -> bytes:
     html = TEMPLATES.get_template("page.html").render(
         **results,
         metric=metric,
+        noun=chosen.dataset.noun,
         name=results["best"]["run"] if is_of_runs else model_name(results["best"]),
         command=shlex.join(["mpcache", "export-onnx", results["best"]["run"]]),
         table=table_cells(results),
@@ -65,7 +66,8 @@ def _detail(chosen: ResultRow, split: str) -> Json:
         "mistakes": [
             {
                 "path": items[position].path,
-                "image": shows_images
+                "excerpt": (excerpt := shows_images and chosen.dataset.excerpt(items[position])),
+                "image": shows_images and not excerpt
                 and thumbnail(chosen.dataset, items[position], run.backbone.preprocessing),
                 "truth": truth,
                 "answer": answer,

@@ -10,9 +10,10 @@ from mpcache.evaluation.novelty import Novelty
 from mpcache.heads.building import build_head
 from mpcache.heads.calibrated import CalibratedHead
 from mpcache.runs.run import BACKBONE_PREFIX, Run
-from mpcache.specs import require_blocks
+from mpcache.specs import TextSpec, require_blocks
 
 if TYPE_CHECKING:
+    from mpcache.backbones.backbone import Backbone
     from mpcache.tuning.tuned import Tuned
 
 MISFIT = "The run's run.json does not fit its weights. Was it edited?"
@@ -42,7 +43,12 @@ def restore_features(run: Run) -> nn.Module:
     from mpcache.tuning.tuned import Tuned, tuning_named
     from mpcache.tuning.tuning import Start
 
-    backbone = restore_backbone(run.backbone, run.embedded_backbone)
+    if isinstance(run.backbone, TextSpec):
+        from mpcache.text.loading import restore_text_backbone
+
+        backbone: Backbone = restore_text_backbone(run.backbone, run.embedded_backbone)
+    else:
+        backbone = restore_backbone(run.backbone, run.embedded_backbone)
     if run.blocks:
         require_blocks(run.blocks, len(backbone.blocks), run.backbone.name)
         return MiddleBlocks(backbone, run.blocks, run.shape.tokens).eval()

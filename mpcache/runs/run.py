@@ -27,10 +27,10 @@ from mpcache.tasks import TASKS, Task
 FORMAT_VERSION = 2
 SERIES = "series.json"  # in a folder of runs
 WEIGHTS, BACKBONE, SAMPLES = "weights.safetensors", "backbone.safetensors", "samples.safetensors"
-NOVELTY = "novelty.safetensors"
+NOVELTY, TOKENIZER = "novelty.safetensors", "tokenizer.json"
 ONE_PER_OUTPUT = ("classifier.bias", "second_order.bias", "class_weights")  # each head has one of these
 BACKBONE_PREFIX = "backbone."  # of the names of the weights that a tuning trained
-RUN_FILES = (RUN_RECORD, WEIGHTS, BACKBONE, SAMPLES, NOVELTY)
+RUN_FILES = (RUN_RECORD, WEIGHTS, BACKBONE, SAMPLES, NOVELTY, TOKENIZER)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +55,7 @@ class Run:
     samples: np.ndarray
     trained_on: np.ndarray  # the first eight bytes of each training image's hash
     embedded_backbone: bytes | None
+    tokenizer: str | None  # as JSON, if it reads text
 
     @property
     def temperature(self) -> float:
@@ -66,6 +67,8 @@ class Run:
             WEIGHTS: safetensors.numpy.save(self.weights),
             SAMPLES: safetensors.numpy.save({"images": self.samples, "trained_on": self.trained_on}),
         }
+        if self.tokenizer:
+            contents[TOKENIZER] = self.tokenizer.encode()
         if self.novelty:
             contents[NOVELTY] = safetensors.numpy.save(self.novelty)
         if self.embedded_backbone is not None:
@@ -130,6 +133,7 @@ class Run:
                 samples=samples["images"],
                 trained_on=samples["trained_on"],
                 embedded_backbone=checked(BACKBONE) if backbone.needs_embedding else None,
+                tokenizer=checked(TOKENIZER).decode() if backbone.reads_text else None,
             )
             run._check_against_tensors()
             return run

@@ -23,6 +23,8 @@ EVALUATION_TOKENS = {"cpu": 2048, "mps": 16384, "cuda": 65536}  # on a CPU, a ba
 class CachedSplit:
     """Serves a split's features from a cache. Summaries are small, and always held on the device."""
 
+    noun = "images"
+
     def __init__(
         self,
         cache: Cache,

@@ -13,6 +13,7 @@ from mpcache.config.training import TrainConfig
 from mpcache.data.checks import dataset_warnings, seen_before
 from mpcache.data.dataset import Dataset, Item, short_hashes
 from mpcache.data.few_shot import few_shots, short_classes
+from mpcache.devices import Hardware
 from mpcache.errors import MpcacheError, some_of
 from mpcache.figures import blocks_text
 from mpcache.heads.building import build_head, require_task
@@ -20,6 +21,7 @@ from mpcache.heads.head import Head
 from mpcache.runs.run import Run
 from mpcache.specs import BackboneSpec, FeatureShape, require_blocks
 from mpcache.training.cached_inputs import JoinedBlocks
+from mpcache.training.splits import Split
 
 if TYPE_CHECKING:  # training from a cache does without timm, which is slow to import
     from mpcache.backbones.backbone import Backbone
@@ -40,6 +42,8 @@ class TrainingData:
     model: "Backbone | None" = None  # for a training that runs the backbone
     earlier: Run | None = None  # the run that training continues from
     shots: int | None = None
+    tokenizer: str | None = None  # as JSON; only text has this, and a count of the texts that it truncates
+    truncated: int | None = None
 
     def __post_init__(self) -> None:
         trained = {item.label for item in self.dataset.split("train")}
@@ -65,6 +69,14 @@ class TrainingData:
             embedded_backbone=cache.embedded_weights(),
             cache=cache,
         )
+
+    @property
+    def trial_input(self) -> np.ndarray:
+        """One input, by which to judge the time and the memory of a step."""
+        return self.samples[:1]
+
+    def open_texts(self, items: list[Item], hardware: Hardware, is_tuned: bool) -> Split:
+        raise NotImplementedError
 
     def with_shots(self, shots: int, seed: int) -> Self:
         return replace(self, dataset=few_shots(self.dataset, shots, seed), shots=shots)

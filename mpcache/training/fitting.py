@@ -52,9 +52,9 @@ class Fitter:
 
     def announce(self, what: str) -> None:
         epochs = "1 epoch" if self.schedule.all_epochs == 1 else f"{self.schedule.all_epochs} epochs"
-        images, device = f"{len(self.training):,}", self.training.device
+        images, device = f"{len(self.training):,} {self.training.noun}", self.training.device
         log.info(
-            "Training %s on %s images for %s, on %s in %s.", what, images, epochs, device, self.precision
+            "Training %s on %s for %s, on %s in %s.", what, images, epochs, device, self.precision
         )
 
     def solve(self, head: SolvedHead) -> Fitted:

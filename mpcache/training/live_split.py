@@ -24,6 +24,8 @@ from mpcache.training.data import TrainingData
 class LiveSplit:
     """Gives a frozen backbone's Features or, if the backbone is tuned, the images themselves."""
 
+    noun = "images"
+
     def __init__(
         self,
         data: TrainingData,

@@ -65,7 +65,7 @@ class Loop:
         random = np.random.default_rng(self.seed)
         first = self._resume(candidates, state, random)
         images = (schedule.all_epochs - first) * self._batches * schedule.batch_size
-        with _repeatable(source.device), progress("Training", images) as advance:
+        with _repeatable(source.device), progress("Training", images, source.noun) as advance:
             for epoch in range(first, schedule.all_epochs):
                 running = [pair for pair in zip(candidates, steps, strict=True) if not pair[0].diverged_in]
                 if not running:

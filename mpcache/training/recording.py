@@ -11,7 +11,7 @@ from mpcache.evaluation.abstention import thresholds_of
 from mpcache.evaluation.scored import Scored, calibration_error
 from mpcache.runs.run import BACKBONE_PREFIX, Run
 from mpcache.specs import Json
-from mpcache.tasks import Task
+from mpcache.data.dataset import Dataset
 from mpcache.training.data import TrainingData
 from mpcache.training.network import Network, parameter_count
 from mpcache.training.optimiser import lars_reach
@@ -67,11 +67,12 @@ def record(
         training={
             "mode": config.mode,
             "trainable_parameters": parameter_count(fitted.model),
-            **figures_of(model.splits, dataset.task, dataset.classes, model.temperature),
+            **figures_of(model.splits, dataset, dataset.classes, model.temperature),
             "choices": fitted.choices,
             "cached": tuning.untuned,
             "pruning": tuning.pruning,
             "samples": len(samples),
+            **({} if data.truncated is None else {"truncated": data.truncated}),
             "warnings": data.warnings(config.balance)
             + _lars_warnings(config, data, settings, fitted.choices),
             "seconds": {"train": fitted.seconds, "total": fitted.seconds},
@@ -84,6 +85,7 @@ def record(
             for name, v in (head.state_dict() | tuned_state).items()
         },
         novelty=novelty,
+        tokenizer=data.tokenizer,
         samples=samples,
         trained_on=data.trained_on(config.refit),
         embedded_backbone=data.embedded_backbone,
@@ -91,9 +93,9 @@ def record(
     return TrainingResult(run, model.splits)
 
 
-def figures_of(splits: dict[str, Scored], task: Task, classes: list[str], temperature: float) -> Json:
+def figures_of(splits: dict[str, Scored], dataset: Dataset, classes: list[str], temperature: float) -> Json:
     """The entries of a run's record that follow from its outcomes."""
-    by_target, calibration, thresholds = None, None, None
+    task, by_target, calibration, thresholds = dataset.task, None, None, None
     if task.has_classes:
         errors = {
             name: {stage: calibration_error(bins) for stage, bins in scored.reliability().items()}
@@ -106,7 +108,7 @@ def figures_of(splits: dict[str, Scored], task: Task, classes: list[str], temper
             name: task.metrics_by_target(classes, scored.outcomes, scored.targets)
             for name, scored in splits.items()
         }
-    metrics = {name: scored.metrics for name, scored in splits.items()}
+    metrics = {name: scored.metrics | dataset.own_figures(dataset.split(name), scored.outcomes, classes) for name, scored in splits.items()}
     return {
         "metrics": metrics,
         "metrics_by_target": by_target,

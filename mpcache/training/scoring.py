@@ -27,7 +27,7 @@ def collect(
     """Run the models on a split, and gather what `keep` returns. Every rank gets each image's row once."""
     count, done = len(split.ranks.share(len(split))), 0
     kept: dict[int, np.ndarray] = {}  # filled in place: joining batches would double the memory
-    with progress("Scoring", count) as advance:
+    with progress("Scoring", count, split.noun) as advance:
         for inputs, targets in _batches(models, split):
             with computing_in("fp32", split.device):
                 for index, model in enumerate(models):

@@ -13,6 +13,7 @@ from mpcache.ranks import Ranks
 
 
 class Split(Examples, Protocol):
+    noun: str  # what messages call its examples
     device: torch.device
     ranks: Ranks
     targets: Tensor

@@ -6,6 +6,7 @@ over rates, and it calls the Loop, which takes the steps.
 """
 
 import hashlib
+import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -109,7 +110,7 @@ class Trainer:
         with self._decoders, self._resumable():
             if not isinstance(method, FrozenHeads):
                 duration = timedelta(seconds=round(self.expected_seconds(with_test)))
-                log.info("Estimated time: %s, at %.1f images a second.", duration, 1 / self.cost.training)
+                log.info("Estimated time: %s, at %.1f %s a second.", duration, 1 / self.cost.training, self.data.dataset.noun)
                 tuning = TuningFacts(method.tuning_options, self._train_untuned() if with_untuned else None)
             searched = searched or self.search()
             models = self._refit_and_score(searched, with_test)
@@ -152,9 +153,14 @@ class Trainer:
         return Search(fitted, objective, validation.targets if validation else None, is_streamed, summaries)
 
     def _tuned_summaries(self, network: Network) -> list[Labelled]:
-        """The summaries of the training and any validation images, from the backbone as it was tuned."""
-        splits = (self._open(items) for name in ("train", "val") if (items := self.data.dataset.split(name)))
-        return [Labelled(outputs_of([SummaryOf(network)], split)[0], split.targets) for split in splits]
+        """The summaries of some training and any validation images, from the backbone as it was tuned."""
+        assert not isinstance(self.method, FrozenHeads)
+        found = []
+        for items in filter(None, map(self.data.dataset.split, ("train", "val"))):
+            rows = random.Random(0).sample(range(len(items)), min(len(items), self.method.novelty_sample))
+            split = self._open([items[row] for row in sorted(rows)])
+            found.append(Labelled(outputs_of([SummaryOf(network)], split)[0], split.targets))
+        return found
 
     def _refit_and_score(self, searched: Search, with_test: bool) -> list[ScoredModel]:
         fitted, objective, validation_targets, *_ = searched
@@ -202,6 +208,8 @@ class Trainer:
 
     def _open(self, items: list[Item]) -> Split:
         device, ranks, cache = self.hardware.device, self.hardware.ranks, self.data.cache
+        if self.config.reads_text:
+            return self.data.open_texts(items, self.hardware, is_tuned=bool(self.config.tune))
         if self.config.mode == LIVE:
             from mpcache.training.live_split import LiveSplit  # its augmentation imports timm
 
@@ -254,7 +262,7 @@ class Trainer:
             **({"from_block": config.tuning.from_block} if config.tuning.from_block else {}),
         }
         return (
-            own | self.schedule.as_settings() | (to_json(config.augmentation) if config.mode == LIVE else {})
+            own | self.schedule.as_settings() | (to_json(config.augmentation) if config.mode == LIVE and not config.reads_text else {})
         )
 
     def _train_untuned(self) -> Json | None:

@@ -25,6 +25,7 @@ from mpcache.tuning.tuned import Tuned, tuning_named
 from mpcache.tuning.tuning import Start, Tuning
 
 WARM_HEAD_RATE = 1e-4
+FEWEST_FOR_NOVELTY, PER_CLASS_FOR_NOVELTY = 500, 20
 TOKEN_SHARE, FEWEST_TOKENS = 1 / 4, 48  # of a cached block, in a step
 
 
@@ -54,6 +55,8 @@ class TunedNetwork:
             load_tuning(earlier, tuned)
         self.network = Network(tuned, head).to(hardware.device)
         self.heads, self.rows = {config.head: head}, [(config.head, config.seed)]
+        # The novelty score is fitted on this many images of each split, which saves most of a pass.
+        self.novelty_sample = max(FEWEST_FOR_NOVELTY, PER_CLASS_FOR_NOVELTY * len(data.dataset.classes))
         self.search: PruningSearch | None = None
 
         rates = config.optimisation
@@ -71,7 +74,7 @@ class TunedNetwork:
         if config.tuning.prunes:
             self.search = PruningSearch(self.network, config.tuning, "val" in self.data.dataset.split_sizes)
         batch = schedule.images_in_a_pass(ranks)
-        image = torch.from_numpy(self.data.samples[:1]).to(self.hardware.device)
+        image = torch.from_numpy(self.data.trial_input).to(self.hardware.device)
         whole, sampled = (
             self._block_examples(image, schedule.train_tokens) if config.cached_block else (image, image)
         )
@@ -98,7 +101,7 @@ class TunedNetwork:
         validations = 1 if self.config.cached_block else epochs + 1
         one_training = epochs * train * cost.training + validations * val * cost.scoring
         seconds = schedule.candidates * one_training + with_test * test * cost.scoring
-        seconds += (train + val) * cost.scoring  # for the novelty score
+        seconds += (min(train, self.novelty_sample) + min(val, self.novelty_sample)) * cost.scoring  # for the novelty score
         if self.config.refit and val:
             seconds += epochs * (train + val) * cost.training
         if search:

@@ -10,6 +10,7 @@ from mpcache.tuning.partial import Partial
 from mpcache.tuning.psrp import Psrp
 from mpcache.tuning.sidetune import Sidetune
 from mpcache.tuning.ssf import Ssf
+from mpcache.tuning.text_baselines import PromptTuning, PTuningV2
 from mpcache.tuning.tuning import Tuning
 from mpcache.tuning.vpt import VptDeep, VptShallow
 
@@ -26,4 +27,6 @@ TUNINGS: dict[str, type[Tuning]] = {
     "partial": Partial,
     "sidetune": Sidetune,
     "full": Full,
+    "prompt-tuning": PromptTuning,
+    "p-tuning-v2": PTuningV2,
 }

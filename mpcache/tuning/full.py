@@ -11,6 +11,7 @@ from mpcache.tuning.tuning import Start, Tuning
 
 @dataclass(frozen=True, kw_only=True)
 class Full(Tuning):
+    takes_text = True
     learning_rate = 3e-5
 
     def apply(self, backbone: Backbone, start: Start) -> nn.Module:

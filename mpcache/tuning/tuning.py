@@ -21,6 +21,7 @@ class Tuning:
 
     families: ClassVar[tuple[str, ...] | None] = None  # None: any backbone
     families_from_block: ClassVar[tuple[str, ...] | None] = None  # a further limit, with --from-block
+    takes_text: ClassVar[bool] = False  # whether it also works on a text encoder
     can_drop_tokens: ClassVar[bool] = True  # whether a step can take a sample of a cached block's tokens
     learning_rate: ClassVar[float]
 

@@ -19,6 +19,7 @@ from mpcache.tuning.tuning import Start, Tuning
 class VptDeep(Tuning):
     families = (VIT, SWIN)
     families_from_block = (VIT,)
+    takes_text = True
     can_drop_tokens = False
     learning_rate = 1e-2
     is_deep: ClassVar[bool] = True
@@ -36,6 +37,9 @@ class VptDeep(Tuning):
             if not is_vit:
                 raise MpcacheError(f"--read-out mae is for a ViT, and {backbone.spec.name} is not one.")
             use_mae_read_out(model)
+        if backbone.spec.reads_text:
+            model.add_prompts(self.prompts, self.is_deep, self.attention_prompting())
+            return backbone
         widths = [site.width for site in sites_of(model)]
         patch = getattr(model.patch_embed, "patch_size", (16, 16))
         prompts = VisualPrompts(self.prompts, widths if self.is_deep else widths[:1], 3 * patch[0] * patch[1])

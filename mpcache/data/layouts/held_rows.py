@@ -54,6 +54,15 @@ def read_held_images(config: SourceConfig) -> Dataset:
     )
 
 
+def plain_rows() -> Iterator[Json]:
+    """Yield all rows as JSON would hold them, each with the split of its part if that has one."""
+    reader = mounted_reader()
+    for part, rows in reader.parts.items():
+        for key in reader.keys(part):
+            row = {name: _named(_plain(value), _class_names(rows, name)) for name, value in reader.row(key).items()}
+            yield row | ({"split": part} if part else {})
+
+
 def _checked_keys(reader: MemoryReader, config: SourceConfig) -> list[str]:
     """Tell the reader which column holds the images, and return the keys of all rows."""
     if not (keys := [key for part in reader.parts for key in reader.keys(part)]):

@@ -53,7 +53,7 @@ class Tester:
         candidate.splits["test"] = Scored.of_served(
             run.task, outputs, dataset.targets(items), run.temperature
         )
-        run.training.update(figures_of(candidate.splits, run.task, run.classes, run.temperature))
+        run.training.update(figures_of(candidate.splits, dataset, run.classes, run.temperature))
         candidate.save()
         return True
 

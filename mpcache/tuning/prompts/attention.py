@@ -18,6 +18,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mpcache.backbones.training_mode import TuningDropout
+
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionPrompting:
@@ -26,6 +28,7 @@ class AttentionPrompting:
     separate: bool = False  # values get prompts of their own
     place: str = "before"
     initialisation: str = "he"
+    dropout: float = 0.0
 
 
 class PromptedAttention(nn.Module):
@@ -43,6 +46,7 @@ class PromptedAttention(nn.Module):
             bound = math.sqrt(6 / (rows * columns))
             return nn.Parameter(values.uniform_(-bound, bound))
 
+        self.dropout = TuningDropout(settings.dropout) if settings.dropout else nn.Identity()
         self.keys = prompt(strategy != "B", length, head_width)
         self.values = prompt(strategy != "B" and settings.separate, length, head_width)
         self.query_features = prompt(strategy in ("B", "C"), tokens, length)
@@ -78,7 +82,7 @@ class PromptedAttention(nn.Module):
         )
 
     def _joined(self, prompts: Tensor, rows: Tensor) -> Tensor:
-        parts = [prompts.to(rows.dtype).expand(rows.shape[0], -1, -1, -1), rows]
+        parts = [self.dropout(prompts.to(rows.dtype).expand(rows.shape[0], -1, -1, -1)), rows]
         return torch.cat(parts if self.settings.place == "before" else parts[::-1], dim=2)
 
 

@@ -1,0 +1,70 @@
+"""Loading the texts and the encoder for a training on text."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from mpcache.backbones import checkpoints
+from mpcache.config.jobs import ProbeConfig
+from mpcache.data.dataset import Item
+from mpcache.data.loader import SAMPLES
+from mpcache.data.skipped import refuse_skipped, report_skipped
+from mpcache.data.splits import HoldOut, announce_splits, assign_splits
+from mpcache.devices import Hardware
+from mpcache.progress import log
+from mpcache.ranks import Ranks
+from mpcache.runs.run import Run
+from mpcache.text.dataset import TextDataset
+from mpcache.text.loading import load_text_backbone
+from mpcache.text.sources import read_texts
+from mpcache.text.split import TextSplit
+from mpcache.text.tokenising import Tokenised, truncation_warnings
+from mpcache.training.data import TrainingData
+from mpcache.training.tuned_network import configured_tuning
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextData(TrainingData):
+    dataset: TextDataset
+    tokenizer: str
+    typical_input: np.ndarray  # a text of the mean length
+
+    @property
+    def trial_input(self) -> np.ndarray:
+        return self.typical_input
+
+    def open_texts(self, items: list[Item], hardware: Hardware, is_tuned: bool) -> TextSplit:
+        texts = Tokenised(self.tokenizer, [self.dataset.texts[item.path] for item in items])
+        return TextSplit(texts, self.dataset.targets(items), hardware, None if is_tuned else self.model)
+
+
+def load_texts(config: ProbeConfig, ranks: Ranks) -> TextData:
+    earlier = Run.load(config.train.tuning.init) if config.train.tuning.init else None
+    if config.train.tune:
+        configured_tuning(config.train, earlier)
+    hold_out, max_length = HoldOut(fraction=config.reading.val_fraction), config.text.max_length
+    dataset = read_texts(config.source, config.reading, config.text.text_column)
+    refuse_skipped(dataset.root, dataset.skipped, strict=config.execution.strict, any_left=True)
+    report_skipped(dataset.skipped)
+    items = assign_splits(dataset, hold_out).items
+    announce_splits(replace(dataset, items=items), hold_out)
+    backbone, tokenizer = load_text_backbone(config.backbone.backbone, max_length, dataset.columns)
+    ranks.require_same(backbone.spec.weights_hash, f"weights for {backbone.spec.name}")
+
+    texts = Tokenised(tokenizer, [dataset.texts[item.path] for item in items])
+    if not (warnings := truncation_warnings(texts.truncated, len(items), max_length)):
+        log.info("No text was truncated: the longest has %d tokens.", texts.lengths.max())
+    by_length = np.argsort(texts.lengths, stable=True)  # so that scoring pads little
+    return TextData(
+        path=config.source,
+        dataset=replace(dataset, items=[items[row] for row in by_length], warnings=dataset.warnings + warnings),
+        backbone=backbone.spec,
+        shape=backbone.measure(),
+        samples=texts.batch(by_length[np.linspace(0, len(items) - 1, SAMPLES, dtype=int)], max_length),
+        embedded_backbone=checkpoints.serialise(backbone.model) if backbone.spec.needs_embedding else None,
+        model=backbone,
+        earlier=earlier,
+        tokenizer=tokenizer,
+        truncated=texts.truncated,
+        typical_input=texts.batch([np.abs(texts.lengths - texts.lengths.mean()).argmin()]),
+    )

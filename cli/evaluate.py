@@ -5,9 +5,9 @@ import click
 
 import mpcache
 from mpcache.cli import options
-from mpcache.cli.output import aligned, metrics_table, show, targets_table
+from mpcache.cli.output import aligned, metrics_table, noun_of, show, targets_table
 from mpcache.config.choices import RESTRICTIONS
-from mpcache.config.inputs import SourceConfig
+from mpcache.config.inputs import SourceConfig, TextConfig
 from mpcache.figures import figure_text
 from mpcache.specs import Json
 
@@ -28,12 +28,13 @@ from mpcache.specs import Json
 )
 @options.min_confidence("Also give the share of the images that reach this confidence, and their accuracy.")
 @options.settings_of(SourceConfig, (*options.TABLE_SETTINGS, "decimal_mark"))
+@options.settings_of(TextConfig, ["text_column"])
 @options.device()
 @options.precision
 @options.strict
 @options.as_json
 def command(as_json: bool, **arguments: Any) -> None:
-    """Score a run or an ONNX file on labelled images.
+    """Score a run or an ONNX file on labelled images or texts.
 
     Classes are matched by name. Images in a source that has no splits count as its test split.
 
@@ -46,12 +47,13 @@ def command(as_json: bool, **arguments: Any) -> None:
 
 
 def describe(result: Json) -> Iterator[str]:
+    noun = noun_of(result)
     yield from metrics_table(result["metrics"])
     yield from targets_table(result["metrics_by_target"])
-    yield f"Scored {' and '.join(f'{count:,} {split}' for split, count in result['splits'].items())} images."
+    yield f"Scored {' and '.join(f'{count:,} {split}' for split, count in result['splits'].items())} {noun}."
     for split, one in (result["answered"] or {}).items():
         accuracy = f", and {one['accuracy']:.1%} of those are right" if one["images"] else ""
-        yield f"In {split}, {one['share']:.1%} of the images ({one['images']:,}) are answered{accuracy}."
+        yield f"In {split}, {one['share']:.1%} of the {noun} ({one['images']:,}) are answered{accuracy}."
     if corruptions := result["corruptions"]:
         errors = [[name, figure_text("top1", one["error"])] for name, one in corruptions.items()]
         yield from aligned([["corruption", "error"], *errors])

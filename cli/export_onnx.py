@@ -86,4 +86,4 @@ def describe(result: Json) -> Iterator[str]:
     if result["head_only"]:
         yield next_step("eval", result["model"], "CACHE")
     else:
-        yield next_step("predict", result["model"], "IMAGE")
+        yield next_step("predict", result["model"], "TABLE" if "input" in result else "IMAGE")

@@ -4,10 +4,13 @@ import click
 
 import mpcache
 from mpcache.cli import options
-from mpcache.cli.output import metrics_table, next_step, show
+from mpcache.cli.output import metrics_table, next_step, noun_of, show
 from mpcache.errors import some_of
 from mpcache.report.cells import model_name
 from mpcache.specs import Json
+
+IMAGE_INPUT = "resize {resize} ({resize_mode}, {interpolation}), crop {crop}"
+TEXT_INPUT = "text of up to {max_length} tokens"
 
 
 @click.command("info")
@@ -29,7 +32,7 @@ def describe(result: Json) -> Iterator[str]:
     facts = {
         result["kind"]: f"{result['path']}, {result['bytes'] / 1e6:,.1f} MB",
         "backbone": f"{backbone['name']} ({backbone['origin']} weights {backbone['weights_hash'][:12]})",
-        "input": "resize {resize} ({resize_mode}, {interpolation}), crop {crop}".format(**rule),
+        "input": (TEXT_INPUT if "max_length" in rule else IMAGE_INPUT).format(**rule),
         "task": result["task"],
         "targets" if result["task"] == "regression" else "classes": (
             f"{len(result['classes']):,}: {some_of(result['classes'])}"
@@ -37,7 +40,7 @@ def describe(result: Json) -> Iterator[str]:
     }
     facts |= _cache_facts(result) if result["kind"] == "cache" else {"head": model_name(result)}
     if samples := result.get("samples"):
-        facts["samples"] = f"{samples} of your images, for the export's check; mind them when you share this"
+        facts["samples"] = f"{samples} of your {noun_of(result)}, for the export's check; mind them when you share this"
     if pruning := result.get("pruning"):
         facts["pruned"] = f"{pruning['share']:.1%} of the visual prompts"
     yield from (f"{name:<10}{value}" for name, value in facts.items())
@@ -57,7 +60,7 @@ def _cache_facts(result: Json) -> Json:
         else f"{shape['tokens']} by {shape['token_width']}, {result['dtype']}"
     )
     return {
-        "images": f"{result['images']:,} ({splits}) in {result['root']}; {len(result['skipped']):,} skipped",
+        "images": f"{result['images']:,} ({splits or 'without labels'}) in {result['root']}; {len(result['skipped']):,} skipped",
         "tokens": f"{tokens}; computed in {result['precision']}",
         **(
             {"blocks": f"{', '.join(map(str, result['blocks']))} of {result['depth']}"}

@@ -43,6 +43,10 @@ def print_lines(lines: Iterable[str]) -> None:
             _echo_above_bar(printable(line))
 
 
+def noun_of(result: Json) -> str:
+    return "texts" if result.get("input") == "text" else "images"
+
+
 def next_step(*words: str) -> str:
     return f"Next: mpcache {shlex.join(words)}"
 

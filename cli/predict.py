@@ -8,6 +8,7 @@ import click
 import mpcache
 from mpcache.cli import options
 from mpcache.cli.output import print_lines, show
+from mpcache.config.inputs import TextConfig
 from mpcache.figures import label_text
 from mpcache.specs import Json
 
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 
 @click.command("predict")
 @click.argument("model")
-@click.argument("images", metavar="IMAGE|FOLDER...|CACHE", nargs=-1, required=True)
+@click.argument("images", metavar="IMAGE|FOLDER...|CACHE|TABLE", nargs=-1, required=True)
 @options.output("Write one row for each image to this .csv or .jsonl file, as the images are finished.")
 @click.option(
     "--top-k",
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     metavar="FOLDER",
     help="Write a page there with each image's nearest training images, and a map of what drove its class.",
 )
+@options.settings_of(TextConfig, ["text_column"])
 @options.device()
 @options.precision
 @options.strict
@@ -42,7 +44,7 @@ def command(
     """Classify images with a run or an ONNX file.
 
     Folders are searched recursively. A cache is scored without its images. Novelty is the share of the
-    validation images that were more like the training images than this one is.
+    validation images that were more like the training images than this one is. A model of text takes a table.
 
     \b
     Examples:

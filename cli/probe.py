@@ -7,7 +7,7 @@ import mpcache
 from mpcache.cli import options
 from mpcache.cli.help import SectionedCommand, help_all
 from mpcache.cli.launch import spread_over_gpus
-from mpcache.cli.output import aligned, metrics_table, next_step, show, targets_table
+from mpcache.cli.output import aligned, metrics_table, next_step, noun_of, show, targets_table
 from mpcache.config.jobs import ProbeConfig
 from mpcache.config.setting import given_values
 from mpcache.figures import TITLES, figure_text
@@ -29,7 +29,7 @@ COMMON = (
     "force",
 )
 SHARING_NOTE = (
-    "Before you share the run: it holds up to eight of your images, and its report shows more. "
+    "Before you share the run: it holds up to eight of your {}, and its report shows more. "
     "--no-samples leaves them all out."
 )
 
@@ -47,6 +47,7 @@ def command(as_json: bool, device: str | None, **arguments: Any) -> None:
     On a cache from `mpcache extract`, this takes seconds. With --tune, or with images in place of a cache,
     every step runs the backbone (with --from-block, only its end), and the same command resumes a training
     that was stopped. Every choice is made on the validation split; the test split is only scored.
+    A table of texts, or a SuperGLUE task, trains a text encoder live.
 
     \b
     Examples:
@@ -54,6 +55,7 @@ def command(as_json: bool, device: str | None, **arguments: Any) -> None:
       mpcache probe photos.zarr -o run --lr 1e-3,3e-3,1e-2 --epochs 30
       mpcache probe photos.zarr --head mp+ --from-block 8
       mpcache probe photos/ --backbone convnext_tiny --head linear --tune ssf
+      mpcache probe reviews.csv --text-column body --tune e2vpt
     """
     show(
         mpcache.probe(device=spread_over_gpus(device or "auto"), **given_values(arguments)),
@@ -95,5 +97,5 @@ def describe(result: Json) -> Iterator[str]:
         f"trained in {result['seconds']['train']:.1f} s. Report: {result['report']}"
     )
     if result["samples"]:
-        yield SHARING_NOTE
+        yield SHARING_NOTE.format(noun_of(result))
     yield next_step("export-onnx", result["run"])

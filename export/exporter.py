@@ -9,13 +9,13 @@ import torch
 
 from mpcache import files
 from mpcache.errors import MpcacheError, require_at_least
-from mpcache.export.graph import ExportedModel, save_graph, trace_graph
+from mpcache.export.graph import ExportedModel, FromTokenIds, save_graph, trace_graph
 from mpcache.export.int8_graph import quantise
-from mpcache.export.metadata import FEATURES, IMAGES, Metadata, data_file_of
+from mpcache.export.metadata import FEATURES, IMAGES, TEXT, Metadata, data_file_of
 from mpcache.export.recognition import has_data_file, is_exported_model
 from mpcache.export.runtime import require_device
 from mpcache.export.streamlining import streamline
-from mpcache.export.verification import Reference, check_export, check_images
+from mpcache.export.verification import Reference, check_export, check_images, check_texts
 from mpcache.figures import blocks_text
 from mpcache.overwriting import require_replaceable
 from mpcache.progress import log
@@ -52,6 +52,8 @@ def export_run(
     if path.suffix.lower() != ".onnx" or path.is_dir():
         raise MpcacheError(f"{path} cannot be the model: give -o the name of a file that ends in .onnx.")
     stored = Run.load(run)
+    if head_only and stored.tokenizer:
+        raise MpcacheError("--head-only is for cached features, and text is not cached. Leave it out.")
     if head_only and stored.tuning:
         raise MpcacheError(
             f"{run} tunes its backbone, so no frozen one gives the features that its head needs. "
@@ -71,18 +73,14 @@ def export_run(
         require_replaceable(path, force, "a model", is_exported_model)
         require_replaceable(data_file_of(path), force, "a file of weights", lambda _: has_data_file(path))
         backbone = restore_features(stored)
+        backbone = FromTokenIds(backbone) if stored.tokenizer else backbone
+        inputs = _inputs_for_check(stored, backbone, head_only)
         model = ExportedModel(
             None if head_only else backbone,
             restore_head(stored),
             stored.task,
             restore_novelty(stored) if novelty else None,
         )
-        images = torch.from_numpy(check_images(stored.samples, stored.backbone.preprocessing))
-        inputs = {IMAGES: images}
-        if head_only:
-            inputs = {
-                name: values.contiguous() for name, values in zip(FEATURES, backbone(images), strict=True)
-            }
         metadata = Metadata(
             classes=stored.classes,
             backbone=stored.backbone,
@@ -91,6 +89,7 @@ def export_run(
             task=stored.task,
             tuning=stored.tuning,
             has_novelty=novelty,
+            tokenizer=stored.tokenizer,
         )
         reference = Reference.of(model, inputs)
         streamline(model, with_convolutions=not (fp16 or int8_check))
@@ -110,9 +109,21 @@ def export_run(
         "external_data": str(data_file_of(path)) if is_split else None,
         "task": stored.task.name,
         "head_only": head_only,
+        **({"input": "text"} if stored.tokenizer else {}),
         **check,
         "seconds": time.perf_counter() - started,
     }
+
+
+def _inputs_for_check(run: Run, backbone: torch.nn.Module, head_only: bool) -> dict[str, torch.Tensor]:
+    if run.tokenizer:
+        names, values = TEXT, torch.from_numpy(check_texts(run.samples, run.tokenizer)).unbind(dim=1)
+    else:
+        images = torch.from_numpy(check_images(run.samples, run.backbone.preprocessing))
+        if not head_only:
+            return {IMAGES: images}
+        names, values = FEATURES, backbone(images)
+    return {name: one.contiguous() for name, one in zip(names, values, strict=True)}
 
 
 def _publish(scratch: Path, path: Path) -> bool:

@@ -54,6 +54,17 @@ class ExportedModel(nn.Module):
         return model.eval()
 
 
+class FromTokenIds(nn.Module):
+    """Gives a text backbone its ids and mask, which a file takes as two inputs."""
+
+    def __init__(self, backbone: nn.Module) -> None:
+        super().__init__()
+        self.backbone = backbone
+
+    def forward(self, ids: Tensor, mask: Tensor) -> Features:
+        return self.backbone(torch.stack([ids, mask], dim=1))
+
+
 class _HalfLinear(nn.Module):
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
@@ -65,6 +76,7 @@ class _HalfLinear(nn.Module):
 
 def trace_graph(model: ExportedModel, example: dict[str, Tensor], metadata: Metadata, opset: int) -> ir.Model:
     """Return the model as a graph. `example` needs several images, or tracing can fix the batch size at 1."""
+    free_axes = {0: "batch", 1: "length"} if metadata.tokenizer else {0: "batch"}
     try:
         with _quiet_exporter():
             program = torch.onnx.export(
@@ -73,7 +85,7 @@ def trace_graph(model: ExportedModel, example: dict[str, Tensor], metadata: Meta
                 input_names=list(example),
                 output_names=metadata.output_names,
                 opset_version=opset,
-                dynamic_shapes=(tuple({0: "batch"} for _ in example),),
+                dynamic_shapes=(tuple(free_axes for _ in example),),
                 dynamo=True,
                 custom_translation_table=TRANSLATIONS,
                 verbose=False,

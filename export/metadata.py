@@ -11,7 +11,8 @@ from mpcache.version import __version__
 
 FORMAT_VERSION = 2
 IMAGES = "images"
-NOVELTY = "novelty"
+TEXT = ("input_ids", "attention_mask")
+NOVELTY, TOKENIZER = "novelty", "tokenizer"
 FEATURES = ("summary", "tokens")
 
 
@@ -28,6 +29,7 @@ class Metadata:
     reads_tokens: bool
     tuning: str | None
     has_novelty: bool = False
+    tokenizer: str | None = None  # JSON already
 
     @property
     def output_names(self) -> tuple[str, ...]:
@@ -48,7 +50,8 @@ class Metadata:
             "head": {"name": self.head, "reads_tokens": self.reads_tokens},
             **({NOVELTY: True} if self.has_novelty else {}),
         }
-        return {name: json.dumps(value) for name, value in values.items()}
+        encoded = {name: json.dumps(value) for name, value in values.items()}
+        return encoded | {TOKENIZER: self.tokenizer} if self.tokenizer else encoded
 
     @classmethod
     def decode(cls, path: Path, properties: dict[str, str]) -> Self:
@@ -59,12 +62,14 @@ class Metadata:
         )
         if task not in TASKS:
             raise ValueError(f"its task is {task!r}, which mpcache does not know")
+        spec = BackboneSpec.from_json(backbone | {"preprocessing": preprocessing})
         return cls(
             task=TASKS[task],
             classes=classes,
-            backbone=BackboneSpec.from_json(backbone | {"preprocessing": preprocessing}),
+            backbone=spec,
             head=head["name"],
             reads_tokens=head["reads_tokens"],
             tuning=tuning["name"],
             has_novelty=NOVELTY in properties,
+            tokenizer=properties[TOKENIZER] if spec.reads_text else None,
         )

@@ -67,14 +67,14 @@ class OnnxModel:
         return self._session.run(self.metadata.output_names, {name: inputs[name] for name in self.inputs})
 
     def _check_metadata(self) -> None:
-        task, crop = self.metadata.task, self.metadata.backbone.preprocessing.crop
+        task, rule = self.metadata.task, self.metadata.backbone.preprocessing
         outputs = {output.name: output.shape for output in self._session.get_outputs()}
         if missing := [name for name in self.metadata.output_names if name not in outputs]:
             raise ValueError(f"its task is {task}, but the model has no output called {missing[0]}")
         check_classes(self.metadata.classes, outputs[task.output_names[0]][-1])
-        if self.takes_images and self.inputs[IMAGES][1:3] != list(sides(crop)):
+        if self.takes_images and self.inputs[IMAGES][1:3] != list(sides(rule.crop)):
             raise ValueError(
-                f"it crops to {size_text(crop)} pixels, but the model takes {self.inputs[IMAGES][1]}"
+                f"it crops to {size_text(rule.crop)} pixels, but the model takes {self.inputs[IMAGES][1]}"
             )
 
 

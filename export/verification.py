@@ -13,10 +13,11 @@ from mpcache.data.formats import pillow_settings
 from mpcache.data.geometry import augment
 from mpcache.errors import MpcacheError
 from mpcache.export.graph import ExportedModel
-from mpcache.export.metadata import NOVELTY
+from mpcache.export.metadata import NOVELTY, TEXT
 from mpcache.export.runtime import CPU, OnnxModel
 from mpcache.progress import log
 from mpcache.specs import Json, Preprocessing
+from mpcache.text.tokenising import Tokenised
 
 BATCH_SIZES = (1, 3, 8)
 TOLERANCES = {"float32": 1e-3, "float16": 2e-2, "int8": np.inf}  # an int8 file is judged by its accuracy
@@ -42,6 +43,15 @@ def check_images(samples: np.ndarray, preprocessing: Preprocessing) -> np.ndarra
         return np.stack([augment(photos[seed % 2], preprocessing, seed) for seed in range(count)])
 
 
+def check_texts(samples: np.ndarray, tokenizer: str) -> np.ndarray:
+    """Return a full batch for the check: the run's samples or, if it has none, a sentence of ours."""
+    count = max(BATCH_SIZES)
+    if len(samples):
+        return samples[np.argsort(-samples[:, 1].sum(axis=1))]  # the smaller batches are then shorter too
+    texts = [("This sentence checks the file. " * repeats,) for repeats in range(count, 0, -1)]
+    return Tokenised(tokenizer, texts).batch(np.arange(count))
+
+
 class Reference(NamedTuple):
     """What PyTorch gives in float32, for inputs that fill the largest batch."""
 
@@ -63,6 +73,9 @@ def check_export(path: Path, reference: Reference, *, weights: str, device: str)
     gaps, agreements, latency = dict.fromkeys(names, np.zeros(1)), [], {}
     for size in BATCH_SIZES:
         batch = {name: np.ascontiguousarray(values[-size:].numpy()) for name, values in inputs.items()}
+        if exported.metadata.tokenizer:  # without the padding that PyTorch had, which must change nothing
+            length = batch[TEXT[1]].sum(axis=1).max()
+            batch = {name: np.ascontiguousarray(values[:, :length]) for name, values in batch.items()}
         try:
             found, latency[str(size)] = _timed(exported, batch)
         except Exception as error:  # onnxruntime's exceptions share no base class

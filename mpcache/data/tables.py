@@ -1,5 +1,6 @@
 """Label tables as datasets."""
 
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -103,7 +104,7 @@ def labelled_rows(table: Path, root: Path, config: SourceConfig, read: Reader) -
 
 
 def _any_in(root: Path, items: list[Item]) -> bool:
-    return any(exists(root / item.path) for item in items)
+    return any(not os.path.isabs(item.path) and exists(root / item.path) for item in items)
 
 
 def _records_of_marks(table: Path, root: Path, read: Callable[[], Iterable[Record]]) -> list[Record]:

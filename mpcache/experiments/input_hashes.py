@@ -14,6 +14,7 @@ from mpcache.data.samples import checked_status
 from mpcache.data.sources import read_dataset
 from mpcache.files import is_cache_path
 from mpcache.specs import to_json
+from mpcache.text.sources import read_texts
 
 
 def hash_of(*facts: object) -> str:
@@ -32,6 +33,9 @@ def data_hash(config: ProbeConfig) -> str:
     if is_cache_path(source):
         catalog = store_at(source).read_catalog()
         dataset, features = catalog.dataset, hash_of(catalog.layout.as_json(), to_json(catalog.views))
+    elif config.train.reads_text:
+        dataset = read_texts(source, config.reading, config.text.text_column)
+        features = ""  # the items have the texts' hashes
     else:
         dataset = read_dataset(source, config.reading)
         features = _files_hash(dataset.root / item.path for item in dataset.items)

@@ -1,4 +1,4 @@
-"""Several runs from one command: over seeds, numbers of shots, or a folder of VTAB-1k tasks."""
+"""Several runs from one command: over seeds, numbers of shots, or a folder of VTAB-1k or SuperGLUE tasks."""
 
 import os
 import time
@@ -21,6 +21,7 @@ from mpcache.ranks import Ranks
 from mpcache.report import documents, series_report
 from mpcache.runs.run import SERIES, Run
 from mpcache.specs import RUN_RECORD, Json
+from mpcache.text import superglue
 from mpcache.version import __version__
 
 SEEDS_FOR_A_CURVE = 3
@@ -40,7 +41,8 @@ class Series:
         is_curve = len(shots) > 1 and "seed" not in config.requested
         count = config.series.seeds or (SEEDS_FOR_A_CURVE if is_curve else 1)
         require_seed(first + count - 1)
-        tasks = vtab.tasks_in(source) if source.is_dir() and not is_cache_path(source) else []
+        tasks_in = superglue.tasks_in if config.train.reads_text else vtab.tasks_in
+        tasks = tasks_in(source) if source.is_dir() and not is_cache_path(source) else []
         if tasks and len(shots) > 1:
             raise MpcacheError(f"{source} holds several tasks. Give one of them, or one number of --shots.")
         return cls(tasks=tasks, shots=shots, seeds=range(first, first + count))
@@ -51,7 +53,8 @@ class Series:
 
     def run(self, config: ProbeConfig, folder: Path, ranks: Ranks) -> Json:
         """Train each run that the folder lacks, and write the series' report there."""
-        started, groups = time.perf_counter(), vtab.groups_of([task.name for task in self.tasks])
+        started = time.perf_counter()
+        groups = {} if config.train.reads_text else vtab.groups_of([task.name for task in self.tasks])
         sources: dict[str | None, Path] = {task.name: task for task in self.tasks}
         if not sources:
             sources[None] = config.source  # one dataset, with no task name

@@ -37,6 +37,8 @@ class AccuracyCheck:
 
     def __init__(self, run: Path, given: Path | None, device: str) -> None:
         self._run, self._device = RunClassifier(Run.load(run), device, "fp32"), device
+        if self._run.tokenizer:
+            raise MpcacheError("--int8 is for models of images. For a smaller model of text, use --fp16.")
         settings = self._run.run.training["settings"]
         if not (source := given or recorded_source(run, self._run.run)):
             raise MpcacheError(

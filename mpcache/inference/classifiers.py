@@ -12,6 +12,7 @@ from mpcache.data.intensity import widest
 from mpcache.data.loader import Loader, Request
 from mpcache.data.samples import SampleReader
 from mpcache.data.workers import Decoders
+from mpcache.errors import MpcacheError
 from mpcache.progress import progress, warn
 from mpcache.specs import BackboneSpec
 from mpcache.tasks import Task
@@ -35,9 +36,10 @@ class Classifier(Protocol):
     takes_features: bool
     reads_tokens: bool
     trained_on: np.ndarray
+    tokenizer: str | None  # as JSON, if the model reads text
 
     def from_pixels(self, pixels: np.ndarray) -> Outputs:
-        """The pixels are uint8, of shape [batch, height, width, 3]."""
+        """The pixels are uint8 [batch, height, width, 3]. A model of text takes `Tokenised.batch` instead."""
         ...
 
     def from_features(self, summary: np.ndarray, tokens: np.ndarray | None) -> Outputs: ...
@@ -64,6 +66,8 @@ def classify_files(
     classifier: Classifier, reader: SampleReader, requests: Sequence[Request], skipped: list[Skipped]
 ) -> Iterator[tuple[list[int], Outputs]]:
     """Yield each batch's positions in `requests` and its outputs. Add unreadable files to `skipped`."""
+    if classifier.tokenizer:
+        raise MpcacheError("The model reads text, and this takes images.")
     batch_size = batch_size_of(classifier)
     starts = range(0, len(requests), batch_size)
     loader = Loader(reader, classifier.backbone.preprocessing, rule_is_fixed=True)

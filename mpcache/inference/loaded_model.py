@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,9 +15,11 @@ from mpcache.data.loader import Loader, Request
 from mpcache.errors import MpcacheError, require_at_least
 from mpcache.evaluation.abstention import require_usable_threshold
 from mpcache.inference.classifiers import Classifier, Outputs, batch_size_of
-from mpcache.inference.prediction import Prediction, predictions_of
+from mpcache.inference.prediction import predictions_of
+from mpcache.inference.texts import classify_texts, listed_texts
+from mpcache.text.tokenising import Tokenised
 from mpcache.isolation import default_settings, isolated
-from mpcache.specs import Json, Preprocessing
+from mpcache.specs import Json, Preprocessing, TextSpec
 
 if TYPE_CHECKING:  # an ONNX file does without torch
     from torch import nn
@@ -27,42 +30,38 @@ if TYPE_CHECKING:  # an ONNX file does without torch
 class LoadedModel:
     """Its methods take one image or several: paths, files' bytes, PIL images, arrays or tensors.
 
-    Threads may share it. They decode at the same time, and take turns at the model.
+    A model of text takes strings, or pairs of them. Threads may share it. They decode at the same time, and take turns at the model.
     """
 
     def __init__(self, classifier: Classifier, run: "Run | None") -> None:
         self._classifier, self._run, self._turn = classifier, run, threading.Lock()
         self.task, self.classes = classifier.task.name, list(classifier.classes)
 
-    def predict(
-        self, images: Any, *, top_k: int | None = None, min_confidence: float | None = None
-    ) -> list[Json]:
+    def predict(self, images: Any, *, top_k: int | None = None, min_confidence: float | None = None) -> list[Json]:
         """Return a prediction for each image, as `mpcache.predict` does. Only a file's has a `path`."""
         require_at_least(1, top_k=top_k)
         require_usable_threshold(min_confidence, self._classifier.task)
-        images = listed_images(images)
-        predictions: list[Prediction] = []
-        paths = [os.fspath(image) if isinstance(image, str | os.PathLike) else None for image in images]
+        inputs = self._listed(images)
+        paths = iter([os.fspath(one) if isinstance(one, str | os.PathLike) else None for one in inputs])
         with default_settings():
-            for outputs in self._outputs(images):
-                own = paths[len(predictions) : len(predictions) + len(outputs.values)]
-                predictions += predictions_of(self._classifier, own, outputs, min_confidence)
-        return [prediction.as_json(top_k) for prediction in predictions]
+            batches = (
+                predictions_of(self._classifier, list(islice(paths, len(outputs.values))), outputs, min_confidence)
+                for outputs in self._outputs(inputs)
+            )
+            return [prediction.as_json(top_k) for batch in batches for prediction in batch]
 
     def embed(self, images: Any) -> np.ndarray:
         """Return the summaries that the head reads, as float32 [images, width]."""
         none = np.empty((0, self._required_run("embed").shape.summary_width), np.float32)
         with default_settings():
-            return np.concatenate(
-                [none, *(outputs.summary for outputs in self._outputs(listed_images(images)))]
-            )
+            return np.concatenate([none, *(outputs.summary for outputs in self._outputs(self._listed(images)))])
 
     def preprocess(self, images: Any) -> np.ndarray:
-        """Return the input of `module` and of an ONNX file: uint8 [images, height, width, 3]."""
-        rule = self._classifier.backbone.preprocessing
-        return np.concatenate(
-            [np.empty((0, *rule.shape), np.uint8), *pixel_batches(listed_images(images), rule, 64)]
-        )
+        """Return the input of `module`: uint8 [images, height, width, 3], or ids and mask [texts, 2, length]."""
+        inputs, rule = self._listed(images), self._classifier.backbone.preprocessing
+        if tokenizer := self._classifier.tokenizer:
+            return Tokenised(tokenizer, inputs).batch(np.arange(len(inputs)))
+        return np.concatenate([np.empty((0, *rule.shape), np.uint8), *pixel_batches(inputs, rule, len(inputs) or 1)])
 
     @cached_property
     @isolated
@@ -72,6 +71,10 @@ class LoadedModel:
 
         return RunClassifier(self._required_run("module"), "cpu", "fp32").network
 
+    def _listed(self, given: Any) -> list[Any]:
+        spec = self._classifier.backbone
+        return listed_texts(given, len(spec.preprocessing.columns)) if isinstance(spec, TextSpec) else listed_images(given)
+
     def _required_run(self, name: str) -> "Run":
         if self._run is None:
             raise MpcacheError(f"An ONNX file has no `{name}`. Load the run that it was exported from.")
@@ -79,6 +82,11 @@ class LoadedModel:
 
     def _outputs(self, images: list[Any]) -> Iterator[Outputs]:
         classifier = self._classifier
+        if classifier.tokenizer:
+            with self._turn:
+                outputs_of_texts = list(classify_texts(classifier, images))
+            yield from outputs_of_texts
+            return
         for pixels in pixel_batches(images, classifier.backbone.preprocessing, batch_size_of(classifier)):
             with self._turn:
                 outputs = classifier.from_pixels(pixels)

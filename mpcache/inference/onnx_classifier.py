@@ -3,7 +3,7 @@ from pathlib import Path
 import numpy as np
 
 from mpcache.errors import MpcacheError
-from mpcache.export.metadata import IMAGES
+from mpcache.export.metadata import FEATURES, IMAGES, TEXT
 from mpcache.export.runtime import CPU, OnnxModel
 from mpcache.inference.classifiers import Outputs
 
@@ -14,11 +14,12 @@ class OnnxClassifier:
             raise MpcacheError(f"--precision is for runs; that of {path} was fixed when it was exported.")
         self._path, self._model = path, OnnxModel(path, device)
         self.trained_on = np.empty(0, np.uint64)  # the file does not say
+        self.tokenizer = self._model.metadata.tokenizer
         self.task = self._model.metadata.task
         self.classes = self._model.metadata.classes
         self.backbone = self._model.metadata.backbone
         self.accelerated = self._model.provider != CPU
-        self.takes_features = not self._model.takes_images
+        self.takes_features = FEATURES[0] in self._model.inputs
         self.reads_tokens = self._model.metadata.reads_tokens
 
     def from_pixels(self, pixels: np.ndarray) -> Outputs:
@@ -27,6 +28,8 @@ class OnnxClassifier:
                 f"{self._path} was exported with --head-only and takes features, not images. "
                 "Use its run, or export that without --head-only."
             )
+        if self.tokenizer:
+            return self._outputs({name: np.ascontiguousarray(pixels[:, row]) for row, name in enumerate(TEXT)})
         return self._outputs({IMAGES: pixels})
 
     def from_features(self, summary: np.ndarray, tokens: np.ndarray | None) -> Outputs:

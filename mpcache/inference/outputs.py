@@ -9,6 +9,8 @@ from mpcache.data.dataset import Dataset, Item, Skipped
 from mpcache.data.loader import Request
 from mpcache.errors import MpcacheError
 from mpcache.inference.classifiers import BlockReader, Classifier, Outputs, classify_files
+from mpcache.inference.texts import classify_texts
+from mpcache.text.dataset import TextDataset
 from mpcache.progress import progress
 from mpcache.specs import LARGE_JPEG_PIXELS
 
@@ -19,16 +21,18 @@ def outputs_for(
     classifier: Classifier, cache: Cache | None, dataset: Dataset, items: list[Item], skipped: list[Skipped]
 ) -> Iterator[tuple[list[int], Outputs]]:
     """Yield each batch's positions in `items` and its outputs. The cache is used if it suits the model."""
-    if not (cache and _reads_cache(classifier, cache)):
+    if isinstance(dataset, TextDataset):
+        batches = classify_texts(classifier, [dataset.texts[item.path] for item in items])
+    elif not (cache and _reads_cache(classifier, cache)):
         requests = [Request(item.path, item.content) for item in items]
         yield from classify_files(classifier, dataset.reader, requests, skipped)
         return
-    if isinstance(classifier, BlockReader) and not classifier.takes_features:
+    elif isinstance(classifier, BlockReader) and not classifier.takes_features:
         batches = classifier.from_blocks(cache, items)
     else:
         batches = _from_cache(classifier, cache, items)
     done = 0
-    with progress("Scoring", len(items)) as advance:
+    with progress("Scoring", len(items), dataset.noun) as advance:
         for outputs in batches:
             count = len(outputs.values)
             yield list(range(done, done + count)), outputs

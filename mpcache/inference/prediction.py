@@ -19,6 +19,7 @@ class Prediction(NamedTuple):
     confidence: float | None
     novelty: float | None
     abstained: bool | None  # None if no threshold was set
+    text: tuple[str, ...] = ()  # what a model of text was given
 
     @property
     def labels(self) -> list[str]:
@@ -30,7 +31,8 @@ class Prediction(NamedTuple):
     @property
     def remarks(self) -> Json:
         """The entries that only some predictions have."""
-        entries = {"abstained": self.abstained, "novelty": self.novelty}
+        entries: Json = {"abstained": self.abstained, "novelty": self.novelty}
+        entries |= zip(("text", "text_pair"), self.text, strict=False)
         return {name: value for name, value in entries.items() if value is not None}
 
     def ranked(self, count: int | None) -> dict[str, float]:

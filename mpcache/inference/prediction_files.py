@@ -20,14 +20,14 @@ SUFFIXES = (".csv", ".jsonl")
 # A spreadsheet that saves our file again drops the quotes, so --force spares the user's edits.
 OWN_CSV_HEADER = re.compile(
     rb'"path"(,"labels?","confidence"(,"class_\d+","probability_\d+")*|(,"predicted_([^"]|"")*")+)'
-    rb'(,"abstained")?(,"novelty")?\r\n'
+    rb'(,"abstained")?(,"novelty")?(,"text")?(,"text_pair")?\r\n'
 )
 OWN_JSON_KEYS = [
     ["path", "label", "probabilities", "confidence"],
     ["path", "labels", "probabilities", "confidence"],
     ["path", "values"],
 ]
-REMARKS = ("abstained", "novelty")
+REMARKS = ("abstained", "novelty", "text", "text_pair")
 MAX_LINE_BYTES = 100_000_000
 
 

@@ -28,6 +28,7 @@ class RunClassifier:
         self.takes_features = not (self.is_tuned or self.run.blocks)
         self.needed_blocks = [self.run.from_block] if self.run.from_block else self.run.blocks
         self.trained_on = self.run.trained_on
+        self.tokenizer = self.run.tokenizer
         self.task = self.run.task
         self.classes = self.run.classes
         self.backbone = self.run.backbone

@@ -21,6 +21,7 @@ from mpcache.files import StrPath, is_cache_path
 from mpcache.inference.classifiers import Classifier
 from mpcache.inference.labelled import leak_warnings, open_labelled, with_splits
 from mpcache.inference.outputs import decoding_warnings, outputs_for
+from mpcache.inference.texts import require_no_text, texts_for
 from mpcache.progress import log, warn
 from mpcache.specs import Json
 
@@ -33,10 +34,11 @@ def score_model(
     restrict: str,
     strict: bool,
     min_confidence: float | None = None,
+    text_column: str | None = None,
 ) -> Json:
     task = classifier.task
     require_usable_threshold(min_confidence, task)
-    cache, dataset = labelled_for(classifier, source, config)
+    cache, dataset = labelled_for(classifier, source, config, text_column)
     restricted_to, kept = restriction(restrict, dataset, classifier.classes)
     if restricted_to in IMAGENET_SUBSETS and _has_no_splits_of_its_own(dataset):
         dataset.items = [item._replace(split="test") for item in dataset.items]
@@ -69,18 +71,26 @@ def score_model(
             for name, mask in masks.items()
         }
     return {
-        "metrics": {name: task.metrics(outcomes[mask], targets[mask]) for name, mask in masks.items()},
+        "metrics": {
+            name: task.metrics(outcomes[mask], targets[mask])
+            | dataset.own_figures(list(compress(items, mask)), outcomes[mask], classifier.classes)
+            for name, mask in masks.items()
+        },
         "metrics_by_target": None if task.has_classes else by_target,
         "splits": {name: int(mask.sum()) for name, mask in masks.items()},
         "answered": above_threshold,
         "restricted_to": restricted_to,
         **corruption_errors(items, is_wrong),
         "warnings": warnings + leaks,
+        **({"input": "text"} if classifier.tokenizer else {}),
         "skipped": [skip._asdict() for skip in skipped],
     }
 
 
-def labelled_for(classifier: Classifier, source: Path, config: SourceConfig) -> tuple[Cache | None, Dataset]:
+def labelled_for(classifier: Classifier, source: Path, config: SourceConfig, text_column: str | None = None) -> tuple[Cache | None, Dataset]:
+    if classifier.tokenizer:
+        return None, texts_for(classifier, source, _for_model(config, classifier), text_column)
+    require_no_text(source, text_column, config.path_column)
     cache, dataset = open_labelled(
         source, config if is_cache_path(source) else _for_model(config, classifier)
     )
@@ -122,7 +132,7 @@ def _has_no_splits_of_its_own(dataset: Dataset) -> bool:
 
 def _chosen_items(dataset: Dataset, split: str | None, source: StrPath) -> list[Item]:
     if not dataset.items[0].split:
-        log.info("%s has no splits, so all its images count as test, even any that were trained on.", source)
+        log.info("%s has no splits, so all its %s count as test, even any that were trained on.", source, dataset.noun)
     elif split is None and all(item.auto_split for item in dataset.items):
         log.info("%s has only a held-out validation split, so only those images are scored.", source)
     items = with_splits(dataset.items)

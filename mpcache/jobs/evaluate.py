@@ -21,6 +21,7 @@ def evaluate(
     min_confidence: float | None = None,
     root: StrPath | None = None,
     path_column: str | None = None,
+    text_column: str | None = None,
     label_column: str | None = None,
     split_column: str | None = None,
     label_separator: str | None = None,

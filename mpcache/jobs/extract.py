@@ -15,6 +15,7 @@ from mpcache.files import StrPath
 from mpcache.isolation import isolated
 from mpcache.live_arguments import with_live_arguments
 from mpcache.specs import Json
+from mpcache.text.sources import refuse_text
 
 
 @isolated
@@ -68,6 +69,7 @@ def extract(
     split.
     """
     given = given_values(locals())
+    refuse_text(given)
     with_recipe = apply_recipe(given, is_head_or_tuning)
     of_recipe = {name: with_recipe[name] for name in ("root", *FIXED_BY_EXTRACT) if name in with_recipe}
     path = Path(output) if output else files.named_after(Path(source), ".zarr")

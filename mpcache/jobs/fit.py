@@ -70,11 +70,13 @@ def fit(
     # Importing PyTorch takes seconds, which count against the limit.
     from mpcache.experiments.best_model.pipeline import Pipeline
     from mpcache.ranks import is_launched
+    from mpcache.text.sources import refuse_text
 
     if time_limit is not None and not (
         isinstance(given["time_limit"], int | float) and 0 < time_limit < math.inf
     ):
         raise MpcacheError(f"--time-limit takes a positive number of seconds, not {time_limit!r}.")
+    refuse_text(given)
     if is_launched():
         raise MpcacheError("fit runs in one process. Start it without torchrun.")
     return Pipeline(given, Path(output) if output else files.named_after(Path(source), "-fit"), started).run()

@@ -15,5 +15,6 @@ def load(model: StrPath, *, device: str = "auto", precision: str = "fp32") -> Lo
     """Load a run or an ONNX file once, to predict on images in memory. A run can also embed them."""
     classifier = open_classifier(Path(model), device, precision)
     # This loads a run's backbone, and refuses a file that takes no images, before the first real request.
-    classifier.from_pixels(np.zeros((1, *classifier.backbone.preprocessing.shape), np.uint8))
+    kind = np.int64 if classifier.tokenizer else np.uint8
+    classifier.from_pixels(np.ones((1, *classifier.backbone.preprocessing.shape), kind))
     return LoadedModel(classifier, getattr(classifier, "run", None))

@@ -21,6 +21,7 @@ def predict(
     top_k: int | None = None,
     min_confidence: float | None = None,
     explain: StrPath | None = None,
+    text_column: str | None = None,
     device: str = "auto",
     precision: str = "fp32",
     strict: bool = False,
@@ -31,14 +32,14 @@ def predict(
     Probabilities are sorted, largest first; `top_k` keeps only that many. A multi-label model gives
     `labels`, those that are more likely than not, in place of `label`. A regression gives only `values`.
     Below `min_confidence`, a prediction has `abstained`, and its label is None. `explain` is a folder for a
-    page that shows what each prediction rests on.
+    page that shows what each prediction rests on. A model of text takes a table in place of the images.
 
     With an `output` (.csv or .jsonl), each finished batch is written there, and `predictions` is None.
     """
     given = [images] if isinstance(images, str | os.PathLike) else images
     if output is not None:
         require_room_for_predictions(Path(output), force)
-    predictor = Predictor(Path(model), given, top_k, min_confidence, device, precision, strict)
+    predictor = Predictor(Path(model), given, top_k, min_confidence, device, precision, strict, text_column)
     batches, predictions, page = predictor.batches(), None, None
     if explain is not None:
         from mpcache.inference.explaining import Explainer  # an ONNX file does without torch

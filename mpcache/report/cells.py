@@ -3,7 +3,7 @@
 from itertools import starmap
 
 from mpcache.figures import HEADLINES, TITLES, blocks_text, figure_text
-from mpcache.specs import Json
+from mpcache.specs import SUPERGLUE_TASKS, Json
 
 SKEW = 0.08  # a larger gap between top-1 and balanced accuracy makes top-1 alone misleading
 SPACES = {"cosine": "Cosine", "poincare": "Poincaré ball"}
@@ -69,6 +69,8 @@ def table_cells(results: Json) -> list[list[str]]:
 def series_cells(results: Json) -> list[list[str]]:
     """A line for each task or number of shots, and then one for each group of tasks."""
     rows, groups = results["results"], results["groups"]
+    if rows[0]["dataset"] and "score" in results["metrics"].get("test", {}):
+        return _superglue_cells(results)
 
     def figure(row: Json, split: str, metric: str) -> str:
         spread = f" ± {figure_text(metric, row['spread'][split][metric])}" if row.get("spread") else ""
@@ -85,6 +87,17 @@ def series_cells(results: Json) -> list[list[str]]:
         cells = [figure(row, split, metric) for row in (*rows, *groups.values())]
         columns.append((f"{split} {TITLES[metric]}", cells))
     return _filled(columns)
+
+
+def _superglue_cells(results: Json) -> list[list[str]]:
+    """The E²VPT paper's table: each task's own metric on its val.jsonl, and their mean."""
+    rows = results["results"]
+    mean = "mean" if len(rows) == len(SUPERGLUE_TASKS) else f"mean of {len(rows)}"
+    figures = [figure_text("score", one["metrics"]["test"]["score"]) for one in (*rows, results)]
+    table = [["model", *(row["dataset"] for row in rows), mean], [model_name(results), *figures]]
+    if rows[0]["spread"]:
+        table.append(["± over seeds", *(figure_text("score", row["spread"]["test"]["score"]) for row in rows), ""])
+    return table
 
 
 def recall_cells(results: Json) -> list[list[str]]:

@@ -1,6 +1,8 @@
 """Texts as the model's input, with the tokenizers library alone. This needs no torch."""
 
 from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -14,9 +16,8 @@ class Tokenised:
     """Texts' token ids, without padding."""
 
     def __init__(self, tokenizer_json: str, texts: Sequence[Text]) -> None:
-        tokenizer = import_extra("tokenizers", "text", "Text").Tokenizer.from_str(tokenizer_json)
-        self._pad_id, self.max_length = tokenizer.padding["pad_id"], tokenizer.truncation["max_length"]
-        tokenizer.no_padding()
+        tokenizer, self._pad_id = _parsed(tokenizer_json)
+        self.max_length = tokenizer.truncation["max_length"]
         self._ids, self.truncated = [], 0
         for start in range(0, len(texts), AT_A_TIME):
             inputs = [text if len(text) == 2 else text[0] for text in texts[start : start + AT_A_TIME]]
@@ -27,11 +28,20 @@ class Tokenised:
 
     def batch(self, rows: Sequence[int] | np.ndarray, length: int | None = None) -> np.ndarray:
         """Return int64 [texts, 2, length]: the ids and the attention mask. The default length is the longest."""
-        inputs = np.zeros((len(rows), 2, length or self.lengths[rows].max()), np.int64)
+        inputs = np.zeros((len(rows), 2, length or self.lengths[rows].max(initial=0)), np.int64)
         inputs[:, 0] = self._pad_id
         for padded, row in zip(inputs, rows, strict=True):
             padded[0, : self.lengths[row]], padded[1, : self.lengths[row]] = self._ids[row], 1
         return inputs
+
+
+@lru_cache(maxsize=4)
+def _parsed(tokenizer_json: str) -> tuple[Any, int]:
+    """Return the tokenizer with its padding off, and the id that pads. Parsing takes longer than a request."""
+    tokenizer = import_extra("tokenizers", "text", "Text").Tokenizer.from_str(tokenizer_json)
+    pad_id = tokenizer.padding["pad_id"]
+    tokenizer.no_padding()
+    return tokenizer, pad_id
 
 
 def truncation_warnings(truncated: int, texts: int, max_length: int) -> list[str]:

@@ -75,6 +75,10 @@ class TrainingData:
         """One input, by which to judge the time and the memory of a step."""
         return self.samples[:1]
 
+    def head_rate(self, head: Head) -> float:
+        """The default learning rate of a new head beside a tuning."""
+        return head.learning_rate
+
     def open_texts(self, items: list[Item], hardware: Hardware, is_tuned: bool) -> Split:
         raise NotImplementedError
 

@@ -72,7 +72,7 @@ def record(
             "cached": tuning.untuned,
             "pruning": tuning.pruning,
             "samples": len(samples),
-            **({} if data.truncated is None else {"truncated": data.truncated}),
+            **({} if data.truncated is None else {"input": "text", "truncated": data.truncated}),
             "warnings": data.warnings(config.balance)
             + _lars_warnings(config, data, settings, fitted.choices),
             "seconds": {"train": fitted.seconds, "total": fitted.seconds},

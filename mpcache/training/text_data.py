@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 
 from mpcache.backbones import checkpoints
 from mpcache.config.jobs import ProbeConfig
@@ -11,6 +12,8 @@ from mpcache.data.loader import SAMPLES
 from mpcache.data.skipped import refuse_skipped, report_skipped
 from mpcache.data.splits import HoldOut, announce_splits, assign_splits
 from mpcache.devices import Hardware
+from mpcache.heads.head import Head
+from mpcache.heads.linear import LinearProbe
 from mpcache.progress import log
 from mpcache.ranks import Ranks
 from mpcache.runs.run import Run
@@ -22,16 +25,25 @@ from mpcache.text.tokenising import Tokenised, truncation_warnings
 from mpcache.training.data import TrainingData
 from mpcache.training.tuned_network import configured_tuning
 
+LOGIT_STEP = 2  # chosen on Banking77's validation split
+
 
 @dataclass(frozen=True, kw_only=True)
 class TextData(TrainingData):
     dataset: TextDataset
     tokenizer: str
     typical_input: np.ndarray  # a text of the mean length
+    summary_size: float  # the sum of the absolute values of its [CLS] state
 
     @property
     def trial_input(self) -> np.ndarray:
         return self.typical_input
+
+    def head_rate(self, head: Head) -> float:
+        """Encoders differ widely in the size of [CLS], and a step moves a logit by the rate times that size."""
+        if not isinstance(head, LinearProbe) or head.options["batch_norm"]:
+            return head.learning_rate
+        return float(f"{LOGIT_STEP / self.summary_size:.1g}")
 
     def open_texts(self, items: list[Item], hardware: Hardware, is_tuned: bool) -> TextSplit:
         texts = Tokenised(self.tokenizer, [self.dataset.texts[item.path] for item in items])
@@ -55,6 +67,7 @@ def load_texts(config: ProbeConfig, ranks: Ranks) -> TextData:
     if not (warnings := truncation_warnings(texts.truncated, len(items), max_length)):
         log.info("No text was truncated: the longest has %d tokens.", texts.lengths.max())
     by_length = np.argsort(texts.lengths, stable=True)  # so that scoring pads little
+    typical = texts.batch([np.abs(texts.lengths - texts.lengths.mean()).argmin()])
     return TextData(
         path=config.source,
         dataset=replace(dataset, items=[items[row] for row in by_length], warnings=dataset.warnings + warnings),
@@ -66,5 +79,6 @@ def load_texts(config: ProbeConfig, ranks: Ranks) -> TextData:
         earlier=earlier,
         tokenizer=tokenizer,
         truncated=texts.truncated,
-        typical_input=texts.batch([np.abs(texts.lengths - texts.lengths.mean()).argmin()]),
+        typical_input=typical,
+        summary_size=float(backbone(torch.from_numpy(typical)).summary.abs().sum()),
     )

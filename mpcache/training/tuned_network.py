@@ -61,7 +61,7 @@ class TunedNetwork:
 
         rates = config.optimisation
         if not (rates.lr or rates.base_lr):  # the user's --lr holds for both; by default, each has its own
-            head_lr = rates.head_lr or (WARM_HEAD_RATE if earlier else head.learning_rate)
+            head_lr = rates.head_lr or (WARM_HEAD_RATE if earlier else data.head_rate(head))
             rates = replace(rates, lr=(tuning.learning_rate,), head_lr=head_lr)
         if config.cached_block:
             rates = replace(rates, train_tokens=_tokens_in_a_step(config, tuning, data, config.cached_block))

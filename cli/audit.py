@@ -45,5 +45,8 @@ def describe(result: Json) -> Iterator[str]:
     )
     if any(one["split"] != "train" for one in suspects):
         yield "Correcting only the suspects of the test or validation split makes its figure optimistic."
-    yield f"Look at {result['report']}, and correct {result['table']}."
-    yield next_step("extract", result["table"], "-o", result["cache"])
+    if result["command"]:
+        yield f"Look at {result['report']}, and correct {result['table']}."
+        yield next_step(*result["command"])
+    else:
+        yield f"Look at {result['report']}, and correct the labels in your dataset."

@@ -40,7 +40,9 @@ def describe(result: Json) -> Iterator[str]:
     }
     facts |= _cache_facts(result) if result["kind"] == "cache" else {"head": model_name(result)}
     if samples := result.get("samples"):
-        facts["samples"] = f"{samples} of your {noun_of(result)}, for the export's check; mind them when you share this"
+        facts["samples"] = (
+            f"{samples} of your {noun_of(result)}, for the export's check; mind them when you share this"
+        )
     if pruning := result.get("pruning"):
         facts["pruned"] = f"{pruning['share']:.1%} of the visual prompts"
     yield from (f"{name:<10}{value}" for name, value in facts.items())
@@ -54,13 +56,14 @@ def describe(result: Json) -> Iterator[str]:
 
 def _cache_facts(result: Json) -> Json:
     shape, splits = result["shape"], ", ".join(f"{n:,} {split}" for split, n in result["splits"].items())
+    splits = splits or "without labels"
     tokens = (
         "none"
         if result["summary_only"]
         else f"{shape['tokens']} by {shape['token_width']}, {result['dtype']}"
     )
     return {
-        "images": f"{result['images']:,} ({splits or 'without labels'}) in {result['root']}; {len(result['skipped']):,} skipped",
+        "images": f"{result['images']:,} ({splits}) in {result['root']}; {len(result['skipped']):,} skipped",
         "tokens": f"{tokens}; computed in {result['precision']}",
         **(
             {"blocks": f"{', '.join(map(str, result['blocks']))} of {result['depth']}"}

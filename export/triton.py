@@ -26,11 +26,17 @@ def model_folder(repository: Path, model: Path) -> Path:
 
 
 def require_room_for_model(folder: Path, force: bool) -> None:
-    require_replaceable(folder, force, "a Triton model", lambda _: is_exported_model(folder / MODEL))
+    require_replaceable(
+        folder, force, "a Triton model", lambda _: is_exported_model(folder / MODEL), "--triton"
+    )
     foreign = foreign_files(
         folder, lambda name: name in (CONFIG, LABELS, MODEL) or fnmatch(name, "1/*.onnx.data")
     )
     refuse_to_delete(folder, foreign)
+    if (config := folder / CONFIG).exists() and config.read_bytes() not in (
+        _files(folder, folder.name, on_cpu)[CONFIG] for on_cpu in (False, True)
+    ):
+        raise MpcacheError(f"{config} has been edited, and --force would lose that work. Move it away first.")
 
 
 def copy_model(model: Path, folder: Path) -> None:
@@ -41,7 +47,12 @@ def copy_model(model: Path, folder: Path) -> None:
 
 
 def complete_model(folder: Path, name: str, on_cpu: bool) -> None:
-    """Write the config and the labels for the exported file in this folder. The config follows its graph."""
+    """Write the config and the labels for the exported file in this folder."""
+    for file, content in _files(folder, name, on_cpu).items():
+        (folder / file).write_bytes(content)
+
+
+def _files(folder: Path, name: str, on_cpu: bool) -> dict[str, bytes]:
     model = onnx.load(folder / MODEL, load_external_data=False)
     metadata = Metadata.decode(folder / MODEL, {entry.key: entry.value for entry in model.metadata_props})
     lines = [f'name: "{name}"', 'backend: "onnxruntime"', f"max_batch_size: {MOST_IMAGES}"]
@@ -61,6 +72,8 @@ def complete_model(folder: Path, name: str, on_cpu: bool) -> None:
     lines.append(f"dynamic_batching {{ max_queue_delay_microseconds: {WAIT_MICROSECONDS} }}")
     if on_cpu:
         lines.append("instance_group { kind: KIND_CPU }")
-    (folder / CONFIG).write_bytes("".join(f"{line}\n" for line in lines).encode())
     labels = "".join(" ".join(label.splitlines()) + "\n" for label in metadata.classes)
-    (folder / LABELS).write_bytes(labels.encode(errors="backslashreplace"))
+    return {
+        CONFIG: "".join(f"{line}\n" for line in lines).encode(),
+        LABELS: labels.encode(errors="backslashreplace"),
+    }

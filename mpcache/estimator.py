@@ -77,7 +77,11 @@ class MomentProbeClassifier(ClassifierMixin, BaseEstimator):
 
     @isolated
     def fit(self, X: Any, y: Any) -> Self:
-        images, y, kind = _images_of(X), np.asarray(y), type_of_target(y)
+        images, y, kind = (
+            _images_of(X),
+            y.toarray() if hasattr(y, "toarray") else np.asarray(y),
+            type_of_target(y),
+        )
         if kind not in ("binary", "multiclass", "multilabel-indicator"):
             raise MpcacheError(f"y must hold classes, and is {kind}. For regression, use mpcache.probe.")
         if len(images) != len(y):
@@ -173,6 +177,6 @@ class MomentProbeClassifier(ClassifierMixin, BaseEstimator):
 
 def _images_of(X: Any) -> list[Any]:
     """In scikit-learn, the first axis always counts the images."""
-    if isinstance(X, np.ndarray):
+    if isinstance(X, np.ndarray | torch.Tensor):
         return list(X[:, 0] if X.shape[1:] == (1,) else X)
     return listed_images(X)

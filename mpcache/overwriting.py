@@ -13,12 +13,14 @@ FILE_BROWSER_NOTES = (".DS_Store", "Thumbs.db", "desktop.ini")
 MAX_RECORD_BYTES = 1_000_000_000
 
 
-def require_force(path: Path, force: bool) -> None:
+def require_force(path: Path, force: bool, option: str = "-o") -> None:
     if not (force or is_vacant(path)):
-        raise MpcacheError(f"{path} exists. Choose another output with -o, or replace it with --force.")
+        raise MpcacheError(f"{path} exists. Choose another output with {option}, or replace it with --force.")
 
 
-def require_replaceable(path: Path, force: bool, kind: str, is_ours: Callable[[Path], bool]) -> None:
+def require_replaceable(
+    path: Path, force: bool, kind: str, is_ours: Callable[[Path], bool], option: str = "-o"
+) -> None:
     """Refuse an existing output, unless --force is given and `is_ours` recognises it as that `kind`."""
     if is_vacant(path):
         return
@@ -27,16 +29,16 @@ def require_replaceable(path: Path, force: bool, kind: str, is_ours: Callable[[P
         inside = f" It holds {some_of(sorted(os.listdir(path)))}." if path.is_dir() else ""
         raise MpcacheError(
             f"{path} is not {kind} that mpcache wrote, or is too damaged to tell, so --force does not "
-            f"replace it.{inside} Choose another output with -o, or remove it yourself."
+            f"replace it.{inside} Choose another output with {option}, or remove it yourself."
         )
-    require_force(path, force)
+    require_force(path, force, option)
 
 
 def require_room_for_files(
-    folder: Path, force: bool, kind: str, names: Collection[str], is_ours: bool
+    folder: Path, force: bool, kind: str, names: Collection[str], is_ours: bool, option: str = "-o"
 ) -> None:
     """Refuse an existing folder, unless --force is given and it is of that `kind`, with only these files."""
-    require_replaceable(folder, force, kind, lambda _: is_ours)
+    require_replaceable(folder, force, kind, lambda _: is_ours, option)
     refuse_to_delete(folder, foreign_files(folder, names.__contains__))
 
 

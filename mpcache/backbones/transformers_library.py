@@ -119,7 +119,9 @@ def _settings_of(processor: Any) -> Json:
 
 
 def create(arguments: Json, state: State | None, origin: object) -> LibraryModel:
-    return LibraryModel(library_model(arguments["config"], state, origin, "pixel_values"), read_size(arguments["img_size"]))
+    return LibraryModel(
+        library_model(arguments["config"], state, origin, "pixel_values"), read_size(arguments["img_size"])
+    )
 
 
 def library_model(settings: Json, state: State | None, origin: object, main_input: str) -> Any:

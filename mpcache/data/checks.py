@@ -21,7 +21,9 @@ def dataset_warnings(dataset: Dataset, is_balanced: bool = False) -> list[str]:
     items, warnings = dataset.items, list(dataset.warnings)
     if leaks := _disagreeing(items, lambda item: item.content, lambda item: item.split):
         pairs = [f"{a.path} ({a.split}) = {b.path} ({b.split})" for a, b in leaks]
-        warnings.append(f"Identical {dataset.noun} are in different splits, which leaks: {some_of(pairs, 3)}.")
+        warnings.append(
+            f"Identical {dataset.noun} are in different splits, which leaks: {some_of(pairs, 3)}."
+        )
     if conflicts := _disagreeing(items, lambda item: item.content, lambda item: item.label):
         pairs = [f"{a.path} ({a.label}) = {b.path} ({b.label})" for a, b in conflicts]
         warnings.append(f"Identical {dataset.noun} have different labels: {some_of(pairs, 3)}.")

@@ -28,8 +28,10 @@ def encoded(image: Any) -> bytes:
         return bytes(image)
     if isinstance(image, Image.Image):
         return _from_pillow(image)
+    if hasattr(image, "detach"):  # a tensor; NumPy has no bfloat16
+        image = (image.float() if image.is_floating_point() else image).detach().cpu()
     if hasattr(image, "__array__"):
-        return _from_array(np.asarray(image.detach().cpu() if hasattr(image, "detach") else image))
+        return _from_array(np.asarray(image))
     raise UnreadableImageError(f"a {type(image).__name__}, not a path, bytes, a PIL image or an array")
 
 
@@ -52,6 +54,8 @@ def _from_array(values: np.ndarray) -> bytes:
 
     if values.ndim not in (2, 3) or not values.size:
         raise UnreadableImageError(f"an array of shape {values.shape}, not [height, width, channels]")
+    if values.dtype.kind == "f" and np.isnan(values).all():
+        raise UnreadableImageError("an array that holds only NaN")
     values = np.atleast_3d(values)
     if values.shape[2] not in CHANNELS and len(values) < min(values.shape[1:]):  # as in PyTorch
         values = np.moveaxis(values, 0, 2)

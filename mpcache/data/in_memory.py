@@ -78,8 +78,8 @@ def mounted_reader() -> MemoryReader:
 
 
 def _rows_of(part: Any) -> Any:
-    if hasattr(part, "iloc") and hasattr(part, "columns"):  # pandas indexes columns, not rows
-        return part.to_dict("records")
+    if hasattr(part, "iloc"):  # pandas indexes by name, not by position
+        return part.to_dict("records") if hasattr(part, "columns") else part.tolist()
     if hasattr(part, "to_dicts"):  # Polars
         return part.to_dicts()
     if isinstance(part, str | bytes) or not (hasattr(part, "__len__") and hasattr(part, "__getitem__")):

@@ -10,7 +10,9 @@ from mpcache import files
 from mpcache.allocator import keep_freed_memory
 from mpcache.cache.reader import Cache
 from mpcache.config.choices import DECIMAL_MARKS
+from mpcache.data import in_memory
 from mpcache.data.checks import dataset_warnings
+from mpcache.data.containers import is_folder
 from mpcache.data.dataset import Dataset, Item
 from mpcache.errors import MpcacheError
 from mpcache.evaluation.duplicates import near_duplicates
@@ -30,6 +32,8 @@ def audit_cache(path: Path, folder: Path, root: Path | None, device: torch.devic
         raise MpcacheError(f"{path} is not a cache (.zarr, .h5). Make one with `mpcache extract`.")
     cache = Cache(path)
     cache.require_labels()
+    if root and not is_folder(root):
+        raise MpcacheError(f"--root {root} is not a folder.")
     dataset = replace(cache.catalog.dataset, root=root or cache.catalog.dataset.root)
     if len({item.label for item in dataset.items}) < 2:
         raise MpcacheError(f"All images of {path} have the same label, so none can be told to be wrong.")
@@ -45,6 +49,9 @@ def audit_cache(path: Path, folder: Path, root: Path | None, device: torch.devic
             "cache": str(path),
             "report": str(folder / PAGE),
             "table": str(folder / TABLE),
+            "command": None
+            if dataset.root == in_memory.ROOT
+            else ["extract", str(folder / TABLE), "-o", str(path), *(["--root", str(root)] if root else [])],
             "task": dataset.task.name,
             "images": len(items),
             "suspects": [

@@ -129,7 +129,9 @@ def _check_text(settings: _Settings) -> None:
         able = ", ".join(name for name, kind in TUNINGS.items() if kind.takes_text)
         raise MpcacheError(f"--tune {tuning} is for images. Text takes: {able}.")
     if settings.values.get("kv_strategy") in ("B", "C"):
-        raise MpcacheError("--kv-strategy B and C fix the number of tokens, and texts vary in length. Use A or D.")
+        raise MpcacheError(
+            "--kv-strategy B and C fix the number of tokens, and texts vary in length. Use A or D."
+        )
 
 
 def _check_tuning(settings: _Settings, head: str, tuning: str) -> None:

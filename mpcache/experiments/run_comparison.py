@@ -1,6 +1,7 @@
 """Comparing finished runs on one dataset. Nothing is trained, and the runs stay as they are."""
 
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -8,14 +9,12 @@ import numpy as np
 from mpcache import files
 from mpcache.cache.reader import Cache
 from mpcache.config.inputs import SourceConfig
-from mpcache.data.checks import seen_before
-from mpcache.data.dataset import Dataset, Item, Skipped
+from mpcache.data.dataset import Dataset, Item, Skipped, short_hashes
 from mpcache.data.skipped import refuse_skipped, report_skipped
 from mpcache.data.survey import survey
 from mpcache.data.workers import Decoders
 from mpcache.errors import MpcacheError
 from mpcache.evaluation.scored import Scored
-from mpcache.inference.labelled import with_splits
 from mpcache.inference.outputs import decoding_warnings, outputs_for
 from mpcache.inference.run_classifier import RunClassifier
 from mpcache.inference.scoring import labelled_for, targets_for
@@ -45,8 +44,9 @@ def compare_runs(
         _require_room(folder, force)
         settings = {} if given or files.is_cache_path(source) else runs[0].training["settings"]
         config = SourceConfig.build(settings)
-        cache, dataset = _held_out(RunClassifier(runs[0], device, precision), source, config)
-        rows, warnings = [], []
+        first, rows = RunClassifier(runs[0], device, precision), []
+        cache, dataset = labelled_for(first, source, config)
+        dataset, warnings = _held_out(dataset, runs, first, unsplit="test" if given else "val")
         for path, run in zip(paths, runs, strict=True):
             log.info("Scoring %s on %s.", path, source)
             trial, notes = _scored(
@@ -84,18 +84,32 @@ def _comparable_runs(paths: list[Path]) -> list[Run]:
     return runs
 
 
-def _held_out(classifier: RunClassifier, source: Path, config: SourceConfig) -> tuple[Cache | None, Dataset]:
-    """The validation and test images, with their hashes, by which the runs' results are paired."""
-    cache, dataset = labelled_for(classifier, source, config)
-    dataset.items = [item for item in with_splits(dataset.items) if item.split != "train"]
-    if not dataset.items:
-        raise MpcacheError(f"{source} has only training images. Give a dataset to compare the runs on.")
-    if not all(item.content for item in dataset.items):
+def _held_out(
+    dataset: Dataset, runs: list[Run], classifier: RunClassifier, unsplit: str
+) -> tuple[Dataset, list[str]]:
+    """Keep the images to score, and return any warnings. Those that have no split go to `unsplit`.
+
+    Where the source has no validation split, that is the training images which no run was trained on.
+    """
+    if dataset.split("val"):
+        dataset.items = [item for item in dataset.items if item.split != "train"]
+    if not all(item.content for item in dataset.items):  # results are paired by the images' hashes
         with Decoders(None, classifier.accelerated) as decoders:
             dataset = survey(dataset, classifier.backbone.preprocessing, decoders, decodes=True)
         refuse_skipped(dataset.root, dataset.skipped, strict=False, any_left=bool(dataset.items))
         report_skipped(dataset.skipped)
-    return cache, dataset
+    is_seen = np.isin(
+        short_hashes(item.content for item in dataset.items), np.concatenate([run.trained_on for run in runs])
+    )
+    splits = {"train": "val", "": unsplit}
+    kept = [
+        item._replace(split=splits.get(item.split, item.split)) for item in compress(dataset.items, ~is_seen)
+    ]
+    if not kept:
+        raise MpcacheError(f"The runs were trained on all these {dataset.noun}. Give another dataset too.")
+    leaked = sum(item.split in ("val", "test") for item in compress(dataset.items, is_seen))
+    warning = f"{leaked:,} validation or test {dataset.noun} are left out, since a run was trained on them."
+    return replace(dataset, items=kept), [warning] * bool(leaked)
 
 
 def _scored(
@@ -124,9 +138,7 @@ def _scored(
     facts = run.training | figures_of(splits, dataset, run.classes, run.temperature)
     facts["settings"] = facts["settings"] | {"balance": False}  # every run is judged by the same measure
     notes = [f"{path}: {note}" for note in notes + decoding_warnings(classifier, cache)]
-    return Trial(str(path), replace(run, training=facts), splits), notes + seen_before(
-        items, run.trained_on, str(path)
-    )
+    return Trial(str(path), replace(run, training=facts), splits), notes
 
 
 def _with_unknown_classes(

@@ -11,7 +11,8 @@ from mpcache.cache.catalog import Catalog
 from mpcache.cache.store import Store
 from mpcache.config.inputs import RANDOM_WEIGHTS, SourceConfig
 from mpcache.config.jobs import ExtractConfig
-from mpcache.data.columns import MissingColumnError
+from mpcache.data import in_memory
+from mpcache.data.columns import USUAL_NAMES, MissingColumnError, NoLabelTableError
 from mpcache.data.containers import is_container, resolved
 from mpcache.data.dataset import Dataset
 from mpcache.data.layouts.choosing import FIRST_RELEASE
@@ -53,7 +54,7 @@ class ExistingCache(NamedTuple):
             "val_fraction": hold_out.fraction,
             "seed": hold_out.seed,
             "unlabelled": self._is_unlabelled()
-            and self.catalog.source["path"] == str(resolved(config.source)),
+            and (config.source == in_memory.ROOT or holds_images(config.source)),
         }
         if config.cache.unlabelled and not self._is_unlabelled():
             raise MpcacheError(
@@ -72,12 +73,18 @@ class ExistingCache(NamedTuple):
         while True:
             try:
                 return read_source(ExtractConfig.of(recorded | config.requested), self._way(config), root)
-            except MissingColumnError as error:
-                name = f"{error.role}_column"
-                if name not in recorded or name in config.requested:
+            except NoLabelTableError as error:
+                # If no header was found at all, any of the recorded columns may be the cause.
+                roles = [error.role] if isinstance(error, MissingColumnError) else USUAL_NAMES
+                gone = [
+                    role for role in roles if f"{role}_column" in recorded.keys() - config.requested.keys()
+                ]
+                if not gone:
                     raise
                 log.warning(
-                    "The table no longer has the cache's %s column, %s.", error.role, recorded.pop(name)
+                    "The table no longer has the cache's %s column, %s.",
+                    gone[0],
+                    recorded.pop(f"{gone[0]}_column"),
                 )
 
     def backbone(self, config: ExtractConfig) -> Backbone:
@@ -157,7 +164,7 @@ def read_source(
     if config.reading.root:
         options["root"] = str(resolved(config.reading.root))
     if config.cache.unlabelled:
-        for name in sorted(options.keys() - {"path_column"}) + ["views"] * bool(config.cache.views):
+        for name in sorted(options.keys() - {"path_column", "root"}) + ["views"] * bool(config.cache.views):
             raise MpcacheError(
                 f"{flag(name)} is for labelled images. Leave it out, or leave out --unlabelled."
             )

@@ -158,7 +158,16 @@ def _require_storable_chunks(layout: Layout) -> None:
 
 def _report_changes(earlier: Dataset, dataset: Dataset) -> None:
     if gone := {item.content for item in earlier.items} - {item.content for item in dataset.items}:
-        log.info("%s images were deleted or edited. `mpcache compact` frees their space.", f"{len(gone):,}")
+        if 2 * len(gone) > len(earlier.items):
+            log.warning(
+                "The source lacks %s of the cache's images. If you did not mean that, extract the whole source "
+                "again: their features stay until `mpcache compact`.",
+                f"{len(gone):,}",
+            )
+        else:
+            log.info(
+                "%s images were deleted or edited. `mpcache compact` frees their space.", f"{len(gone):,}"
+            )
     labels = {item.path: item.label for item in earlier.items if item.label}
     if changed := [item.path for item in dataset.items if labels.get(item.path, item.label) != item.label]:
         log.warning("These images now have another label than the cache had: %s.", some_of(changed, 3))

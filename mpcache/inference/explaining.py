@@ -4,6 +4,7 @@ from collections.abc import Generator
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -33,6 +34,8 @@ class Explainer:
     """Building it refuses what cannot be explained, before any image is classified."""
 
     def __init__(self, model: Path, predictor: Predictor, folder: Path, force: bool) -> None:
+        if predictor.classifier.tokenizer:
+            raise MpcacheError("--explain is for images, and the model reads text.")
         if not isinstance(predictor.classifier, RunClassifier):
             raise MpcacheError(f"--explain needs gradients, which {model} cannot give. Give its run instead.")
         if (count := len(predictor.dataset.items)) > MOST_IMAGES:
@@ -62,6 +65,11 @@ class Explainer:
                     self._explain(prediction, Request(str(prediction.path), contents[str(prediction.path)]))
                 )
                 advance(1)
+        if flat := sum(not np.any(facts["map"]) for facts, _ in explained):
+            self._warnings.append(
+                f"{flat:,} maps are empty, since the answer has no gradient, as is usual for knn."
+            )
+            warn(self._warnings[-1:])
         results = {"model": str(self._model), "task": self._classifier.task.name, "warnings": self._warnings}
         with files.sole_writer(self._folder):
             self._require_room()
@@ -122,5 +130,5 @@ class Explainer:
     def _require_room(self) -> None:
         record = json_record(self._folder / RECORD, ("format_version", "explanations"))
         require_room_for_files(
-            self._folder, self._force, "a page of explanations", (PAGE, RECORD), bool(record)
+            self._folder, self._force, "a page of explanations", (PAGE, RECORD), bool(record), "--explain"
         )

@@ -29,7 +29,9 @@ class OnnxClassifier:
                 "Use its run, or export that without --head-only."
             )
         if self.tokenizer:
-            return self._outputs({name: np.ascontiguousarray(pixels[:, row]) for row, name in enumerate(TEXT)})
+            return self._outputs(
+                {name: np.ascontiguousarray(pixels[:, row]) for row, name in enumerate(TEXT)}
+            )
         return self._outputs({IMAGES: pixels})
 
     def from_features(self, summary: np.ndarray, tokens: np.ndarray | None) -> Outputs:

@@ -10,9 +10,9 @@ from mpcache.data.loader import Request
 from mpcache.errors import MpcacheError
 from mpcache.inference.classifiers import BlockReader, Classifier, Outputs, classify_files
 from mpcache.inference.texts import classify_texts
-from mpcache.text.dataset import TextDataset
 from mpcache.progress import progress
 from mpcache.specs import LARGE_JPEG_PIXELS
+from mpcache.text.dataset import TextDataset
 
 BATCH_OF_TOKENS, BATCH_OF_SUMMARIES = 32, 2048
 

@@ -13,13 +13,13 @@ from mpcache.data.unsupported import refuse_unsupported
 from mpcache.errors import MpcacheError, require_at_least
 from mpcache.evaluation.abstention import require_usable_threshold
 from mpcache.files import StrPath, is_cache_path
+from mpcache.inference.classifiers import Classifier
 from mpcache.inference.opening import open_classifier
 from mpcache.inference.outputs import decoding_warnings, outputs_for, require_features
 from mpcache.inference.prediction import Prediction, predictions_of
-from mpcache.inference.classifiers import Classifier
 from mpcache.inference.texts import require_no_text, texts_for
-from mpcache.text.dataset import TextDataset
 from mpcache.progress import warn
+from mpcache.text.dataset import TextDataset
 
 
 class Predictor:

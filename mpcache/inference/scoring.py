@@ -87,7 +87,9 @@ def score_model(
     }
 
 
-def labelled_for(classifier: Classifier, source: Path, config: SourceConfig, text_column: str | None = None) -> tuple[Cache | None, Dataset]:
+def labelled_for(
+    classifier: Classifier, source: Path, config: SourceConfig, text_column: str | None = None
+) -> tuple[Cache | None, Dataset]:
     if classifier.tokenizer:
         return None, texts_for(classifier, source, _for_model(config, classifier), text_column)
     require_no_text(source, text_column, config.path_column)
@@ -132,7 +134,11 @@ def _has_no_splits_of_its_own(dataset: Dataset) -> bool:
 
 def _chosen_items(dataset: Dataset, split: str | None, source: StrPath) -> list[Item]:
     if not dataset.items[0].split:
-        log.info("%s has no splits, so all its %s count as test, even any that were trained on.", source, dataset.noun)
+        log.info(
+            "%s has no splits, so all its %s count as test, even any that were trained on.",
+            source,
+            dataset.noun,
+        )
     elif split is None and all(item.auto_split for item in dataset.items):
         log.info("%s has only a held-out validation split, so only those images are scored.", source)
     items = with_splits(dataset.items)

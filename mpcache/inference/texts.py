@@ -19,7 +19,9 @@ TEXTS_FOR_AN_IMAGE = 4  # in a batch
 BATCHES_SORTED_TOGETHER = 16
 
 
-def texts_for(classifier: Classifier, source: Path, config: SourceConfig | None, column: str | None) -> TextDataset:
+def texts_for(
+    classifier: Classifier, source: Path, config: SourceConfig | None, column: str | None
+) -> TextDataset:
     """Read the texts, in the columns that the model was trained on unless the user names others."""
     assert isinstance(classifier.backbone, TextSpec)
     return read_texts(source, config, column, classifier.backbone.preprocessing.columns)
@@ -50,6 +52,8 @@ def classify_texts(classifier: Classifier, texts: Sequence[Text]) -> Iterator[Ou
         order = np.argsort(tokenised.lengths[start : start + window], stable=True)
         batches = np.split(start + order, range(size, len(order), size))
         parts = zip(*(classifier.from_pixels(tokenised.batch(rows)) for rows in batches), strict=True)
-        values, novelty, summary = (None if part[0] is None else np.concatenate(part)[order.argsort()] for part in parts)
+        values, novelty, summary = (
+            None if part[0] is None else np.concatenate(part)[order.argsort()] for part in parts
+        )
         assert values is not None
         yield Outputs(values, novelty, summary)

@@ -17,6 +17,7 @@ from mpcache.files import StrPath
 from mpcache.heads import HEADS
 from mpcache.isolation import isolated
 from mpcache.ranks import Ranks, is_launched
+from mpcache.runs.run import SERIES, Run
 from mpcache.specs import RUN_RECORD, Json
 
 DEFAULT_HEADS = ("linear", "knn", "mp", "attentive", "ridge")
@@ -80,6 +81,8 @@ def _of_runs(paths: list[Path], given: Json) -> Json:
         raise MpcacheError(
             f"Runs are compared on one dataset, and none of these is a run: {some_of(others)}."
         )
+    if others and (not others[0].exists() or (others[0] / SERIES).exists()):
+        Run.load(others[0])  # this says what is wrong with it
     for name in sorted(given.keys() - FOR_RUNS - ({"seeds"} if given["seeds"] == 1 else set())):
         raise MpcacheError(f"{flag(name)} is for training, and finished runs are only scored. Leave it out.")
     folder = Path(given.get("output") or files.named_after(runs[0], "-compare"))

@@ -46,4 +46,5 @@ def evaluate(
         restrict,
         strict,
         min_confidence,
+        text_column,
     )

@@ -54,6 +54,8 @@ def export_onnx(
     if triton is None:
         return export(path) | {"triton": None}
     folder = model_folder(Path(triton), path)
+    if output and path.resolve().is_relative_to(folder.resolve()):
+        raise MpcacheError(f"{path} lies inside the Triton model {folder}. Leave out -o.")
     with files.sole_writer(folder):
         require_room_for_model(folder, force)
         with files.scratch_beside(folder) as scratch:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from mpcache import files
+from mpcache.errors import MpcacheError
 from mpcache.files import StrPath
 from mpcache.inference.prediction_files import require_room_for_predictions, write_predictions
 from mpcache.inference.predictor import Predictor
@@ -39,6 +40,8 @@ def predict(
     given = [images] if isinstance(images, str | os.PathLike) else images
     if output is not None:
         require_room_for_predictions(Path(output), force)
+        if explain is not None and Path(output).resolve().is_relative_to(Path(explain).resolve()):
+            raise MpcacheError(f"--explain replaces all of {explain}. Give -o a file outside it.")
     predictor = Predictor(Path(model), given, top_k, min_confidence, device, precision, strict, text_column)
     batches, predictions, page = predictor.batches(), None, None
     if explain is not None:

@@ -17,7 +17,7 @@ def audit_page(results: Json, dataset: Dataset, preprocessing: Preprocessing) ->
         **results,
         shown_suspects=results["suspects"][:MOST_SUSPECTS],
         shown_pairs=results["duplicates"][:MOST_PAIRS],
-        command=shlex.join(["mpcache", "extract", results["table"], "-o", results["cache"]]),
+        command_line=results["command"] and shlex.join(["mpcache", *results["command"]]),
         picture=lambda path: thumbnail(dataset, items[path], preprocessing),
         label_text=label_text,
     )

@@ -96,7 +96,9 @@ def _superglue_cells(results: Json) -> list[list[str]]:
     figures = [figure_text("score", one["metrics"]["test"]["score"]) for one in (*rows, results)]
     table = [["model", *(row["dataset"] for row in rows), mean], [model_name(results), *figures]]
     if rows[0]["spread"]:
-        table.append(["± over seeds", *(figure_text("score", row["spread"]["test"]["score"]) for row in rows), ""])
+        table.append(
+            ["± over seeds", *(figure_text("score", row["spread"]["test"]["score"]) for row in rows), ""]
+        )
     return table
 
 

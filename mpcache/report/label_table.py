@@ -30,15 +30,17 @@ def label_table(
 
     def row(index: int) -> Json:
         item, doubt = items[index], doubts[index]
-        return {
+        given = dict(zip(map(_inert, names), cells(item.label), strict=True))
+        whole = {
             "path": inert_path(item.path),
-            **dict(zip(map(_inert, names), cells(item.label), strict=True)),
+            **given,
             **dict(zip(others, cells(doubt.suggested), strict=True)),
             "suspicion": round(doubt.score, 6),
             "split": item.split,
             **({"group": _inert(item.group)} if has_groups else {}),
             "duplicate_of": inert_path(items[original_of[index]].path) if index in original_of else None,
         }
+        return whole | given  # a target keeps its column, even if one of ours has its name
 
     # The byte order mark tells Excel that this is UTF-8. Without it, Excel garbles names when it saves them.
     return "\ufeff".encode() + as_csv(list(map(row, order)))

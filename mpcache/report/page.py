@@ -67,7 +67,8 @@ def _detail(chosen: ResultRow, split: str) -> Json:
             {
                 "path": items[position].path,
                 "excerpt": (excerpt := shows_images and chosen.dataset.excerpt(items[position])),
-                "image": shows_images and not excerpt
+                "image": shows_images
+                and not excerpt
                 and thumbnail(chosen.dataset, items[position], run.backbone.preprocessing),
                 "truth": truth,
                 "answer": answer,

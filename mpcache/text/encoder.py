@@ -26,7 +26,7 @@ class TextEncoder(nn.Module):
         self.add_prompts(0, False, AttentionPrompting(length=0))
 
     def add_prompts(self, length: int, is_deep: bool, prompting: AttentionPrompting) -> None:
-        """Put `length` prompts before the first layer or, if `is_deep`, before each; and others in each attention."""
+        """Put `length` prompts before the first layer, or before each, and others in each attention."""
         self.prompts = VisualPrompts(length, [self.width] * (len(self.layers) if is_deep else 1), self.width)
         self.attentions = nn.ModuleList(
             PromptedAttention(prompting, self.heads, self.width // self.heads, 0) for _ in self.layers
@@ -40,24 +40,35 @@ class TextEncoder(nn.Module):
             if index < self.prompts.depth:
                 states = torch.cat([states[:, :1], self.prompts(index, ids.shape[0]), states[:, 1:]], dim=1)
             own = layer.attention.self
-            split = (part(states).unflatten(2, (self.heads, -1)).transpose(1, 2) for part in (own.query, own.key, own.value))
+            split = (
+                part(states).unflatten(2, (self.heads, -1)).transpose(1, 2)
+                for part in (own.query, own.key, own.value)
+            )
             attended = attention(*split, is_visible).transpose(1, 2).flatten(2)
             # Outputs that nothing reads are dropped before the costly part of the layer.
             if only_first and index == last:
                 attended, states = attended[:, :1], states[:, :1]
             elif count and (index + 1 < self.prompts.depth or index == last):
-                attended, states = (torch.cat([one[:, :1], one[:, 1 + count :]], dim=1) for one in (attended, states))
+                attended, states = (
+                    torch.cat([one[:, :1], one[:, 1 + count :]], dim=1) for one in (attended, states)
+                )
             states = layer.attention.output(attended, states)
             states = layer.output(layer.intermediate(states), states)
         return states
 
     def _embedded(self, ids: Tensor) -> Tensor:
-        """The second text of a pair starts after the first separator, so segments need no input of their own."""
+        """A pair's second text starts after the first separator, so segments need no input of their own."""
         is_separator, parts = (ids == self.separator_id).long(), self.embeddings
         segments = (is_separator.cumsum(dim=1) - is_separator).clamp(max=1)
         # Padding may run past the last position.
-        positions = (torch.arange(ids.shape[1], device=ids.device) + self.first_position).clamp(max=len(parts.position_embeddings.weight) - 1)
-        summed = parts.word_embeddings(ids) + parts.token_type_embeddings(segments) + parts.position_embeddings(positions)
+        positions = (torch.arange(ids.shape[1], device=ids.device) + self.first_position).clamp(
+            max=len(parts.position_embeddings.weight) - 1
+        )
+        summed = (
+            parts.word_embeddings(ids)
+            + parts.token_type_embeddings(segments)
+            + parts.position_embeddings(positions)
+        )
         return parts.LayerNorm(summed)
 
 

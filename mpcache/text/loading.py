@@ -20,11 +20,18 @@ def load_text_backbone(name: str, max_length: int, columns: tuple[str, ...]) -> 
     import_extra("transformers", "text", "Text")
     repository = Repository(name)
     config = repository.json("config.json")
-    is_plain = not config.get("is_decoder") and config.get("position_embedding_type", "absolute") == "absolute"
+    is_plain = (
+        not config.get("is_decoder") and config.get("position_embedding_type", "absolute") == "absolute"
+    )
     if config.get("model_type") not in MODEL_TYPES or not is_plain:
-        raise MpcacheError(f"Text needs a plain BERT or RoBERTa encoder, and {name} is of type {config.get('model_type')!r}.")
+        raise MpcacheError(
+            f"Text needs a plain BERT or RoBERTa encoder, and {name} is of type {config.get('model_type')!r}."
+        )
     tokenizer = _tokenizer(repository, config)
-    arguments = {"config": transformers_library.complete_config(config), "separator_id": tokenizer.sep_token_id}
+    arguments = {
+        "config": transformers_library.complete_config(config),
+        "separator_id": tokenizer.sep_token_id,
+    }
     encoder = _encoder(arguments, repository.weights(), name)
     if max_length > (most := len(encoder.embeddings.position_embeddings.weight) - encoder.first_position):
         raise MpcacheError(f"{name} reads at most {most} tokens. Give a --max-length up to that.")
@@ -53,16 +60,23 @@ def restore_text_backbone(spec: TextSpec, embedded: bytes | None) -> TextBackbon
         encoder = _encoder(spec.arguments, None, spec.name)
         checkpoints.load_strictly(encoder, safetensors.torch.load(embedded), "the stored copy", spec.name)
     if checkpoints.hash_state(encoder.state_dict()) != spec.weights_hash:
-        raise MpcacheError(f"The weights now published as {spec.name} are not those that the run was trained on.")
+        raise MpcacheError(
+            f"The weights now published as {spec.name} are not those that the run was trained on."
+        )
     return TextBackbone(encoder, spec)
 
 
 def _encoder(arguments: Json, state: checkpoints.State | None, origin: str) -> TextEncoder:
-    return TextEncoder(transformers_library.library_model(arguments["config"], state, origin, "input_ids"), arguments["separator_id"])
+    return TextEncoder(
+        transformers_library.library_model(arguments["config"], state, origin, "input_ids"),
+        arguments["separator_id"],
+    )
 
 
 def _tokenizer(repository: Repository, config: Json) -> Any:
     if not any(map(repository.file, TOKENIZER_FILES)):  # the library would make an empty one
         raise MpcacheError(f"{repository.name} has no tokenizer. Save it there, beside the model.")
     with transformers_library.library(config["model_type"]) as transformers:
-        return transformers.AutoTokenizer.from_pretrained(repository.name, revision=repository.revision, trust_remote_code=False)
+        return transformers.AutoTokenizer.from_pretrained(
+            repository.name, revision=repository.revision, trust_remote_code=False
+        )

@@ -36,9 +36,13 @@ def read_rows(table: Path, score: HeaderScore) -> Rows:
     else:
         try:
             with table.open(encoding="utf-8-sig") as file:
-                yield from _json_rows(table, file) if "json" in suffix else _separated_rows(table, file, score)
+                yield from (
+                    _json_rows(table, file) if "json" in suffix else _separated_rows(table, file, score)
+                )
         except UnicodeDecodeError:
-            raise MpcacheError(f"{table} is not UTF-8 text. Save it as UTF-8 (in a spreadsheet: CSV UTF-8).") from None
+            raise MpcacheError(
+                f"{table} is not UTF-8 text. Save it as UTF-8 (in a spreadsheet: CSV UTF-8)."
+            ) from None
 
 
 def _parquet_rows(table: Path) -> Iterator[Json]:
@@ -53,10 +57,16 @@ def _parquet_rows(table: Path) -> Iterator[Json]:
 def _json_rows(table: Path, file: io.TextIOBase) -> Rows:
     is_array = file.read(100).lstrip().startswith("[")
     file.seek(0)
-    entries = (parsed(file.read()) or [None]) if is_array else (parsed(line) if line.strip() else {} for line in file)
+    entries = (
+        (parsed(file.read()) or [None])
+        if is_array
+        else (parsed(line) if line.strip() else {} for line in file)
+    )
     for number, entry in enumerate(entries, 1):
         if not isinstance(entry, dict):
-            raise MpcacheError(f"{table}, line {number}: expected an array of JSON objects, or one on each line.")
+            raise MpcacheError(
+                f"{table}, line {number}: expected an array of JSON objects, or one on each line."
+            )
         if entry:
             yield number, entry
 
@@ -64,7 +74,10 @@ def _json_rows(table: Path, file: io.TextIOBase) -> Rows:
 def _header(lines: list[str], score: HeaderScore) -> tuple[int, str, list[str]] | None:
     """The first line that names wanted columns: its index, its separator and its cells. This skips titles."""
     for index, line in enumerate(lines[:HEADER_SEARCH_LINES]):
-        splits = {mark: [without_invisible(cell).strip('"') for cell in _line_cells(line, mark)] for mark in SEPARATORS}
+        splits = {
+            mark: [without_invisible(cell).strip('"') for cell in _line_cells(line, mark)]
+            for mark in SEPARATORS
+        }
         best = max(splits, key=lambda mark: score(splits[mark]))
         if score(splits[best]):
             return index, best, splits[best]
@@ -83,7 +96,9 @@ def _separated_rows(table: Path, file: io.TextIOBase, score: HeaderScore) -> Row
     head = list(islice(file, HEADER_SEARCH_LINES))
     if not (found := _header(head, score)):
         start = next(filter(None, map(str.strip, head)), "")[:80]
-        raise MpcacheError(f"{table} has no text column: it starts with {start!r}. Name it with --text-column.")
+        raise MpcacheError(
+            f"{table} has no text column: it starts with {start!r}. Name it with --text-column."
+        )
     index, separator, header = found
     width = max(position for position, name in enumerate(header) if name) + 1
     if twice := [name for name in header if name and header.count(name) > 1]:
@@ -96,7 +111,10 @@ def _separated_rows(table: Path, file: io.TextIOBase, score: HeaderScore) -> Row
                 f"contains {separator!r}."
             )
         if any(plain := list(map(without_invisible, cells))) and plain[:width] != header[:width]:
-            yield number, {name: cell for name, cell in zip(header, cells + [""] * width, strict=False) if name}
+            yield (
+                number,
+                {name: cell for name, cell in zip(header, cells + [""] * width, strict=False) if name},
+            )
 
 
 def _cells(table: Path, lines: list[str], start: int, separator: str) -> Iterator[tuple[int, list[str]]]:
@@ -106,10 +124,15 @@ def _cells(table: Path, lines: list[str], start: int, separator: str) -> Iterato
         # Many TSV files quote nothing. There, a text that starts with a quote must not swallow the next rows.
         yield from ((number, _line_cells(line, "\t")) for number, line in enumerate(lines[start:], start + 1))
         return
-    reader, number = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True, strict=True), start + 1
+    reader, number = (
+        csv.reader(lines[start:], delimiter=separator, skipinitialspace=True, strict=True),
+        start + 1,
+    )
     try:
         for cells in reader:
             yield number, cells
             number = start + reader.line_num + 1
     except csv.Error as error:
-        raise MpcacheError(f"{table}, line {number}: {error}. Is a quote open, or not doubled inside a text?") from None
+        raise MpcacheError(
+            f"{table}, line {number}: {error}. Is a quote open, or not doubled inside a text?"
+        ) from None

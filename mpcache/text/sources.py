@@ -18,7 +18,14 @@ from mpcache.specs import Json
 from mpcache.text import superglue
 from mpcache.text.dataset import TextDataset
 from mpcache.text.rows import SUFFIXES
-from mpcache.text.tables import USUAL_COLUMNS, Wanted, read_text_table, table_rows, text_columns, wanted_columns
+from mpcache.text.tables import (
+    USUAL_COLUMNS,
+    Wanted,
+    read_text_table,
+    table_rows,
+    text_columns,
+    wanted_columns,
+)
 
 
 def is_text(given: Json) -> bool:
@@ -33,7 +40,9 @@ def is_text(given: Json) -> bool:
         has_texts = table and (superglue.form_of(table) or _has_only_texts(table))
     except (MpcacheError, OSError):  # the reader of images will say what is wrong
         return False
-    return bool(has_texts) and not any(has_image_suffix(name) for *_, names in os.walk(source) for name in names)
+    return bool(has_texts) and not any(
+        has_image_suffix(name) for *_, names in os.walk(source) for name in names
+    )
 
 
 def refuse_text(given: Json) -> None:
@@ -43,8 +52,10 @@ def refuse_text(given: Json) -> None:
         )
 
 
-def read_texts(source: Path, config: SourceConfig | None, column: str | None, of_model: Sequence[str] = ()) -> TextDataset:
-    """Read labelled texts or, without a `config`, the texts alone. `of_model` are a trained model's columns."""
+def read_texts(
+    source: Path, config: SourceConfig | None, column: str | None, of_model: Sequence[str] = ()
+) -> TextDataset:
+    """Read labelled texts or, without a `config`, the texts alone. `of_model` are a model's columns."""
     dataset = None if column else superglue.read_superglue(source, with_labels=config is not None)
     dataset = dataset or _read_tables(source, config, wanted_columns(column, of_model))
     if not dataset.items:
@@ -52,8 +63,8 @@ def read_texts(source: Path, config: SourceConfig | None, column: str | None, of
     if of_model and len(of_model) != len(dataset.columns):
         kinds = "single texts", "pairs of texts"
         raise MpcacheError(
-            f"The model takes {kinds[len(of_model) - 1]}, and {source} has {kinds[len(dataset.columns) - 1]}. "
-            "Name the columns with --text-column."
+            f"The model takes {kinds[len(of_model) - 1]}, and {source} has "
+            f"{kinds[len(dataset.columns) - 1]}. Name the columns with --text-column."
         )
     if config:
         unify_labels(dataset, source, config.label_case)
@@ -63,9 +74,13 @@ def read_texts(source: Path, config: SourceConfig | None, column: str | None, of
 def _tables(source: Path) -> dict[Path, str]:
     """The source's tables, with the splits that their names give."""
     if not source.is_dir():
-        is_table = source == in_memory.ROOT or (source.suffix.lower() in (*SUFFIXES, ".txt") and source.is_file())
+        is_table = source == in_memory.ROOT or (
+            source.suffix.lower() in (*SUFFIXES, ".txt") and source.is_file()
+        )
         return {source: ""} if is_table else {}
-    names = sorted(name for name in os.listdir(source) if name.lower().endswith(SUFFIXES) and name[0] not in ".~")
+    names = sorted(
+        name for name in os.listdir(source) if name.lower().endswith(SUFFIXES) and name[0] not in ".~"
+    )
     named = {source / name: split for name in names if (split := split_mentioned(name))}
     return named or ({source / names[0]: ""} if len(names) == 1 else {})
 
@@ -95,10 +110,16 @@ def _read_tables(source: Path, config: SourceConfig | None, wanted: Wanted) -> T
                 raise
             warnings.append(f"{table.name} is left out, since it has no label column.")
             continue
-        parts[table.name] = replace(part, items=[item._replace(split=item.split or split) for item in part.items])
+        parts[table.name] = replace(
+            part, items=[item._replace(split=item.split or split) for item in part.items]
+        )
     first, *others = found = list(parts.values())
     if any(list(map(plain_name, part.columns)) != list(map(plain_name, first.columns)) for part in others):
-        raise MpcacheError(f"The tables in {source} have different text columns. Name them with --text-column.")
+        raise MpcacheError(
+            f"The tables in {source} have different text columns. Name them with --text-column."
+        )
     layout = f"the texts in {' and '.join(first.columns)} of {', '.join(parts)}"
-    whole = vars(joined([*found], layout)) | {"warnings": warnings}
-    return TextDataset(**whole, texts={k: v for part in found for k, v in part.texts.items()}, columns=first.columns)
+    whole: Json = vars(joined([*found], layout)) | {"warnings": warnings}
+    return TextDataset(
+        **whole, texts={k: v for part in found for k, v in part.texts.items()}, columns=first.columns
+    )

@@ -22,7 +22,9 @@ class TextSplit:
 
     noun = "texts"
 
-    def __init__(self, texts: Tokenised, targets: np.ndarray, hardware: Hardware, frozen: nn.Module | None) -> None:
+    def __init__(
+        self, texts: Tokenised, targets: np.ndarray, hardware: Hardware, frozen: nn.Module | None
+    ) -> None:
         self.texts, self.device, self.ranks = texts, hardware.device, hardware.ranks
         self.targets = torch.from_numpy(targets).to(self.device)
         self._frozen = frozen and frozen.to(self.device)
@@ -44,7 +46,10 @@ class TextSplit:
         return map(self._batch, self._in_parts(whole))
 
     def _in_parts(self, whole: bool) -> list[np.ndarray]:
-        own, size = self.ranks.share(len(self), whole), BATCH_ON_CPU if self.device.type == "cpu" else BATCH_ON_GPU
+        own, size = (
+            self.ranks.share(len(self), whole),
+            BATCH_ON_CPU if self.device.type == "cpu" else BATCH_ON_GPU,
+        )
         return [own[start : start + size] for start in range(0, len(own), size)]
 
     def _batch(self, rows: np.ndarray) -> Batch:

@@ -54,7 +54,9 @@ def _multirc(row: Json) -> Iterator[Pair]:
     passage = row["passage"]["text"]
     for question in row["passage"]["questions"]:
         for answer in question["answers"]:
-            yield Pair(passage, f"{question['question']} {answer['text']}", _truth(answer.get("label")), passage)
+            yield Pair(
+                passage, f"{question['question']} {answer['text']}", _truth(answer.get("label")), passage
+            )
 
 
 def _record(row: Json) -> Iterator[Pair]:
@@ -133,12 +135,18 @@ def read_superglue(source: Path, with_labels: bool) -> TextDataset | None:
             for number, pair in enumerate(pairs, 1):
                 key = f"{file.name}:{line}" + (f"/{number}" if len(pairs) > 1 else "")
                 if with_labels and pair.label is None:
-                    raise MpcacheError(f"{file}, line {line} has no label. The test labels are secret: use {REPORTED}.")
+                    raise MpcacheError(
+                        f"{file}, line {line} has no label. The test labels are secret: use {REPORTED}."
+                    )
                 dataset.texts[key] = text = (pair.first, pair.second)
                 group = text_hash((pair.group,)).hex()[:16] if pair.group else ""
-                dataset.items.append(Item(key, str(pair.label) * with_labels, split, group, content=text_hash(text)))
+                dataset.items.append(
+                    Item(key, str(pair.label) * with_labels, split, group, content=text_hash(text))
+                )
                 if pair.candidate:
-                    candidates[key] = pair.candidate._replace(question=f"{file.name}:{line}/{pair.candidate.question}")
+                    candidates[key] = pair.candidate._replace(
+                        question=f"{file.name}:{line}/{pair.candidate.question}"
+                    )
     dataset.measure = partial(form.measure, candidates) if candidates else form.measure
     return dataset
 
@@ -146,8 +154,12 @@ def read_superglue(source: Path, with_labels: bool) -> TextDataset | None:
 def _pairs_of(row: Json, form: Form, where: str) -> list[Pair]:
     try:
         return [
-            pair._replace(first=valid_text(pair.first), second=valid_text(pair.second), group=valid_text(pair.group))
+            pair._replace(
+                first=valid_text(pair.first), second=valid_text(pair.second), group=valid_text(pair.group)
+            )
             for pair in form.pairs(row)
         ]
     except (AttributeError, LookupError, TypeError, ValueError) as error:
-        raise MpcacheError(f"{where} is not in SuperGLUE's format ({type(error).__name__}: {error}).") from None
+        raise MpcacheError(
+            f"{where} is not in SuperGLUE's format ({type(error).__name__}: {error})."
+        ) from None

@@ -31,16 +31,22 @@ def answer_f1(items: list[Item], outcomes: np.ndarray, classes: list[str]) -> Fi
     return _named("f1a", 2 * (said & wanted).sum() / max(1, said.sum() + wanted.sum()))
 
 
-def choice_accuracy(candidates: dict[str, Candidate], items: list[Item], outcomes: np.ndarray, classes: list[str]) -> Figures:
+def choice_accuracy(
+    candidates: dict[str, Candidate], items: list[Item], outcomes: np.ndarray, classes: list[str]
+) -> Figures:
     """COPA's accuracy: how often the likelier of the two choices is the right one."""
     chosen = _chosen(candidates, items, _odds_of_true(outcomes, classes))
     return _named("accuracy", np.mean([one.answer in one.right_answers for one in chosen]))
 
 
-def token_f1(candidates: dict[str, Candidate], items: list[Item], outcomes: np.ndarray, classes: list[str]) -> Figures:
+def token_f1(
+    candidates: dict[str, Candidate], items: list[Item], outcomes: np.ndarray, classes: list[str]
+) -> Figures:
     """ReCoRD's F1: the overlap in words of the likeliest entity with the closest right answer."""
     chosen = _chosen(candidates, items, _odds_of_true(outcomes, classes))
-    return _named("f1", np.mean([max(_overlap(one.answer, right) for right in one.right_answers) for one in chosen]))
+    return _named(
+        "f1", np.mean([max(_overlap(one.answer, right) for right in one.right_answers) for one in chosen])
+    )
 
 
 def _named(name: str, value: np.floating) -> Figures:

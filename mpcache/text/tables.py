@@ -57,7 +57,11 @@ def read_text_table(table: Path, config: SourceConfig | None, wanted: Wanted) ->
     rows = list(table_rows(table, wanted))
     header = list(dict.fromkeys(name for _, row in rows for name in row))
     if not (columns := text_columns(header, wanted)):
-        problem = f"has no text column among {some_of(header, 12)}. Name it with --text-column" if rows else "has no rows"
+        problem = (
+            f"has no text column among {some_of(header, 12)}. Name it with --text-column"
+            if rows
+            else "has no rows"
+        )
         raise MpcacheError(f"{table} {problem}.")
     others = [name for name in header if name not in columns]
     if config and _ends_with_totals(rows):
@@ -76,11 +80,13 @@ def read_text_table(table: Path, config: SourceConfig | None, wanted: Wanted) ->
     else:
         labelled = Dataset(table.parent, [Item(key, "", "") for key in texts])
     items = [item._replace(content=text_hash(texts[item.path])) for item in labelled.items]
-    fields = vars(labelled) | {"items": items, "skipped": skipped + labelled.skipped}
+    fields: Json = vars(labelled) | {"items": items, "skipped": skipped + labelled.skipped}
     return TextDataset(**fields, texts=texts, columns=columns)
 
 
-def _records(table: Path, entries: list[tuple[int, Json]], header: list[str], columns: Columns) -> Iterator[Record]:
+def _records(
+    table: Path, entries: list[tuple[int, Json]], header: list[str], columns: Columns
+) -> Iterator[Record]:
     return named_records(table, entries, replace(columns, path=KEY), header)
 
 
@@ -95,7 +101,9 @@ def _text_of(row: Json, columns: tuple[str, ...], where: str) -> Text:
 def _ends_with_totals(rows: list[tuple[int, Json]]) -> bool:
     """Whether the last row has a caption such as Total, and otherwise only numbers that no other row has."""
     *earlier, (_, last) = rows
-    (_, caption), *rest = [(name, str(value).strip()) for name, value in last.items() if str(value).strip()] or [("", "")]
+    (_, caption), *rest = [
+        (name, str(value).strip()) for name, value in last.items() if str(value).strip()
+    ] or [("", "")]
     return (
         bool(TOTALS.fullmatch(caption))
         and len(caption.split()) <= MOST_WORDS_OF_A_TOTAL

@@ -27,7 +27,7 @@ class Tokenised:
         self.lengths = np.array([len(ids) for ids in self._ids], int)
 
     def batch(self, rows: Sequence[int] | np.ndarray, length: int | None = None) -> np.ndarray:
-        """Return int64 [texts, 2, length]: the ids and the attention mask. The default length is the longest."""
+        """Return int64 [texts, 2, length]: the ids and the mask. The default length is the longest."""
         inputs = np.zeros((len(rows), 2, length or self.lengths[rows].max(initial=0)), np.int64)
         inputs[:, 0] = self._pad_id
         for padded, row in zip(inputs, rows, strict=True):
@@ -37,7 +37,7 @@ class Tokenised:
 
 @lru_cache(maxsize=4)
 def _parsed(tokenizer_json: str) -> tuple[Any, int]:
-    """Return the tokenizer with its padding off, and the id that pads. Parsing takes longer than a request."""
+    """Return the tokenizer with its padding off, and the id that pads. Parsing is slow."""
     tokenizer = import_extra("tokenizers", "text", "Text").Tokenizer.from_str(tokenizer_json)
     pad_id = tokenizer.padding["pad_id"]
     tokenizer.no_padding()
@@ -47,4 +47,6 @@ def _parsed(tokenizer_json: str) -> tuple[Any, int]:
 def truncation_warnings(truncated: int, texts: int, max_length: int) -> list[str]:
     if not truncated:
         return []
-    return [f"{truncated:,} of the {texts:,} texts were truncated to {max_length} tokens, the --max-length of training."]
+    return [
+        f"{truncated:,} of the {texts:,} texts were truncated to {max_length} tokens (probe's --max-length)."
+    ]

@@ -53,9 +53,7 @@ class Fitter:
     def announce(self, what: str) -> None:
         epochs = "1 epoch" if self.schedule.all_epochs == 1 else f"{self.schedule.all_epochs} epochs"
         images, device = f"{len(self.training):,} {self.training.noun}", self.training.device
-        log.info(
-            "Training %s on %s for %s, on %s in %s.", what, images, epochs, device, self.precision
-        )
+        log.info("Training %s on %s for %s, on %s in %s.", what, images, epochs, device, self.precision)
 
     def solve(self, head: SolvedHead) -> Fitted:
         started = time.perf_counter()

@@ -35,7 +35,9 @@ class FrozenHeads:
             log.info(
                 "Solving %s%s.",
                 name,
-                " on the plain images, with no augmentation" if self.config.mode == LIVE and not self.config.reads_text else "",
+                " on the plain images, with no augmentation"
+                if self.config.mode == LIVE and not self.config.reads_text
+                else "",
             )
             head = self.heads[name]
             assert isinstance(head, SolvedHead)

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 
 from mpcache.config.training import LIVE, OptimisationConfig, TrainConfig
+from mpcache.data.dataset import Dataset
 from mpcache.evaluation.abstention import thresholds_of
 from mpcache.evaluation.scored import Scored, calibration_error
 from mpcache.runs.run import BACKBONE_PREFIX, Run
 from mpcache.specs import Json
-from mpcache.data.dataset import Dataset
 from mpcache.training.data import TrainingData
 from mpcache.training.network import Network, parameter_count
 from mpcache.training.optimiser import lars_reach
@@ -108,7 +108,10 @@ def figures_of(splits: dict[str, Scored], dataset: Dataset, classes: list[str], 
             name: task.metrics_by_target(classes, scored.outcomes, scored.targets)
             for name, scored in splits.items()
         }
-    metrics = {name: scored.metrics | dataset.own_figures(dataset.split(name), scored.outcomes, classes) for name, scored in splits.items()}
+    metrics = {
+        name: scored.metrics | dataset.own_figures(dataset.split(name), scored.outcomes, classes)
+        for name, scored in splits.items()
+    }
     return {
         "metrics": metrics,
         "metrics_by_target": by_target,

@@ -40,7 +40,7 @@ class TextData(TrainingData):
         return self.typical_input
 
     def head_rate(self, head: Head) -> float:
-        """Encoders differ widely in the size of [CLS], and a step moves a logit by the rate times that size."""
+        """A step moves a logit by the rate times the size of [CLS], in which encoders differ widely."""
         if not isinstance(head, LinearProbe) or head.options["batch_norm"]:
             return head.learning_rate
         return float(f"{LOGIT_STEP / self.summary_size:.1g}")
@@ -70,7 +70,9 @@ def load_texts(config: ProbeConfig, ranks: Ranks) -> TextData:
     typical = texts.batch([np.abs(texts.lengths - texts.lengths.mean()).argmin()])
     return TextData(
         path=config.source,
-        dataset=replace(dataset, items=[items[row] for row in by_length], warnings=dataset.warnings + warnings),
+        dataset=replace(
+            dataset, items=[items[row] for row in by_length], warnings=dataset.warnings + warnings
+        ),
         backbone=backbone.spec,
         shape=backbone.measure(),
         samples=texts.batch(by_length[np.linspace(0, len(items) - 1, SAMPLES, dtype=int)], max_length),

@@ -110,7 +110,12 @@ class Trainer:
         with self._decoders, self._resumable():
             if not isinstance(method, FrozenHeads):
                 duration = timedelta(seconds=round(self.expected_seconds(with_test)))
-                log.info("Estimated time: %s, at %.1f %s a second.", duration, 1 / self.cost.training, self.data.dataset.noun)
+                log.info(
+                    "Estimated time: %s, at %.1f %s a second.",
+                    duration,
+                    1 / self.cost.training,
+                    self.data.dataset.noun,
+                )
                 tuning = TuningFacts(method.tuning_options, self._train_untuned() if with_untuned else None)
             searched = searched or self.search()
             models = self._refit_and_score(searched, with_test)
@@ -262,7 +267,9 @@ class Trainer:
             **({"from_block": config.tuning.from_block} if config.tuning.from_block else {}),
         }
         return (
-            own | self.schedule.as_settings() | (to_json(config.augmentation) if config.mode == LIVE and not config.reads_text else {})
+            own
+            | self.schedule.as_settings()
+            | (to_json(config.augmentation) if config.mode == LIVE and not config.reads_text else {})
         )
 
     def _train_untuned(self) -> Json | None:

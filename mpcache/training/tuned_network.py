@@ -101,7 +101,9 @@ class TunedNetwork:
         validations = 1 if self.config.cached_block else epochs + 1
         one_training = epochs * train * cost.training + validations * val * cost.scoring
         seconds = schedule.candidates * one_training + with_test * test * cost.scoring
-        seconds += (min(train, self.novelty_sample) + min(val, self.novelty_sample)) * cost.scoring  # for the novelty score
+        seconds += (
+            min(train, self.novelty_sample) + min(val, self.novelty_sample)
+        ) * cost.scoring  # for the novelty score
         if self.config.refit and val:
             seconds += epochs * (train + val) * cost.training
         if search:

@@ -33,5 +33,7 @@ class PTuningV2(Tuning):
     kv_prompts: int = 20
 
     def apply(self, backbone: Backbone, start: Start) -> nn.Module:
-        backbone.model.add_prompts(0, False, AttentionPrompting(length=self.kv_prompts, separate=True, dropout=DROPOUT))
+        backbone.model.add_prompts(
+            0, False, AttentionPrompting(length=self.kv_prompts, separate=True, dropout=DROPOUT)
+        )
         return backbone

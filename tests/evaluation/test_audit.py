@@ -133,3 +133,19 @@ def test_only_a_cache_with_labels_is_audited(flat_images):
     mpcache.extract(flat_images, "c.h5", unlabelled=True, **tiny.OPTIONS)
     with pytest.raises(MpcacheError, match="has no labels"):
         mpcache.audit("c.h5")
+
+
+def test_the_printed_command_works_for_moved_images_and_unusual_columns(flat_images, cli):
+    outside = tiny.save(tiny.picture(77), Path("outside.png").resolve())
+    rows = [(path.relative_to(flat_images), path.parent.name) for path in flat_images.rglob("*.png")]
+    write(
+        flat_images / "t.csv", [{"photo": path, "species": name} for path, name in [(outside, "red"), *rows]]
+    )
+    mpcache.extract(
+        flat_images / "t.csv", "c.h5", path_column="photo", label_column="species", **tiny.OPTIONS
+    )
+    assert cli(*mpcache.audit("c.h5", "first")["command"], "--json")["reused"] == 31
+    assert (
+        cli(*mpcache.audit("c.h5", "second", root=flat_images.rename("moved"))["command"], "--json")["reused"]
+        == 31
+    )

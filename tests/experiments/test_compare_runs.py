@@ -18,8 +18,10 @@ def test_finished_runs_get_the_figures_and_intervals_of_a_comparison(digits, cli
         for found, wanted in zip(again["results"], trained["results"], strict=True):
             assert found["metrics"]["test"] == pytest.approx(wanted["metrics"]["test"])
             assert found["interval"] == pytest.approx(wanted["interval"])
-            assert source or found["versus_best"] == wanted["versus_best"]
-    assert "optimistic" in again["warnings"][-1]  # the folder itself has no validation split
+            assert found["versus_best"] == wanted["versus_best"]
+        assert again["warnings"] == []
+    tested = mpcache.compare(["trained/linear", "trained/knn", digits.with_suffix("") / "test"], "of-test")
+    assert "optimistic" in tested["warnings"][-1]
     assert "trained/knn" in cli("compare", "trained/linear", "trained/knn").stdout
     with pytest.raises(MpcacheError, match="not a comparison of runs"):
         mpcache.compare(["trained/linear", "trained/knn"], "trained", force=True)
@@ -36,6 +38,17 @@ def test_a_run_with_fewer_classes_and_another_backbone_is_scored_on_the_images(i
     assert result["warnings"] == [
         "old: The model lacks these classes, so their images count as wrong: green."
     ]
+
+
+def test_no_run_is_scored_on_what_any_was_trained_on(flat_images, cache, run):
+    results = [mpcache.probe(flat_images, head, head=head, **tiny.OPTIONS) for head in ("linear", "knn")]
+    assert [row["metrics"] for row in mpcache.compare(["linear", "knn"])["results"]] == [
+        one["metrics"] for one in results
+    ]
+    mpcache.probe(cache, "refitted", head="linear", refit=True)
+    result = mpcache.compare([run, "refitted"])
+    assert result["best"]["metrics"].keys() == {"test"}
+    assert "12 validation or test images are left out" in result["warnings"][0]
 
 
 def test_what_does_not_apply_to_runs_is_refused(run, cache, images):

@@ -33,6 +33,9 @@ def test_the_config_fits_the_schema_and_the_graph(run, cli, flags):
 def test_force_keeps_other_versions_of_the_model(run, cli):
     mpcache.export_onnx(run, triton="models", head_only=True, device="cpu")
     assert "--force" in cli("export-onnx", run, "--triton", "models", status=1).stderr
+    Path("models/run/config.pbtxt").write_text("max_batch_size: 4")
+    assert "has been edited" in cli("export-onnx", run, "--triton", "models", "--force", status=1).stderr
+    assert "lies inside" in cli("export-onnx", run, "--triton", "m", "-o", "m/a/a.onnx", status=1).stderr
     Path("models/run/2").mkdir()
     Path("models/run/2/model.onnx").write_text("mine")
     assert "2/model.onnx" in cli("export-onnx", run, "--triton", "models", "--force", status=1).stderr

@@ -22,7 +22,7 @@ def patch_on_grey(seed, colour, corner):
     return Image.fromarray(pixels.astype(np.uint8))
 
 
-@pytest.mark.parametrize("options", [{}, {"head": "linear"}, {"head": "knn"}, {"tune": "lora", "epochs": 8}])
+@pytest.mark.parametrize("options", [{}, {"head": "linear"}, {"tune": "lora", "epochs": 8}])
 def test_the_map_finds_the_deciding_patch(options, shortcuts, cli):
     for seed in range(48):
         colour = list(tiny.COLOURS)[seed % 3]

@@ -30,7 +30,7 @@ def test_an_unlabelled_cache_follows_its_folder_and_can_get_labels(flat_images):
         with pytest.raises(MpcacheError, match="has no labels"):
             job("c.h5")
     tiny.save(tiny.picture(99), flat_images / "red/new.png")
-    result = mpcache.extract(flat_images, "c.h5")
+    result = mpcache.extract(flat_images := flat_images.rename("moved"), "c.h5")
     assert (result["extracted"], result["classes"]) == (1, [])
     result = mpcache.extract(flat_images, "c.h5", unlabelled=False)
     assert (result["extracted"], result["classes"]) == (0, list(tiny.COLOURS))

@@ -30,6 +30,7 @@ def test_equal_pixels_give_equal_predictions(kind, images, request):
         [file.read_bytes() for file in files],
         map(Image.open, files),
         arrays,
+        [io.BytesIO(file.read_bytes()) for file in files],
         tensors,
         tensors / 255,
     ):
@@ -96,7 +97,8 @@ def test_a_run_gives_embeddings_and_its_module(run, model, cache, images):
     [
         (b"text", "Image 1: not an image"),
         ("gone.png", "gone.png: No such file"),
-        (io.StringIO(), "a StringIO, not a path"),
+        (None, "a NoneType, not a path"),
+        (np.full((9, 9), np.nan), "only NaN"),
         (np.zeros((9, 9, 3), int), "convert it to uint8"),
         (torch.full((3, 9, 9), -2.0), "normalises images itself"),
         (np.zeros(5, np.uint8), r"shape \(5,\)"),

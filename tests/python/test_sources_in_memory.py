@@ -130,3 +130,29 @@ def test_fit_takes_a_dataset_and_names_its_candidates(images, monkeypatch):
     result = mpcache.fit(ImageFolder(images / "train"), on_epoch=epochs.append, **tiny.OPTIONS)
     assert result["metrics"]["val"]["top1"] == 1
     assert {"mp"} < {one["model"] for one in epochs} <= {Path(row["run"]).name for row in result["results"]}
+
+
+def test_label_numbers_of_unequal_lengths_are_not_a_row_of_marks():
+    rows = [(tiny.picture(n), np.array(label)) for n, label in enumerate([[0], [1, 2], [0, 1]])]
+    mpcache.extract(rows, "c.h5", task="multilabel", **tiny.OPTIONS)
+    assert list(tiny.column(Path("c.h5"), "label").values()) == ['["0"]', '["1", "2"]', '["0", "1"]']
+
+
+def test_a_damaged_file_is_skipped_and_doubtful_class_names_are_pointed_out(flat_images):
+    (flat_images / "blue/0000.png").write_text("damaged")
+    folder = ImageFolder(flat_images)
+    folder.classes += list("abcd")
+    result = mpcache.extract(folder, "c.h5", **tiny.OPTIONS)
+    assert (result["images"], result["skipped"][0]["path"]) == (29, "0")
+    assert "names 7 classes" in result["warnings"][0]
+
+
+def test_a_frame_of_paths_keeps_them_without_labels(flat_images):
+    mpcache.extract(
+        pandas.DataFrame({"path": ["blue/0000.png"]}),
+        "c.h5",
+        root=flat_images,
+        unlabelled=True,
+        **tiny.OPTIONS,
+    )
+    assert tiny.column(Path("c.h5"), "label") == {"blue/0000.png": ""}

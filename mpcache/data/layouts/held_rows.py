@@ -2,19 +2,20 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import islice, starmap
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from mpcache.config.inputs import SourceConfig
 from mpcache.data.columns import Columns
 from mpcache.data.containers import resolved
-from mpcache.data.dataset import SPLIT_NAMES, Dataset, Item
+from mpcache.data.dataset import SPLIT_NAMES, Dataset, Item, Skipped
 from mpcache.data.encoding import encoded
 from mpcache.data.formats import UnreadableImageError
 from mpcache.data.in_memory import ROOT, MemoryReader, mounted_reader
+from mpcache.data.locating import normal_path
 from mpcache.data.records import Record, named_records
 from mpcache.data.samples import content_hash
 from mpcache.data.tables import labelled_rows, read_table
@@ -22,36 +23,42 @@ from mpcache.errors import MpcacheError, some_of
 from mpcache.progress import progress
 from mpcache.specs import Json
 
-READ_TWICE = 24  # rows; a random mirroring leaves half of them the same
+FIRST_ROWS = 24  # these are read twice, and a random mirroring leaves half of them the same
 LAYOUT = "a dataset in memory"
 
 
 def read_held_rows(config: SourceConfig) -> Dataset:
     """Rows of named values that hold paths are an ordinary table. Other images are known by their index."""
     reader = mounted_reader()
-    keys = _checked_keys(reader, config)
+    first_rows = _first_rows(reader, config)
     if unknown := [name for name in reader.parts if name and name.lower() not in SPLIT_NAMES]:
         raise MpcacheError(f"The keys of the source must be train, val or test, not {some_of(unknown)}.")
-    rows = reader.parts[keys[0].rpartition("/")[0]]
-    if isinstance(rows[0], dict) and isinstance(rows[0][reader.image_column], str | os.PathLike):
-        root = resolved(config.root or Path())
-        dataset = read_table(ROOT, root, config, lambda columns: _records(reader, config, columns, None))
+    labels = _Labels(reader, _vector_column(first_rows, config), _holds_paths(reader, first_rows))
+    if labels.of_paths:
+        dataset = read_table(ROOT, resolved(config.root or Path()), config, labels.records)
     else:
-        contents: dict[str, bytes] = {}
-        dataset = labelled_rows(
-            ROOT, ROOT, config, lambda columns: _records(reader, config, columns, contents)
-        )
-        dataset.items = [item._replace(content=contents[item.path]) for item in dataset.items]
+        dataset = labelled_rows(ROOT, ROOT, config, labels.records)
+        dataset.items = [item._replace(content=labels.contents[item.path]) for item in dataset.items]
     if not dataset.items:
         raise MpcacheError("The dataset has no image with a label.")
+    dataset.skipped += starmap(Skipped, labels.unreadable.items())
+    names = _class_names(next(iter(reader.parts.values())), "label")
+    if dataset.task.has_classes and 2 * len(dataset.classes) < len(names):
+        dataset.warnings.append(
+            f"The dataset names {len(names):,} classes, and its labels are only {some_of(dataset.classes)}. "
+            "Check that those names belong to these labels."
+        )
     return replace(dataset, layout=LAYOUT)
 
 
 def read_held_images(config: SourceConfig) -> Dataset:
     """Read the images alone."""
-    return Dataset(
-        ROOT, [Item(key, "", "") for key in _checked_keys(mounted_reader(), config)], layout=LAYOUT
-    )
+    reader = mounted_reader()
+    root, keys = ROOT, [key for part in reader.parts for key in reader.keys(part)]
+    if _holds_paths(reader, _first_rows(reader, config)):
+        root = resolved(config.root or Path())
+        keys = list(dict.fromkeys(normal_path(str(reader.row(key)[reader.image_column])) for key in keys))
+    return Dataset(root, [Item(key, "", "") for key in keys], layout=LAYOUT)
 
 
 def plain_rows() -> Iterator[Json]:
@@ -59,15 +66,18 @@ def plain_rows() -> Iterator[Json]:
     reader = mounted_reader()
     for part, rows in reader.parts.items():
         for key in reader.keys(part):
-            row = {name: _named(_plain(value), _class_names(rows, name)) for name, value in reader.row(key).items()}
+            row = _plain_row(reader.row(key), rows)
             yield row | ({"split": part} if part else {})
 
 
-def _checked_keys(reader: MemoryReader, config: SourceConfig) -> list[str]:
-    """Tell the reader which column holds the images, and return the keys of all rows."""
-    if not (keys := [key for part in reader.parts for key in reader.keys(part)]):
-        raise MpcacheError("The dataset is empty.")
-    first = reader.row(keys[0])
+def _first_rows(reader: MemoryReader, config: SourceConfig) -> list[Json]:
+    """Return the first readable rows, by which the reader is told which column holds the images."""
+    rows = {}
+    for key in islice((key for part in reader.parts for key in reader.keys(part)), FIRST_ROWS):
+        with suppress(OSError):
+            rows[key] = reader.row(key)
+    if not (first := next(iter(rows.values()), None)):
+        raise MpcacheError("The dataset is empty, or its rows cannot be read.")
     found = Columns.of(config).matching("path", list(first))
     # Beside the image itself, a column of file names only says where it came from.
     found = [name for name in found if not isinstance(first[name], str | os.PathLike)] or found
@@ -76,47 +86,73 @@ def _checked_keys(reader: MemoryReader, config: SourceConfig) -> list[str]:
             f"Name the dataset's column of images with path_column. It has {some_of(first, 12)}."
         )
     reader.image_column = found[0]
-    if any(_content(reader, key) != _content(reader, key) for key in keys[:READ_TWICE]):
+    if any(
+        _content(row.get(found[0])) != _content(reader.row(key).get(found[0])) for key, row in rows.items()
+    ):
         raise MpcacheError(
             "The dataset gives another image each time that it is read. Leave out its random transforms: "
             "mpcache resizes, augments and normalises images itself."
         )
-    return keys
+    return list(rows.values())
 
 
-def _records(
-    reader: MemoryReader, config: SourceConfig, columns: Columns, contents: dict[str, bytes] | None
-) -> Iterator[Record]:
-    """If `contents` is given, a row's key takes the place of its image, whose hash is put there."""
-    columns = replace(columns, path=reader.image_column)
-    for part, rows in reader.parts.items():
-        with progress("Reading labels", len(rows)) as advance:
-            for index, key in enumerate(reader.keys(part)):
-                row = reader.row(key)
-                if contents is not None:
-                    contents[key], row[reader.image_column] = _content(reader, key, row), key
-                entry, marks = _plain_entry(row, rows, config.task)
-                [record] = named_records(
-                    ROOT, [(index, entry)], replace(columns, marks=marks or columns.marks)
-                )
-                yield record._replace(split=part or record.split)
-                advance(1)
-
-
-def _plain_entry(row: Json, rows: Any, task: str) -> tuple[Json, tuple[str, ...]]:
-    """Return a row as JSON would hold it. A vector of labels becomes columns, which are returned too."""
-    entry = {name: _named(_plain(value), _class_names(rows, name)) for name, value in row.items()}
-    label = row.get("label", "")
-    is_vector = np.ndim(label) == 1 and (
-        task == "regression"
-        or (task == "multilabel" and hasattr(label, "shape") and set(_plain(label)) <= {0, 1})
+def _holds_paths(reader: MemoryReader, rows: list[Json]) -> bool:
+    """Whether the rows are those of a table: each has named values, and any image in them is a path."""
+    images = [row.get(reader.image_column) for row in rows]
+    is_named = all(
+        isinstance(part, list) and all(isinstance(row, dict) for row in part)
+        for part in reader.parts.values()
     )
-    if not is_vector:
-        return entry, ()
-    values = _plain(label)
-    names = _class_names(rows, "label")
-    names = names if len(names) == len(values) else [str(number) for number in range(len(values))]
-    return entry | dict(zip(names, values, strict=True)), tuple(names)
+    return is_named and all(isinstance(image, str | os.PathLike | float | None) for image in images)
+
+
+def _vector_column(rows: list[Json], config: SourceConfig) -> str | None:
+    """The column of labels, if it has a number for each target, or a 0 or 1 for each class."""
+    name = next(iter(Columns.of(config).matching("label", list(rows[0]))), "")
+    labels = [_plain(row.get(name)) for row in rows]
+    if not all(isinstance(label, list) and len(label) == len(labels[0]) for label in labels):
+        return None
+    are_marks = len(labels[0]) > 1 and all(value in (0, 1) for label in labels for value in label)
+    return name if config.task == "regression" or (config.task == "multilabel" and are_marks) else None
+
+
+@dataclass
+class _Labels:
+    reader: MemoryReader
+    vector_column: str | None
+    of_paths: bool  # otherwise, a row's key takes the place of its image
+    contents: dict[str, bytes] = field(default_factory=dict)
+    unreadable: dict[str, str] = field(default_factory=dict)
+
+    def records(self, columns: Columns) -> Iterator[Record]:
+        columns = replace(columns, path=self.reader.image_column)
+        for part, rows in self.reader.parts.items():
+            with progress("Reading labels", len(rows)) as advance:
+                for index, key in enumerate(self.reader.keys(part)):
+                    try:
+                        record = self._record(index, key, rows, columns)
+                        yield record._replace(split=part or record.split)
+                    except OSError as error:  # such as Pillow's, for a damaged file
+                        self.unreadable[key] = str(error)
+                    advance(1)
+
+    def _record(self, index: int, key: str, rows: Any, columns: Columns) -> Record:
+        row, image_column = self.reader.row(key), self.reader.image_column
+        if not self.of_paths:
+            self.contents[key], row[image_column] = _content(row.get(image_column)), key
+        entry = _plain_row(row, rows)
+        if self.vector_column:  # each of its entries becomes a column
+            values, names = _plain(row[self.vector_column]), _class_names(rows, self.vector_column)
+            names = names if len(names) == len(values) else list(map(str, range(len(values))))
+            entry, columns = (
+                entry | dict(zip(names, values, strict=True)),
+                replace(columns, marks=tuple(names)),
+            )
+        return next(named_records(ROOT, [(index, entry)], columns))
+
+
+def _plain_row(row: Json, rows: Any) -> Json:
+    return {name: _named(_plain(value), _class_names(rows, name)) for name, value in row.items()}
 
 
 def _plain(value: Any) -> Any:
@@ -135,7 +171,7 @@ def _class_names(rows: Any, column: str) -> list[str]:
     names = getattr(rows, "classes", None)
     if column != "label" or not isinstance(names, list) or getattr(rows, "target_transform", None):
         return []
-    return names if names and isinstance(names[0], str) else []
+    return names if names and isinstance(names[0], str) and len(set(names)) == len(names) else []
 
 
 def _named(value: Any, names: list[str]) -> Any:
@@ -148,10 +184,9 @@ def _named(value: Any, names: list[str]) -> Any:
     return names[value] if value >= 0 else None  # Hugging Face marks a secret label with -1
 
 
-def _content(reader: MemoryReader, key: str, row: Json | None = None) -> bytes:
+def _content(image: Any) -> bytes:
     """An unreadable image has no hash. It is reported when the images are checked."""
     try:
-        with reader.reading(key):
-            return content_hash(encoded(row[reader.image_column]) if row else reader.read(key))
-    except UnreadableImageError:
+        return content_hash(encoded(image))
+    except (OSError, UnreadableImageError):
         return b""

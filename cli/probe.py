@@ -37,7 +37,9 @@ SHARING_NOTE = (
 @click.command("probe", cls=SectionedCommand, common=COMMON)
 @click.argument("source", metavar="CACHE|SOURCE")
 @options.output("The run's folder.  [default: the input's name and the head's]")
-@options.recipe("Take settings from paper, vtab, mae-linear, a TOML file or a run. Flags override them.")
+@options.recipe(
+    "Take settings from paper, vtab, mae-linear, superglue, a TOML file or a run. Flags override them."
+)
 @options.settings_of(ProbeConfig)
 @options.as_json
 @help_all

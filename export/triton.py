@@ -7,6 +7,7 @@ from pathlib import Path
 
 import onnx
 
+from mpcache.errors import MpcacheError
 from mpcache.export.metadata import Metadata, data_file_of
 from mpcache.export.recognition import is_exported_model
 from mpcache.overwriting import foreign_files, refuse_to_delete, require_replaceable

@@ -160,8 +160,8 @@ def _report_changes(earlier: Dataset, dataset: Dataset) -> None:
     if gone := {item.content for item in earlier.items} - {item.content for item in dataset.items}:
         if 2 * len(gone) > len(earlier.items):
             log.warning(
-                "The source lacks %s of the cache's images. If you did not mean that, extract the whole source "
-                "again: their features stay until `mpcache compact`.",
+                "The source lacks %s of the cache's images. If you did not mean that, extract the whole "
+                "source again: their features stay until `mpcache compact`.",
                 f"{len(gone):,}",
             )
         else:

@@ -88,7 +88,7 @@ def written(task, name, words):
     return file
 
 
-# The odds are those of the second class, for each pair in the file's order. The figures were worked out by hand.
+# The odds are those of the second class, for each pair in turn. The figures were worked out by hand.
 CASES = {
     "BoolQ": (("w", "yes"), [1, 1], {"accuracy": 1 / 2}),
     "CB": (("w", "entailment"), [-1, 1], {"accuracy": 1}),

@@ -32,8 +32,8 @@ def test_prompts_learn_what_the_frozen_probe_cannot(bert, shortcuts):
     ("encoder", "options"),
     [
         ("bert", {"samples": False}),
-        ("roberta", {"tune": "e2vpt", "epochs": 4, "prune_tokens": 0.5, "prune_segments": 0.25}),
-        ("bert", {"tune": "p-tuning-v2", "epochs": 4, "accumulate": 2}),
+        ("roberta", {"tune": "e2vpt", "epochs": 30, "prune_tokens": 0.5, "prune_segments": 0.25}),
+        ("bert", {"tune": "p-tuning-v2", "epochs": 30, "accumulate": 2}),
     ],
 )
 def test_a_run_and_its_file_agree(encoder, options, request, cli):

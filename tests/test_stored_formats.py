@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -118,3 +119,14 @@ def test_the_documented_way_to_read_a_cache(cache, tmp_path):
         names,
     )
     assert np.array_equal(names["tokens"], tiny.features(cache)[names["paths"][0]])
+
+
+@pytest.mark.parametrize(
+    ("model", "source"), [("novelty", "unlabelled.h5"), ("text", "texts.csv"), ("text.onnx", "texts.csv")]
+)
+def test_novelty_an_unlabelled_cache_and_text_of_version_2(model, source):
+    shutil.unpack_archive(FIXTURES_V2 / "novelty-and-text.zip", ".")
+    found = mpcache.predict(model, source, device="cpu")["predictions"][0]
+    wanted = json.loads(Path("expected.json").read_text())[model]
+    assert found["probabilities"] == pytest.approx(wanted["probabilities"], abs=1e-4)
+    assert found["novelty"] == pytest.approx(wanted["novelty"], abs=0.01)

@@ -17,6 +17,7 @@ from PIL import Image
 
 from mpcache.inference.opening import open_classifier
 from mpcache.training.checkpointer import Checkpoint
+from mpcache.tuning import TUNINGS
 
 REPOSITORY = Path(__file__).parents[1]
 # The CUDA tests also run where zarr is not installed, and are rehearsed on the CPU; see benchmarks/gpu.py.
@@ -30,6 +31,7 @@ FLAGS = [
     *("--device", "cpu", "--precision", "fp32"),
 ]
 DEEP = OPTIONS | {"backbone_args": {"depth": 3}}  # for the tests of middle blocks
+IMAGE_TUNINGS = [name for name in TUNINGS if name not in ("prompt-tuning", "p-tuning-v2")]
 # Name, constructor arguments, image size.
 TUNABLE = {
     "vit": (

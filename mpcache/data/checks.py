@@ -35,14 +35,14 @@ def dataset_warnings(dataset: Dataset, is_balanced: bool = False) -> list[str]:
     return warnings + _odd_classes(dataset) if dataset.task.has_classes else warnings
 
 
-def seen_before(items: list[Item], trained_on: np.ndarray, run: str) -> list[str]:
+def seen_before(items: list[Item], trained_on: np.ndarray, run: str, noun: str) -> list[str]:
     """Return warnings about validation and test images that `run` was trained on."""
     warnings = []
     for split in ("val", "test"):
         hashes = short_hashes(item.content for item in items if item.split == split)
         if seen := np.isin(hashes, trained_on).sum():
             warnings.append(
-                f"{run} was trained on {seen:,} of the {len(hashes):,} {split} images, so their figures are "
+                f"{run} was trained on {seen:,} of the {len(hashes):,} {split} {noun}, so their figures are "
                 "optimistic."
             )
     return warnings

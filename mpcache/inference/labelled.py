@@ -9,7 +9,7 @@ from mpcache.cache.reader import Cache
 from mpcache.config.inputs import SourceConfig
 from mpcache.data.checks import seen_before
 from mpcache.data.dataset import Dataset, Item
-from mpcache.data.samples import SampleReader, content_hash
+from mpcache.data.samples import content_hash
 from mpcache.data.sources import read_dataset
 from mpcache.errors import MpcacheError, flag
 from mpcache.files import is_cache_path
@@ -33,10 +33,11 @@ def with_splits(items: list[Item]) -> list[Item]:
     return [item if item.split else item._replace(split="test") for item in items]
 
 
-def leak_warnings(reader: SampleReader, items: list[Item], trained_on: np.ndarray) -> list[str]:
+def leak_warnings(dataset: Dataset, items: list[Item], trained_on: np.ndarray) -> list[str]:
     """Warn of scored images that the model was trained on. The `items` must be readable."""
     if not len(trained_on):
         return []
+    reader = dataset.reader
     held_out = (item for item in items if item.split != "train")
     hashed = [i._replace(content=i.content or content_hash(reader.read(i.path))) for i in held_out]
-    return seen_before(hashed, trained_on, "The run")
+    return seen_before(hashed, trained_on, "The run", dataset.noun)

@@ -52,7 +52,7 @@ def measure_recall(
     if run:
         embedder = RunClassifier(Run.load(Path(run)), device, "fp32")
         items, values = _embedded(embedder, dataset, items, strict)
-        warnings += leak_warnings(dataset.reader, items, embedder.trained_on) if embedder.is_tuned else []
+        warnings += leak_warnings(dataset, items, embedder.trained_on) if embedder.is_tuned else []
     else:
         assert cache
         values = cache.gather("summary", cache.catalog.rows(items))

@@ -55,7 +55,7 @@ def score_model(
     refuse_skipped(dataset.root, skipped, strict=strict, any_left=bool(seen))
     report_skipped(skipped)
     items = [items[position] for position in seen]
-    warn(leaks := leak_warnings(dataset.reader, items, classifier.trained_on))
+    warn(leaks := leak_warnings(dataset, items, classifier.trained_on))
 
     outcomes, targets, splits = np.concatenate(parts), targets[seen], np.array([item.split for item in items])
     masks = {name: mask for name in SPLITS if (mask := splits == name).any()}

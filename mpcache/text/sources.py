@@ -14,6 +14,7 @@ from mpcache.data.labels import unify_labels
 from mpcache.data.locating import name_on_disk
 from mpcache.data.split_names import split_mentioned
 from mpcache.errors import MpcacheError
+from mpcache.files import is_cache_path
 from mpcache.specs import Json
 from mpcache.text import superglue
 from mpcache.text.dataset import TextDataset
@@ -33,6 +34,8 @@ def is_text(given: Json) -> bool:
     source = Path(given["source"])
     if given.get("text_column") or given.get("path_column"):
         return bool(given.get("text_column"))
+    if is_cache_path(source):
+        return False
     if source.is_dir() and superglue.tasks_in(source):
         return True
     try:
@@ -90,6 +93,10 @@ def _has_only_texts(table: Path) -> bool:
     _, row = next(table_rows(table, USUAL_COLUMNS), (0, {}))
     if not (columns := text_columns(list(row), USUAL_COLUMNS)):
         return False
+    if any(
+        isinstance(value, bytes) or (isinstance(value, dict) and "bytes" in value) for value in row.values()
+    ):
+        return False  # Parquet can hold the images themselves
     others = {name: str(value) for name, value in row.items() if name not in columns}
     for name in Columns().matching("path", list(others)):
         if plain_name(name) != "id" or has_image_suffix(name_on_disk(table.parent, others[name])):

@@ -125,7 +125,9 @@ class TrainingData:
         if not self.dataset.split("val"):
             warnings.append("There is no validation split to choose settings or to calibrate on.")
         if self.earlier:
-            warnings += seen_before(self.dataset.items, self.earlier.trained_on, "The run given to --init")
+            warnings += seen_before(
+                self.dataset.items, self.earlier.trained_on, "The run given to --init", self.dataset.noun
+            )
         return warnings
 
     def report_warnings(self, is_balanced: bool) -> list[str]:

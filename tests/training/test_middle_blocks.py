@@ -13,7 +13,6 @@ from mpcache import MpcacheError
 from mpcache.cache.reader import Cache
 from mpcache.inference.opening import open_classifier
 from mpcache.inference.outputs import outputs_for
-from mpcache.tuning import TUNINGS
 
 pytestmark = pytest.mark.usefixtures("shortcuts")
 QUICK = {"epochs": 2, "device": "cpu", "precision": "fp32", "width": 32}
@@ -119,7 +118,7 @@ def test_a_cache_without_the_last_tokens_still_has_its_blocks(stripes):
 @pytest.mark.parametrize(
     ("family", "tuning"),
     [
-        *(("vit", name) for name in TUNINGS if name != "sidetune"),
+        *(("vit", name) for name in tiny.IMAGE_TUNINGS if name != "sidetune"),
         *((family, "lora") for family in ("eva", "eva-joined", "beit", "swin")),
         *((family, "ssf") for family in ("convnext", "resnet")),
     ],

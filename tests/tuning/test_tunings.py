@@ -31,8 +31,8 @@ pytestmark = pytest.mark.usefixtures("shortcuts")
 ANYWHERE = ["bias", "partial", "sidetune", "full"]
 BESIDE_AN_MLP = ["psrp", "ssf", "adaptformer", "adapter", *ANYWHERE]
 SUPPORTED = {
-    "vit": list(TUNINGS),
-    "swin": list(TUNINGS),
+    "vit": tiny.IMAGE_TUNINGS,
+    "swin": tiny.IMAGE_TUNINGS,
     **{family: ["lora", *BESIDE_AN_MLP] for family in ("eva", "eva-joined", "beit")},
     "convnext": BESIDE_AN_MLP,
     "as-mlp": BESIDE_AN_MLP,

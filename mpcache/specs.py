@@ -148,10 +148,14 @@ class Tokenising:
     """What Preprocessing is for an image. The tokenizer itself is large, and is stored apart."""
 
     format_version: ClassVar[int] = 2
-    decoding: ClassVar[Json] = {}
 
     max_length: int  # in tokens, for both texts of a pair together
     columns: tuple[str, ...]  # the one or two that training read
+
+    @property
+    def decoding(self) -> Json:
+        """The settings that leave the features as they are."""
+        return {"columns": self.columns}
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -92,7 +92,9 @@ class Columns:
         if not names and (role in ("path", "label") or given not in (None, NO_COLUMN)):
             raise MissingColumnError(
                 f"{table} has no {role} column{f' named {given!r}' if given else ''}. Its columns are "
-                f"{some_of(header, 12)}. Name the right one with --{role}-column.",
+                f"{some_of(header, 12)}. Name the right one with --{role}-column."
+                + " For texts, give probe --text-column."
+                * (role == "path"),
                 role,
                 unused,
             )

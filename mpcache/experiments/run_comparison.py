@@ -23,7 +23,7 @@ from mpcache.progress import log, warn
 from mpcache.report import documents
 from mpcache.report.rows import ResultRow, Trial, best_of, squared_errors
 from mpcache.runs.run import Run, recorded_source
-from mpcache.specs import Json
+from mpcache.specs import Json, TextSpec
 from mpcache.tasks.classification import UNKNOWN_CLASS
 from mpcache.training.recording import figures_of
 
@@ -81,7 +81,15 @@ def _comparable_runs(paths: list[Path]) -> list[Run]:
             first.task.has_one_label or set(other.classes) == set(first.classes)
         ):
             raise MpcacheError(f"{paths[0]} and {path} cannot be compared: they predict different things.")
+        if _text_columns(other) != _text_columns(first):
+            raise MpcacheError(
+                f"{paths[0]} and {path} read different inputs. Score each with `mpcache eval`."
+            )
     return runs
+
+
+def _text_columns(run: Run) -> tuple[str, ...]:
+    return run.backbone.preprocessing.columns if isinstance(run.backbone, TextSpec) else ()
 
 
 def _held_out(

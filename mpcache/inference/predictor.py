@@ -65,8 +65,8 @@ class Predictor:
 def _existing_paths(given: Iterable[StrPath]) -> list[Path]:
     paths = []
     for one in given:
-        if not isinstance(one, str | os.PathLike):
-            raise MpcacheError("predict takes paths. For images in memory, use mpcache.load(model).predict.")
+        if hasattr(given, "columns") or not isinstance(one, str | os.PathLike):
+            raise MpcacheError("predict takes paths. For data in memory, use mpcache.load(model).predict.")
         if not exists(path := Path(one)):
             raise MpcacheError(f"{path} does not exist.")
         paths.append(path)

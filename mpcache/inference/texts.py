@@ -34,6 +34,8 @@ def require_no_text(source: Path, text_column: str | None, path_column: str | No
 
 def listed_texts(given: Any, parts: int) -> list[Text]:
     """Take one text or several. For a model of pairs, each is two strings."""
+    if hasattr(given, "shape"):  # an array or a DataFrame, whose rows are meant
+        given = np.asarray(given).tolist()
     listed = [given] if isinstance(given, str) else list(given)
     if parts == 2 and isinstance(given, tuple) and all(isinstance(one, str) for one in listed):
         listed = [listed]

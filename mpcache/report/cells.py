@@ -58,6 +58,7 @@ def table_cells(results: Json) -> list[list[str]]:
         ),
         ("versus linear", [difference(row["versus_linear"]) for row in rows]),
         ("versus best", [versus_best(row) for row in rows]),
+        (f"{split} score", [figure_text("score", one["score"]) if "score" in one else "" for one in figures]),
         ("parameters", [f"{row['trainable_parameters']:,}" for row in rows]),
         ("MB", [f"{row['model_bytes'] / 1e6:,.1f}" if row["model_bytes"] else "" for row in rows]),
         ("ms an image", [f"{row['latency_ms']:,.1f}" if row["latency_ms"] else "" for row in rows]),
@@ -83,7 +84,7 @@ def series_cells(results: Json) -> list[list[str]]:
         ("seeds", [str(len(row["seeds"])) for row in rows] + [""] * len(groups)),
     ]
     for split, figures in results["metrics"].items():
-        metric = next(name for name in HEADLINES.values() if name in figures)
+        metric = next(name for name in ("score", *HEADLINES.values()) if name in figures)
         cells = [figure(row, split, metric) for row in (*rows, *groups.values())]
         columns.append((f"{split} {TITLES[metric]}", cells))
     return _filled(columns)

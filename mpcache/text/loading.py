@@ -28,6 +28,8 @@ def load_text_backbone(name: str, max_length: int, columns: tuple[str, ...]) -> 
             f"Text needs a plain BERT or RoBERTa encoder, and {name} is of type {config.get('model_type')!r}."
         )
     tokenizer = _tokenizer(repository, config)
+    if tokenizer.pad_token_id is None or tokenizer.sep_token_id is None:
+        raise MpcacheError(f"The tokenizer of {name} does not name its padding and separator tokens.")
     arguments = {
         "config": transformers_library.complete_config(config),
         "separator_id": tokenizer.sep_token_id,

@@ -5,13 +5,16 @@ import io
 from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
+from typing import cast
 
 from mpcache.data import in_memory, spreadsheets
+from mpcache.data.containers import container_faults, open_container
+from mpcache.data.containers.parquet import Parquet
 from mpcache.data.json_tables import parsed
 from mpcache.data.layouts.held_rows import plain_rows
 from mpcache.data.spelling import without_invisible
 from mpcache.data.table_rows import HEADER_SEARCH_LINES, MAX_TABLE_BYTES, SEPARATORS
-from mpcache.errors import MpcacheError, import_extra
+from mpcache.errors import MpcacheError
 from mpcache.specs import Json
 
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet", *spreadsheets.SUFFIXES)
@@ -46,12 +49,9 @@ def read_rows(table: Path, score: HeaderScore) -> Rows:
 
 
 def _parquet_rows(table: Path) -> Iterator[Json]:
-    parquet = import_extra("pyarrow.parquet", "parquet", "A Parquet file")
-    try:
-        for batch in parquet.ParquetFile(table).iter_batches(64):
-            yield from batch.to_pylist()
-    except ValueError as error:
-        raise MpcacheError(f"{table} cannot be read as a Parquet file: {error}") from None
+    file = cast(Parquet, open_container(table))
+    with container_faults(table):
+        yield from (dict.fromkeys(file.image_columns, b"") | row for row in file.rows(file.columns))
 
 
 def _json_rows(table: Path, file: io.TextIOBase) -> Rows:
@@ -71,12 +71,14 @@ def _json_rows(table: Path, file: io.TextIOBase) -> Rows:
             yield number, entry
 
 
-def _header(lines: list[str], score: HeaderScore) -> tuple[int, str, list[str]] | None:
+def _header(
+    lines: list[str], score: HeaderScore, separators: str = SEPARATORS
+) -> tuple[int, str, list[str]] | None:
     """The first line that names wanted columns: its index, its separator and its cells. This skips titles."""
     for index, line in enumerate(lines[:HEADER_SEARCH_LINES]):
         splits = {
             mark: [without_invisible(cell).strip('"') for cell in _line_cells(line, mark)]
-            for mark in SEPARATORS
+            for mark in separators
         }
         best = max(splits, key=lambda mark: score(splits[mark]))
         if score(splits[best]):
@@ -94,10 +96,11 @@ def _line_cells(line: str, separator: str) -> list[str]:
 
 def _separated_rows(table: Path, file: io.TextIOBase, score: HeaderScore) -> Rows:
     head = list(islice(file, HEADER_SEARCH_LINES))
-    if not (found := _header(head, score)):
+    # A header of one column suits any separator, and then the first is taken.
+    if not (found := _header(head, score, "\t" * (table.suffix.lower() == ".tsv") + SEPARATORS)):
         start = next(filter(None, map(str.strip, head)), "")[:80]
         raise MpcacheError(
-            f"{table} has no text column: it starts with {start!r}. Name it with --text-column."
+            f"{table} has no header that names the text column: it starts with {start!r}. See --text-column."
         )
     index, separator, header = found
     width = max(position for position, name in enumerate(header) if name) + 1

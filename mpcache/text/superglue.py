@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mpcache.data.dataset import Item
+from mpcache.data.records import JsonNumber
 from mpcache.errors import MpcacheError
 from mpcache.specs import SUPERGLUE_TASKS, Json
 from mpcache.text import superglue_metrics as metrics
@@ -81,7 +82,13 @@ def _wic(row: Json) -> Iterator[Pair]:
 
 def _wsc(row: Json) -> Iterator[Pair]:
     words, target = row["text"].split(" "), row["target"]
-    words[int(target["span2_index"])] = f"* {words[int(target['span2_index'])]} *"
+    stated = int(target["span2_index"])
+    # In a few official rows, the index is off by one.
+    near = (
+        n for n in (stated, stated + 1, stated - 1) if n < len(words) and target["span2_text"] in words[n]
+    )
+    index = next(near, stated)
+    words[index] = f"* {words[index]} *"
     claim = f"{target['span2_text']} refers to {target['span1_text']}"
     yield Pair(" ".join(words), claim, _truth(row.get("label")), row["text"])
 
@@ -109,8 +116,10 @@ def form_of(file: Path) -> Form | None:
         return None
     _, row = next(read_rows(file, len), (0, {}))
     keys = row.keys() - {"label", "version", "source"}
-    # A plain table may well have the columns text and target.
-    is_official = isinstance(row.get("target", {}), dict)
+    # A plain table may well have the columns text and target, or a premise with a numbered class.
+    is_official = isinstance(row.get("target", {}), dict) and not (
+        "hypothesis" in row and isinstance(row.get("label"), JsonNumber)
+    )
     return next((form for form in FORMS if keys == form.keys | {"idx"} and is_official), None)
 
 

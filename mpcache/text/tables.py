@@ -27,7 +27,6 @@ USUAL_COLUMNS = (
     ("text",),
     ("sentence",),
 )
-KEY = "<key>"  # stands where a table of images has the path
 MOST_WORDS_OF_A_TOTAL = 3
 
 Wanted = Sequence[Sequence[str]]  # sets of columns, of which the first that a table has is taken
@@ -68,14 +67,16 @@ def read_text_table(table: Path, config: SourceConfig | None, wanted: Wanted) ->
         log.warning("%s, line %d: this row of totals is left out.", table, rows.pop()[0])
     texts, entries, skipped = {}, [], []
     for line, row in rows:
-        key, text = f"{table.name}:{line}", _text_of(row, columns, f"{table}, line {line}")
+        key, text = f"{table.name.strip()}:{line}", _text_of(row, columns, f"{table}, line {line}")
         if any(text):
             texts[key] = text
-            entries.append((line, {name: row.get(name) for name in others} | {KEY: key}))
+            entries.append(
+                (line, {name: row.get(name) for name in others} | {columns[0]: key})
+            )  # the key stands in for a path
         else:
             skipped.append(Skipped(key, "it has no text"))
     if config:
-        read = partial(_records, table, entries, [KEY, *others])
+        read = partial(_records, table, entries, [columns[0], *others])
         labelled = labelled_rows(table, table.parent, config, read)
     else:
         labelled = Dataset(table.parent, [Item(key, "", "") for key in texts])
@@ -87,7 +88,14 @@ def read_text_table(table: Path, config: SourceConfig | None, wanted: Wanted) ->
 def _records(
     table: Path, entries: list[tuple[int, Json]], header: list[str], columns: Columns
 ) -> Iterator[Record]:
-    return named_records(table, entries, replace(columns, path=KEY), header)
+    columns = replace(columns, path=header[0])
+    roles, labels = columns.locate(table, header)
+    used = [
+        f"{some_of(labels)} as label",
+        *(f"{name} as {role}" for role, name in roles.items() if role != "path"),
+    ]
+    log.info("Columns of %s: %s.", table.name, ", ".join(used))
+    return named_records(table, entries, columns, header)
 
 
 def _text_of(row: Json, columns: tuple[str, ...], where: str) -> Text:

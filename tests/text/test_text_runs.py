@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import numpy as np
+import pandas
 import pytest
 import tiny
 from tiny_text import ON_CPU, topics, write
@@ -115,7 +116,11 @@ def test_pairs_and_other_tasks(bert, cli):
 def test_what_is_for_images_is_refused(bert, run, images):
     source = topics(Path("topics"))
     mpcache.probe(source, "text", backbone=bert)
+    write(Path("t.csv"), [("title", "label"), *zip("abcdefgh", "xyxyxyxy", strict=True)])
+    mpcache.probe("t.csv", "titles", backbone=bert, text_column="title")
     cases = {
+        "read different inputs": lambda: mpcache.compare(["text", "titles"]),
+        "a list of strings": lambda: mpcache.load("text").predict(pandas.read_csv("t.csv")),
         "text, which is not cached": lambda: mpcache.extract(source),
         "with `mpcache probe`": lambda: mpcache.fit(source / "train.csv"),
         "padding would change": lambda: mpcache.probe(source, head="mp"),

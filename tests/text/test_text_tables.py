@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pandas
+import pyarrow.parquet
 import pytest
 import tiny
 
@@ -70,6 +71,8 @@ def test_a_doubtful_table_is_refused(content, message):
 def test_a_folder_gives_splits_and_reports_what_it_skips():
     Path("train.csv").write_text('text,category\n"two\nlines",a\n,b\nthree,\n')
     Path("dev.jsonl").write_text(json.dumps({"text": "half \ud83d", "category": "a"}))
+    Path("train_stats.json").write_text("{}")
+    Path("val_predictions.csv").write_text("text,label\nguessed,a\n")
     Path("test.csv").write_text("text\nsecret\n")
     dataset = read_texts(Path(), SourceConfig(), None)
     assert {item.split: dataset.texts[item.path] for item in dataset.items} == {
@@ -84,9 +87,20 @@ def test_a_folder_gives_splits_and_reports_what_it_skips():
     "content", ["image,text,label\nx,hi,a", "photo,text,label\nx.png,hi,a", "id,text,label\n7,hi,a"]
 )
 def test_a_table_with_an_image_column_stays_a_table_of_images(content):
-    tiny.save(tiny.picture(0), Path("7.png"))
+    for number in range(10):
+        tiny.save(tiny.picture(0), Path(f"images/{number:03}.png"))
     Path("train.csv").write_text(content)
     assert not is_text({"source": "train.csv"})
     assert is_text({"source": "train.csv", "text_column": "text"})
     Path("train.csv").write_text(CSV)
     assert not is_text({"source": "."})
+    assert not is_text({"source": "train.csv", "root": "images"})
+
+
+def test_parquet_from_hugging_face_has_named_classes_and_secret_labels():
+    names = {"info": {"features": {"label": {"names": ["bad", "good"]}}}}
+    table = pyarrow.table(
+        {"sentence": ["yes", "secret"], "label": [1, -1]}, metadata={"huggingface": json.dumps(names)}
+    )
+    pyarrow.parquet.write_table(table, "t.parquet")
+    assert read("t.parquet") == [("yes", "good")]

@@ -60,28 +60,25 @@ class MomentProbeClassifier(ClassifierMixin, BaseEstimator):
         seed: int = 0,
         device: str = "auto",
     ) -> None:
-        self.backbone, self.weights, self.img_size, self.backbone_args = (
-            backbone,
-            weights,
-            img_size,
-            backbone_args,
-        )
-        self.head, self.epochs, self.lr, self.weight_decay = head, epochs, lr, weight_decay
-        self.batch_size, self.balance, self.val_fraction, self.refit = (
-            batch_size,
-            balance,
-            val_fraction,
-            refit,
-        )
-        self.seed, self.device = seed, device
+        self.backbone = backbone
+        self.weights = weights
+        self.img_size = img_size
+        self.backbone_args = backbone_args
+        self.head = head
+        self.epochs = epochs
+        self.lr = lr
+        self.weight_decay = weight_decay
+        self.batch_size = batch_size
+        self.balance = balance
+        self.val_fraction = val_fraction
+        self.refit = refit
+        self.seed = seed
+        self.device = device
 
     @isolated
     def fit(self, X: Any, y: Any) -> Self:
-        images, y, kind = (
-            _images_of(X),
-            y.toarray() if hasattr(y, "toarray") else np.asarray(y),
-            type_of_target(y),
-        )
+        images, kind = _images_of(X), type_of_target(y)
+        y = y.toarray() if hasattr(y, "toarray") else np.asarray(y)
         if kind not in ("binary", "multiclass", "multilabel-indicator"):
             raise MpcacheError(f"y must hold classes, and is {kind}. For regression, use mpcache.probe.")
         if len(images) != len(y):
@@ -91,7 +88,7 @@ class MomentProbeClassifier(ClassifierMixin, BaseEstimator):
         else:
             task, (classes, labels) = "classification", np.unique(y.ravel(), return_inverse=True)
         self.run_, self.classes_ = self._train(list(zip(images, labels, strict=True)), task), classes
-        self.__dict__.pop("_loaded", None)
+        vars(self).pop("_loaded", None)
         return self
 
     def predict(self, X: Any) -> np.ndarray:

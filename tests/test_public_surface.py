@@ -61,7 +61,7 @@ def test_results_have_the_documented_keys(images, cache, run, shortcuts, monkeyp
         "info": mpcache.info(run),
         "doctor": mpcache.doctor(),
     }
-    manual = (tiny.REPOSITORY / "docs/python.md").read_text()
+    manual = (tiny.REPOSITORY / "docs/python.md").read_text().partition("## What the keys hold")[0]
     rows = re.findall(r"^\| `(\w+)(\(|`, for \[a series).*? \| (.*) \|$", manual, re.MULTILINE)
     documented = {
         name if call == "(" else "series": re.sub(r"\(.*?\)", "", keys) for name, call, keys in rows

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,8 @@ from mpcache.specs import Json
 
 ROOT = Path("<in memory>/dataset")
 
+_one_at_a_time = threading.RLock()  # a user's dataset may not bear threads
+
 
 @dataclass
 class MemoryReader(SampleReader):
@@ -29,11 +31,10 @@ class MemoryReader(SampleReader):
 
     parts: dict[str, Any]  # the rows, by the name of their split; the name is empty if there is none
     image_column: str = "image"
-    _lock: threading.Lock = field(default_factory=threading.Lock)  # a user's dataset may not bear threads
 
     def row(self, key: str) -> Json:
         part, _, index = key.rpartition("/")
-        with self._lock:
+        with _one_at_a_time:
             row = self.parts[part][int(index)]
         if isinstance(row, Mapping):
             return {str(name): value for name, value in row.items()}

@@ -47,7 +47,7 @@ def test_every_option_is_an_argument_of_its_job_with_the_same_default():
     for name, command in main.commands.items():
         job = inspect.signature(getattr(mpcache, {"eval": "evaluate"}.get(name, name.replace("-", "_"))))
         parsed = command.make_context(name, ["x"] * sum(p.required for p in command.params)).params
-        assert parsed.keys() - {"as_json"} == job.parameters.keys()
+        assert parsed.keys() - {"as_json"} == job.parameters.keys() - {"on_epoch"}
         defaults = {key: p.default for key, p in job.parameters.items() if p.default is not p.empty}
         assert all(parsed[key] in (default, None) for key, default in defaults.items())
 

@@ -46,7 +46,7 @@ def test_built_in_recipes_on_a_cache_say_what_cannot_apply(name, wanted, cache):
     assert "was extracted: backbone" in notices
     assert "live training: crop, flip" in notices
     assert mpcache.info("run")["backbone"] == mpcache.info(cache)["backbone"]
-    assert len(BUILT_IN) == 10  # these and vtab
+    assert len(BUILT_IN) == 11  # these, vtab and superglue
 
 
 def test_too_few_images_for_lars_get_a_warning_whose_advice_works(digits, cli):

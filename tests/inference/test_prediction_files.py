@@ -32,7 +32,13 @@ def failing_at_batch(number, error, monkeypatch):
 def test_both_formats_hold_what_is_returned_without_a_file(model, images, cli):
     wanted = mpcache.predict(model, images)["predictions"]
     result = cli("predict", model, images, "-o", "p.csv", "--top-k", 2, "--json")
-    assert result == {"predictions": None, "output": "p.csv", "images": 63, "skipped": []}
+    assert result == {
+        "predictions": None,
+        "output": "p.csv",
+        "explanations": None,
+        "images": 63,
+        "skipped": [],
+    }
     assert "Wrote p.jsonl: 63 classified" in cli("predict", model, images, "-o", "p.jsonl").stdout
     lines = map(json.loads, Path("p.jsonl").read_text().splitlines())
     for row, line, prediction in zip(csv_rows("p.csv"), lines, wanted, strict=True):

@@ -156,3 +156,10 @@ def test_a_frame_of_paths_keeps_them_without_labels(flat_images):
         **tiny.OPTIONS,
     )
     assert tiny.column(Path("c.h5"), "label") == {"blue/0000.png": ""}
+
+
+def test_workers_say_that_the_images_of_a_cache_were_in_memory(model, monkeypatch):
+    mpcache.extract([(tiny.picture(seed), "red") for seed in range(24)], "c.h5", **tiny.OPTIONS)
+    monkeypatch.setattr("mpcache.data.workers.default_workers", lambda accelerated: 1)
+    with pytest.raises(MpcacheError, match="in a program's memory"):
+        mpcache.evaluate(model, "c.h5", split="train", device="cpu")

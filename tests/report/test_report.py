@@ -62,7 +62,12 @@ def test_two_classes_with_names_that_could_act(visit):
     assert page.locator("#results tr").count() == 6
     assert page.locator("#results .best td").first.inner_text() == result["best"]["head"]
     charts = {image.get_attribute("alt") for image in page.locator(".columns img").all()}
-    assert charts == {"Accuracy against seconds", "Learning curves", "Reliability"}
+    assert charts == {
+        "Accuracy against seconds",
+        "Learning curves",
+        "Reliability",
+        "Accuracy against the share answered",
+    }
     assert "AUROC" in page.inner_text("#metrics")
     assert "unlabelled.png" in page.inner_text("#warnings")
     assert page.locator("#classes td").all_inner_texts() == [

@@ -88,7 +88,7 @@ class MomentProbeClassifier(ClassifierMixin, BaseEstimator):
         else:
             task, (classes, labels) = "classification", np.unique(y.ravel(), return_inverse=True)
         self.run_, self.classes_ = self._train(list(zip(images, labels, strict=True)), task), classes
-        vars(self).pop("_loaded", None)
+        self.__dict__.pop("_loaded", None)
         return self
 
     def predict(self, X: Any) -> np.ndarray:

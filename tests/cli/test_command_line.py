@@ -49,7 +49,7 @@ def test_every_option_is_an_argument_of_its_job_with_the_same_default():
         parsed = command.make_context(name, ["x"] * sum(p.required for p in command.params)).params
         assert parsed.keys() - {"as_json"} == job.parameters.keys() - {"on_epoch"}
         defaults = {key: p.default for key, p in job.parameters.items() if p.default is not p.empty}
-        assert all(parsed[key] in (default, None) for key, default in defaults.items())
+        assert all(parsed.get(key) in (default, None) for key, default in defaults.items())
 
 
 @pytest.mark.parametrize(

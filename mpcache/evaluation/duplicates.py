@@ -8,13 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mpcache.data.dataset import Item
+from mpcache.data.dataset import SPLITS, Item
 from mpcache.evaluation.neighbours import BLOCK, most_similar
-from mpcache.evaluation.whitening import Whitening
+from mpcache.evaluation.whitening import Whitening, thinned
 
 # Whitening weakens what the images of a class share, and so leaves what is particular to one picture.
 SHRINKAGE, LEAST_SIMILARITY = 0.1, 0.8
-MOST_IMAGES = 10_000  # for the covariance
 
 
 class Duplicate(NamedTuple):
@@ -27,11 +26,11 @@ def near_duplicates(items: list[Item], summaries: Tensor) -> list[Duplicate]:
     """Pair each image with its nearest one in each split. Pairs across splits come first, closest first."""
     values = F.normalize(summaries)
     values -= values.mean(dim=0)
-    whitening = Whitening.of(values[:: -(-len(values) // MOST_IMAGES)].cpu(), SHRINKAGE).to(values.device)
+    whitening = Whitening.of(thinned(values).cpu(), SHRINKAGE).to(values.device)
     for block in values.split(BLOCK):
         block.copy_(F.normalize(whitening(block)))
     names = np.array([item.split for item in items])
-    splits = [rows for name in ("train", "val", "test") if len(rows := np.flatnonzero(names == name))]
+    splits = [rows for name in SPLITS if len(rows := np.flatnonzero(names == name))]
     pairs = {}
     for earlier, later in combinations_with_replacement(splits, 2):
         similarities, nearest = most_similar(values[later], values[earlier], 1 + (earlier is later))

@@ -13,10 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mpcache.evaluation.whitening import Whitening
+from mpcache.evaluation.whitening import Whitening, thinned
 from mpcache.heads.head import Labelled
 
-MOST_IMAGES = 10_000  # for a covariance, and for the scale
 # On validation splits, these two told held-out classes from known ones best. With all of the second distance
 # taken away, a model of several labels, which has only one Gaussian, would have no score.
 SHRINKAGE, RELATIVE_SHARE = 10, 0.8
@@ -41,7 +40,7 @@ class Gaussians(nn.Module):
     def of(cls, values: Tensor, groups: Tensor) -> Self:
         counts = groups.bincount()
         centres = torch.zeros(len(counts), values.shape[1]).index_add_(0, groups, values) / counts[:, None]
-        whitening = Whitening.of(_thinned(values) - centres[_thinned(groups)], SHRINKAGE)
+        whitening = Whitening.of(thinned(values) - centres[thinned(groups)], SHRINKAGE)
         return cls(whitening, whitening(centres[counts > 1]))  # a single image's centre would be its features
 
     def forward(self, values: Tensor) -> Tensor:
@@ -102,7 +101,7 @@ def fit_novelty(training: Labelled, validation: Labelled | None = None) -> dict[
     values -= (mean := values.mean(dim=0))
     groups = _numbered_classes(targets) if targets.ndim == 1 else one_group
     novelty = Novelty(Gaussians.of(values, groups), Gaussians.of(values, one_group), mean=mean)
-    distances = novelty.distances(_thinned(unseen))
+    distances = novelty.distances(thinned(unseen))
     count = min(QUANTILES, len(distances))
     arrays = novelty.state_dict() | {
         "quantiles": distances.quantile((torch.arange(count) + 0.5) / count),
@@ -114,7 +113,3 @@ def fit_novelty(training: Labelled, validation: Labelled | None = None) -> dict[
 def _numbered_classes(targets: Tensor) -> Tensor:
     """Number the classes from 0. Those of only one image share a number."""
     return torch.where(targets.bincount()[targets] > 1, targets, -1).unique(return_inverse=True)[1]
-
-
-def _thinned(values: Tensor) -> Tensor:
-    return values[:: -(-len(values) // MOST_IMAGES)]

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 MOST_AXES = 256  # beyond these, the variance counts as the same in every direction
 SMALLEST_VARIANCE = 1e-10
+MOST_IMAGES = 10_000  # enough to estimate a covariance or quantiles
 
 
 class Whitening(nn.Module):
@@ -30,3 +31,8 @@ class Whitening(nn.Module):
 
     def forward(self, values: Tensor) -> Tensor:
         return (values - (values @ self.axes * self.reductions) @ self.axes.T) * self.scale
+
+
+def thinned(values: Tensor) -> Tensor:
+    """Keep evenly spaced rows, at most MOST_IMAGES of them."""
+    return values[:: -(-len(values) // MOST_IMAGES)]

@@ -5,7 +5,7 @@ import json
 from mpcache.data.dataset import Dataset
 from mpcache.evaluation.duplicates import Duplicate
 from mpcache.evaluation.label_errors import Doubt
-from mpcache.report.spreadsheets import SIGNED_NUMBER, as_csv, inert_path, starts_like_formula
+from mpcache.report.spreadsheets import as_csv, inert_path, is_formula
 from mpcache.specs import Json
 
 INVISIBLE = "\u200b"  # in front of a formula, it keeps a spreadsheet from running it; mpcache drops it
@@ -47,4 +47,4 @@ def label_table(
 
 
 def _inert(text: str) -> str:
-    return INVISIBLE + text if starts_like_formula(text) and not SIGNED_NUMBER.fullmatch(text) else text
+    return INVISIBLE + text if is_formula(text) else text

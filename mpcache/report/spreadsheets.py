@@ -35,6 +35,10 @@ def inert_path(path: str) -> str:
     return f"./{path}" if starts_like_formula(path) else path
 
 
+def is_formula(text: str) -> bool:
+    return starts_like_formula(text) and not SIGNED_NUMBER.fullmatch(text)
+
+
 def starts_like_formula(text: str) -> bool:
     return text.lstrip().startswith(FORMULA_STARTS)
 
@@ -54,5 +58,4 @@ def _flat(row: Json, is_best: bool) -> Json:
 
 
 def _inert(value: object) -> object:
-    is_formula = isinstance(value, str) and starts_like_formula(value) and not SIGNED_NUMBER.fullmatch(value)
-    return f"'{value}" if is_formula else value
+    return f"'{value}" if isinstance(value, str) and is_formula(value) else value

@@ -92,7 +92,7 @@ def labelled_for(
 ) -> tuple[Cache | None, Dataset]:
     if classifier.tokenizer:
         return None, texts_for(classifier, source, _for_model(config, classifier), text_column)
-    require_no_text(source, text_column, config.path_column)
+    require_no_text(source, text_column, config)
     cache, dataset = open_labelled(
         source, config if is_cache_path(source) else _for_model(config, classifier)
     )

@@ -27,8 +27,9 @@ def texts_for(
     return read_texts(source, config, column, classifier.backbone.preprocessing.columns)
 
 
-def require_no_text(source: Path, text_column: str | None, path_column: str | None = None) -> None:
-    if is_text({"source": source, "text_column": text_column, "path_column": path_column}):
+def require_no_text(source: Path, text_column: str | None, config: SourceConfig | None = None) -> None:
+    of_images = {"path_column": config.path_column, "root": config.root} if config else {}
+    if is_text({"source": source, "text_column": text_column} | of_images):
         raise MpcacheError(f"The model takes images, and {source} is given as text.")
 
 

@@ -8,6 +8,7 @@ import pyarrow.parquet
 import pytest
 import tiny
 
+import mpcache
 from mpcache import MpcacheError
 from mpcache.config.inputs import SourceConfig
 from mpcache.data.in_memory import mounted
@@ -94,6 +95,15 @@ def test_a_table_with_an_image_column_stays_a_table_of_images(content):
     assert is_text({"source": "train.csv", "text_column": "text"})
     Path("train.csv").write_text(CSV)
     assert not is_text({"source": "."})
+
+
+def test_a_table_with_a_root_is_evaluated_as_images(run):
+    tiny.save(tiny.picture(0, "red"), Path("images/7.png"))
+    Path("tables").mkdir()
+    (table := Path("tables/test.csv")).write_text("id,text,label\n7,hi,red")
+    options = {"root": Path("images").absolute(), "device": "cpu"}
+    named = mpcache.evaluate(run, table, path_column="id", **options)
+    assert mpcache.evaluate(run, table, **options)["metrics"] == named["metrics"]
     assert not is_text({"source": "train.csv", "root": "images"})
 
 

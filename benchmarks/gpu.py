@@ -30,7 +30,6 @@ from mpcache.specs import Json
 CHECKOUT = Path(__file__).resolve().parents[1]
 WITHOUT = {
     "zarr": "Zarr caches: zarr is not installed, so HDF5 is used.",
-    "loky": "Decoding in worker processes: loky is not installed, so extraction is bound by one core.",
     "imagecodecs": "16-bit PNG and JPEG 2000 images: imagecodecs is not installed. No step needs them.",
 }
 WITHOUT_CUDA_PROVIDER = (

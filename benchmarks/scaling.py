@@ -34,7 +34,7 @@ def _noise_images(root: Path, count: int) -> Path:
         for number, pixels in enumerate(
             np.random.default_rng(0).integers(0, 256, (count, 16, 16, 3), np.uint8)
         ):
-            (folder := root / str(number % 100)).mkdir(parents=True, exist_ok=True)
+            (folder := root / str(number % min(100, count // 4))).mkdir(parents=True, exist_ok=True)
             Image.fromarray(pixels).save(folder / f"{number}.jpg")
     return root
 

@@ -63,7 +63,8 @@ def _served(path: Path, device: str) -> Model:
 
 def _compare(bench: Bench, title: str, run: Run, *models: Model) -> None:
     def milliseconds(model: Model, batch: int) -> float:
-        pixels = run.samples[np.arange(batch) % len(run.samples)]
+        shape = (batch, *run.backbone.preprocessing.shape)
+        pixels = np.random.default_rng(0).integers(0, 256, shape, dtype=np.uint8)
         calls = max(1, bench.sizes.served_images // batch)
         time.sleep(SETTLING_SECONDS)
         model(pixels)

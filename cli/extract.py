@@ -17,9 +17,12 @@ from mpcache.specs import Json
 @click.argument("source")
 @options.output("The cache to write: .zarr, .h5 or .hdf5.  [default: SOURCE's name, .zarr]")
 @options.recipe("Take the backbone and the preprocessing from a recipe, as probe does.")
+@click.option(
+    "--like", metavar="RUN|CACHE", help="Take the backbone, the preprocessing and the blocks from this."
+)
 @options.settings_of(ExtractConfig, [name for name in ExtractConfig.settings() if name != "max_memory"])
 @options.as_json
-def command(as_json: bool, device: str | None, **arguments: Any) -> None:
+def command(source: str, as_json: bool, device: str | None, **arguments: Any) -> None:
     """Run a backbone over your images once, and cache its features.
 
     SOURCE is a folder or a zip file with class folders or label tables, a label table (CSV, Excel, JSON
@@ -32,10 +35,10 @@ def command(as_json: bool, device: str | None, **arguments: Any) -> None:
       mpcache extract photos/ --blocks 4,8
       mpcache extract labels.csv -o scans.h5 --group-column patient
       mpcache extract photos/ -o convnext.zarr --backbone convnext_tiny --dtype int8
-      mpcache extract inbox/ --unlabelled
+      mpcache extract inbox/ --unlabelled --like run
     """
     show(
-        mpcache.extract(device=spread_over_gpus(device or "auto"), **given_values(arguments)),
+        mpcache.extract(source, device=spread_over_gpus(device or "auto"), **given_values(arguments)),
         as_json,
         describe,
     )

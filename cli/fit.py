@@ -36,7 +36,7 @@ OF_EXTRACT = (*SourceConfig.settings(), *BackboneConfig.settings(), "dtype", "bl
 @options.device()
 @options.as_json
 @help_all
-def command(as_json: bool, **arguments: Any) -> None:
+def command(source: str, as_json: bool, **arguments: Any) -> None:
     """Go from labelled images to the best model that the time allows.
 
     This extracts SOURCE, tries heads and then tunings, chooses on the validation split, and exports the
@@ -48,7 +48,7 @@ def command(as_json: bool, **arguments: Any) -> None:
       mpcache fit photos/
       mpcache fit labels.csv -o shelves --task multilabel --time-limit 3600
     """
-    show(mpcache.fit(**given_values(arguments)), as_json, describe)
+    show(mpcache.fit(source, **given_values(arguments)), as_json, describe)
 
 
 def describe(result: Json) -> Iterator[str]:
@@ -58,4 +58,6 @@ def describe(result: Json) -> Iterator[str]:
         f"Wrote {result['model']} in {result['seconds']:,.0f} s: {model_name(result['best'])}, checked "
         f"against PyTorch. Report: {result['report']}"
     )
+    if result["previous"]:
+        yield f"The model that it supersedes is in {result['previous']}."
     yield next_step("predict", result["model"], "IMAGE")

@@ -39,10 +39,10 @@ def describe(result: Json) -> Iterator[str]:
         ),
     }
     facts |= _cache_facts(result) if result["kind"] == "cache" else {"head": model_name(result)}
+    if window := rule.get("window"):
+        facts["window"] = f"{window[0]:g} is black, and {window[1]:g} is white"
     if samples := result.get("samples"):
-        facts["samples"] = (
-            f"{samples} of your {noun_of(result)}, for the export's check; mind them when you share this"
-        )
+        facts["samples"] = f"{samples} of your {noun_of(result)}, which an earlier release stored in it"
     if pruning := result.get("pruning"):
         facts["pruned"] = f"{pruning['share']:.1%} of the visual prompts"
     yield from (f"{name:<10}{value}" for name, value in facts.items())

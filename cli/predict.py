@@ -1,6 +1,5 @@
 from collections.abc import Iterator
 from contextlib import closing
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -9,11 +8,12 @@ import mpcache
 from mpcache.cli import options
 from mpcache.cli.output import print_lines, show
 from mpcache.config.inputs import TextConfig
+from mpcache.errors import require_at_least
 from mpcache.figures import label_text
 from mpcache.specs import Json
 
 if TYPE_CHECKING:
-    from mpcache.inference.prediction import Prediction
+    from mpcache.model.prediction import Prediction
 
 
 @click.command("predict")
@@ -39,7 +39,13 @@ if TYPE_CHECKING:
 @options.force
 @options.as_json
 def command(
-    as_json: bool, model: str, output: str | None, explain: str | None, force: bool, **arguments: Any
+    as_json: bool,
+    model: str,
+    output: str | None,
+    top_k: int | None,
+    explain: str | None,
+    force: bool,
+    **arguments: Any,
 ) -> None:
     """Classify images with a run or an ONNX file.
 
@@ -55,17 +61,18 @@ def command(
     """
     if as_json or output is not None or explain is not None:
         show(
-            mpcache.predict(model, output=output, explain=explain, force=force, **arguments),
+            mpcache.predict(model, output=output, top_k=top_k, explain=explain, force=force, **arguments),
             as_json,
             describe,
         )
         return
-    from mpcache.inference.predictor import Predictor  # it imports NumPy, which --help does without
+    from mpcache.jobs.predict import start_predicting  # it imports NumPy, which --help does without
 
-    predictor = Predictor(Path(model), **arguments)
-    with closing(predictor.batches()) as batches:
+    require_at_least(1, top_k=top_k)
+    _, _, batches = start_predicting(model, **arguments)
+    with closing(batches):
         for batch in batches:
-            print_lines(_line(prediction, predictor.top_k) for prediction in batch)
+            print_lines(_line(prediction, top_k) for prediction in batch)
 
 
 def describe(result: Json) -> Iterator[str]:

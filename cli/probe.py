@@ -7,7 +7,7 @@ import mpcache
 from mpcache.cli import options
 from mpcache.cli.help import SectionedCommand, help_all
 from mpcache.cli.launch import spread_over_gpus
-from mpcache.cli.output import aligned, metrics_table, next_step, noun_of, show, targets_table
+from mpcache.cli.output import aligned, metrics_table, next_step, show, targets_table
 from mpcache.config.jobs import ProbeConfig
 from mpcache.config.setting import given_values
 from mpcache.figures import TITLES, figure_text
@@ -28,10 +28,6 @@ COMMON = (
     "device",
     "force",
 )
-SHARING_NOTE = (
-    "Before you share the run: it holds up to eight of your {}, and its report shows more. "
-    "--no-samples leaves them all out."
-)
 
 
 @click.command("probe", cls=SectionedCommand, common=COMMON)
@@ -43,7 +39,7 @@ SHARING_NOTE = (
 @options.settings_of(ProbeConfig)
 @options.as_json
 @help_all
-def command(as_json: bool, device: str | None, **arguments: Any) -> None:
+def command(source: str, as_json: bool, device: str | None, **arguments: Any) -> None:
     """Train a classifier, and save it as a run.
 
     On a cache from `mpcache extract`, this takes seconds. With --tune, or with images in place of a cache,
@@ -60,7 +56,7 @@ def command(as_json: bool, device: str | None, **arguments: Any) -> None:
       mpcache probe reviews.csv --text-column body --tune e2vpt
     """
     show(
-        mpcache.probe(device=spread_over_gpus(device or "auto"), **given_values(arguments)),
+        mpcache.probe(source, device=spread_over_gpus(device or "auto"), **given_values(arguments)),
         as_json,
         describe,
     )
@@ -98,6 +94,4 @@ def describe(result: Json) -> Iterator[str]:
         f"Wrote {result['run']}: {model_name(result)}, {result['trainable_parameters']:,} parameters, "
         f"trained in {result['seconds']['train']:.1f} s. Report: {result['report']}"
     )
-    if result["samples"]:
-        yield SHARING_NOTE.format(noun_of(result))
     yield next_step("export-onnx", result["run"])

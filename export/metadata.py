@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from mpcache.runs.run import Run
 from mpcache.specs import BackboneSpec, require_readable_version, to_json
 from mpcache.tasks import TASKS, Task
 from mpcache.version import __version__
@@ -31,6 +32,23 @@ class Metadata:
     has_novelty: bool = False
     tokenizer: str | None = None  # JSON already
 
+    @classmethod
+    def of_run(cls, run: Run, reads_tokens: bool, has_novelty: bool) -> Self:
+        return cls(
+            task=run.task,
+            classes=run.classes,
+            backbone=run.backbone,
+            head=run.head,
+            reads_tokens=reads_tokens,
+            tuning=run.tuning,
+            has_novelty=has_novelty,
+            tokenizer=run.tokenizer,
+        )
+
+    @property
+    def input_type(self) -> str:
+        return "int64" if self.tokenizer else "uint8"
+
     @property
     def output_names(self) -> tuple[str, ...]:
         return (*self.task.output_names, *([NOVELTY] if self.has_novelty else []))
@@ -40,7 +58,7 @@ class Metadata:
         if self.backbone.needs_embedding:  # keep the user's folder names out of a shared file
             backbone["name"] = Path(self.backbone.name).name
         values = {
-            "format_version": self.backbone.preprocessing.format_version,
+            "format_version": FORMAT_VERSION,
             "classes": self.classes,
             "preprocessing": backbone.pop("preprocessing"),
             "task": self.task.name,

@@ -24,7 +24,7 @@ FATAL_ONLY = 4
 SPIN_MICROSECONDS = 100  # an idle thread then sleeps, and leaves its core to the decoders
 
 
-class OnnxModel:
+class Session:
     def __init__(self, path: Path, device: str = "auto") -> None:
         if not path.is_file():
             raise MpcacheError(f"{path} does not exist. Make it with `mpcache export-onnx`.")

@@ -2,15 +2,14 @@
 
 import re
 import shutil
-from fnmatch import fnmatch
 from pathlib import Path
 
 import onnx
 
-from mpcache.errors import MpcacheError
 from mpcache.export.metadata import Metadata, data_file_of
-from mpcache.export.recognition import is_exported_model
-from mpcache.overwriting import foreign_files, refuse_to_delete, require_replaceable
+from mpcache.outputs import FolderKind
+
+TRITON_MODEL = FolderKind("a Triton model", option="--triton")
 
 CONFIG, LABELS, MODEL = "config.pbtxt", "labels.txt", "1/model.onnx"
 MOST_IMAGES, WAIT_MICROSECONDS = 32, 1000  # of a batch, and for a request to be joined by others
@@ -26,20 +25,6 @@ def model_folder(repository: Path, model: Path) -> Path:
     return repository / (re.sub(r"[^A-Za-z0-9_.-]+", "-", model.stem).strip(".-") or "model")
 
 
-def require_room_for_model(folder: Path, force: bool) -> None:
-    require_replaceable(
-        folder, force, "a Triton model", lambda _: is_exported_model(folder / MODEL), "--triton"
-    )
-    foreign = foreign_files(
-        folder, lambda name: name in (CONFIG, LABELS, MODEL) or fnmatch(name, "1/*.onnx.data")
-    )
-    refuse_to_delete(folder, foreign)
-    if (config := folder / CONFIG).exists() and config.read_bytes() not in (
-        _files(folder, folder.name, on_cpu)[CONFIG] for on_cpu in (False, True)
-    ):
-        raise MpcacheError(f"{config} has been edited, and --force would lose that work. Move it away first.")
-
-
 def copy_model(model: Path, folder: Path) -> None:
     (folder / MODEL).parent.mkdir(parents=True)
     shutil.copyfile(model, folder / MODEL)
@@ -49,11 +34,6 @@ def copy_model(model: Path, folder: Path) -> None:
 
 def complete_model(folder: Path, name: str, on_cpu: bool) -> None:
     """Write the config and the labels for the exported file in this folder."""
-    for file, content in _files(folder, name, on_cpu).items():
-        (folder / file).write_bytes(content)
-
-
-def _files(folder: Path, name: str, on_cpu: bool) -> dict[str, bytes]:
     model = onnx.load(folder / MODEL, load_external_data=False)
     metadata = Metadata.decode(folder / MODEL, {entry.key: entry.value for entry in model.metadata_props})
     lines = [f'name: "{name}"', 'backend: "onnxruntime"', f"max_batch_size: {MOST_IMAGES}"]
@@ -74,7 +54,5 @@ def _files(folder: Path, name: str, on_cpu: bool) -> dict[str, bytes]:
     if on_cpu:
         lines.append("instance_group { kind: KIND_CPU }")
     labels = "".join(" ".join(label.splitlines()) + "\n" for label in metadata.classes)
-    return {
-        CONFIG: "".join(f"{line}\n" for line in lines).encode(),
-        LABELS: labels.encode(errors="backslashreplace"),
-    }
+    (folder / CONFIG).write_bytes("".join(f"{line}\n" for line in lines).encode())
+    (folder / LABELS).write_bytes(labels.encode(errors="backslashreplace"))

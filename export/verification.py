@@ -9,19 +9,21 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from mpcache.data.formats import pillow_settings
-from mpcache.data.geometry import augment
+from mpcache.data.dataset import Dataset, Item
+from mpcache.data.loader import Loader, Request
 from mpcache.errors import MpcacheError
 from mpcache.export.graph import ExportedModel
 from mpcache.export.metadata import NOVELTY, TEXT
-from mpcache.export.runtime import CPU, OnnxModel
+from mpcache.export.runtime import CPU, Session
 from mpcache.progress import log
 from mpcache.specs import Json, Preprocessing
+from mpcache.text.dataset import Text, TextDataset
 from mpcache.text.tokenising import Tokenised
 
 BATCH_SIZES = (1, 3, 8)
 TOLERANCES = {"float32": 1e-3, "float16": 2e-2, "int8": np.inf}  # an int8 file is judged by its accuracy
 NOVELTY_TOLERANCES = {"float32": 0.01, "float16": 0.1, "int8": np.inf}  # in shares of the validation images
+LOGIT_TOLERANCES = {"float32": 2e-3, "float16": 0.1, "int8": np.inf}  # as fractions of the largest logit
 REMEDIES = {
     "float32": "Try another --opset or --device, or --head-only.",
     "float16": "Export without --fp16.",
@@ -30,26 +32,41 @@ REMEDIES = {
 TIMED_RUNS, SECONDS_FOR_TIMING = 4, 0.25  # the most for each batch size; a slow model runs only once
 
 
-def check_images(samples: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
-    """Return a full batch for the check: the run's samples or, if it has none, crops of two stock photos."""
+def check_images(dataset: Dataset | None, preprocessing: Preprocessing) -> np.ndarray:
+    """Return a full batch for the check: images of the dataset or, if none can be read, made-up ones."""
     count = max(BATCH_SIZES)
-    if len(samples):
-        return samples[np.arange(count) % len(samples)]
-    from sklearn.datasets import load_sample_images
+    if dataset:
+        requests = [Request(item.path, item.content) for item in _spread(dataset.items, count)]
+        pixels = Loader(dataset.reader, preprocessing, rule_is_fixed=True).load(requests).pixels
+        if len(pixels):
+            return pixels[np.arange(count) % len(pixels)]
+    log.info("The images that the run was trained on are not at hand, so the check uses made-up ones.")
+    return np.stack([_made_up_image(seed, preprocessing) for seed in range(count)])
 
-    log.info("The run holds none of your images, so the check uses scikit-learn's two sample photos.")
-    with pillow_settings():
-        photos = [Image.fromarray(photo) for photo in load_sample_images().images]
-        return np.stack([augment(photos[seed % 2], preprocessing, seed) for seed in range(count)])
+
+def _made_up_image(seed: int, preprocessing: Preprocessing) -> np.ndarray:
+    """Patches of colour at several scales. No exchange of channels or axes leaves it as it is."""
+    random = np.random.default_rng(seed)
+    height, width, _ = preprocessing.shape
+    layers = []
+    for side in (1, 2 + seed, 4 * (2 + seed)):
+        patches = Image.fromarray(random.integers(256, size=(side, 2 * side, 3), dtype=np.uint8))
+        layers.append(np.asarray(patches.resize((width, height), Image.Resampling.BILINEAR)))
+    return (1.5 * (np.mean(layers, axis=0) - 128) + 128).clip(0, 255).astype(np.uint8)
 
 
-def check_texts(samples: np.ndarray, tokenizer: str) -> np.ndarray:
-    """Return a full batch for the check: the run's samples or, if it has none, a sentence of ours."""
+def check_texts(dataset: Dataset | None, tokenizer: str) -> np.ndarray:
+    """Return a full batch for the check, longest first, so that the smaller batches are shorter too."""
     count = max(BATCH_SIZES)
-    if len(samples):
-        return samples[np.argsort(-samples[:, 1].sum(axis=1))]  # the smaller batches are then shorter too
-    texts = [("This sentence checks the file. " * repeats,) for repeats in range(count, 0, -1)]
-    return Tokenised(tokenizer, texts).batch(np.arange(count))
+    texts: list[Text] = [("This sentence checks the file. " * repeats,) for repeats in range(1, count + 1)]
+    if isinstance(dataset, TextDataset):
+        texts = [dataset.texts[item.path] for item in _spread(dataset.items, count)] + texts
+    tokenised = Tokenised(tokenizer, texts[:count])
+    return tokenised.batch(np.argsort(-tokenised.lengths))
+
+
+def _spread(items: list[Item], count: int) -> list[Item]:
+    return items[:: max(1, len(items) // count)][:count]
 
 
 class Reference(NamedTuple):
@@ -68,7 +85,7 @@ class Reference(NamedTuple):
 
 def check_export(path: Path, reference: Reference, *, weights: str, device: str) -> Json:
     """Compare the file's outputs with PyTorch's, and time it."""
-    exported, (inputs, wanted, unit) = OnnxModel(path, device), reference
+    exported, (inputs, wanted, unit) = Session(path, device), reference
     task, names = exported.metadata.task, exported.metadata.output_names
     gaps, agreements, latency = dict.fromkeys(names, np.zeros(1)), [], {}
     for size in BATCH_SIZES:
@@ -87,6 +104,12 @@ def check_export(path: Path, reference: Reference, *, weights: str, device: str)
         agreements += (found[0].argmax(1) == wanted[0][-size:].argmax(1)).tolist()
     answer = task.output_names[-1]
     gap = _checked(answer, gaps[answer] / unit, TOLERANCES, weights, exported.provider)
+    if task.has_classes and exported.metadata.head != "knn":  # one changed neighbour makes its logits jump
+        # Probabilities that are all near 0 or 1 would hide a wrong mean or order of channels.
+        size_of_logits = max(1.0, float(np.abs(wanted[0]).max()))
+        _checked(
+            "relative logits", gaps[names[0]] / size_of_logits, LOGIT_TOLERANCES, weights, exported.provider
+        )
     novelty_gap = None
     if NOVELTY in gaps:
         novelty_gap = _checked(
@@ -112,7 +135,7 @@ def _checked(what: str, gaps: np.ndarray, tolerances: dict[str, float], weights:
     return gap
 
 
-def _timed(model: OnnxModel, batch: dict[str, np.ndarray]) -> tuple[list[np.ndarray], float]:
+def _timed(model: Session, batch: dict[str, np.ndarray]) -> tuple[list[np.ndarray], float]:
     """Return the outputs, and the milliseconds of the fastest run."""
     seconds: list[float] = []
     # A GPU's first run of a shape chooses its kernels, and so says nothing about its speed.

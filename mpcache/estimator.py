@@ -11,24 +11,22 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.multiclass import type_of_target
 from sklearn.utils.validation import check_is_fitted
 
-from mpcache import files
-from mpcache.backbones.loading import load_backbone, restore_backbone
 from mpcache.config.inputs import BackboneConfig
 from mpcache.config.jobs import ExtractConfig
 from mpcache.config.setting import given_values
-from mpcache.data.in_memory import mounted
-from mpcache.devices import Hardware, backbone_batch_size, computing_in
+from mpcache.data.in_memory import IN_MEMORY, MemoryReader
+from mpcache.data.sources import Source
 from mpcache.errors import MpcacheError
-from mpcache.experiments.probe_settings import probe_config
-from mpcache.extraction.extractor import extract_features
+from mpcache.extraction.extractor import start_extraction
 from mpcache.extraction.remembering import FeatureFolder, RememberingBackbone
 from mpcache.files import StrPath
-from mpcache.inference.loaded_model import listed_images, pixel_batches
-from mpcache.inference.run_classifier import RunClassifier
 from mpcache.isolation import isolated
-from mpcache.ranks import Ranks
-from mpcache.runs.run import Run, require_room_for_run
+from mpcache.model.batches import given_dataset, listed_images
+from mpcache.model.torch_model import TorchModel
+from mpcache.outputs import claim
+from mpcache.runs.run import RUN, Run
 from mpcache.specs import DEFAULT_BACKBONE, Json
+from mpcache.study.probe_settings import probe_config
 from mpcache.training.data import TrainingData
 from mpcache.training.trainer import Trainer
 
@@ -39,7 +37,7 @@ class MomentProbeClassifier(ClassifierMixin, BaseEstimator):
     """A head on a frozen backbone. The parameters are those of `mpcache.extract` and `mpcache.probe`.
 
     X holds images: paths, files' bytes, PIL images or arrays. y holds a class for each, or a row of 0 and 1.
-    Clones share their features, so cross-validation passes each image through the backbone once.
+    Clones share their features, so cross-validation computes those of an image only once.
     """
 
     def __init__(
@@ -100,33 +98,23 @@ class MomentProbeClassifier(ClassifierMixin, BaseEstimator):
     @isolated
     def predict_proba(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        run, images = self.run_, _images_of(X)
+        run = self.run_
         if "_loaded" not in vars(self):
-            classifier = RunClassifier(run, self.device, "fp32")
-            backbone = RememberingBackbone(
-                restore_backbone(run.backbone, run.embedded_backbone), self._folder()
-            )
-            self._loaded = classifier, backbone.to(classifier.device)
-        classifier, backbone = self._loaded
-        device, done = classifier.device, 0
+            self._loaded = TorchModel(run, self.device)
+            self._loaded.backbone = RememberingBackbone(self._loaded.backbone, self._folder())
+        dataset, images = given_dataset(_images_of(X), self._loaded.metadata)
         probabilities = np.zeros((len(images), len(self.classes_)))  # a label that no image had stays at 0
-        for pixels in pixel_batches(images, run.backbone.preprocessing, backbone_batch_size(device)):
-            with torch.no_grad(), computing_in("fp32", device):
-                features = backbone(torch.from_numpy(pixels).to(device))
-            logits = classifier.from_features(*(values.cpu().numpy() for values in features)).values
-            probabilities[done : done + len(pixels), list(map(int, run.classes))] = run.task.probabilities(
-                logits
-            )
-            done += len(pixels)
+        columns = list(map(int, run.classes))
+        for positions, outputs in self._loaded.outputs(dataset):
+            probabilities[np.ix_(positions, columns)] = run.task.probabilities(outputs.values)
         return probabilities
 
     def save(self, output: StrPath, *, force: bool = False) -> None:
         """Write the fitted model as a run, which `mpcache export-onnx` can ship."""
         check_is_fitted(self)
         names = [str(self.classes_[int(number)]) for number in self.run_.classes]
-        with files.sole_writer(Path(output)):
-            require_room_for_run(Path(output), force)
-            replace(self.run_, classes=names).save(Path(output))
+        with claim(Path(output), RUN, force) as claimed:
+            replace(self.run_, classes=names).save(claimed)
 
     def __sklearn_clone__(self) -> Self:
         clone = super().__sklearn_clone__()
@@ -149,27 +137,19 @@ class MomentProbeClassifier(ClassifierMixin, BaseEstimator):
     def _train(self, rows: list[tuple[Any, Any]], task: str) -> Run:
         given = given_values(self.get_params())
         of_cache = {name: given.pop(name) for name in FOR_EXTRACTION if name in given}
-        with tempfile.TemporaryDirectory(prefix="mpcache-") as folder, mounted(rows) as source:
+        of_cache |= {"task": task, "device": self.device, "precision": "fp32", "strict": True}
+        source = Source(Path(IN_MEMORY), MemoryReader.of(rows))
+        with tempfile.TemporaryDirectory(prefix="mpcache-") as folder:
             cache = Path(folder) / "features.zarr"
-            config = probe_config(given | {"source": str(cache)})
+            config = probe_config(Source(cache), given)
             if config.train.tune:
                 raise MpcacheError(f"{self.head} changes the backbone. Train it with mpcache.probe.")
-            of_cache |= {
-                "source": source,
-                "task": task,
-                "device": self.device,
-                "precision": "fp32",
-                "strict": True,
-            }
-            extract_features(
-                ExtractConfig.of(of_cache),
-                cache,
-                load=lambda one: RememberingBackbone(load_backbone(one), self._folder()),
-            )
-            trainer = Trainer(
-                config.train, TrainingData.of_cache(cache), Hardware.of(config.execution, Ranks())
-            )
-            return trainer.train()[0].run
+            with start_extraction(source, ExtractConfig.of(of_cache), cache) as extraction:
+                extraction.backbone = RememberingBackbone(extraction.backbone, self._folder())
+                extraction.run()
+            run = Trainer(config.train, TrainingData.of_cache(cache), extraction.hardware).train()
+        run.record.settings["source"] = IN_MEMORY
+        return replace(run, splits={})
 
 
 def _images_of(X: Any) -> list[Any]:

@@ -3,13 +3,13 @@
 import errno
 import os
 import shutil
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from mpcache.errors import MpcacheError
 from mpcache.interrupts import ctrl_c_deferred
+from mpcache.paths import refuse_address
 from mpcache.progress import log
 
 StrPath = str | os.PathLike[str]
@@ -90,61 +90,44 @@ def write_whole(path: Path, content: bytes) -> None:
         publish(scratch, path)
 
 
-def write_folder(path: Path, contents: dict[str, bytes]) -> None:
-    """Write a folder of these files, in place of any that is there."""
-    with scratch_beside(path) as scratch:
-        scratch.mkdir()
-        for name, content in contents.items():
-            (scratch / name).write_bytes(content)
-        publish(scratch, path)
+def discard(path: Path) -> None:
+    """Remove a folder in one step, so that a kill cannot leave half of it."""
+    if path.exists():
+        with scratch_beside(path) as scratch:
+            path.resolve().rename(scratch)
 
 
 @contextmanager
 def sole_writer(path: Path) -> Iterator[None]:
     """Lock `path` and refuse a second writer. The system releases the lock if its process dies."""
+    import filelock  # it imports asyncio, which --help does without
+
+    refuse_address(path)
     with suppress(FileNotFoundError):
         path.stat()  # for a link to itself, this gives a clearer error than `resolve`
-    lock_path = beside(path, "lock")
-    lock_path.parent.mkdir(parents=True, exist_ok=True)
-    with lock_path.open("ab") as lock:
-        if not _acquire(lock.fileno(), lock_path):
-            raise MpcacheError(
-                f"Another mpcache process is writing {path}. Wait for it, or choose another output with -o."
-            )
-        try:
-            replaced = beside(path, "replaced")
-            if not path.exists() and replaced.exists():  # killed between the renames of `publish`
-                replaced.rename(path.resolve())
-            yield
-        finally:
-            if os.name != "nt":  # Windows cannot remove an open file
-                lock_path.unlink(missing_ok=True)
-
-
-def _acquire(descriptor: int, lock_path: Path) -> bool:
-    """Try to take the lock. Where flock fails, the filelock package would mistake our file for a rival's."""
+    lock = filelock.FileLock(beside(path, "lock"), blocking=False, fallback_to_soft=False)
     try:
-        if sys.platform == "win32":
-            import msvcrt
-
-            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-        else:
-            import fcntl
-
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        # The last writer removes the file as it ends; a lock on a removed file would exclude nobody.
-        return os.path.samestat(os.fstat(descriptor), lock_path.stat())
-    except (BlockingIOError, FileNotFoundError, PermissionError):
-        return False
+        lock.acquire()
+    except filelock.Timeout:
+        raise MpcacheError(
+            f"Another mpcache process is writing {path}. Wait for it, or choose another output with -o."
+        ) from None
     except OSError as error:
         if error.errno not in NO_LOCKS:
             raise
-    log.warning(
-        "The file system of %s has no file locks, so mpcache cannot keep a second writer out. "
-        "Run only one command at a time on this output.",
-        lock_path.parent,
-    )
-    return True
+        log.warning(
+            "%s has no file locks to keep a second writer out. Run only one command on it at a time.", path
+        )
+    try:
+        replaced = beside(path, "replaced")
+        if not path.exists() and replaced.exists():  # killed between the renames of `publish`
+            replaced.rename(path.resolve())
+        yield
+    finally:
+        # This is safe while the lock is held: filelock tries again if it has locked a file that is gone.
+        with suppress(OSError):  # Windows keeps an open file, and removes it on release
+            os.unlink(lock.lock_file)
+        lock.release()
 
 
 def is_vacant(path: Path) -> bool:

@@ -9,15 +9,20 @@ from typing import ParamSpec, TypeVar
 
 import numpy as np
 
+from mpcache.paths import refuse_address
+
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 
 def isolated(job: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Run a public function under the default settings of NumPy and PyTorch, then restore the caller's."""
+    """Run a public function on local paths, under the default settings of NumPy and PyTorch."""
 
     @wraps(job)
     def run(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        for value in (*arguments, *keywords.values()):
+            for part in value if isinstance(value, list | tuple) else [value]:
+                refuse_address(part)
         with ExitStack() as stack:
             stack.callback(random.setstate, random.getstate())  # the ONNX exporter's imports draw from it
             if "torch" in sys.modules:

@@ -3,7 +3,7 @@
 import os
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import lru_cache
@@ -63,6 +63,17 @@ class Ranks:
         """Run `work` on the first rank alone, and give every rank its result."""
         results: list[Any] = self.each(lambda: work() if self.is_first else None)
         return results[0]
+
+    @contextmanager
+    def entered_on_first(self, context: AbstractContextManager[object]) -> Iterator[None]:
+        """Only the first rank holds the context, such as a lock, but its refusal is raised on all."""
+        with ExitStack() as stack:
+
+            def enter() -> None:
+                stack.enter_context(context)
+
+            self.on_first(enter)
+            yield
 
     def share(self, count: int, whole: bool = False) -> np.ndarray:
         """Return this rank's consecutive part of `count` positions. Parts are not padded to equal size."""

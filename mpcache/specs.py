@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, Literal, Self
 
 from mpcache.errors import MpcacheError
 from mpcache.sizes import Size, sides
@@ -20,6 +20,8 @@ LARGE_JPEG_PIXELS = 4_000_000
 # How format version 1 decodes. Its files lack these fields, and keep this rule.
 FIRST_DECODING: dict[str, Any] = {"reduce_jpeg_above": None, "colour_profiles": False}
 CURRENT_DECODING: dict[str, Any] = {"reduce_jpeg_above": LARGE_JPEG_PIXELS, "colour_profiles": True}
+
+WHOLE_FRAME: dict[str, Any] = {"resize_mode": "squash", "crop_pct": 1.0}
 
 Json = dict[str, Any]
 
@@ -59,11 +61,19 @@ class Preprocessing(PixelRule):
     std: tuple[float, ...]
     reduce_jpeg_above: int | None = None  # in pixels
 
+    def with_whole_frame(self) -> Self:
+        return replace(self, resize_mode="squash", resize=self.crop)
+
+    def chosen_settings(self) -> Json:
+        """The settings that give this window and framing again, where they would be chosen
+        from the images.
+        """
+        window = {"window": list(self.window)} if self.window else {}
+        return window | WHOLE_FRAME if self == self.with_whole_frame() else window
+
     @property
-    def format_version(self) -> int:
-        """The oldest version of the cache, run and ONNX formats that describes this preprocessing."""
-        is_square = isinstance(self.crop, int) and isinstance(self.resize, int)
-        return 1 if is_square and self.decoding == FIRST_DECODING else 2
+    def keeps_whole_frame(self) -> bool:
+        return self.resize_mode != "shortest" and self.resize == self.crop
 
     @property
     def decoding(self) -> Json:
@@ -146,8 +156,6 @@ class BackboneSpec:
 @dataclass(frozen=True, kw_only=True)
 class Tokenising:
     """What Preprocessing is for an image. The tokenizer itself is large, and is stored apart."""
-
-    format_version: ClassVar[int] = 2
 
     max_length: int  # in tokens, for both texts of a pair together
     columns: tuple[str, ...]  # the one or two that training read

@@ -9,6 +9,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+import huggingface_hub.constants
 import numpy as np
 import pytest
 import tiny
@@ -27,6 +28,15 @@ gc.set_threshold(100_000)  # an export makes millions of objects
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and tiny.GPU != "cpu" and not torch.cuda.is_available():
         pytest.skip("no CUDA GPU")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _notes_in_scratch_folder(tmp_path_factory):
+    """Downloads stay where they are."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", huggingface_hub.constants.HF_HOME)
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("user_cache")))
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -54,7 +64,25 @@ def _savings(request, monkeypatch):
 @pytest.fixture
 def shortcuts(monkeypatch):
     """For files with many runs: they get no report."""
-    monkeypatch.setattr("mpcache.experiments.single_run._report", lambda *_: {})
+    monkeypatch.setattr("mpcache.study.study.report_on", lambda *_: ({}, {}))
+
+
+@pytest.fixture
+def no_pilot(monkeypatch):
+    """Images are framed as the checkpoint says."""
+    for module in ("extraction.defaults", "study.planning"):
+        monkeypatch.setattr(f"mpcache.{module}.runs_pilot", lambda *_: False)
+
+
+@pytest.fixture
+def no_export(monkeypatch):
+    """`fit` ships the winner's weights in place of its ONNX file."""
+
+    def export(run, path, *_, **__):
+        shutil.copy(run.path / "weights.safetensors", path)
+        return {"external_data": None}
+
+    monkeypatch.setattr("mpcache.study.fit.export_run", export)
 
 
 @pytest.fixture
@@ -113,7 +141,7 @@ def digits(tmp_path_factory):
     for path in root.rglob("*.png"):
         if int(path.stem) >= 500:
             path.unlink()
-    mpcache.extract(root, root.with_suffix(tiny.SUFFIX), **tiny.OPTIONS)
+    mpcache.extract(root, root.with_suffix(tiny.SUFFIX), resize_mode="shortest", **tiny.OPTIONS)
     return root.with_suffix(tiny.SUFFIX)
 
 

@@ -81,7 +81,8 @@ def dataset(folder):
         is_scale = "norm" in name and name.endswith("weight")
         state[name] = (is_scale + random.integers(-128, 129, values.shape) / 1024).astype(np.float32)
     safetensors.numpy.save_file(state, weights := folder / "weights.safetensors")
-    return table, {"backbone": "test_vit", "weights": weights, "img_size": 32, "backbone_args": ARGUMENTS}
+    backbone = {"backbone": "test_vit", "weights": weights, "img_size": 32, "backbone_args": ARGUMENTS}
+    return table, backbone | {"resize_mode": "shortest", "flip": True}
 
 
 @cache
@@ -99,6 +100,7 @@ def train(name, folder):
         options["init"] = train(options["init"], folder)
     if source == "cached":
         source = cache_for(task, folder)
+        options |= {"flip": True} if "tune" in options else {}
     else:
         source, backbone = dataset(folder)
         options |= {"task": task, **TASKS[task], **backbone}
@@ -110,7 +112,10 @@ def train(name, folder):
 def outcome(name, folder):
     """`exact` must be equal on every machine, and `close` equal up to rounding."""
     run = train(name, folder)
-    record = json.loads((run / "run.json").read_text().replace(str(folder), "FOLDER"))
+    record = json.loads((run / "run.json").read_text())
+    for setting in record["path_keys"]:
+        record["settings"][setting] = "FOLDER/" + record["settings"][setting]
+    record["settings"].pop("resize_mode", None)  # it only keeps the pilot from changing the framing
     if record["backbone"]["origin"] == "random":  # their last bits depend on the CPU
         del record["backbone"]["weights_hash"]
     for rule in FIRST_DECODING:  # the records are older than these, which change none of their images
@@ -119,7 +124,7 @@ def outcome(name, folder):
     described = {
         key: record[key] for key in ("task", "head", "tuning", "backbone", "shape", "classes", "settings")
     }
-    served = tiny.served(run, safetensors.numpy.load_file(run / "samples.safetensors")["images"][:2])
+    served = tiny.served(run, mpcache.load(run, device="cpu").preprocess(first_by_content(folder)))
     return {
         "exact": {
             **{key: digest(value) for key, value in described.items()},
@@ -138,6 +143,12 @@ def outcome(name, folder):
             }
         ),
     }
+
+
+@cache
+def first_by_content(folder):
+    files = (folder / "stripes").rglob("*.png")
+    return sorted(files, key=lambda file: xxhash.xxh3_128_digest(file.read_bytes()))[:2]
 
 
 def digest(value):

@@ -7,7 +7,7 @@ from click.testing import CliRunner
 from benchmarks import gpu
 from benchmarks.__main__ import main
 
-HIDDEN = ("zarr", "loky", "imagecodecs")
+HIDDEN = ("zarr", "imagecodecs")
 
 
 def test_every_benchmark_runs_at_a_toy_size():

@@ -132,6 +132,7 @@ def test_results_and_series_have_a_format_version_and_newer_ones_are_left_alone(
         record = json.loads(Path(name).read_text())
         assert record.pop("format_version") == 1
         Path(name).write_text(json.dumps(record))  # as the first release wrote it
+        Path(name).with_name(".mpcache.json").unlink()
         job()
         Path(name).write_text(json.dumps(record | {"format_version": 2}))
         assert_refused(job, match="format version 2")

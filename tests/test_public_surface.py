@@ -43,8 +43,7 @@ def test_the_public_surface_is_the_recorded_one():
     assert surface() == json.loads(Path(__file__).with_name("public_surface.json").read_text())
 
 
-def test_results_have_the_documented_keys(images, cache, run, shortcuts, monkeypatch):
-    monkeypatch.setattr("mpcache.experiments.best_model.pipeline.export_run", lambda *_, **__: {})
+def test_results_have_the_documented_keys(images, cache, run, shortcuts, no_export):
     results = {
         "fit": mpcache.fit(cache),
         "extract": mpcache.extract(images, "c.h5", **tiny.OPTIONS),

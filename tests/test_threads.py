@@ -8,7 +8,7 @@ import tiny
 import torch
 
 import mpcache
-from mpcache.export.runtime import OnnxModel
+from mpcache.export.runtime import Session
 from mpcache.extraction.encoder import Encoder
 
 
@@ -28,7 +28,7 @@ def test_a_quota_limits_the_threads_for_the_length_of_a_job(flat_images, model, 
     monkeypatch.setattr(Encoder, "start", lambda *all: seen.add(torch.get_num_threads()) or start(*all))
     mpcache.extract(flat_images, "c.h5", **tiny.OPTIONS)
     assert (seen, torch.get_num_threads()) == ({1}, 4)
-    assert OnnxModel(model, "cpu")._session.get_session_options().intra_op_num_threads == 1
+    assert Session(model, "cpu")._session.get_session_options().intra_op_num_threads == 1
 
 
 COMMAND = "main(['info', cache, '--json'], standalone_mode=False)"

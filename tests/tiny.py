@@ -6,6 +6,7 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from importlib.util import find_spec
+from itertools import cycle
 from pathlib import Path
 from unittest import mock
 
@@ -15,7 +16,8 @@ import pytest
 import safetensors.numpy
 from PIL import Image
 
-from mpcache.inference.opening import open_classifier
+import mpcache
+from mpcache.model.opening import open_model
 from mpcache.training.checkpointer import Checkpoint
 from mpcache.tuning import TUNINGS
 
@@ -161,9 +163,15 @@ def tunable(family):
     return OPTIONS | {"backbone": name, "backbone_args": arguments, "img_size": side}
 
 
+def crops(run, count=8):
+    """Pictures as a run's graph takes them."""
+    pictures = [picture(seed, colour) for seed, colour in zip(range(count), cycle(COLOURS), strict=False)]
+    return mpcache.load(run, device="cpu").preprocess(pictures)
+
+
 def served(model, pixels):
     """A run's or an ONNX file's first output, for images that are already cropped."""
-    return open_classifier(Path(model), "cpu", "fp32").from_pixels(pixels).values
+    return open_model(Path(model), "cpu", "fp32").forward(pixels).values
 
 
 @contextmanager

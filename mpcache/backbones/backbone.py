@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from mpcache.backbones.blocks import Blocks, blocks_of
 from mpcache.backbones.training_mode import remove_drop_path, set_training
 from mpcache.backbones.transformers_library import LibraryModel
+from mpcache.block_features import block_features
 from mpcache.errors import MpcacheError
 from mpcache.features import Features
 from mpcache.sizes import grid_of, required_grid, size_text
@@ -64,6 +65,12 @@ class Backbone(nn.Module):
             if number in numbers:
                 outputs[number] = blocks.as_tokens(values)
         return outputs
+
+    def summaries(self, images: Tensor, block: int | None) -> Tensor:
+        """Return the summaries of a block's output or, without one, the backbone's own."""
+        if block is None:
+            return self(images).summary
+        return block_features(self.block_outputs(images, [block])[block], self.blocks.prefix).summary
 
     def forward_from(self, tokens: Tensor, block: int, patches: Tensor | None = None) -> Features:
         """Run the blocks after `block` on its output. `patches` [batch, kept] are those of a sample."""

@@ -13,13 +13,14 @@ import xxhash
 
 from mpcache.cache.layout import Layout
 from mpcache.data.dataset import Dataset, Item, Skipped
+from mpcache.data.in_memory import IN_MEMORY, MemoryReader
 from mpcache.data.splits import HoldOut
 from mpcache.errors import MpcacheError
 from mpcache.specs import Json, differences, require_readable_version, to_json
 from mpcache.tasks import TASKS
 from mpcache.version import __version__
 
-FORMAT_VERSION = 2  # a cache that needs nothing of it is still written as version 1
+FORMAT_VERSION = 2
 ESCAPED = "percent-encoded:"
 CONTENT_BYTES = 16
 
@@ -39,7 +40,7 @@ class DamagedCatalogError(MpcacheError):
 class Views:
     count: int = 0  # augmented views of each training image, beside the plain one
     seed: int = 0
-    flip: bool = True
+    flip: bool = False
 
     def of(self, item: Item) -> range:
         return range(1 + (self.count if item.split == "train" else 0))
@@ -58,13 +59,17 @@ class Catalog:
     hold_out: HoldOut
     views: Views
     row_keys: list[RowKey]
-    samples: np.ndarray  # uint8 [up to 8, height, width, 3], for the export's self-check
+    stored_images: int = 0  # of the user's, which an earlier release has put into it
     weights_checksum: str | None  # of the embedded backbone
     source: Json = field(default_factory=dict)  # the source's path, and the options that it was read with
 
     @cached_property
     def row_of(self) -> dict[RowKey, int]:
         return {key: row for row, key in enumerate(self.row_keys)}
+
+    @property
+    def has_views(self) -> bool:
+        return any(view for _, view in self.row_keys)
 
     def rows(self, items: list[Item], view: int = 0) -> np.ndarray:
         """Return each image's row for `view`. Images outside the training split give their plain row."""
@@ -87,9 +92,8 @@ class Catalog:
 
     def encode(self) -> tuple[Json, Tables]:
         items, skipped = self.dataset.items, self.dataset.skipped
-        needs_version_2 = self.layout.blocks or self.dataset.is_unlabelled
         header = {
-            "format_version": 2 if needs_version_2 else self.layout.backbone.preprocessing.format_version,
+            "format_version": FORMAT_VERSION,
             "task": self.dataset.task.name,
             **({"quantities": self.dataset.quantities} if self.dataset.quantities else {}),
             **({"source": self.source} if self.source else {}),
@@ -107,7 +111,7 @@ class Catalog:
             "images/row": self.rows(items),
             "images/carved": np.array([item.auto_split for item in items], np.uint8),
             "images/stamp": np.array([item.stamp for item in items], np.uint64),
-            "images/samples": self.samples,
+            "images/samples": np.zeros((0, *self.layout.backbone.preprocessing.shape), np.uint8),
             "rows/content": np.frombuffer(b"".join(key[0] for key in self.row_keys), np.uint8).reshape(
                 -1, CONTENT_BYTES
             ),
@@ -142,15 +146,16 @@ class Catalog:
         )
         skipped = map(Skipped, text("skipped/path"), text("skipped/reason"))
         root = Path(_unescape(header["root"]))
+        memory = MemoryReader({}, image_column="") if root == Path(IN_MEMORY) else None
         return cls(
             layout=Layout.from_json(header["layout"]),
             dataset=Dataset(
-                root, list(items), list(skipped), TASKS[header["task"]], header.get("quantities", [])
+                root, list(items), list(skipped), TASKS[header["task"]], header.get("quantities", []), memory
             ),
             hold_out=HoldOut(**header["carving"]),
             views=Views(**header["views"]),
             row_keys=row_keys,
-            samples=np.asarray(columns["images/samples"]),
+            stored_images=len(columns["images/samples"]),
             weights_checksum=header["weights_checksum"],
             source=header.get("source", {}),
         )

@@ -9,7 +9,7 @@ from mpcache import files
 from mpcache.cache.formats import store_at
 from mpcache.cache.reader import Cache
 from mpcache.cache.row_files import RowFiles
-from mpcache.overwriting import refuse_to_delete
+from mpcache.outputs import refuse_to_delete
 from mpcache.progress import progress
 
 

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from mpcache.cache.catalog import Catalog, RowKey, Views
 from mpcache.data.dataset import Dataset, Item, Skipped
-from mpcache.data.loader import sample_images
 from mpcache.data.splits import assign_splits
 
 
@@ -14,8 +13,7 @@ def plan(blank: Catalog, dataset: Dataset, earlier: Catalog | None) -> Catalog:
     planned = assign_splits(replace(dataset, skipped=sorted(dataset.skipped)), blank.hold_out, remembered)
     row_keys = dict.fromkeys(earlier.row_keys if earlier else [])
     row_keys.update(dict.fromkeys(_needed_keys(planned.items, blank.views)))
-    samples = sample_images(planned, blank.layout.backbone.preprocessing)
-    return replace(blank, dataset=planned, row_keys=list(row_keys), samples=samples)
+    return replace(blank, dataset=planned, row_keys=list(row_keys))
 
 
 def without_images(catalog: Catalog, reasons: dict[bytes, str]) -> Catalog:
@@ -24,9 +22,7 @@ def without_images(catalog: Catalog, reasons: dict[bytes, str]) -> Catalog:
     skipped = [Skipped(item.path, reasons[item.content]) for item in old.items if item.content in reasons]
     items = [item for item in old.items if item.content not in reasons]
     dataset = replace(old, items=items, skipped=sorted(old.skipped + skipped))
-    return replace(
-        catalog, dataset=dataset, samples=sample_images(dataset, catalog.layout.backbone.preprocessing)
-    )
+    return replace(catalog, dataset=dataset)
 
 
 def _needed_keys(items: list[Item], views: Views) -> list[RowKey]:

@@ -13,7 +13,7 @@ import xxhash
 from mpcache.cache.catalog import Catalog, DamagedCatalogError, Tables, require_known_format
 from mpcache.cache.layout import BLOCK_GROUPS, CHECKSUMS, FEATURE_ARRAYS, Layout, RowArray
 from mpcache.errors import MpcacheError
-from mpcache.overwriting import refuse_to_delete, require_replaceable
+from mpcache.outputs import InspectedKind, Output
 from mpcache.specs import Json
 
 HEADER = "mpcache"
@@ -83,9 +83,8 @@ class Store(ABC):
 
     def require_replaceable(self) -> None:
         """Refuse unless this is a cache, with nothing of the user's inside it."""
-        require_replaceable(self.path, True, "a cache", lambda _: self._is_cache())
-        if self._is_cache():
-            refuse_to_delete(self.path, self.foreign_entries())
+        kind = InspectedKind("a cache", lambda _: self.foreign_entries() if self._is_cache() else None)
+        Output(self.path, kind, force=True).check()
 
     def revision(self) -> tuple[int, int] | None:
         """A value that changes whenever a writer replaces the tables."""

@@ -27,7 +27,7 @@ from mpcache.cache.store import (
     foreign_attributes,
 )
 from mpcache.interrupts import ctrl_c_deferred
-from mpcache.overwriting import foreign_files, json_record
+from mpcache.outputs import foreign_files, json_record
 from mpcache.specs import Json
 
 METADATA = "zarr.json"
@@ -127,9 +127,7 @@ class ZarrStore(Store):
         files.sync(self.path)
 
     def delete(self) -> None:
-        if self.path.exists():
-            with files.scratch_beside(self.path) as scratch:
-                self.path.resolve().rename(scratch)
+        files.discard(self.path)
 
     def _attributes(self, node: str = "") -> Json:
         if node:  # a damaged array must not stop --force from replacing the cache

@@ -1,7 +1,9 @@
 """The settings that say how images and labels are read, and which backbone turns them into features."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Self
 
 from mpcache.config.choices import DECIMAL_MARKS
 from mpcache.config.setting import Config, setting
@@ -12,6 +14,7 @@ from mpcache.specs import DEFAULT_BACKBONE, TASK_NAMES, Json, PixelRule
 RANDOM_WEIGHTS = "none"
 LAST = "last"
 OWN, BY_NAME = "the backbone's", "found by its name"
+FRAMING = "the whole frame or the backbone's crop, by a pilot"
 
 
 def _check_depth(depth: object) -> None:
@@ -23,6 +26,7 @@ def _check_depth(depth: object) -> None:
 class SourceConfig(Config):
     section = "Reading the images and labels"
 
+    names_task: bool = False  # whether the user, a recipe or a cache said what the labels are
     task: str = setting(
         TASK_NAMES[0], "What a table's labels are: one class, several, or numbers.", choices=TASK_NAMES
     )
@@ -66,6 +70,10 @@ class SourceConfig(Config):
         0.2, "Share of the training images to hold out, if there is no validation split.", is_share=True
     )
 
+    @classmethod
+    def build(cls, values: Mapping[str, Any]) -> Self:
+        return super().build({**values, "names_task": values.get("task") is not None})
+
 
 @dataclass(frozen=True, kw_only=True)
 class BackboneConfig(Config):
@@ -90,11 +98,11 @@ class BackboneConfig(Config):
     resize_mode: str | None = setting(
         None,
         "Which side of an image is resized to fit. squash resizes both.",
-        usual=OWN,
+        usual=FRAMING,
         choices=("shortest", "longest", "squash"),
     )
     crop_pct: float | None = setting(
-        None, "Share of the resized image that the centre crop keeps.", usual=OWN
+        None, "Share of the resized image that the centre crop keeps.", usual=FRAMING
     )
     backbone_args: Json | None = setting(None, "Arguments for timm's constructor, as a JSON object.")
     mean: tuple[float, ...] | None = setting(
@@ -107,7 +115,10 @@ class BackboneConfig(Config):
         None, "The one or three bands of a multi-band image to use, counted from 1.", metavar="R,G,B"
     )
     window: tuple[float, ...] | None = setting(
-        None, "The values that become black and white in 16-bit or float images.", metavar="LOW,HIGH"
+        None,
+        "The values that become black and white in 16-bit or float images.",
+        usual="from the images' percentiles",
+        metavar="LOW,HIGH",
     )
     pool: int = setting(1, "Average each N by N tokens into one, for a smaller cache.", at_least=1)
 
@@ -142,7 +153,12 @@ class TextConfig(Config):
     text_column: str | None = setting(
         None, "The table's column of texts, or two columns for pairs.", usual=BY_NAME, metavar="NAME[,NAME]"
     )
-    max_length: int = setting(128, "Truncate each text, or pair, to this many tokens.", at_least=8)
+    max_length: int | None = setting(
+        None,
+        "Truncate each text, or pair, to this many tokens.",
+        usual="all that the encoder can read",
+        at_least=8,
+    )
 
 
 # A cache is made with these settings, and training on it cannot change them. Its images may move.

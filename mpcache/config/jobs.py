@@ -10,7 +10,6 @@ from mpcache.config.setting import Config, given_values, setting
 from mpcache.config.training import CACHED, LIVE, PRECISION_HELP, TrainConfig
 from mpcache.errors import MAX_SEED, MpcacheError
 from mpcache.figures import short_name
-from mpcache.files import is_cache_path
 from mpcache.specs import Json
 
 MAX_SEEDS = 100
@@ -54,7 +53,9 @@ class CacheConfig(Config):
         "`probe --from-block`. They can be added to an existing cache.",
     )
     views: int = setting(0, "Also cache N augmented views of each training image.", limits=(0, 1000))
-    flip: bool = setting(True, "Mirror half of those views.")
+    flip: bool = setting(
+        False, "Mirror half of those views. Give this only if no label depends on left and right."
+    )
     seed: int = setting(
         0, "The seed of the held-out validation split and of the views.", limits=(0, MAX_SEED)
     )
@@ -84,7 +85,6 @@ class SeriesConfig(Config):
 
 @dataclass(frozen=True, kw_only=True)
 class ExtractConfig(Config):
-    source: Path
     requested: Json  # what the user or a recipe named; an existing cache supplies the rest
     cache: CacheConfig
     backbone: BackboneConfig
@@ -98,7 +98,6 @@ class ExtractConfig(Config):
 
 @dataclass(frozen=True, kw_only=True)
 class ProbeConfig(Config):
-    source: Path
     requested: Json  # what the user, a recipe or a series named, which the run records
     train: TrainConfig
     series: SeriesConfig
@@ -147,8 +146,8 @@ def head_and_tuning(requested: Json) -> tuple[str, str | None]:
 def training_mode(requested: Json) -> str:
     """Training reads a cache if there is one, unless a tuning changes features that it has stored.
 
-    `probe_config` requests a `mode` when it finds that the cache lacks the block that a tuning starts from.
+    `probe_config` adds `is_cache` from the source, and a `mode` if the cache lacks a tuning's first block.
     """
-    has_cache = is_cache_path(Path(requested["source"])) or requested.get("cache_dir")
+    has_cache = requested.get("is_cache") or requested.get("cache_dir")
     changes_cached = head_and_tuning(requested)[1] and not requested.get("from_block")
     return requested.get("mode", CACHED if has_cache and not changes_cached else LIVE)

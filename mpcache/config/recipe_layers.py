@@ -10,7 +10,6 @@ from mpcache.config.recipes import BUILT_IN, Layer, read_recipe
 from mpcache.config.setting import TYPE_NAMES
 from mpcache.config.training import CACHED
 from mpcache.errors import MpcacheError
-from mpcache.files import is_cache_path
 from mpcache.specs import DEFAULT_BACKBONE, Json
 
 MODES = ("cached", "frozen", "tuned")  # a [when] table may name these, as well as heads and tunings
@@ -44,12 +43,18 @@ def apply_recipe(given: Json, is_head_or_tuning: Callable[[str], bool]) -> Json:
     conditions = conditions_of(merged(set()) | {"cache_dir": None})
     # A cache_dir, which a [when.frozen] table may have set, makes [when.cached] apply too.
     settings = merged(conditions | conditions_of(merged(conditions)))
-    if layers[0].cached_backbone and not is_cache_path(Path(given["source"])) and "backbone" not in settings:
+    if layers[0].cached_backbone and not given.get("is_cache") and "backbone" not in settings:
         raise MpcacheError(
             f"{layers[0].origin} was trained on a cache, and does not say how to extract one. Give a cache, "
             f"or --backbone {layers[0].cached_backbone} with any other options that it had."
         )
     return settings
+
+
+def recipe_settings(given: Json) -> Json:
+    """Those settings of any recipe that always hold, such as how to read the source."""
+    layers = read_recipe(given["recipe"], RECIPE_SETTINGS) if "recipe" in given else ()
+    return _merge([layer.settings for layer in layers if not layer.conditions])
 
 
 def has_rate_of_another_model(settings: Json) -> bool:

@@ -18,6 +18,7 @@ from mpcache.errors import (
 from mpcache.specs import Json
 
 Value = TypeVar("Value")
+OBJECTS = ("source", "on_epoch")
 TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", Path: "text"}
 
 
@@ -106,8 +107,10 @@ class Config:
 
 
 def given_values(keywords: Mapping[str, Any]) -> Json:
-    """A public function's arguments that are not None, as JSON would hold them."""
-    return {name: _plain(value) for name, value in keywords.items() if value is not None}
+    """A public function's arguments that are not None, as JSON would hold them. Its objects are left out."""
+    return {
+        name: _plain(value) for name, value in keywords.items() if value is not None and name not in OBJECTS
+    }
 
 
 def _field_types(config: Any) -> dict[str, Any]:

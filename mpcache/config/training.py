@@ -206,7 +206,9 @@ class AugmentationConfig(Config):
         "Random crops that keep at least half the area (mild) or 8% of it (paper).",
         choices=("mild", "paper", "none"),
     )
-    flip: bool = setting(True, "Mirror half of the images.")
+    flip: bool = setting(
+        False, "Mirror half of the images. Give this only if no label depends on left and right."
+    )
     randaugment: bool = setting(False, "Apply RandAugment of magnitude 9.")
     mixup: float = setting(0.0, "Blend pairs of images, with a strength such as 0.8.", metavar="ALPHA")
     cutmix: float = setting(
@@ -257,8 +259,7 @@ class TrainConfig(Config):
     seed: int = setting(0, "The same seed gives the same run.", limits=(0, MAX_SEED))
     samples: bool = setting(
         True,
-        "Keep eight of your images in the run, for the export's check, and thumbnails in its report. Give "
-        "--no-samples for a run that you will share.",
+        "Show thumbnails of your images, or quote your texts, in the report.",
     )
     mix: bool = setting(True, "Mix a linear probe into mp, in the share that scores best on validation.")
     init_std: float | None = setting(

@@ -1,20 +1,16 @@
 """Faults of a dataset that make its accuracy figures misleading."""
 
-import re
 from collections.abc import Callable, Hashable
 
 import numpy as np
 
 from mpcache.data.dataset import Dataset, Item, short_hashes
 from mpcache.data.splits import group_key
-from mpcache.errors import some_of
+from mpcache.errors import MpcacheError, some_of
 
-MANY_CLASSES = 20
 FEW_IMAGES = 10
 # A class is rare if the others are this many times as large, on average.
 RARE_IF_FEW, RARE = 3, 20
-SPREADSHEET_ERRORS = {"#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "nan", "NaN"}
-EMPTY_LISTS = {"NA", "None", "null", "NULL", "character(0)"}
 
 
 def dataset_warnings(dataset: Dataset, is_balanced: bool = False) -> list[str]:
@@ -33,6 +29,21 @@ def dataset_warnings(dataset: Dataset, is_balanced: bool = False) -> list[str]:
     if dataset.task.has_one_label and not is_balanced:
         warnings += _rare_classes(dataset)
     return warnings + _odd_classes(dataset) if dataset.task.has_classes else warnings
+
+
+def require_validation(dataset: Dataset, source: object) -> None:
+    if dataset.split("val"):
+        return
+    if any(item.auto_split for item in dataset.items):
+        raise MpcacheError(
+            f"{source} has no {dataset.noun} to spare for a validation split. Each class needs "
+            f"two {dataset.noun} "
+            "or more, which are neither copies nor of one group."
+        )
+    raise MpcacheError(
+        f"{source} has no validation split to choose a head on. Run `mpcache extract` again with "
+        "--val-fraction 0.2, which computes no features anew."
+    )
 
 
 def seen_before(items: list[Item], trained_on: np.ndarray, run: str, noun: str) -> list[str]:
@@ -73,22 +84,6 @@ def _odd_classes(dataset: Dataset) -> list[str]:
             f"There is only one class, {classes[0]}. If the classes lie inside that folder, give it as the "
             "source; if the labels are in a table, give the table."
         )
-    known = set(classes)
-    twice = [name for name in classes if name.endswith(".0") and name[:-2] in known]
-    slips = SPREADSHEET_ERRORS if dataset.task.has_one_label else SPREADSHEET_ERRORS | EMPTY_LISTS
-    if odd := twice + sorted(known & slips):
-        warnings.append(f"These classes look like spreadsheet errors, not like labels: {some_of(odd)}.")
-    if dataset.task.has_one_label:
-        parts = {name: re.split(r"\s*[;|,]\s*", name) for name in classes}
-        if joined := [name for name in classes if len(parts[name]) > 1 and known.issuperset(parts[name])]:
-            warnings.append(
-                f"These classes look like several labels: {some_of(joined)}. See --task multilabel."
-            )
-        numbers = [name for name in classes if re.fullmatch(r"-?\d+([.,]\d+)?", name)]
-        if len(numbers) == len(classes) > MANY_CLASSES and any(
-            not float(n.replace(",", ".")).is_integer() for n in numbers
-        ):
-            warnings.append(f"The classes look like measurements: {some_of(classes)}. See --task regression.")
     return warnings
 
 

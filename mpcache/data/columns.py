@@ -1,11 +1,12 @@
 """Which column of a label table holds the path, the label, the split and the group."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from mpcache.config.inputs import SourceConfig
+from mpcache.data.formats import has_image_suffix
 from mpcache.data.spelling import without_invisible
 from mpcache.errors import MpcacheError, some_of
 
@@ -16,6 +17,16 @@ USUAL_NAMES = {
     "split": "split set subset partition",
     "group": "group groupid patient patientid subject subjectid site siteid video videoid",
 }
+USUAL_TEXT_COLUMNS = (
+    ("premise", "hypothesis"),
+    ("sentence1", "sentence2"),
+    ("question1", "question2"),
+    ("text1", "text2"),
+    ("texta", "textb"),
+    ("text", "textpair"),
+    ("text",),
+    ("sentence",),
+)
 NO_COLUMN = "none"
 # These count only if no usual name is there, and the earlier the more.
 WEAKER_NAMES = {"path": "imageid imgid imageurl idcode id", "label": "choice choices cls"}
@@ -62,6 +73,12 @@ class Columns:
         ranks = ([name for name in header if plain[name] in names] for names in (wanted, *zip(weaker)))
         return next(filter(None, ranks), [])
 
+    def header_score(self, cells: list[str]) -> int:
+        """Count the roles that these cells name."""
+        if len(cells) < 2 or any(has_image_suffix(cell.strip()) for cell in cells):
+            return 0
+        return sum(bool(self.matching(role, cells)) for role in USUAL_NAMES)
+
     def locate(self, table: Path, header: list[str]) -> tuple[dict[str, str], list[str]]:
         """Return the path, split and group columns by role, and the list of label columns."""
         given: list[str | None] = [self.label]
@@ -99,6 +116,32 @@ class Columns:
                 unused,
             )
         return names[0] if names else ""
+
+
+@dataclass(frozen=True)
+class TextColumns:
+    """Sets of one or two columns of texts. The first set that a table has is taken."""
+
+    choices: Sequence[Sequence[str]] = USUAL_TEXT_COLUMNS
+
+    @classmethod
+    def named(cls, given: str | None, of_model: Sequence[str] = ()) -> "TextColumns":
+        if not given:
+            return cls([of_model, *USUAL_TEXT_COLUMNS]) if of_model else cls()
+        names = [name.strip() for name in given.split(",")]
+        if len(names) > 2:
+            raise MpcacheError(f"--text-column takes one column, or two for pairs, not {len(names)}.")
+        return cls([names])
+
+    def find(self, header: Sequence[str]) -> tuple[str, ...]:
+        """The header's own spelling of the columns, or none."""
+        spellings = {plain_name(name.strip().strip('"')): name for name in header}
+        found = (names for names in self.choices if all(plain_name(name) in spellings for name in names))
+        return tuple(spellings[plain_name(name)] for name in next(found, ()))
+
+    def header_score(self, cells: list[str]) -> int:
+        count = len(self.find(cells))
+        return count + bool(Columns().matching("label", cells)) if count else 0
 
 
 def plain_name(name: str) -> str:

@@ -3,13 +3,14 @@
 import json
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from mpcache.data import in_memory
+from mpcache.data.containers import is_folder, resolved
+from mpcache.data.in_memory import MemoryReader
 from mpcache.data.samples import FileReader, SampleReader
 from mpcache.errors import MpcacheError
 from mpcache.tasks import CLASSIFICATION, Task
@@ -53,7 +54,10 @@ class Dataset:
     skipped: list[Skipped] = field(default_factory=list)
     task: Task = CLASSIFICATION
     quantities: list[str] = field(default_factory=list)  # the names of a regression's targets
-    # A cache stores neither of these.
+    memory: MemoryReader | None = None  # holds the images if they are not files; `root` is then only a name
+    # A cache's table stores none of these.
+    reading: str = ""  # the layout that was taken; a cache records it, so that it is updated as it was made
+    deep: list[str] = field(default_factory=list)  # the paths of the images that may need a window
     layout: str = ""  # how the source was read, in words
     warnings: list[str] = field(default_factory=list)  # about that reading, and about the images
 
@@ -71,7 +75,17 @@ class Dataset:
 
     @property
     def reader(self) -> SampleReader:
-        return in_memory.mounted_reader() if self.root == in_memory.ROOT else FileReader(self.root)
+        return self.memory or FileReader(self.root)
+
+    def located(self, root: Path | None = None, memory: MemoryReader | None = None) -> Self:
+        """The same samples, in the folder that they have moved to, or in the memory of this process."""
+        if root and not is_folder(root):
+            raise MpcacheError(f"--root {root} is not a folder.")
+        if self.memory and memory:
+            return replace(
+                self, memory=MemoryReader(memory.parts, self.memory.image_column or memory.image_column)
+            )
+        return replace(self, root=resolved(root)) if root else self
 
     def split(self, name: str) -> list[Item]:
         return [item for item in self.items if item.split == name]
@@ -106,7 +120,10 @@ class Dataset:
         return {split: sizes[split] for split in SPLITS if sizes[split]}
 
 
-def joined(parts: list[Dataset], layout: str) -> Dataset:
+AnyDataset = TypeVar("AnyDataset", bound=Dataset)
+
+
+def joined(parts: list[AnyDataset], layout: str) -> AnyDataset:
     """Join the parts of one source. Beside images that have a split, the others are for training."""
     first, items = parts[0], [item for part in parts for item in part.items]
     if any(part.quantities != first.quantities for part in parts if part.items):
@@ -114,7 +131,7 @@ def joined(parts: list[Dataset], layout: str) -> Dataset:
     if any(item.split for item in items):
         items = [item if item.split else item._replace(split="train") for item in items]
     skipped = [skip for part in parts for skip in part.skipped]
-    return Dataset(first.root, items, skipped, first.task, first.quantities, layout)
+    return replace(first, items=items, skipped=skipped, layout=layout, warnings=[])
 
 
 def short_hashes(contents: Iterable[bytes]) -> np.ndarray:

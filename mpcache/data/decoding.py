@@ -1,14 +1,15 @@
 """Decoding an image file's bytes to upright 8-bit RGB."""
 
 import io
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from mpcache.data.dicom import decode_dicom, open_dicom
+from mpcache.data.dicom import decode_dicom, lacks_window, open_dicom
 from mpcache.data.formats import (
     MAX_PIXELS,
     PILLOW_FORMATS,
@@ -19,7 +20,7 @@ from mpcache.data.formats import (
     pillow_settings,
     too_large,
 )
-from mpcache.data.rgb import CUT_SHORT, Decoded, from_image, from_values, orientation_of
+from mpcache.data.rgb import Decoded, from_image, from_values, orientation_of
 from mpcache.data.tiff import decode_tiff, open_tiff, tiff_layout
 from mpcache.errors import MpcacheError, import_extra
 from mpcache.specs import PixelRule
@@ -27,24 +28,29 @@ from mpcache.specs import PixelRule
 PNG_DEPTH_OFFSET = 24
 JPEG_FORMATS, END_OF_JPEG = ("JPEG", "MPO"), b"\xff\xd9"
 MISSING_SHARE, FILLING_GREY = 0.1, 128  # of a JPEG that is cut short, and is still used
-SIDEWAYS = (5, 6, 7, 8)  # EXIF orientations
 
 
-def check_header(data: bytes, rule: PixelRule, upright: bool = False) -> tuple[int, int]:
-    """Return the width and height. Raise those errors of `decode` that the header alone reveals."""
+class Header(NamedTuple):
+    pixels: int
+    may_need_window: bool  # it may have over 8 bits, and does not say which values to show
+
+
+def check_header(data: bytes, rule: PixelRule) -> Header:
+    """Raise those errors of `decode` that the header alone reveals."""
     with _decoder_faults(data):
         if is_dicom(data):
             scan = open_dicom(data)
-            return scan.Columns, scan.Rows
+            return Header(scan.Columns * scan.Rows, lacks_window(scan))
         if is_heic(data):
-            return _open_heic(data).size
+            return Header(math.prod(_open_heic(data).size), False)
         if data.startswith(TIFF_SIGNATURES):
             with open_tiff(data) as tiff:
-                rows, columns = layout.image_axes if (layout := tiff_layout(tiff, rule)) else (0, 1)
-                return tiff.series[0].shape[columns], tiff.series[0].shape[rows]
+                tiff_layout(tiff, rule)
+                return Header(tiff.series[0].size, tiff.series[0].dtype.itemsize > 1)
         image = _open_with_pillow(data, rule)
-        is_turned = upright and image.format in JPEG_FORMATS and orientation_of(image) in SIDEWAYS
-        return image.size[::-1] if is_turned else image.size
+        is_deep = image.format == "PNG" and data[PNG_DEPTH_OFFSET] == 16
+        is_deep |= image.format == "JPEG2000" or image.mode.startswith(("I", "F"))
+        return Header(math.prod(image.size), is_deep and not _is_stretched_pnm(image))
 
 
 def decode(data: bytes, rule: PixelRule) -> Decoded:
@@ -94,7 +100,7 @@ def _decode_jpeg(image: Image.Image, data: bytes, rule: PixelRule) -> Decoded:
     rows = int(is_grey[::-1, -1].cumprod().sum())  # the filling reaches the right edge in each of its rows
     if (missing := is_grey[image.height - rows :].sum() / is_grey.size) > MISSING_SHARE:
         raise UnreadableImageError(f"truncated: {missing:.0%} of the picture is missing")
-    return from_image(image, rule)._replace(flaw=CUT_SHORT)
+    return from_image(image, rule)._replace(is_cut_short=True)
 
 
 @contextmanager

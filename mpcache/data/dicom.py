@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mpcache.data.formats import MAX_PIXELS, UnreadableImageError, too_large
-from mpcache.data.intensity import to_eight_bits
+from mpcache.data.intensity import UsedRange, to_eight_bits, used_range
 from mpcache.data.rgb import Decoded, from_values
 from mpcache.errors import import_extra
 from mpcache.specs import PixelRule
@@ -30,8 +30,17 @@ def open_dicom(data: bytes) -> Any:
     return scan
 
 
+def lacks_window(scan: Any) -> bool:
+    """Whether the image is grey, and does not say which of its values to show."""
+    _lift_frame_settings(scan)
+    is_grey = scan.get("PhotometricInterpretation", "").startswith("MONOCHROME")
+    return is_grey and not (_own_window(scan) or scan.get("VOILUTSequence"))
+
+
 def decode_dicom(scan: Any, rule: PixelRule) -> Decoded:
     from pydicom import pixels
+
+    used = None
 
     values, kind = _stored_values(scan), scan.PhotometricInterpretation  # YBR has become RGB
     if kind == "PALETTE COLOR":
@@ -40,10 +49,11 @@ def decode_dicom(scan: Any, rule: PixelRule) -> Decoded:
     elif values.ndim == 3:
         shown = to_eight_bits(values, (0, 2**scan.BitsStored - 1))
     else:
-        shown = _grey_levels(scan, values, rule)
+        shown, used = _grey_levels(scan, values, rule)
     if kind == "MONOCHROME1" or scan.get("PresentationLUTShape") == "INVERSE":
         shown = 255 - shown
-    return from_values(np.atleast_3d(shown), False, 1, replace(rule, window=None))
+    decoded = from_values(np.atleast_3d(shown), False, 1, replace(rule, window=None))
+    return decoded._replace(used_range=used)
 
 
 def _stored_values(scan: Any) -> np.ndarray:
@@ -68,7 +78,7 @@ def _lift_frame_settings(scan: Any) -> None:
                     scan.update(settings)
 
 
-def _grey_levels(scan: Any, stored: np.ndarray, rule: PixelRule) -> np.ndarray:
+def _grey_levels(scan: Any, stored: np.ndarray, rule: PixelRule) -> tuple[np.ndarray, UsedRange | None]:
     """Use --window, else the file's first window or table, else the image's own darkest and brightest."""
     from pydicom import pixels
 
@@ -78,21 +88,30 @@ def _grey_levels(scan: Any, stored: np.ndarray, rule: PixelRule) -> np.ndarray:
     else:
         slope, intercept = (_first(scan.get(name)) for name in ("RescaleSlope", "RescaleIntercept"))
         values = stored.astype(np.float32) * (slope or 1) + (intercept or 0)
+    if lacks_window(scan):
+        padding = scan.get("PixelPaddingValue")  # such as the corners outside a CT's circle
+        known = values[stored != padding] if (stored != padding).any() else values
+        low = float(known.min())
+        width = float(np.ptp(known)) or 1
+        used = used_range(values, has_window=True, shown=width)
+        return to_eight_bits(values, rule.window or (low, low + width)), used
     if rule.window:
-        return to_eight_bits(values, rule.window)
-    centre, width = (_first(scan.get(name)) for name in ("WindowCenter", "WindowWidth"))
-    function = scan.get("VOILUTFunction") or "LINEAR"
-    if centre is not None and width and width > 0:
+        return to_eight_bits(values, rule.window), None
+    if own := _own_window(scan):
+        centre, width = own
+        function = scan.get("VOILUTFunction") or "LINEAR"
         if function == "SIGMOID":
-            return to_eight_bits(np.tanh(2 * (values - centre) / width), (-1, 1))
+            return to_eight_bits(np.tanh(2 * (values - centre) / width), (-1, 1)), None
         low = centre - width / 2
-        return to_eight_bits(values, (low, low + max(width - (function == "LINEAR"), 1e-3)))
-    if tables := scan.get("VOILUTSequence"):
-        looked_up = pixels.apply_voi(values.round().astype(np.int32), scan).astype(np.float32)
-        return to_eight_bits(looked_up, (0, 2 ** tables[0].LUTDescriptor[2] - 1))
-    padding = scan.get("PixelPaddingValue")  # such as the corners outside a CT's circle
-    known = values[stored != padding] if (stored != padding).any() else values
-    return to_eight_bits(values, (float(known.min()), float(known.min()) + (float(np.ptp(known)) or 1)))
+        return to_eight_bits(values, (low, low + max(width - (function == "LINEAR"), 1e-3))), None
+    looked_up = pixels.apply_voi(values.round().astype(np.int32), scan).astype(np.float32)
+    return to_eight_bits(looked_up, (0, 2 ** scan.VOILUTSequence[0].LUTDescriptor[2] - 1)), None
+
+
+def _own_window(scan: Any) -> tuple[float, float] | None:
+    centre = _first(scan.get("WindowCenter"))
+    width = _first(scan.get("WindowWidth"))
+    return (centre, width) if centre is not None and width and width > 0 else None
 
 
 def _first(value: Any) -> float | None:

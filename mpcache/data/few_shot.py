@@ -1,6 +1,5 @@
 """A few images of each class, drawn by a seed."""
 
-from collections import Counter
 from dataclasses import replace
 from itertools import islice
 
@@ -38,7 +37,16 @@ def few_shots(dataset: Dataset, shots: int, seed: int) -> Dataset:
             splits |= dict.fromkeys(islice(free, shots), "val")
         if any(item.group for item in dataset.items):
             _warn_of_thin_validation(splits)
-    return replace(dataset, items=[i._replace(split=splits[i]) for i in dataset.items if i in splits])
+    drawn = replace(
+        dataset, items=[item._replace(split=splits[item]) for item in dataset.items if item in splits]
+    )
+    counts = drawn.class_sizes("train")
+    if short := [name for name in drawn.classes if counts[name] < shots]:
+        drawn.warnings = [
+            *drawn.warnings,
+            f"These classes have fewer than {shots} training images: {some_of(short)}.",
+        ]
+    return drawn
 
 
 def _warn_of_thin_validation(splits: dict[Item, str]) -> None:
@@ -54,8 +62,3 @@ def _warn_of_thin_validation(splits: dict[Item, str]) -> None:
 def _ties(item: Item) -> list[bytes | str]:
     """Return the image's hash and group. Images that share either must stay in the same split."""
     return [item.content, group_key(item)] if item.group else [item.content]
-
-
-def short_classes(dataset: Dataset, shots: int) -> list[str]:
-    counts = Counter(item.label for item in dataset.items if item.split == "train")
-    return [name for name in dataset.classes if counts[name] < shots]

@@ -24,8 +24,8 @@ READABLE_SUFFIXES = (
     ".heic .heif .hif .dcm .dicom"
 )
 # Pictures that we cannot read count as images too, so that they are reported rather than overlooked.
-OTHER_PICTURE_SUFFIXES = ".jxl .svg .psd .exr"
-RAW_SUFFIXES = (".dng", ".cr2", ".nef", ".arw")  # they would open as TIFF files, and give their thumbnails
+OTHER_PICTURE_SUFFIXES = ".jxl .svg .psd .exr .hdr .tga .pcx .dds .jxr .xcf .fits .cr3 .raf .czi .nd2"
+RAW_SUFFIXES = (".dng", ".cr2", ".nef", ".arw", ".orf", ".rw2", ".pef")  # as TIFF files, they give thumbnails
 IMAGE_SUFFIXES = frozenset([*READABLE_SUFFIXES.split(), *OTHER_PICTURE_SUFFIXES.split(), *RAW_SUFFIXES])
 
 

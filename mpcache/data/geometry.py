@@ -33,13 +33,7 @@ def fit(image: Image.Image, spec: Preprocessing) -> np.ndarray:
     return np.asarray(canvas)
 
 
-def kept_share(size: tuple[int, int], spec: Preprocessing) -> float:
-    """Return the share of an image of this width and height that `fit` keeps."""
-    pairs = zip(_resized_size(size, spec), sides(spec.crop)[::-1], strict=True)
-    return math.prod(min(1, kept / side) for side, kept in pairs)
-
-
-def augment(image: Image.Image, spec: Preprocessing, seed: int, flip: bool = True) -> np.ndarray:
+def augment(image: Image.Image, spec: Preprocessing, seed: int, flip: bool = False) -> np.ndarray:
     """A mild random crop, perhaps mirrored, that depends on the seed alone."""
     draw = random.Random(seed).random  # the one method whose sequence Python promises to keep
     area = VIEW_AREA[0] + draw() * (VIEW_AREA[1] - VIEW_AREA[0])
@@ -61,7 +55,7 @@ def augment(image: Image.Image, spec: Preprocessing, seed: int, flip: bool = Tru
     return np.asarray(view.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if flip and draw() < 0.5 else view)
 
 
-def mirror(image: Image.Image, spec: Preprocessing, seed: int, flip: bool = True) -> np.ndarray:
+def mirror(image: Image.Image, spec: Preprocessing, seed: int, flip: bool) -> np.ndarray:
     """The usual crop, perhaps mirrored."""
     pixels = fit(image, spec)
     return pixels[:, ::-1] if flip and random.Random(seed).random() < 0.5 else pixels

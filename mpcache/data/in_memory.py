@@ -1,16 +1,13 @@
-"""Sources that a program holds: a DataFrame, an indexable dataset, or a dictionary of those by split.
-
-A config holds only plain values. So for the length of a call, such a source stands behind the path `ROOT`.
+"""The images of a source that a program holds: a DataFrame, an indexable dataset, or a
+dictionary of those.
 """
 
 import os
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import xxhash
 
@@ -20,7 +17,7 @@ from mpcache.data.samples import SampleReader
 from mpcache.errors import MpcacheError
 from mpcache.specs import Json
 
-ROOT = Path("<in memory>/dataset")
+IN_MEMORY = "<in memory>/dataset"  # what messages and stored files call such a source
 
 _one_at_a_time = threading.RLock()  # a user's dataset may not bear threads
 
@@ -31,6 +28,15 @@ class MemoryReader(SampleReader):
 
     parts: dict[str, Any]  # the rows, by the name of their split; the name is empty if there is none
     image_column: str = "image"
+
+    @classmethod
+    def of(cls, source: Any) -> Self:
+        parts = source if isinstance(source, Mapping) else {"": source}
+        return cls({str(name): _indexable(part) for name, part in parts.items()})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The rows are never sent to another process. Each rank has its own."""
+        return MemoryReader, ({}, self.image_column)
 
     def row(self, key: str) -> Json:
         part, _, index = key.rpartition("/")
@@ -54,31 +60,14 @@ class MemoryReader(SampleReader):
         return xxhash.xxh3_64_intdigest(self.read(key))
 
     def place(self, key: str) -> str:
-        return f"Image {key} of the dataset"
+        with suppress(LookupError, ValueError):
+            image = self.row(key)[self.image_column]
+            if isinstance(image, str | os.PathLike):
+                return os.fspath(image)
+        return f"Image {key}"
 
 
-_mounted: ContextVar[MemoryReader | None] = ContextVar("mounted", default=None)
-
-
-@contextmanager
-def mounted(source: Any) -> Iterator[str | os.PathLike[str]]:
-    """Yield the path that stands for the source in this block. A path stands for itself."""
-    if isinstance(source, str | os.PathLike):
-        yield source
-        return
-    parts = source if isinstance(source, Mapping) else {"": source}
-    token = _mounted.set(MemoryReader({str(name): _rows_of(part) for name, part in parts.items()}))
-    try:
-        yield ROOT
-    finally:
-        _mounted.reset(token)
-
-
-def mounted_reader() -> MemoryReader:
-    return _mounted.get() or MemoryReader({})
-
-
-def _rows_of(part: Any) -> Any:
+def _indexable(part: Any) -> Any:
     if hasattr(part, "iloc"):  # pandas indexes by name, not by position
         return part.to_dict("records") if hasattr(part, "columns") else part.tolist()
     if hasattr(part, "to_dicts"):  # Polars

@@ -5,37 +5,62 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from mpcache.data.columns import Columns, NoLabelTableError
+from mpcache.data.annotations import coco_rows, is_coco
+from mpcache.data.columns import NoLabelTableError
 from mpcache.data.formats import has_image_suffix
-from mpcache.data.records import JsonNumber, Record, named_records
+from mpcache.data.records import JsonNumber, Table
 from mpcache.errors import MpcacheError
 from mpcache.progress import log
 from mpcache.specs import Json
 
 
-def parsed(text: str | bytes) -> Any:
+class RepeatedNameError(MpcacheError):
+    def __init__(self, where: object, name: str) -> None:
+        super().__init__(where, name)
+        self.where = where
+        self.name = name
+
+    def __str__(self) -> str:
+        return f"{self.where} gives {self.name} twice, with different values. Keep one."
+
+
+def parsed(text: str | bytes, where: object) -> Any:
     """Return the value, with numbers in their original spelling, or None if the text is not JSON."""
+
+    def without_repeats(pairs: list[tuple[str, Any]]) -> Json:
+        entries = dict(pairs)
+        if len(entries) < len(pairs):
+            for name, value in pairs:
+                if value != entries[name]:
+                    raise RepeatedNameError(where, name)
+        return entries
+
     try:
-        return json.loads(text, parse_int=JsonNumber, parse_float=JsonNumber)
+        return json.loads(
+            text, parse_int=JsonNumber, parse_float=JsonNumber, object_pairs_hook=without_repeats
+        )
     except (ValueError, RecursionError):
         return None
 
 
-def json_lines_records(table: Path, lines: Iterable[str], columns: Columns) -> Iterator[Record]:
+def json_lines_table(table: Path, lines: Iterable[str]) -> Table:
     def entries() -> Iterator[tuple[int, Json]]:
         for number, line in enumerate(lines, 1):
-            if isinstance(entry := parsed(line), dict):
+            entry = parsed(line, f"{table}, line {number}")
+            if isinstance(entry, dict):
                 yield number, entry
             elif line.strip():
                 raise MpcacheError(f"{table}, line {number}: JSON Lines needs one whole object on each line.")
 
-    return named_records(table, entries(), columns)
+    return Table(table, None, entries())
 
 
-def json_records(table: Path, content: Any, columns: Columns) -> Iterator[Record]:
+def json_table(table: Path, content: Any) -> Table:
     """Read a whole file's value. An entry's place in the array stands for its line."""
     if content is None:
         raise MpcacheError(f"{table} is not valid JSON. Look for comments, stray commas or a missing end.")
+    if is_coco(content):
+        content = coco_rows(table, content)
     if isinstance(content, dict):
         arrays = [value for value in content.values() if isinstance(value, list)]
         if any(map(has_image_suffix, content)):
@@ -51,7 +76,7 @@ def json_records(table: Path, content: Any, columns: Columns) -> Iterator[Record
     ):
         content = [task["data"] | _label_studio_answers(table, task) for task in content]
     header = list(dict.fromkeys(key for entry in content for key in entry))
-    return named_records(table, enumerate(content, 1), columns, header)
+    return Table(table, header, enumerate(content, 1))
 
 
 def _are_all(kind: type, values: Any) -> bool:

@@ -1,30 +1,52 @@
-"""Labels that are spelled in more than one way."""
+"""Labels that are spelled in more than one way, and values that are no labels at all."""
 
+import re
 from collections import Counter, defaultdict
 
-from mpcache.data.dataset import MAX_CLASSES, Dataset
+from mpcache.data.dataset import MAX_CLASSES, Dataset, Item, Skipped
 from mpcache.data.spelling import appearance, tidied
 from mpcache.errors import MpcacheError, some_of
 from mpcache.progress import log
 
 MAX_TARGET_VALUES = 1_000_000_000  # multilabel targets are held as a matrix of images by labels
+NOT_YET = re.compile(
+    r"(no|missing|without)(label|class|tag|annotation)s?"
+    r"|(un|non|not|notyet|tobe)(labell?ed|annotated|tagged|sorted|categori[sz]ed|assigned)(yet|images|data)?"
+    r"|(to|needs?)(label|labell?ing|sort|annotate)|todo|tbd"
+)
+# What pandas and spreadsheets write for a missing value. NA, null, none and unknown are often real classes.
+MISSING_VALUES = {"nan", "NaN", "NaT", "<NA>", "N/A", "n/a", "#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!"}
+EMPTY_LISTS = {"NA", "None", "null", "NULL", "character(0)"}
+PLACEHOLDERS = {"?", "-"}
+NOT_LABELLED = "not labelled yet"
+MANY_CLASSES = 20
+FEWEST_IDS, DISTINCT_FRACTION = 6, 0.85
 
 
 def unify_labels(dataset: Dataset, source: object, label_case: str) -> None:
     """Merge labels that look the same. `label_case` decides on case, as `a` and `A` may be two classes."""
     task = dataset.task
-    counts = Counter(name for item in dataset.items for name in task.names_in(item.label))
+    if not task.has_classes:
+        return
+    _leave_out_unlabelled(dataset, source)
+    counts = dataset.class_sizes()
     if not task.has_one_label and len(counts) * len(dataset.items) > MAX_TARGET_VALUES:
         raise MpcacheError(f"{source}: images times labels exceeds the limit of {MAX_TARGET_VALUES:,}.")
     if len(counts) > MAX_CLASSES:
         raise MpcacheError(f"{source} has {len(counts):,} classes; the limit is {MAX_CLASSES:,}.")
+
+    def look(label: str) -> str:
+        whole = label.removesuffix(".0")  # a data frame writes 1.0 in a column that has empty cells
+        return appearance(whole if whole.isdecimal() else label)
+
     spellings: dict[str, str] = {}
     for label in sorted(map(tidied, counts), key=lambda name: (len(name), name)):
-        spellings.setdefault(appearance(label), label)
-    tidy = {label: spellings[appearance(label)] for label in counts}
+        spellings.setdefault(look(label), label)
+    tidy = {label: spellings[look(tidied(label))] for label in counts}
     if lookalikes := [label for label, forms in Counter(tidy.values()).items() if forms > 1]:
         log.warning(
-            "Labels that differ only in Unicode form, spaces or invisible characters are merged: %s.",
+            "Labels that differ only in Unicode form, spaces, invisible characters or a final .0 "
+            "are merged: %s.",
             some_of(lookalikes),
         )
 
@@ -46,3 +68,77 @@ def unify_labels(dataset: Dataset, source: object, label_case: str) -> None:
             item._replace(label=task.label_of(tidy[name] for name in task.names_in(item.label)))
             for item in dataset.items
         ]
+
+
+def has_no_classes(items: list[Item]) -> bool:
+    """Whether nearly every image has a label of its own, such as an id or the file that it came from."""
+    labels = {item.path: item.label for item in items}
+    return len(set(labels.values())) > DISTINCT_FRACTION * len(labels)
+
+
+def refuse_other_task(dataset: Dataset, source: object) -> None:
+    """Refuse classes that look like lists or measurements. This is for a user who has named no task."""
+    if not dataset.task.has_one_label:
+        return
+    classes = dataset.classes
+    known = set(classes)
+    parts = {name: re.split(r"\s*[;|,]\s*", name) for name in classes}
+    numbers = [name for name in classes if re.fullmatch(r"-?\d+([.,]\d+)?", name)]
+    has_fractions = any(not float(number.replace(",", ".")).is_integer() for number in numbers)
+    if len(numbers) == len(classes) > MANY_CLASSES and has_fractions:
+        problem = f"measurements: {some_of(classes)}. Give --task regression"
+    elif joined := [name for name in classes if len(parts[name]) > 1 and known.issuperset(parts[name])]:
+        problem = f"several labels in one: {some_of(joined)}. Give --task multilabel"
+    elif len(classes) >= FEWEST_IDS and has_no_classes(dataset.items):
+        problem = f"ids, with one image each: {some_of(classes, 3)}. Give labels that images share"
+    else:
+        return
+    raise MpcacheError(
+        f"The classes of {source} look like {problem} or, if they are classes, --task classification."
+    )
+
+
+def _leave_out_unlabelled(dataset: Dataset, source: object) -> None:
+    task = dataset.task
+    classes = set(dataset.class_sizes())
+    names = {name for name in classes if NOT_YET.fullmatch(re.sub(r"[\W_]", "", name).casefold())}
+    names |= classes & MISSING_VALUES
+    if not task.has_one_label:
+        names |= classes & EMPTY_LISTS
+    if all(len(name) > 1 or name.isdecimal() for name in classes - PLACEHOLDERS):  # else they are symbols
+        names |= classes & PLACEHOLDERS
+    names |= _minus_ones(dataset, classes - names, source)
+    if not names:
+        return
+    kept = []
+    for item in dataset.items:
+        given = task.names_in(item.label)
+        if given and names.issuperset(given) and not EMPTY_LISTS.issuperset(given):
+            dataset.skipped.append(Skipped(item.path, f"{NOT_LABELLED} ({given[0]})"))
+        else:
+            kept.append(item._replace(label=task.label_of(name for name in given if name not in names)))
+    if not kept:
+        raise MpcacheError(
+            f"{source} has no labels but {some_of(sorted(names))}, which means that there is none."
+        )
+    dataset.items = kept
+    dataset.warnings.append(
+        f"{some_of(sorted(names))} means that there is no label, and is not read as a class. If "
+        f"it is one, rename it."
+    )
+
+
+def _minus_ones(dataset: Dataset, classes: set[str], source: object) -> set[str]:
+    """-1 stands for no label beside names, or classes that count from 0. Beside 1 or -2, it is a class."""
+    marks = classes & {"-1", "-1.0"}
+    others = {name.removesuffix(".0") for name in classes - marks}
+    if not marks or others <= {"1", "+1"} or any(re.fullmatch(r"-\d.*|\+\d", name) for name in others):
+        return set()
+    is_trained = not marks.isdisjoint(item.label for item in dataset.items if item.split in ("", "train"))
+    if is_trained and others in ({"0"}, {"0", "1"}):
+        raise MpcacheError(
+            f"{source} has the labels -1 and {some_of(sorted(others))}, and -1 may be a class or "
+            f"stand for no "
+            "label. Leave those cells empty, or give that class another name."
+        )
+    return marks

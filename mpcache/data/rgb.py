@@ -7,19 +7,19 @@ from typing import NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageOps
 
+from mpcache.data.formats import UnreadableImageError
 from mpcache.data.intensity import UsedRange, strips, to_eight_bits, used_range
 from mpcache.errors import MpcacheError
 from mpcache.specs import PixelRule
 
-BLANK, CUT_SHORT = "blank", "cut short"
 NEARLY_WHITE = 240
 PROFILE_MODES = {"RGB ": "RGB", "GRAY": "L", "CMYK": "CMYK"}
 
 
 class Decoded(NamedTuple):
     image: Image.Image
-    used_range: UsedRange | None = None  # for an image of over 8 bits that was converted without a window
-    flaw: str | None = None  # BLANK or CUT_SHORT: the image is used, with a warning
+    used_range: UsedRange | None = None  # for an image of over 8 bits
+    is_cut_short: bool = False
 
 
 def from_image(image: Image.Image, rule: PixelRule) -> Decoded:
@@ -29,8 +29,9 @@ def from_image(image: Image.Image, rule: PixelRule) -> Decoded:
         values = np.asarray(image if image.mode == "RGBA" else _on_white(image))
         return from_values(values, False, orientation, rule)
     flat = _in_srgb(image if image.mode == "CMYK" else _on_white(image), profile, rule)
-    is_blank = image.has_transparency_data and _darkest(flat) >= NEARLY_WHITE and _has_clear_pixels(image)
-    return Decoded(_upright(flat, orientation), flaw=BLANK if is_blank else None)
+    if image.has_transparency_data and _darkest(flat) >= NEARLY_WHITE and _has_clear_pixels(image):
+        raise _blank()
+    return Decoded(_upright(flat, orientation))
 
 
 def from_values(
@@ -42,7 +43,7 @@ def from_values(
         colour, has_alpha = values[:, :, [band - 1 for band in rule.bands]], False
     else:
         colour = values[:, :, :-1] if has_alpha else values
-    used = None if rule.window else used_range(colour)
+    used = used_range(colour, has_window=bool(rule.window))
     height, width = values.shape[:2]
     image = Image.new("RGB", (width, height))
     for rows in strips(height, width):
@@ -52,8 +53,16 @@ def from_values(
             strip.putalpha(Image.fromarray(to_eight_bits(values[rows, :, -1], None)))
         image.paste(_on_white(strip), (0, rows.start))
     image = _in_srgb(image, None if rule.bands or rule.window else profile, rule)
-    return Decoded(
-        _upright(image, orientation), used, BLANK if has_alpha and _darkest(image) >= NEARLY_WHITE else None
+    if has_alpha and _darkest(image) >= NEARLY_WHITE and not values[:, :, -1].all():
+        raise _blank()
+    return Decoded(_upright(image, orientation), used)
+
+
+def _blank() -> UnreadableImageError:
+    return UnreadableImageError(
+        "blank, since it is transparent with nothing but white on it. Save it on a dark "
+        "background or, if all "
+        "images are RGBA, read their alpha with --bands 4"
     )
 
 

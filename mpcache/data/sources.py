@@ -1,121 +1,149 @@
-"""Reading a dataset from any of the layouts that mpcache knows."""
+"""Sources: what the user gave, before it is read into a Dataset."""
 
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import ClassVar
 
 from mpcache.config.inputs import SourceConfig
-from mpcache.data import in_memory
+from mpcache.data.annotations import COCO, CVAT, recognise, refuse_unread
 from mpcache.data.columns import Columns
 from mpcache.data.containers import is_container, is_folder, open_container, resolved
 from mpcache.data.dataset import Dataset, Item, Skipped
-from mpcache.data.labels import unify_labels
-from mpcache.data.layouts.choosing import BY_TABLES, FIRST_RELEASE, Reading, read_listing
+from mpcache.data.in_memory import MemoryReader
+from mpcache.data.labels import refuse_other_task, unify_labels
+from mpcache.data.layouts.choosing import BY_TABLES, FIRST_RELEASE, read_listing
 from mpcache.data.layouts.held_rows import read_held_images, read_held_rows
-from mpcache.data.layouts.shards import parquet_reader
 from mpcache.data.listing import find_images, list_files
-from mpcache.data.published import read_published
 from mpcache.data.tables import read_table
 from mpcache.data.unsupported import refuse_unsupported
 from mpcache.errors import MpcacheError, some_of
+from mpcache.files import is_cache_path
 from mpcache.progress import silenced
 from mpcache.tasks import TASKS
 
 PUBLISHED, UNLABELLED = "published", "unlabelled"
 
 
-def read_dataset(source: Path, config: SourceConfig) -> Dataset:
-    return _read(source, config, None).dataset
+@dataclass(frozen=True)
+class Source:
+    """A folder, an archive, a table or a cache; or rows in `memory`, for which `path` is only a name."""
 
+    is_text: ClassVar[bool] = False
 
-def read_unlabelled(source: Path, config: SourceConfig) -> Reading:
-    if source == in_memory.ROOT:
-        return Reading(read_held_images(config), UNLABELLED)
-    if not source.exists():
-        raise MpcacheError(f"{source} does not exist. Give a folder of images.")
-    refuse_unsupported(source)
-    if not holds_images(source):
-        raise MpcacheError(f"--unlabelled takes a folder or an archive of images, and {source} is neither.")
-    if not (items := [Item(path, "", "") for path in find_images(resolved(source))]):
-        raise MpcacheError(f"{source} holds no images.")
-    return Reading(Dataset(resolved(source), items, layout="images without labels"), UNLABELLED)
+    path: Path
+    memory: MemoryReader | None = None
+    read_published: Callable[[Path], Dataset | None] = lambda folder: None  # knows the papers' datasets
 
+    def __str__(self) -> str:
+        return str(self.path)
 
-def read_for_training(
-    source: Path, config: SourceConfig, way: str | None = None, cached_root: Path | None = None
-) -> Reading:
-    """Read a source in the `way` of an existing cache, and warn if a new one would differ.
+    @property
+    def is_cache(self) -> bool:
+        return is_cache_path(self.path)
 
-    A table whose paths lead nowhere from its own folder may mean those of the cache, in `cached_root`.
-    """
-    reading = _read(source, config, way, cached_root)
-    if way != FIRST_RELEASE:
-        reading = reading._replace(dataset=_without_unusable_validation(reading.dataset))
-    if way and (way == FIRST_RELEASE or is_folder(source)):
+    @property
+    def holds_images(self) -> bool:
+        """Whether this is a folder or a container of images, and not a table of their paths."""
+        if self.path.suffix.lower() == ".parquet" and is_container(self.path):
+            return bool(open_container(self.path).names())
+        return is_folder(self.path)
+
+    def read(
+        self, config: SourceConfig, reading: str | None = None, cached_root: Path | None = None
+    ) -> Dataset:
+        """Read the labelled samples. An existing cache gives its `reading`, and its root
+        for a moved table.
+        """
+        if not (self.memory or self.path.exists()):
+            raise MpcacheError(f"{self} does not exist. Give a folder of images or a label table.")
+        if config.label_separator is not None and (config.task != "multilabel" or not config.label_separator):
+            raise MpcacheError("--label-separator needs --task multilabel, and cannot be empty.")
+        if config.decimal_mark is not None and config.task != "regression":
+            raise MpcacheError("--decimal-mark is for the numbers of --task regression.")
+        refuse_unsupported(self.path)
+        if self.memory:
+            dataset = replace(read_held_rows(self.memory, config), reading=BY_TABLES)
+        elif self.holds_images:
+            dataset = self._read_folder(config, reading)
+        else:
+            dataset = replace(self._read_table(config, cached_root), reading=BY_TABLES)
+        unify_labels(dataset, self, config.label_case)
+        return dataset
+
+    def read_for_training(
+        self, config: SourceConfig, reading: str | None = None, cached_root: Path | None = None
+    ) -> Dataset:
+        """Also refuse what cannot be meant, and warn if a new cache would be read otherwise
+        than `reading`.
+        """
+        dataset = self.read(config, reading, cached_root)
+        if not config.names_task:
+            refuse_other_task(dataset, self)
+        if reading != FIRST_RELEASE:
+            dataset = _without_unusable_validation(dataset)
+        if reading and (reading == FIRST_RELEASE or is_folder(self.path)):
+            dataset.warnings += self._fresh_reading_warnings(config, dataset)
+        return replace(dataset, reading=reading or dataset.reading)
+
+    def read_unlabelled(self, config: SourceConfig) -> Dataset:
+        if self.memory:
+            return replace(read_held_images(self.memory, config), reading=UNLABELLED)
+        if not self.path.exists():
+            raise MpcacheError(f"{self} does not exist. Give a folder of images.")
+        refuse_unsupported(self.path)
+        if not self.holds_images:
+            raise MpcacheError(f"--unlabelled takes a folder or an archive of images, and {self} is neither.")
+        root = resolved(self.path)
+        items = [Item(path, "", "") for path in find_images(root)]
+        if not items:
+            raise MpcacheError(f"{self} holds no images.")
+        return Dataset(root, items, layout="images without labels", reading=UNLABELLED)
+
+    def _read_folder(self, config: SourceConfig, reading: str | None) -> Dataset:
+        if config.root is not None:
+            raise MpcacheError(f"{self} is a folder; --root is for label tables.")
+        root = resolved(self.path)
+        is_plain = (
+            TASKS[config.task].has_one_label and Columns.of(config) == Columns() and not config.class_depth
+        )
+        published = self.read_published(root) if is_plain and root.is_dir() else None
+        if published:
+            return replace(published, reading=PUBLISHED)
+        return read_listing(list_files(root), config, reading)
+
+    def _read_table(self, config: SourceConfig, cached_root: Path | None) -> Dataset:
+        root = config.root or self.path.parent
+        if not is_folder(root):
+            raise MpcacheError(f"--root {root} is not a folder.")
+        if config.class_depth:
+            raise MpcacheError(f"{self} is a table, and --class-depth is for class folders.")
+        annotation = recognise(self.path.parent, self.path.name)
+        if annotation and annotation.format not in (CVAT, COCO):
+            refuse_unread(self.path.parent, [annotation], ())
+        return read_table(self.path, resolved(root), config, other_root=None if config.root else cached_root)
+
+    def _fresh_reading_warnings(self, config: SourceConfig, dataset: Dataset) -> list[str]:
         try:
             with silenced():
-                fresh = read_for_training(source, config).dataset
-            change = None if fresh.items == reading.dataset.items else f"be read as {fresh.layout}"
+                fresh = self.read_for_training(config)
+            if fresh.items == dataset.items:
+                return []
+            change = f"be read as {fresh.layout}"
         except MpcacheError as error:
             change = f"be refused ({error})"
-        if change:
-            reading.dataset.warnings.append(
-                f"The cache keeps the reading that made it: {reading.dataset.layout}. For a new cache, "
-                f"{source} would now {change}, with other images or labels. --force starts afresh."
-            )
-    return reading._replace(way=way or reading.way)
-
-
-def _read(source: Path, config: SourceConfig, way: str | None, cached_root: Path | None = None) -> Reading:
-    if not (source == in_memory.ROOT or source.exists()):
-        raise MpcacheError(f"{source} does not exist. Give a folder of images or a label table.")
-    if config.label_separator is not None and (config.task != "multilabel" or not config.label_separator):
-        raise MpcacheError("--label-separator needs --task multilabel, and cannot be empty.")
-    if config.decimal_mark is not None and config.task != "regression":
-        raise MpcacheError("--decimal-mark is for the numbers of --task regression.")
-    refuse_unsupported(source)
-    if source == in_memory.ROOT:
-        reading = Reading(read_held_rows(config), BY_TABLES)
-    elif holds_images(source):
-        reading = _read_folder(source, config, way)
-    else:
-        reading = _read_table(source, config, cached_root)
-    unify_labels(reading.dataset, source, config.label_case)
-    return reading
-
-
-def holds_images(source: Path) -> bool:
-    """Whether the source is a folder or a container of images, and not a table of their paths."""
-    if source.suffix.lower() == ".parquet" and is_container(source):
-        return bool(open_container(source).names())
-    return is_folder(source)
-
-
-def _read_folder(source: Path, config: SourceConfig, way: str | None) -> Reading:
-    if config.root is not None:
-        raise MpcacheError(f"{source} is a folder; --root is for label tables.")
-    root = resolved(source)
-    is_plain = TASKS[config.task].has_one_label and Columns.of(config) == Columns() and not config.class_depth
-    if is_plain and source.is_dir() and (dataset := read_published(root)):
-        return Reading(dataset, PUBLISHED)
-    return read_listing(list_files(root), config, way)
-
-
-def _read_table(table: Path, config: SourceConfig, cached_root: Path | None) -> Reading:
-    root = config.root or table.parent
-    if not is_folder(root):
-        raise MpcacheError(f"--root {root} is not a folder.")
-    if config.class_depth:
-        raise MpcacheError(f"{table} is a table, and --class-depth is for class folders.")
-    other_root = None if config.root else cached_root
-    dataset = read_table(table, resolved(root), config, parquet_reader(table), other_root=other_root)
-    return Reading(dataset, BY_TABLES)
+        return [
+            f"The cache keeps the reading that made it: {dataset.layout}. For a new cache, "
+            f"{self} would now {change}, with other images or labels. --force starts afresh."
+        ]
 
 
 def _without_unusable_validation(dataset: Dataset) -> Dataset:
     """Nothing could be chosen on a validation split that shares no class with training."""
     if not dataset.task.has_classes:
         return dataset
-    trained, validated = dataset.class_sizes("train"), dataset.class_sizes("val")
+    trained = dataset.class_sizes("train")
+    validated = dataset.class_sizes("val")
     # A single image may well be of a class that training lacks.
     if not trained or validated.total() < 2 or trained.keys() & validated.keys():
         return dataset

@@ -10,8 +10,7 @@ from functools import partial
 from mpcache.data.dataset import Dataset, Item, Skipped
 from mpcache.data.decoding import check_header, decode
 from mpcache.data.formats import UnreadableImageError, pillow_settings
-from mpcache.data.geometry import kept_share
-from mpcache.data.image_warnings import crop_warnings, flaw_warnings
+from mpcache.data.loader import Flaws
 from mpcache.data.samples import SampleReader, content_hash
 from mpcache.data.workers import Decoders
 from mpcache.progress import progress
@@ -26,8 +25,9 @@ _one_at_a_time = threading.Lock()  # a large image in each thread would fill the
 
 # These are plain tuples, since named ones take several times as long to pickle.
 Check = tuple[str, int | None, bool]  # a file's key, its earlier stamp, and whether to decode it
-# Its hash, stamp, share that the crop keeps, and flaw; or why it is unreadable; or None if unchanged.
-Finding = tuple[bytes, int, float, str | None] | str | None
+# Its hash and stamp, whether it may need a window and is cut short; or why it is unreadable; or None if
+# unchanged.
+Finding = tuple[bytes, int, bool, bool] | str | None
 
 
 def survey(
@@ -55,9 +55,9 @@ def survey(
         )
 
     tasks = (list(map(check_of, group)) for group in groups)
-    findings = decoders.map(partial(_examine_all, dataset.reader, rule), tasks)
-    surveyed = replace(dataset, items=[], skipped=list(dataset.skipped))
-    kept_shares, flaws = [], {}
+    findings = decoders.map(dataset.reader, partial(_examine_all, dataset.reader, rule), tasks)
+    surveyed = replace(dataset, items=[], skipped=list(dataset.skipped), deep=[])
+    flaws = Flaws()
     with progress("Checking files", len(items)) as advance:
         for group, found in zip(groups, findings, strict=True):
             for item, finding in zip(group, found, strict=True):
@@ -67,14 +67,20 @@ def survey(
                     unchanged = known[item.path]
                     surveyed.items.append(item._replace(content=unchanged.content, stamp=unchanged.stamp))
                 else:
-                    content, stamp, share, flaw = finding
+                    content, stamp, is_deep, is_cut_short = finding
                     surveyed.items.append(item._replace(content=content, stamp=stamp))
-                    kept_shares.append(share)
-                    if flaw:
-                        flaws[item.path] = flaw
+                    if is_deep:
+                        surveyed.deep.append(item.path)
+                    if is_cut_short:
+                        flaws.cut_short.add(item.path)
             advance(len(group))
-    surveyed.warnings = dataset.warnings + crop_warnings(kept_shares) + flaw_warnings(flaws)
+    surveyed.warnings = dataset.warnings + flaws.warnings()
     return surveyed
+
+
+def with_any_window(rule: Preprocessing) -> Preprocessing:
+    """A rule that decodes deep images before their window is chosen. Floats may be refused without one."""
+    return replace(rule, window=rule.window or (0.0, 1.0))
 
 
 def _examine_all(reader: SampleReader, rule: Preprocessing, checks: list[Check]) -> list[Finding]:
@@ -96,10 +102,12 @@ def _examine(
             if (stamp := reader.stamp(key)) == earlier:
                 return None
             data = reader.read(key)
-            size, flaw = check_header(data, rule, upright=not isinstance(rule.crop, int)), None
+            header = check_header(data, rule)
+            is_cut_short = False
             if decodes:
-                with _one_at_a_time if size[0] * size[1] > LARGE_IMAGE_PIXELS else nullcontext():
-                    flaw = decode(data, rule).flaw
-            return content_hash(data), stamp, kept_share(size, rule), flaw
+                rule = with_any_window(rule) if header.may_need_window else rule
+                with _one_at_a_time if header.pixels > LARGE_IMAGE_PIXELS else nullcontext():
+                    is_cut_short = decode(data, rule).is_cut_short
+            return content_hash(data), stamp, header.may_need_window, is_cut_short
     except UnreadableImageError as error:
         return str(error)

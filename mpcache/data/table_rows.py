@@ -1,28 +1,31 @@
-"""A label file as numbered records: CSV, TSV, `path label` lines, JSON or a spreadsheet."""
+"""The one reader of table files, for images and texts: CSV, TSV, lists, JSON, Parquet and spreadsheets."""
 
 import csv
 import io
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
-from typing import IO
+from typing import IO, cast
 
-from mpcache.data import containers, spreadsheets
-from mpcache.data.columns import USUAL_NAMES, Columns, NoLabelTableError
+from mpcache.data import annotations, containers, spreadsheets
+from mpcache.data.columns import USUAL_NAMES, Columns, NoLabelTableError, TextColumns
+from mpcache.data.containers.parquet import Parquet
 from mpcache.data.dataset import SPLIT_NAMES
 from mpcache.data.formats import has_image_suffix
-from mpcache.data.json_tables import json_lines_records, json_records, parsed
-from mpcache.data.records import UNNAMED_LABEL, Record, announce_columns
+from mpcache.data.json_tables import json_lines_table, json_table, parsed
+from mpcache.data.records import UNNAMED_LABEL, Record, Row, Table
 from mpcache.data.spelling import without_invisible
 from mpcache.data.split_names import split_mentioned
 from mpcache.errors import MpcacheError, some_of
 
+SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet", *spreadsheets.SUFFIXES)
 MAX_TABLE_BYTES = 4_000_000_000
 MAX_LINE_LENGTH = 1_000_000
 HEADER_SEARCH_LINES = 100
 SEPARATORS = ",;\t|"
-
 TOTALS = re.compile(
     r"(\S+ )?((sub)?totals?|totaal|totale|sum|summe|somme|gesamt\w*|average|mean|count|合计|合計|总计|итого)"
     r"([\s:=(,;|].*)?",
@@ -30,100 +33,181 @@ TOTALS = re.compile(
 )
 
 
-def read_records(table: Path, columns: Columns) -> Iterator[Record]:
-    """Yield a record for each non-empty row. Cells stay text."""
-    is_member = containers.is_member(table)
-    if not is_member and table.stat().st_size > MAX_TABLE_BYTES:
-        raise MpcacheError(f"{table} is larger than 4 GB, the limit for a label table. Drop unused columns.")
-    if table.suffix.lower() in spreadsheets.SUFFIXES:
-        yield from _workbook_records(table, columns)
-        return
-    try:
-        stream = io.BytesIO(containers.read_bytes(table)) if is_member else table.open("rb")
-        with io.TextIOWrapper(stream, encoding="utf-8-sig") as file:
-            yield from _text_records(table, file, columns)
-    except UnicodeDecodeError:
+class ParquetTable(Table):
+    """A cell that holds an image gives the image's path: `prefix`, its column and its row."""
+
+    def __init__(self, path: Path, prefix: str = "") -> None:
+        self._file = cast(Parquet, containers.open_container(path))
+        self._prefix = prefix
+        super().__init__(path, self._file.columns, ())
+
+    def rows(self, wanted: Collection[str] | None = None) -> Iterator[Row]:
+        with containers.container_faults(self.path):
+            for index, entry in enumerate(self._file.rows(wanted or self._file.columns)):
+                yield (
+                    index + 1,
+                    entry | {name: f"{self._prefix}{name}/{index}" for name in self._file.image_columns},
+                )
+
+    def records(self, columns: Columns) -> Iterator[Record]:
+        file = self._file
+        if file.image_columns and not columns.path:
+            columns = replace(columns, path=image_column(self.path, file.image_columns))
+        has_label = columns.label or columns.marks or columns.matching("label", file.columns)
+        if len(file.class_names) == 1 and not has_label:
+            columns = replace(columns, label=next(iter(file.class_names)))
+        return super().records(columns)
+
+
+class _ListTable(Table):
+    """Lines of a path and a label, with no header for the user's column names to refer to."""
+
+    def records(self, columns: Columns) -> Iterator[Record]:
+        return super().records(Columns())
+
+
+@contextmanager
+def open_tables(path: Path, columns: Columns | TextColumns) -> Iterator[list[Table]]:
+    """Open a file's table, or each sheet that has one. `columns` helps to find a header below any title."""
+    is_member = containers.is_member(path)
+    if not is_member and path.stat().st_size > MAX_TABLE_BYTES:
+        raise MpcacheError(f"{path} is larger than 4 GB, the limit for a table. Drop unused columns.")
+    if path.suffix.lower() == ".parquet":
+        yield [ParquetTable(path)]
+    elif path.suffix.lower() in spreadsheets.SUFFIXES:
+        yield _sheets(path, columns)
+    else:
+        stream = io.BytesIO(containers.read_bytes(path)) if is_member else path.open("rb")
+        try:
+            with io.TextIOWrapper(stream, encoding="utf-8-sig") as file:
+                yield [_text_table(path, file, columns)]
+        except UnicodeDecodeError:
+            raise MpcacheError(
+                f"{path} is not UTF-8 text. Save it as UTF-8 (in a spreadsheet: CSV UTF-8)."
+            ) from None
+
+
+def read_records(path: Path, columns: Columns) -> Iterator[Record]:
+    """Yield a record for each non-empty row. Several sheets must be named after their splits."""
+    with open_tables(path, columns) as tables:
+        if len(tables) == 1:
+            yield from tables[0].records(columns)
+            return
+        sheets = {}
+        for table in tables:
+            try:
+                sheets[table.sheet] = list(table.records(columns))
+            except NoLabelTableError:
+                if table is tables[-1] and not sheets:
+                    raise
+    if len(sheets) > 1 and not all(map(split_mentioned, sheets)):
         raise MpcacheError(
-            f"{table} is not UTF-8 text. Save it as UTF-8 (in a spreadsheet: CSV UTF-8)."
-        ) from None
+            f"{path} has labels in several sheets: {some_of(sheets)}. Keep one, or name them "
+            f"train, val and test."
+        )
+    for name, records in sheets.items():
+        split = split_mentioned(name) if len(sheets) > 1 else ""
+        yield from (record._replace(split=record.split or split) for record in records)
 
 
-def _text_records(table: Path, file: IO[str], columns: Columns) -> Iterator[Record]:
+def image_column(path: Path, names: list[str]) -> str:
+    usual = names if len(names) == 1 else Columns().matching("path", names)
+    if len(usual) != 1:
+        raise MpcacheError(
+            f"{path} has several images for each label: {some_of(names)}. Choose with --path-column."
+        )
+    return usual[0]
+
+
+def _sheets(path: Path, columns: Columns | TextColumns) -> list[Table]:
+    """The sheets that have a header. If none has, the fault of the largest is the one to report."""
+    tables = []
+    fault = NoLabelTableError(f"{path} is empty.")
+    for name, text in sorted(spreadsheets.sheets_as_csv(path), key=lambda sheet: len(sheet[1])):
+        try:
+            tables.append(_text_table(path, io.StringIO(text), columns))
+            tables[-1].sheet = name
+        except NoLabelTableError as error:
+            fault = error
+    if not tables:
+        raise fault
+    return tables
+
+
+def _text_table(path: Path, file: IO[str], columns: Columns | TextColumns) -> Table:
+    suffix = path.suffix.lower()
+    if suffix == ".xml":
+        return Table(path, None, enumerate(annotations.cvat_rows(path, file), 1))
     start = file.read(100).lstrip()
     file.seek(0)
-    if table.suffix.lower() == ".json" or re.match(r"\[\s*[{\[]", start):
-        if (content := parsed(file.read())) is not None or not start.startswith("{"):
-            return json_records(table, content, columns)
+    if suffix == ".json" or re.match(r"\[\s*[{\[]", start):
+        content = parsed(file.read(), path)
+        if content is not None or not start.startswith("{"):
+            return json_table(path, content)
         file.seek(0)
-    lines = _bounded_lines(table, file.readline)
+    lines = _bounded_lines(path, file)
     head = list(islice(lines, HEADER_SEARCH_LINES))
-    return _choose_reader(table, head, chain(head, lines), columns)
+    first_line = next(filter(None, map(str.strip, head)), "")
+    if suffix in (".jsonl", ".ndjson") or first_line.startswith("{"):
+        return json_lines_table(path, chain(head, lines))
 
+    is_text = isinstance(columns, TextColumns)
+    first_data = next((n for n, line in enumerate(head) if not is_text and _names_image(line)), len(head))
+    # A header of one column suits any separator, and then the first is taken.
+    separators = "\t" + SEPARATORS if suffix == ".tsv" else SEPARATORS
+    if found := _find_header(head[:first_data], separators, columns):
+        index, separator = found
+        header = [without_invisible(cell).strip('"') for cell in _line_cells(head[index], separator, is_text)]
+        cells = _separated_cells(path, chain(head[index:], lines), index, separator, is_text)
+        return Table(path, header, _named_rows(path, cells, header, separator), separator)
 
-def _workbook_records(table: Path, columns: Columns) -> Iterator[Record]:
-    """Read the one sheet that has labels, or several that are named after splits."""
-    sheets, faults = {}, []
-    for name, text in spreadsheets.sheets_as_csv(table):
-        try:
-            sheets[name] = list(_text_records(table, io.StringIO(text), columns))
-        except NoLabelTableError as error:
-            faults.append((len(text), error))
-    if not sheets:
-        raise max(faults, key=lambda fault: fault[0], default=(0, NoLabelTableError(f"{table} is empty.")))[1]
-    if len(sheets) == 1:
-        return iter(*sheets.values())
-    if not all(map(split_mentioned, sheets)):
-        raise MpcacheError(
-            f"{table} has labels in several sheets: {some_of(sheets)}. Keep one, or name them "
-            "train, val and test."
+    beginning = f"it starts with {first_line[:80]!r}" if first_line else "it is empty"
+    if isinstance(columns, TextColumns):
+        raise NoLabelTableError(
+            f"{path} has no header that names the text column: {beginning}. See --text-column."
         )
-    return (
-        r._replace(split=r.split or split_mentioned(name)) for name, found in sheets.items() for r in found
+    number = int(columns.label) if columns.label and columns.label.isdecimal() else None
+    may_be_list = first_data < len(head) and columns == Columns(label=columns.label if number else None)
+    has_title = any(line.strip() for line in head[:first_data])
+    if may_be_list and not (has_title and suffix in (".csv", ".tsv", *spreadsheets.SUFFIXES)):
+        rows = _list_rows(path, chain(head[first_data:], lines), first_data, number)
+        return _ListTable(path, ["path", UNNAMED_LABEL], rows)
+    raise NoLabelTableError(
+        f"{path}: found no header that names a path and a label column ({beginning}). "
+        "Add the header path,label or name the columns with --path-column and --label-column."
     )
 
 
-def _bounded_lines(table: Path, readline: Callable[[int], str]) -> Iterator[str]:
-    while line := readline(MAX_LINE_LENGTH + 1):
+def _bounded_lines(path: Path, file: IO[str]) -> Iterator[str]:
+    while line := file.readline(MAX_LINE_LENGTH + 1):
         if len(line) > MAX_LINE_LENGTH:
-            raise MpcacheError(f"{table} has a line of over {MAX_LINE_LENGTH:,} characters, the limit.")
+            raise MpcacheError(f"{path} has a line of over {MAX_LINE_LENGTH:,} characters, the limit.")
         yield line
 
 
-def _cells(line: str, separator: str) -> list[str]:
-    try:
-        return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
-    except csv.Error:
-        return []
-
-
-def _choose_reader(table: Path, head: list[str], lines: Iterator[str], columns: Columns) -> Iterator[Record]:
-    filled = [line.strip() for line in head if line.strip()]
-    if table.suffix.lower() in (".jsonl", ".ndjson") or (filled and filled[0].startswith("{")):
-        return json_lines_records(table, lines, columns)
-
-    # The header is the line that names the most known columns. This skips titles and finds the separator.
-    def roles_named(candidate: tuple[int, str]) -> int:
-        cells = _cells(head[candidate[0]], candidate[1])
-        if len(cells) < 2 or any(has_image_suffix(cell) for cell in cells):
-            return 0
-        return sum(bool(columns.matching(role, cells)) for role in USUAL_NAMES)
-
-    first_data = next((n for n, line in enumerate(head) if _names_image(line)), len(head))
-    candidates = [(n, separator) for n in range(first_data) for separator in SEPARATORS + " "]
-    best = max(candidates, key=roles_named, default=None)
+def _find_header(head: list[str], separators: str, columns: Columns | TextColumns) -> tuple[int, str] | None:
+    """Return the index and the separator of the line that names the most known columns. This skips titles."""
+    is_text = isinstance(columns, TextColumns)
+    scores = {
+        (index, separator): columns.header_score(_line_cells(line, separator, is_text))
+        for index, line in enumerate(head)
+        for separator in (separators if is_text else separators + " ")
+    }
+    if not any(scores.values()):
+        return None
+    index, separator = max(scores, key=scores.__getitem__)
     # Under the header `path label`, spaces may also lie inside paths and labels: that is a list.
-    if best and roles_named(best) and (best[1] != " " or _has_more_columns(head[best[0]], columns)):
-        return _separated_records(table, islice(lines, best[0], None), best[0], best[1], columns)
-    number = int(columns.label) if columns.label and columns.label.isdecimal() else None
-    if first_data < len(head) and columns == Columns(label=columns.label if number else None):
-        above = [line for line in head[:first_data] if line.strip()]
-        if not above or table.suffix.lower() not in (".csv", ".tsv", *spreadsheets.SUFFIXES):
-            return _list_records(table, islice(lines, first_data, None), first_data, number)
-    raise NoLabelTableError(
-        f"{table}: found no header that names a path and a label column"
-        f"{f' (it starts with {filled[0][:80]!r})' if filled else ' (it is empty)'}. "
-        "Add the header path,label or name the columns with --path-column and --label-column."
-    )
+    if separator == " " and isinstance(columns, Columns) and not _has_more_columns(head[index], columns):
+        return None
+    return index, separator
+
+
+def _line_cells(line: str, separator: str, strict: bool = False) -> list[str]:
+    """With `strict`, quotes that do not enclose a whole cell are part of its text."""
+    try:
+        return next(csv.reader([line], delimiter=separator, skipinitialspace=True, strict=strict))
+    except csv.Error:
+        return line.split(separator)
 
 
 def _has_more_columns(line: str, columns: Columns) -> bool:
@@ -136,81 +220,79 @@ def _names_image(line: str) -> bool:
     return any(has_image_suffix(word) for word in re.split(r"[\s,;|\"]+", line))
 
 
-def _separated_records(
-    table: Path, lines: Iterator[str], offset: int, separator: str, columns: Columns
-) -> Iterator[Record]:
-    # Unlike skipinitialspace, `strict` would refuse a space after a closing quote; open quotes are caught
-    # by the line breaks that they put into a cell.
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+def _separated_cells(
+    path: Path, lines: Iterator[str], offset: int, separator: str, is_text: bool
+) -> Iterator[tuple[int, list[str]]]:
+    """Yield the number of each row's first line, and its cells."""
+    if is_text and separator == "\t":
+        # Many TSV files quote nothing. There, a text that starts with a quote must not swallow the next rows.
+        every = list(lines)
+        if len({line.count("\t") for line in every if line.strip()}) == 1:
+            yield from enumerate((_line_cells(line, "\t", strict=True) for line in every), offset + 1)
+            return
+        lines = iter(every)
+    # `strict` would refuse a space after a closing quote. Among images, an open quote shows by what it
+    # swallows.
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=is_text)
+    number = offset + 1
     try:
-        header = [without_invisible(cell) for cell in next(reader)]
-        others, labels = columns.locate(table, header)
-        positions = {role: header.index(name) for role, name in others.items()}
-        label_positions = [header.index(name) for name in labels]
-        if not columns.marks:  # those are only a guess so far
-            announce_columns(header, others, labels)
-        width = max(position for position, name in enumerate(header) if name) + 1
-        previous = reader.line_num
-        for row in reader:
-            number, previous = offset + previous + 1, reader.line_num
-            cells = [without_invisible(cell) for cell in row]
-            if not any(cells) or cells == header:
-                continue
-            if any(cells[width:]):
-                raise MpcacheError(
-                    f"{table}, line {number}: more cells than the header has. "
-                    f"Put quotes around any value that contains {separator!r}."
-                )
-            if any(_names_image(cell.partition("\n")[2]) for cell in cells if "\n" in cell):
-                raise MpcacheError(f"{table}, line {number}: a quote is opened and not closed.")
-            cells += [""] * (width - len(cells))
-            named = {role: cells[position] for role, position in positions.items()}
-            if positions["path"] < len(row):  # a file's name may really hold an invisible character
-                named["path"] = row[positions["path"]].strip()
-            yield Record(
-                number,
-                labels,
-                tuple(cells[position] for position in label_positions),
-                first_cell=next(filter(None, cells)),
-                separator=separator,
-                **named,
-            )
+        for cells in reader:
+            if not is_text and any(_names_image(cell.partition("\n")[2]) for cell in cells if "\n" in cell):
+                raise MpcacheError(f"{path}, line {number}: a quote is opened and not closed.")
+            yield number, cells
+            number = offset + reader.line_num + 1
     except csv.Error as error:
-        raise MpcacheError(f"{table}, line {offset + reader.line_num}: {error}. Is a quote open?") from None
+        raise MpcacheError(
+            f"{path}, line {number}: {error}. Is a quote open, or not doubled inside a cell?"
+        ) from None
 
 
-def _list_records(table: Path, lines: Iterator[str], offset: int, column: int | None) -> Iterator[Record]:
-    """Read `path label` lines. Both may contain spaces, so the path ends at its image suffix.
+def _named_rows(
+    path: Path, rows: Iterator[tuple[int, list[str]]], header: list[str], separator: str
+) -> Iterator[Row]:
+    width = max(position for position, name in enumerate(header) if name) + 1
+    for number, cells in islice(rows, 1, None):
+        visible = list(map(without_invisible, cells))
+        if any(visible[width:]):
+            raise MpcacheError(
+                f"{path}, line {number}: more cells than the header has. "
+                f"Put quotes around any value that contains {separator!r}."
+            )
+        if any(visible) and visible[:width] != header[:width]:
+            yield number, dict(zip(header[:width], cells + [""] * width, strict=False))
 
-    A list with more columns needs the number of the label's `column`.
-    """
+
+def _list_rows(path: Path, lines: Iterator[str], offset: int, column: int | None) -> Iterator[Row]:
+    """Read `path label` lines. A list with more columns needs the number of the label's `column`."""
     for number, line in enumerate(lines, offset + 1):
         text = line.strip()
         if not text.strip(SEPARATORS) or (text.startswith("#") and not _names_image(text)):
             continue
-        gap = next((g for g in re.finditer(r'"?[\s,;|]+', text) if has_image_suffix(text[: g.start()])), None)
-        if gap is None:
-            cells = [text, ""] if has_image_suffix(text) else text.rsplit(maxsplit=1)
-            if len(cells) < 2 and TOTALS.fullmatch(text):
-                cells = [text, ""]
-        elif separator := next((mark for mark in SEPARATORS if mark in gap.group()), None):
-            cells = _cells(text, separator)
-        else:
-            cells = [text[: gap.start()].strip('"'), text[gap.end() :].strip('"')]
+        cells = _list_cells(text)
         if column:
-            cells = (
-                [cells[0], *cells[1].split()]
-                if len(cells) == 2 and _looks_like_two_cells(cells[1])
-                else cells
-            )
+            if len(cells) == 2 and _looks_like_two_cells(cells[1]):
+                cells = [cells[0], *cells[1].split()]
             cells = [cells[0], *cells[1:][column - 2 : column - 1]]
         if len(cells) < 2 or any(cells[2:]) or _looks_like_two_cells(cells[1]):
             raise MpcacheError(
-                f"{table}, line {number}: expected a path and a label, found {text[:80]!r}. "
+                f"{path}, line {number}: expected a path and a label, found {text[:80]!r}. "
                 "A table with more columns, or a label like this, needs a header such as path,label,split, "
                 "or the number of the label's column, such as --label-column 2."
             )
-        yield Record(number, [UNNAMED_LABEL], (without_invisible(cells[1]),), cells[0], first_cell=cells[0])
+        yield number, {"path": cells[0], UNNAMED_LABEL: cells[1]}
+
+
+def _list_cells(text: str) -> list[str]:
+    """Both the path and the label may contain spaces, so the path ends at its image suffix."""
+    gaps = re.finditer(r'"?[\s,;|]+', text)
+    gap = next((gap for gap in gaps if has_image_suffix(text[: gap.start()])), None)
+    if gap is None:
+        cells = text.rsplit(maxsplit=1)
+        lacks_label = has_image_suffix(text) or (len(cells) < 2 and TOTALS.fullmatch(text))
+        return [text, ""] if lacks_label else cells
+    if separator := next((mark for mark in SEPARATORS if mark in gap.group()), None):
+        return [cell.strip() for cell in _line_cells(text, separator)]
+    return [text[: gap.start()].strip('"'), text[gap.end() :].strip('"')]
 
 
 def _looks_like_two_cells(label: str) -> bool:

@@ -8,23 +8,21 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Future
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain, islice
 from multiprocessing import resource_tracker
 from typing import Any, Self, TypeVar
 
+import loky
+
 from mpcache.allocator import keep_freed_memory
 from mpcache.cores import usable_cores
-from mpcache.data.in_memory import mounted_reader
+from mpcache.data.in_memory import MemoryReader
 from mpcache.data.loader import Loaded, Loader, Request
+from mpcache.data.samples import SampleReader
 from mpcache.data.shared_memory import Buffer, SharedMemory
 from mpcache.errors import MpcacheError
 from mpcache.interrupts import ctrl_c_deferred
-
-try:
-    import loky
-except ImportError:  # the GPU check runs where nothing can be installed; images are then decoded in-process
-    loky = None
 
 TASKS_WORTH_WORKERS = 3
 MAX_WORKERS = 32
@@ -37,11 +35,14 @@ class Decoders:
     """A pool of decoding processes, started once there is enough work and kept until the block ends."""
 
     def __init__(self, count: int | None, accelerated: bool) -> None:
-        self.count = default_workers(accelerated) if count is None or loky is None else count
-        if mounted_reader().parts:  # other processes cannot reach the images in this one's memory
-            self.count = 0
+        self._count = count
+        self._accelerated = accelerated
         self._pool: Any = None
         self._memory = SharedMemory()
+
+    @cached_property
+    def count(self) -> int:
+        return default_workers(self._accelerated) if self._count is None else self._count
 
     def __enter__(self) -> Self:
         return self
@@ -49,11 +50,12 @@ class Decoders:
     def __exit__(self, error_type: object, *details: object) -> None:
         if self._pool:
             self._pool.shutdown(wait=True, kill_workers=error_type is not None)
+            self._pool = None
         self._memory.close()  # only now can no worker write to it
 
     def load_ahead(self, loader: Loader, batches: Iterable[Sequence[Request]]) -> Iterator[Loaded]:
         """Yield the decoded batches in order, while the workers decode the next ones."""
-        batches, is_worth_workers = self._peek(batches)
+        batches, is_worth_workers = self._peek(loader.reader, batches)
         if not is_worth_workers:
             yield from map(loader.load, batches)
             return
@@ -61,16 +63,21 @@ class Decoders:
         for loaded, buffer in self._in_workers(partial(_load_into_buffer, loader), tasks):
             yield loaded._replace(pixels=self._memory.take(buffer)) if buffer else loaded
 
-    def map(self, function: Callable[[Task], Result], tasks: Iterable[Task]) -> Iterator[Result]:
-        """Yield the function's results in order."""
-        tasks, is_worth_workers = self._peek(tasks)
+    def map(
+        self, reader: SampleReader, function: Callable[[Task], Result], tasks: Iterable[Task]
+    ) -> Iterator[Result]:
+        """Yield in order the results of a function that uses this reader."""
+        tasks, is_worth_workers = self._peek(reader, tasks)
         return self._in_workers(function, tasks) if is_worth_workers else map(function, tasks)
 
-    def _peek(self, tasks: Iterable[Task]) -> tuple[Iterator[Task], bool]:
+    def _peek(self, reader: SampleReader, tasks: Iterable[Task]) -> tuple[Iterator[Task], bool]:
         """Return the same tasks, and whether the workers should do them."""
         tasks = iter(tasks)
+        if isinstance(reader, MemoryReader):  # other processes cannot reach its images
+            return tasks, False
         first = list(islice(tasks, TASKS_WORTH_WORKERS))
-        return chain(first, tasks), self.count > 0 and (len(first) == TASKS_WORTH_WORKERS or bool(self._pool))
+        is_enough = len(first) == TASKS_WORTH_WORKERS or bool(self._pool)
+        return chain(first, tasks), is_enough and self.count > 0
 
     def _in_workers(self, function: Callable[[Task], Result], tasks: Iterable[Task]) -> Iterator[Result]:
         waiting: deque[Future[Result]] = deque()
@@ -110,8 +117,6 @@ def _load_into_buffer(
 
 def default_workers(accelerated: bool) -> int:
     """Choose the number of decoders. A GPU needs nearly every core to feed it; a CPU backbone needs them."""
-    if loky is None:
-        return 0
     cores = usable_cores()
     return min(MAX_WORKERS, cores, max(2, cores - 1 if accelerated else cores // 4))
 

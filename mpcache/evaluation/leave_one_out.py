@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mpcache.linalg import eigh
+
 LANDMARKS = 2048
 SHARPNESS = 0.5  # of the Gaussian kernel on summaries of length 1; a linear model found fewer planted errors
 PENALTIES = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
@@ -73,6 +75,5 @@ class LeaveOneOut:
 
 
 def _eigen(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """In float64, and so on the CPU: not every device has it."""
-    sizes, axes = torch.linalg.eigh(matrix.cpu().double())
+    sizes, axes = eigh(matrix)
     return sizes.to(matrix), axes.to(matrix)

@@ -2,20 +2,29 @@
 
 import numpy as np
 
+from mpcache.config.inputs import SourceConfig
 from mpcache.data.columns import plain_name
-from mpcache.data.dataset import Dataset, Item
+from mpcache.data.dataset import Dataset
+from mpcache.data.records import UNNAMED_LABEL
 from mpcache.data.spelling import appearance, shortest_number
-from mpcache.data.table_rows import UNNAMED_LABEL
 from mpcache.errors import MpcacheError, some_of
-from mpcache.files import StrPath
-from mpcache.tasks import Task
 
 
-def matched_values(
-    dataset: Dataset, items: list[Item], quantities: list[str], is_named: bool, source: StrPath
-) -> np.ndarray:
+def match_targets(
+    dataset: Dataset, classes: list[str], config: SourceConfig
+) -> tuple[np.ndarray, list[str], list[str]]:
+    """Return the dataset's targets, the names that they index, and any warnings.
+
+    A class that the model lacks has a negative target, and so its name comes last.
+    """
+    if not dataset.task.has_classes:
+        return _matched_values(dataset, classes, is_named=config.label_column is not None), classes, []
+    return _matched_labels(dataset, classes, config.label_case)
+
+
+def _matched_values(dataset: Dataset, quantities: list[str], is_named: bool) -> np.ndarray:
     """Match regression targets by name. A single column may differ if the user named it or one is unnamed."""
-    values = dataset.targets(items)
+    values = dataset.targets(dataset.items)
     names = [*quantities, *dataset.quantities]
     if len(names) == 2 and (is_named or UNNAMED_LABEL in names):
         return values
@@ -23,31 +32,34 @@ def matched_values(
     loose = {plain_name(name): column for name, column in reversed(exact.items())}
     if missing := [name for name in quantities if plain_name(name) not in loose]:
         raise MpcacheError(
-            f"{source} lacks the model's targets {some_of(missing)}. They are matched by name; for a single "
+            f"The dataset lacks the model's targets {some_of(missing)}. They are matched by name; "
+            f"for a single "
             "one, give the table and name its column with --label-column."
         )
     return values[:, [exact.get(name, loose[plain_name(name)]) for name in quantities]]
 
 
-def matched_labels(
-    task: Task, items: list[Item], classes: list[str], label_case: str, source: StrPath
-) -> tuple[np.ndarray, list[str]]:
-    """Match labels to the model's classes by name, and return the targets and any warnings."""
-    warnings, by_case = [], {name.casefold(): name for name in classes}
+def _matched_labels(
+    dataset: Dataset, classes: list[str], label_case: str
+) -> tuple[np.ndarray, list[str], list[str]]:
+    task = dataset.task
+    items = dataset.items
+    warnings = []
+    by_case = {name.casefold(): name for name in classes}
     found = {name for item in items for name in task.names_in(item.label)}
     alike = _written_otherwise(found, classes)
     unknown = sorted(found - set(classes) - alike.keys())
     respelled = {name: by_case[name.casefold()] for name in unknown if name.casefold() in by_case}
     if respelled and label_case == "error":
         raise MpcacheError(
-            f"These labels of {source} differ from the model's only in letter case: {some_of(respelled)}. "
+            f"These labels differ from the model's only in letter case: {some_of(respelled)}. "
             "Correct them, or give --label-case merge."
         )
     respelled = alike | (respelled if label_case == "merge" else {})
     unknown = [name for name in unknown if name not in respelled]
     if len(unknown) == len(found):
         raise MpcacheError(
-            f"No class of {source} ({some_of(unknown)}) is one of the model's ({some_of(classes)}). "
+            f"No class of the dataset ({some_of(unknown)}) is one of the model's ({some_of(classes)}). "
             "Classes are matched by name."
         )
     if unknown:
@@ -59,7 +71,7 @@ def matched_labels(
             "have columns, add those to --label-column."
         )
     labels = [task.label_of(respelled.get(n, n) for n in task.names_in(item.label)) for item in items]
-    return task.encode(labels, classes), warnings
+    return task.encode(labels, classes), classes + unknown[::-1] if task.has_one_label else classes, warnings
 
 
 def _written_otherwise(labels: set[str], classes: list[str]) -> dict[str, str]:

@@ -1,29 +1,33 @@
 """One model's outcomes on one split, before and after calibration."""
 
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 
+from mpcache.data.dataset import Dataset
 from mpcache.tasks.task import Answers, Figures, Task
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Scored:
     task: Task
     targets: np.ndarray
     outcomes: np.ndarray
     uncalibrated: np.ndarray  # the outcomes at a temperature of 1
 
-    @classmethod
-    def of_served(cls, task: Task, outputs: np.ndarray, targets: np.ndarray, temperature: float) -> Self:
-        """Score outputs that have been divided by this temperature."""
-        outcomes, uncalibrated = (task.outcomes(outputs * factor, targets) for factor in (1, temperature))
-        return cls(task=task, targets=targets, outcomes=outcomes, uncalibrated=uncalibrated)
-
     @property
     def metrics(self) -> Figures:
         return self.task.metrics(self.outcomes, self.targets)
+
+    def metrics_on(self, dataset: Dataset, split: str, classes: list[str]) -> Figures:
+        """The task's metrics, and any that this dataset has of its own."""
+        return self.metrics | dataset.own_figures(dataset.split(split), self.outcomes, classes)
+
+    def by_target(self, names: list[str]) -> dict[str, Figures] | None:
+        return self.task.metrics_by_target(names, self.outcomes, self.targets)
+
+    def squared_errors(self, balanced: bool) -> np.ndarray:
+        return self.task.squared_errors(self.outcomes, self.targets, balanced)
 
     @property
     def answers(self) -> Answers:

@@ -8,19 +8,20 @@ from pathlib import Path
 import numpy as np
 
 from mpcache.config.choices import IMAGENET_SUBSETS, RESTRICTIONS
-from mpcache.data.dataset import Dataset, Item
+from mpcache.data.dataset import Dataset
 from mpcache.data.published import imagenet_c
 from mpcache.errors import MpcacheError, require_choice, some_of
+from mpcache.evaluation.scored import Scored
 from mpcache.progress import log
 from mpcache.specs import Json
 
 
-def restriction(asked: str, dataset: Dataset, classes: list[str]) -> tuple[str | None, np.ndarray]:
+def restriction(asked: str, dataset: Dataset, classes: list[str]) -> tuple[str | None, np.ndarray | None]:
     """Resolve --restrict. Return the subset's name, and a mask of the model's `classes` that it keeps."""
     require_choice("--restrict", asked, RESTRICTIONS)
     name = _recognised(dataset) if asked == "auto" else asked
     if name == "none":
-        return None, np.ones(len(classes), bool)
+        return None, None
     if not dataset.task.has_one_label:
         raise MpcacheError(f"--restrict is for one class an image, and these are {dataset.task} targets.")
     allowed = {label.casefold() for label in (dataset.classes if name == "source" else _synsets(name))}
@@ -31,10 +32,12 @@ def restriction(asked: str, dataset: Dataset, classes: list[str]) -> tuple[str |
     return name, kept
 
 
-def corruption_errors(items: list[Item], is_wrong: np.ndarray | None) -> Json:
+def corruption_errors(dataset: Dataset, splits: dict[str, Scored]) -> Json:
     """Return ImageNet-C's errors and mCE, or None for other data. Each severity has equal weight."""
-    if is_wrong is None or not all(item.group in imagenet_c.GROUPS for item in items):
+    if not (dataset.task.has_one_label and all(item.group in imagenet_c.GROUPS for item in dataset.items)):
         return {"corruptions": None, "mce": None}
+    items = [item for name in splits for item in dataset.split(name)]
+    is_wrong = np.concatenate([scored.outcomes["place"] > 0 for scored in splits.values()])
     groups, members = np.unique([item.group for item in items], return_inverse=True)
     by_severity: dict[str, dict[str, float]] = {}
     for group, error in zip(groups, np.bincount(members, is_wrong) / np.bincount(members), strict=True):

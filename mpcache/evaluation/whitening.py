@@ -2,8 +2,9 @@
 
 from typing import Self
 
-import torch
 from torch import Tensor, nn
+
+from mpcache.linalg import principal_axes
 
 MOST_AXES = 256  # beyond these, the variance counts as the same in every direction
 SMALLEST_VARIANCE = 1e-10
@@ -23,11 +24,9 @@ class Whitening(nn.Module):
     @classmethod
     def of(cls, deviations: Tensor, shrinkage: float) -> Self:
         """`shrinkage` times the mean variance is added in every direction. The deviations are on the CPU."""
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
-            _, sizes, axes = torch.svd_lowrank(deviations, min(MOST_AXES, *deviations.shape), niter=1)
+        variances, axes = principal_axes(deviations, min(MOST_AXES, *deviations.shape))
         floor = (shrinkage * deviations.square().mean()).clamp(min=SMALLEST_VARIANCE)
-        return cls(axes, 1 - (floor / (floor + sizes.square() / len(deviations))).sqrt(), floor.rsqrt())
+        return cls(axes, 1 - (floor / (floor + variances)).sqrt(), floor.rsqrt())
 
     def forward(self, values: Tensor) -> Tensor:
         return (values - (values @ self.axes * self.reductions) @ self.axes.T) * self.scale

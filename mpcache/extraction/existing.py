@@ -1,23 +1,23 @@
 """What an existing cache supplies to `extract`, so that updating it needs no flag repeated."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from mpcache import files
 from mpcache.backbones.backbone import Backbone
 from mpcache.backbones.loading import load_backbone, restore_backbone, with_given_settings
 from mpcache.cache.catalog import Catalog
 from mpcache.cache.store import Store
 from mpcache.config.inputs import RANDOM_WEIGHTS, SourceConfig
 from mpcache.config.jobs import ExtractConfig
-from mpcache.data import in_memory
-from mpcache.data.columns import USUAL_NAMES, MissingColumnError, NoLabelTableError
+from mpcache.data.columns import USUAL_NAMES, Columns, MissingColumnError, NoLabelTableError
 from mpcache.data.containers import is_container, resolved
 from mpcache.data.dataset import Dataset
 from mpcache.data.layouts.choosing import FIRST_RELEASE
 from mpcache.data.records import UNNAMED_LABEL
-from mpcache.data.sources import UNLABELLED, holds_images, read_for_training, read_unlabelled
+from mpcache.data.sources import UNLABELLED, Source
+from mpcache.data.table_rows import open_tables
 from mpcache.errors import MpcacheError, flag
 from mpcache.extraction.update import refuse_other_settings
 from mpcache.progress import log
@@ -27,22 +27,24 @@ from mpcache.specs import Json, differences
 OPTIONS_OF_A_TASK = ("label_column", "label_separator", "decimal_mark")
 
 
+AUDIT_COLUMNS = {"suspicion", "duplicate_of"}
+AUDIT_RECORD = "audit.json"
+KEPT_FOR_AN_AUDIT = ("task", "label_case", "decimal_mark")
+
+
 class ExistingCache(NamedTuple):
     path: Path
     catalog: Catalog  # without its images and rows, since every rank gets a copy
     weights: bytes | None  # the embedded backbone, if there is one and it is intact
 
     @classmethod
-    def of(cls, store: Store) -> Self | None:
-        """Recover and open the cache, or return None if there is none. The caller must hold its lock."""
-        store.recover()
-        if files.is_vacant(store.path):
-            return None
-        catalog = store.read_catalog()
-        settings = replace(catalog, dataset=replace(catalog.dataset, items=[], skipped=[]), row_keys=[])
+    def of(cls, store: Store, catalog: Catalog) -> Self:
+        views = replace(catalog.views, flip=catalog.views.flip and catalog.has_views)
+        dataset = replace(catalog.dataset, items=[], skipped=[])
+        settings = replace(catalog, dataset=dataset, views=views, row_keys=[])
         return cls(store.path, settings, store.intact_weights(catalog))
 
-    def complete(self, config: ExtractConfig) -> ExtractConfig:
+    def complete(self, config: ExtractConfig, source: Source) -> ExtractConfig:
         """Fill in the storage settings that the user left out with those of this cache."""
         layout, views, hold_out = self.catalog.layout, self.catalog.views, self.catalog.hold_out
         recorded = {
@@ -53,8 +55,7 @@ class ExistingCache(NamedTuple):
             "flip": views.flip,
             "val_fraction": hold_out.fraction,
             "seed": hold_out.seed,
-            "unlabelled": self._is_unlabelled()
-            and (config.source == in_memory.ROOT or holds_images(config.source)),
+            "unlabelled": self._is_unlabelled() and bool(source.memory or source.holds_images),
         }
         if config.cache.unlabelled and not self._is_unlabelled():
             raise MpcacheError(
@@ -65,14 +66,23 @@ class ExistingCache(NamedTuple):
         blocks = [*layout.block_numbers, *config.cache.blocks]
         return ExtractConfig.of(recorded | config.requested | {"precision": precision, "blocks": blocks})
 
-    def read_source(self, config: ExtractConfig) -> tuple[Dataset, Json]:
+    def read_source(self, source: Source, config: ExtractConfig) -> tuple[Dataset, Json]:
         """Read the source as it was read before, as far as the user and the table's columns allow."""
         if config.cache.unlabelled:
-            return read_source(config)
-        recorded, root = self._reading_options(config), self.catalog.dataset.root
+            return read_source(source, config)
+        recorded = self._reading_options(source, config)
+        root = self.catalog.dataset.root
+        if _is_audit_table(source):  # its columns are ours, whatever those of the user's table were
+            options = {name: value for name, value in recorded.items() if name in KEPT_FOR_AN_AUDIT}
+            if quantities := self.catalog.dataset.quantities:
+                options["label_column"] = ",".join(quantities)
+            dataset, record = read_source(source, ExtractConfig.of(options | config.requested), None, root)
+            return dataset, record | {"options": record["options"] | self.catalog.source.get("options", {})}
         while True:
             try:
-                return read_source(ExtractConfig.of(recorded | config.requested), self._way(config), root)
+                return read_source(
+                    source, ExtractConfig.of(recorded | config.requested), self._way(source, config), root
+                )
             except NoLabelTableError as error:
                 # If no header was found at all, any of the recorded columns may be the cause.
                 roles = [error.role] if isinstance(error, MissingColumnError) else USUAL_NAMES
@@ -127,36 +137,46 @@ class ExistingCache(NamedTuple):
         root = str(self.catalog.dataset.root)
         return self.catalog.source.get("path", root) == root
 
-    def _way(self, config: ExtractConfig) -> str | None:
+    def _way(self, source: Source, config: ExtractConfig) -> str | None:
         """The way in which the source was read, unless the user now asks for another."""
         record = self.catalog.source
         new_options = config.requested.keys() - record.get("options", {}).keys()
         if any(name == "class_depth" or name.endswith("_column") for name in new_options):
             return None
-        if holds_images(config.source) != self._was_folder() or self._is_unlabelled():
+        if source.holds_images != self._was_folder() or self._is_unlabelled():
             return None
-        return record.get("reading", None if is_container(config.source) else FIRST_RELEASE)
+        return record.get("reading", None if is_container(source.path) else FIRST_RELEASE)
 
-    def _reading_options(self, config: ExtractConfig) -> Json:
-        source, record, dataset = resolved(config.source), self.catalog.source, self.catalog.dataset
+    def _reading_options(self, source: Source, config: ExtractConfig) -> Json:
+        path = resolved(source.path)
+        record = self.catalog.source
+        dataset = self.catalog.dataset
         options = dict(record.get("options", {}))
-        if holds_images(source) and (
-            "class_depth" in config.requested or not (record and self._was_folder())
-        ):
+        if source.holds_images and ("class_depth" in config.requested or not (record and self._was_folder())):
             return {name: value for name, value in options.items() if name == "label_case"}
-        if not self._way(config):
+        if not self._way(source, config):
             options.pop("class_depth", None)
         if not record and dataset.quantities not in ([], [UNNAMED_LABEL]):  # a cache of the first release
             options["label_column"] = ",".join(dataset.quantities)
-        if source.parent != Path(record.get("path", source)).parent:
+        if path.parent != Path(record.get("path", path)).parent:
             options.pop("root", None)
         if config.requested.get("task", dataset.task.name) != dataset.task.name:
             options = {name: value for name, value in options.items() if name not in OPTIONS_OF_A_TASK}
         return options | {"task": dataset.task.name}
 
 
+def _is_audit_table(source: Source) -> bool:
+    """People copy it, save it in other formats and delete its columns, so either sign counts."""
+    if source.holds_images or not source.path.is_file():
+        return False
+    with suppress(MpcacheError), open_tables(source.path, Columns()) as tables:
+        if not AUDIT_COLUMNS.isdisjoint(tables[0].header or ()):
+            return True
+    return (source.path.parent / AUDIT_RECORD).is_file()
+
+
 def read_source(
-    config: ExtractConfig, way: str | None = None, cached_root: Path | None = None
+    source: Source, config: ExtractConfig, way: str | None = None, cached_root: Path | None = None
 ) -> tuple[Dataset, Json]:
     """Read the dataset, and return it with the options that let a later update read it the same way."""
     names = SourceConfig.settings().keys() - {"task", "val_fraction"}  # the cache stores those two itself
@@ -164,12 +184,17 @@ def read_source(
     if config.reading.root:
         options["root"] = str(resolved(config.reading.root))
     if config.cache.unlabelled:
-        for name in sorted(options.keys() - {"path_column", "root"}) + ["views"] * bool(config.cache.views):
+        unsupported = sorted(options.keys() - {"path_column", "root"})
+        if config.cache.views:
+            unsupported.append("views")
+        if unsupported:
             raise MpcacheError(
-                f"{flag(name)} is for labelled images. Leave it out, or leave out --unlabelled."
+                f"{flag(unsupported[0])} is for labelled images. Leave it out, or leave out --unlabelled."
             )
-        dataset, way = read_unlabelled(config.source, config.reading)
+        dataset = source.read_unlabelled(config.reading)
     else:
-        dataset, way = read_for_training(config.source, config.reading, way, cached_root)
-    record = {"path": str(resolved(config.source)), "options": options}
-    return dataset, record if way == FIRST_RELEASE else record | {"reading": way}
+        dataset = source.read_for_training(config.reading, way, cached_root)
+    record = {"path": str(resolved(source.path)), "options": options}
+    if dataset.reading != FIRST_RELEASE:
+        record["reading"] = dataset.reading
+    return dataset, record

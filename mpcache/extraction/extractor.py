@@ -1,136 +1,234 @@
 """Making, resuming or updating a cache: list the images, write the catalog, then compute the missing rows."""
 
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
-
-import numpy as np
+from typing import NamedTuple, Self
 
 from mpcache import files
-from mpcache.backbones.backbone import Backbone
-from mpcache.backbones.loading import load_backbone
+from mpcache.backbones.loading import load_backbone, restore_backbone
 from mpcache.cache.catalog import Catalog, Views
 from mpcache.cache.formats import store_at
 from mpcache.cache.layout import Layout
 from mpcache.cache.row_files import RowFiles
-from mpcache.config.inputs import BackboneConfig
+from mpcache.cache.store import Store
 from mpcache.config.jobs import ExtractConfig
 from mpcache.data.checks import dataset_warnings
 from mpcache.data.dataset import Dataset
-from mpcache.data.image_warnings import flaw_warnings, narrow_range_warnings
-from mpcache.data.intensity import widest
-from mpcache.data.skipped import report_skipped
+from mpcache.data.loader import Flaws
+from mpcache.data.skipped import refuse_lost_classes, refuse_skipped, report_skipped
+from mpcache.data.sources import Source
 from mpcache.data.splits import HoldOut
+from mpcache.data.survey import survey
 from mpcache.data.workers import Decoders
 from mpcache.devices import Hardware, resolve_precision
 from mpcache.errors import MpcacheError
+from mpcache.extraction.defaults import apply_settings, choose_settings
 from mpcache.extraction.existing import ExistingCache, read_source
 from mpcache.extraction.rows import fill_rows
-from mpcache.extraction.update import begin_update, finish_update
+from mpcache.extraction.update import Work, begin_update, catalog_to_resume, finish_update
 from mpcache.figures import blocks_text
 from mpcache.progress import warn
 from mpcache.ranks import launched_ranks
-from mpcache.specs import Json, require_blocks
-
-# Sees the work before anything is written. It may refuse, or return another config for the same backbone.
-Review = Callable[[ExtractConfig, Dataset, Backbone], ExtractConfig]
+from mpcache.runs.run import Run
+from mpcache.specs import BackboneSpec, Json, require_blocks
 
 
-def extract_features(
-    config: ExtractConfig,
-    path: Path,
-    review: Review | None = None,
-    load: Callable[[BackboneConfig], Backbone] | None = None,
-) -> Json:
-    started, store, execution = time.perf_counter(), store_at(path), config.execution
-    with launched_ranks() as ranks, ExitStack() as held:
-        if ranks.machines() > 1 and not store.safe_across_machines:
-            raise MpcacheError(
-                f"HDF5 cannot be written safely from several machines. Use Zarr: -o {path.stem}.zarr"
+class Template(NamedTuple):
+    """What `extract --like` takes from a run or a cache."""
+
+    backbone: BackboneSpec
+    weights: bytes | None
+    blocks: list[int]
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        if files.is_cache_path(path):
+            catalog = store_at(path).read_catalog()
+            return cls(
+                catalog.layout.backbone,
+                store_at(path).embedded_weights(catalog),
+                catalog.layout.block_numbers,
             )
-        hardware = Hardware.of(execution, ranks)
-        ranks.on_first(lambda: held.enter_context(files.sole_writer(path)))
-        existing = None if execution.force else ranks.on_first(lambda: ExistingCache.of(store))
-        config = existing.complete(config) if existing else config
-        dataset, source_record = Dataset(Path(), []), Json()  # only the first rank lists the images
-        if ranks.is_first:
-            dataset, source_record = existing.read_source(config) if existing else read_source(config)
-        backbone = existing.backbone(config) if existing else (load or load_backbone)(config.backbone)
-        ranks.require_same(backbone.spec.weights_hash, f"weights for {backbone.spec.name}")
+        run = Run.load(path)
+        if run.backbone.reads_text:
+            raise MpcacheError(f"{path} reads text, which is not cached.")
+        return cls(run.backbone, run.embedded_backbone, run.needed_blocks)
 
-        config = review(config, dataset, backbone) if review else config
-        blank = _blank_catalog(config, backbone, hardware, source_record)
-        decoders = held.enter_context(Decoders(hardware.workers, hardware.is_accelerated))
-        work = ranks.on_first(lambda: begin_update(store, blank, dataset, backbone, execution, decoders))
-        row_files = RowFiles(store, work.catalog)
-        shares = ranks.gather(
-            fill_rows(
-                row_files,
-                work.pending,
-                backbone,
-                hardware,
-                decoders,
-                config.cache.batch_size,
-                execution.strict,
-            )
+
+class Extraction:
+    """Building it reads the source and loads the backbone. Nothing is written until `run`.
+
+    Before that, a caller may refuse the work, or change the `config` for the same backbone.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        config: ExtractConfig,
+        store: Store,
+        hardware: Hardware,
+        decoders: Decoders,
+        like: Template | None,
+    ) -> None:
+        self.store = store
+        self.hardware = hardware
+        self._decoders = decoders
+        self._memory = source.memory
+        self._started = time.perf_counter()
+        # Only the first rank holds the images' table.
+        self.dataset = Dataset(Path(), [])
+        self._earlier: Catalog | None = None
+        self._source_record = Json()
+
+        existing = None if config.execution.force else hardware.ranks.on_first(self._open_existing)
+        self.config = existing.complete(config, source) if existing else config
+        if hardware.ranks.is_first:
+            read = existing.read_source if existing else read_source
+            self.dataset, self._source_record = read(source, self.config)
+        if like:
+            self.backbone = restore_backbone(like.backbone, like.weights)
+        else:
+            self.backbone = existing.backbone(self.config) if existing else load_backbone(config.backbone)
+        hardware.ranks.require_same(self.backbone.spec.weights_hash, f"weights for {self.backbone.spec.name}")
+        self.chooses_defaults = not (existing or like)
+        self.resumes = False  # if set, --force keeps even a finished cache that has the same settings
+
+    @cached_property
+    def readable(self) -> Dataset:
+        """The images whose headers can be read, with their hashes."""
+        earlier = self._earlier.dataset if self._earlier else None
+        dataset = survey(self.dataset, self.backbone.spec.preprocessing, self._decoders, earlier)
+        refuse_skipped(
+            dataset, dataset.skipped, strict=self.config.execution.strict, any_left=bool(dataset.items)
         )
-        unreadable = {content: reason for share in shares for content, reason in share.unreadable.items()}
-        catalog = ranks.on_first(lambda: finish_update(store, work.catalog, unreadable))
+        refuse_lost_classes(self.dataset, dataset)
+        return dataset
 
-    stored = catalog.dataset
-    warnings = dataset_warnings(stored) + narrow_range_warnings(widest(share.used_range for share in shares))
-    warnings += flaw_warnings({path: flaw for share in shares for path, flaw in share.flaws.items()})
-    if ranks.is_first:
-        report_skipped(stored.skipped)
-        warn(warning for warning in warnings if warning not in work.warnings)
-    extracted = len(catalog.items_in(work.pending))
-    return {
-        "cache": str(path),
-        "images": len(stored.items),
-        "extracted": extracted,
-        "reused": len(stored.items) - extracted,
-        "skipped": [skip._asdict() for skip in stored.skipped],
-        "blocks": catalog.layout.block_numbers,
-        "layout": stored.layout,
-        "classes": stored.classes,
-        "splits": stored.split_sizes,
-        "warnings": warnings,
-        "seconds": time.perf_counter() - started,
-    }
+    def check(self) -> None:
+        """Refuse a size or a block that the backbone cannot have, and a cache that --force cannot replace."""
+        self._layout()
+        if self.config.execution.force:
+            self.store.recover()
+            self.store.require_replaceable()
 
+    def run(self) -> Json:
+        ranks = self.hardware.ranks
+        execution = self.config.execution
+        layout = self._layout()  # it refuses a size or a block before the files are read
+        if self.chooses_defaults:
+            apply_settings(self.backbone, ranks.on_first(self._choose_settings))
+        blank = self._blank_catalog(replace(layout, backbone=self.backbone.spec))
+        work = ranks.on_first(lambda: self._begin(blank))
+        planned = replace(work.catalog, dataset=work.catalog.dataset.located(memory=self._memory))
+        row_files = RowFiles(self.store, planned)
+        batch_size = self.config.cache.batch_size
+        filled = fill_rows(
+            row_files,
+            work.pending,
+            self.backbone,
+            self.hardware,
+            self._decoders,
+            batch_size,
+            execution.strict,
+        )
 
-def _blank_catalog(
-    config: ExtractConfig, backbone: Backbone, hardware: Hardware, source_record: Json
-) -> Catalog:
-    """A catalog with the settings of the cache, and no images yet."""
-    cache = config.cache
-    layout = Layout(
-        backbone=backbone.spec,
-        shape=backbone.measure(),
-        precision=resolve_precision(cache.precision, hardware.device),
-        dtype=cache.dtype,
-        summary_only=bool(cache.summary_only),
-    )
-    if cache.blocks:
+        unreadable: dict[bytes, str] = {}
+        flaws = Flaws()
+        for share in ranks.gather(filled):
+            unreadable |= share.unreadable
+            flaws.add(share.flaws)
+        catalog = ranks.on_first(lambda: finish_update(self.store, planned, self.dataset, unreadable))
+        stored = catalog.dataset
+        warnings = dataset_warnings(stored) + flaws.warnings()
+        if ranks.is_first:
+            report_skipped(stored.skipped)
+            warn(warning for warning in warnings if warning not in work.warnings)
+        extracted = len(catalog.items_in(work.pending))
+        return {
+            "cache": str(self.store.path),
+            "images": len(stored.items),
+            "extracted": extracted,
+            "reused": len(stored.items) - extracted,
+            "skipped": [skip._asdict() for skip in stored.skipped],
+            "blocks": catalog.layout.block_numbers,
+            "layout": stored.layout,
+            "classes": stored.classes,
+            "splits": stored.split_sizes,
+            "warnings": warnings,
+            "seconds": time.perf_counter() - self._started,
+        }
+
+    def _begin(self, blank: Catalog) -> Work:
+        force = self.config.execution.force
+        earlier = catalog_to_resume(self.store, blank, self.resumes) if force else self._earlier
+        return begin_update(self.store, blank, earlier, self.readable, self.backbone, force)
+
+    def _open_existing(self) -> ExistingCache | None:
+        self.store.recover()
+        if files.is_vacant(self.store.path):
+            return None
+        self._earlier = self.store.read_catalog()
+        return ExistingCache.of(self.store, self._earlier)
+
+    def _choose_settings(self) -> Json:
+        config = self.config
+        return choose_settings(self.readable, self.backbone, config.requested, self.hardware.device)
+
+    def _layout(self) -> Layout:
+        cache = self.config.cache
+        backbone = self.backbone
+        layout = Layout(
+            backbone=backbone.spec,
+            shape=backbone.measure(),
+            precision=resolve_precision(cache.precision, self.hardware.device),
+            dtype=cache.dtype,
+            summary_only=bool(cache.summary_only),
+        )
+        if not cache.blocks:
+            return layout
         depth = len(backbone.blocks)
         require_blocks(cache.blocks, depth, backbone.spec.name)
         middle = set(cache.blocks) - {depth}  # the last block's output is kept as `tokens`
-        layout = replace(layout, blocks=backbone.measure_blocks(middle), depth=depth)
         # Found later, this would leave an existing cache with a block that can never be finished.
         if middle and layout.block_dtype == "float16" and backbone.overflows_float16(middle):
             raise MpcacheError(
                 f"The output of {blocks_text(sorted(middle))} of {backbone.spec.name} overflows float16. "
                 "Name other blocks, or make a new cache with --dtype float32."
             )
-    return Catalog(
-        layout=layout,
-        dataset=Dataset(Path(), []),
-        hold_out=HoldOut(fraction=float(config.reading.val_fraction), seed=cache.seed),
-        views=Views(count=cache.views, seed=cache.seed, flip=cache.flip),
-        row_keys=[],
-        samples=np.zeros(0),
-        weights_checksum=None,
-        source=source_record,
-    )
+        return replace(layout, blocks=backbone.measure_blocks(middle), depth=depth)
+
+    def _blank_catalog(self, layout: Layout) -> Catalog:
+        """A catalog with the settings of the cache, and no images yet."""
+        cache = self.config.cache
+        return Catalog(
+            layout=layout,
+            dataset=Dataset(Path(), []),
+            hold_out=HoldOut(fraction=float(self.config.reading.val_fraction), seed=cache.seed),
+            views=Views(count=cache.views, seed=cache.seed, flip=cache.flip),
+            row_keys=[],
+            weights_checksum=None,
+            source=self._source_record,
+        )
+
+
+@contextmanager
+def start_extraction(
+    source: Source, config: ExtractConfig, path: Path, like: Template | None = None
+) -> Iterator[Extraction]:
+    """Join any other ranks, and hold the cache's lock for the block."""
+    store = store_at(path)
+    with launched_ranks() as ranks:
+        if ranks.machines() > 1 and not store.safe_across_machines:
+            raise MpcacheError(
+                f"HDF5 cannot be written safely from several machines. Use Zarr: -o {path.stem}.zarr"
+            )
+        hardware = Hardware.of(config.execution, ranks)
+        with (
+            ranks.entered_on_first(files.sole_writer(path)),
+            Decoders(hardware.workers, hardware.is_accelerated) as decoders,
+        ):
+            yield Extraction(source, config, store, hardware, decoders, like)

@@ -4,6 +4,8 @@ import os
 import shutil
 import tempfile
 import uuid
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +25,14 @@ class FeatureFolder:
 
     def __init__(self) -> None:
         self._owned = tempfile.TemporaryDirectory(prefix="mpcache-", ignore_cleanup_errors=True)
-        self.path = Path(self._owned.name)
+        self._name = Path(self._owned.name).name
+
+    @property
+    def path(self) -> Path:
+        return Path(tempfile.gettempdir(), self._name)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"path": self.path}
+        return {"_name": self._name}
 
 
 class RememberingBackbone(Backbone):
@@ -34,14 +40,30 @@ class RememberingBackbone(Backbone):
 
     def __init__(self, backbone: Backbone, folder: FeatureFolder) -> None:
         super().__init__(backbone.model, backbone.spec)
-        self.folder, self._seed = (
-            folder.path,
-            xxhash.xxh3_64_intdigest(repr(self.spec.fingerprint()).encode()),
-        )
+        self.folder = folder.path
+        # Features are found by their pixels, which already show the framing and the window.
+        preprocessing = replace(self.spec.preprocessing.with_whole_frame(), window=None)
+        self._identity = repr(replace(self.spec, preprocessing=preprocessing).fingerprint())
 
     def forward(self, images: Tensor) -> Features:
+        def compute(missing: Tensor) -> dict[str, Tensor]:
+            summary, tokens = Backbone.forward(self, missing)
+            return {"summary": summary, "tokens": tokens.half()}
+
+        return Features(**self._remembered(images, "features", compute))
+
+    def summaries(self, images: Tensor, block: int | None) -> Tensor:
+        def compute(missing: Tensor) -> dict[str, Tensor]:
+            return {"summary": Backbone.summaries(self, missing, block)}
+
+        return self._remembered(images, f"block {block}", compute)["summary"]
+
+    def _remembered(
+        self, images: Tensor, kind: str, compute: Callable[[Tensor], dict[str, Tensor]]
+    ) -> dict[str, Tensor]:
+        seed = xxhash.xxh3_64_intdigest(f"{self._identity} {kind}".encode())
         paths = [
-            self.folder / xxhash.xxh3_128_hexdigest(one.tobytes(), self._seed) for one in images.cpu().numpy()
+            self.folder / xxhash.xxh3_128_hexdigest(image.tobytes(), seed) for image in images.cpu().numpy()
         ]
         rows = {
             index: safetensors.torch.load(path.read_bytes())
@@ -49,13 +71,18 @@ class RememberingBackbone(Backbone):
             if path.exists()
         }
         if missing := [index for index in range(len(paths)) if index not in rows]:
-            for index, summary, tokens in zip(missing, *super().forward(images[missing]), strict=True):
-                rows[index] = {"summary": summary.cpu().clone(), "tokens": tokens.half().cpu().contiguous()}
+            computed = compute(images[missing])
+            for position, index in enumerate(missing):
+                rows[index] = {
+                    name: values[position].cpu().contiguous().clone() for name, values in computed.items()
+                }
                 self._keep(paths[index], rows[index])
-        joined = (
-            torch.stack([rows[index][name] for index in range(len(paths))]) for name in Features._fields
-        )
-        return Features(*(values.to(images.device, torch.float32) for values in joined))
+        return {
+            name: torch.stack([rows[index][name] for index in range(len(paths))]).to(
+                images.device, torch.float32
+            )
+            for name in rows[0]
+        }
 
     def _keep(self, path: Path, row: dict[str, Tensor]) -> None:
         if self.folder.is_dir() and shutil.disk_usage(self.folder).free > LEAST_FREE_BYTES:

@@ -15,8 +15,7 @@ from mpcache.cache.background_writer import BackgroundWriter
 from mpcache.cache.row_files import RowFiles
 from mpcache.data.dataset import Skipped
 from mpcache.data.geometry import augment
-from mpcache.data.intensity import UsedRange, widest
-from mpcache.data.loader import Loader, Request
+from mpcache.data.loader import Flaws, Loader, Request
 from mpcache.data.skipped import refuse_skipped
 from mpcache.data.workers import Decoders
 from mpcache.devices import Hardware, backbone_batch_size
@@ -28,8 +27,7 @@ from mpcache.ranks import Ranks
 @dataclass
 class Filled:
     unreadable: dict[bytes, str] = field(default_factory=dict)  # content hash → reason
-    used_range: UsedRange | None = None
-    flaws: dict[str, str] = field(default_factory=dict)
+    flaws: Flaws = field(default_factory=Flaws)
 
 
 def fill_rows(
@@ -63,10 +61,9 @@ def fill_rows(
         for rows, batch in zip(batches, decoders.load_ahead(loader, map(requests, batches)), strict=True):
             asked = requests(rows)
             skipped = [Skipped(asked[position].path, reason) for position, reason in batch.failures.items()]
-            refuse_skipped(catalog.dataset.root, skipped, strict=strict, any_left=True)
+            refuse_skipped(catalog.dataset, skipped, strict=strict, any_left=True)
             filled.unreadable |= {asked[position].content: why for position, why in batch.failures.items()}
-            filled.flaws |= batch.flaws
-            filled.used_range = widest([filled.used_range, batch.used_range])
+            filled.flaws.add(batch.flaws)
             if readable := [position for position in range(len(rows)) if position not in batch.failures]:
                 parts = [
                     part for part, done in zip(row_files.parts, sealed, strict=True) if not done[rows].all()

@@ -17,17 +17,13 @@ from mpcache.cache.catalog import Catalog
 from mpcache.cache.layout import Layout
 from mpcache.cache.row_files import RowFiles
 from mpcache.cache.store import Store, weights_checksum
-from mpcache.config.jobs import ExecutionConfig
-from mpcache.data import in_memory
 from mpcache.data.checks import dataset_warnings
 from mpcache.data.dataset import Dataset
-from mpcache.data.skipped import refuse_skipped
+from mpcache.data.skipped import refuse_lost_classes, refuse_skipped
 from mpcache.data.splits import announce_splits
-from mpcache.data.survey import survey
-from mpcache.data.workers import Decoders
 from mpcache.errors import MpcacheError, some_of
 from mpcache.figures import blocks_text
-from mpcache.overwriting import refuse_to_delete
+from mpcache.outputs import refuse_to_delete
 from mpcache.progress import log, warn
 from mpcache.specs import BackboneSpec
 
@@ -43,23 +39,16 @@ class Work(NamedTuple):
 
 
 def begin_update(
-    store: Store,
-    blank: Catalog,
-    dataset: Dataset,
-    backbone: Backbone,
-    config: ExecutionConfig,
-    decoders: Decoders,
+    store: Store, blank: Catalog, earlier: Catalog | None, dataset: Dataset, backbone: Backbone, force: bool
 ) -> Work:
     """Write the catalog for this dataset. `blank` has its settings, and no images yet.
 
     Nothing is changed until every check has passed.
     """
-    store.recover()
-    earlier = _reusable_catalog(store, blank, config.force)
-    dataset = survey(dataset, backbone.spec.preprocessing, decoders, earlier.dataset if earlier else None)
-    refuse_skipped(dataset.root, dataset.skipped, strict=config.strict, any_left=bool(dataset.items))
+    if earlier and not force:
+        _require_same_settings(store, earlier, blank)
     if earlier and _is_unrelated(earlier, dataset):
-        if not config.force:
+        if not force:
             raise MpcacheError(
                 f"{store.path} holds other images, from {earlier.dataset.root}. "
                 "Choose another output with -o, or replace it with --force."
@@ -93,20 +82,21 @@ def begin_update(
         store.require_replaceable()
         store.delete()
         store.write_catalog(catalog, weights)
-    elif weights or earlier.encode()[0] != catalog.encode()[0]:
+    elif weights or earlier.stored_images or earlier.encode()[0] != catalog.encode()[0]:
         _report_changes(earlier.dataset, dataset)
         refuse_to_delete(store.path, store.lost_in_update(catalog.layout), "an update")
         store.write_catalog(catalog, weights)
     return Work(catalog, np.flatnonzero(missing), warnings)
 
 
-def finish_update(store: Store, catalog: Catalog, unreadable: dict[bytes, str]) -> Catalog:
-    """Take the images that could not be decoded out of the catalog."""
+def finish_update(store: Store, catalog: Catalog, listed: Dataset, unreadable: dict[bytes, str]) -> Catalog:
+    """Take the images that could not be decoded out of the catalog. A refusal leaves the cache incomplete."""
     if not unreadable:
         return catalog
     catalog = planning.without_images(catalog, unreadable)
     dataset = catalog.dataset
-    refuse_skipped(dataset.root, dataset.skipped, strict=False, any_left=bool(dataset.items))
+    refuse_skipped(dataset, dataset.skipped, strict=False, any_left=bool(dataset.items))
+    refuse_lost_classes(listed, dataset)
     refuse_to_delete(store.path, store.lost_in_update(catalog.layout), "an update")
     store.write_catalog(catalog, None)
     return catalog
@@ -121,18 +111,19 @@ def refuse_other_settings(path: Path, backbone: BackboneSpec, differing: list[st
         )
 
 
-def _reusable_catalog(store: Store, blank: Catalog, force: bool) -> Catalog | None:
-    """Return the existing catalog if its rows can be kept. A cache never mixes features of two settings."""
+def _require_same_settings(store: Store, earlier: Catalog, blank: Catalog) -> None:
+    """A cache never mixes features of two settings."""
+    differing = earlier.layout.differences_from(blank.layout)
+    if earlier.has_views:
+        differing += earlier.views.differences_from(blank.views)
+    refuse_other_settings(store.path, earlier.layout.backbone, differing)
+
+
+def catalog_to_resume(store: Store, blank: Catalog, even_if_finished: bool) -> Catalog | None:
+    """--force starts afresh, unless the same command left the cache unfinished: then it resumes."""
+    store.recover()
     if files.is_vacant(store.path):
         return None
-    if not force:
-        earlier = store.read_catalog()
-        differing = earlier.layout.differences_from(blank.layout)
-        if any(view for _, view in earlier.row_keys):
-            differing += earlier.views.differences_from(blank.views)
-        refuse_other_settings(store.path, earlier.layout.backbone, differing)
-        return earlier
-    # --force starts afresh, unless the same command left the cache unfinished: then it resumes.
     store.require_replaceable()
     try:
         earlier = store.read_catalog()
@@ -143,7 +134,7 @@ def _reusable_catalog(store: Store, blank: Catalog, force: bool) -> Catalog | No
     is_same &= earlier.layout.blocks == blank.layout.blocks
     if not is_same or earlier.layout.differences_from(blank.layout) or None in row_files.chunks.values():
         return None
-    return earlier if (earlier.used_rows() & ~row_files.written()).any() else None
+    return earlier if even_if_finished or (earlier.used_rows() & ~row_files.written()).any() else None
 
 
 def _require_storable_chunks(layout: Layout) -> None:
@@ -174,7 +165,9 @@ def _report_changes(earlier: Dataset, dataset: Dataset) -> None:
 
 
 def _is_unrelated(earlier: Catalog, dataset: Dataset) -> bool:
-    same_root = earlier.dataset.root == dataset.root != in_memory.ROOT  # an index says nothing about an image
+    same_root = (
+        earlier.dataset.root == dataset.root and not dataset.memory
+    )  # an index says nothing about an image
     paths = {item.path for item in earlier.dataset.items} if same_root else set()
     return not any(item.path in paths or (item.content, 0) in earlier.row_of for item in dataset.items)
 

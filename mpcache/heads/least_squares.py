@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from mpcache.heads.objectives import Objective
+from mpcache.linalg import eigh
 
 SHARES = (0.0, 0.25, 0.5, 0.75, 0.9, 1.0)
 PENALTIES = tuple(10 ** (half / 2) for half in range(-6, 5))
@@ -77,7 +78,7 @@ class Dual(System):
             self._kernels.append(kernel.mul_(roots).mul_(roots.T))
 
     def spectrum(self, share: float) -> Spectrum:
-        spreads, axes = torch.linalg.eigh(self._kernels[1].lerp(self._kernels[0], share))
+        spreads, axes = eigh(self._kernels[1].lerp(self._kernels[0], share))
         spreads, along = spreads.clamp_min(0), axes.T @ self._labels
 
         def weights_for(penalty: float) -> Tensor:
@@ -110,7 +111,7 @@ class Primal(System):
 
     def spectrum(self, share: float) -> Spectrum:
         roots = self.shares(share).sqrt()
-        spreads, axes = torch.linalg.eigh(roots * self._scatter * roots.T)
+        spreads, axes = eigh(roots * self._scatter * roots.T)
         spreads, axes = spreads.clamp_min(0), roots * axes
         held = self.row_weights.sqrt() * (_wide(self.held.inputs) - self.input_mean) @ axes
         products = axes.T @ self._products

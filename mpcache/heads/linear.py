@@ -17,6 +17,7 @@ from mpcache.heads.head import Examples, Labelled, SolvedHead
 from mpcache.heads.layers import standardiser, zero_classifier
 from mpcache.heads.lbfgs import minimise
 from mpcache.heads.objectives import Objective
+from mpcache.linalg import eigh
 from mpcache.progress import progress
 from mpcache.specs import TASK_NAMES, FeatureShape, Json
 
@@ -74,7 +75,7 @@ class _Regression:
         self.rows_at_a_time = max(1, LOGITS_AT_A_TIME // max(classes, width))
         parts = train.summary.split(self.rows_at_a_time)
         scatter = sum(((part - self.mean).T @ (part - self.mean)).cpu().double() for part in parts)
-        spreads, axes = torch.linalg.eigh(scatter)
+        spreads, axes = eigh(torch.as_tensor(scatter))
         kept = min(images, width)  # the solution lies in the span of the images
         self.axes = axes[:, -kept:].to(self.mean.dtype).to(self.mean.device)
         self.mean_variance = float(spreads.sum()) / (images * width) or 1.0

@@ -20,6 +20,7 @@ from mpcache.heads.least_squares import Dual, Primal, Rows, best_fit
 from mpcache.heads.matrix_root import unit_root
 from mpcache.heads.objectives import Objective
 from mpcache.heads.pooled import MAX_MATRIX_SIDE, UpperTriangle, triangle_size
+from mpcache.linalg import eigh
 from mpcache.progress import progress
 from mpcache.specs import FeatureShape, Json
 
@@ -102,7 +103,7 @@ class RidgeProbe(SolvedHead):
         tokens = torch.cat(parts)
         self.token_mean = tokens.mean(0)
         tokens -= self.token_mean
-        _, axes = torch.linalg.eigh((tokens.T @ tokens).cpu().double())
+        _, axes = eigh(tokens.T @ tokens)
         self.axes.copy_(axes[:, -self.axes.shape[1] :].float())
 
     def _moments(self, tokens: Tensor) -> Tensor:

@@ -4,8 +4,8 @@ import time
 from pathlib import Path
 
 from mpcache import files
+from mpcache.analysis.auditing import audit_cache
 from mpcache.devices import computing_in, resolve_device
-from mpcache.experiments.auditing import audit_cache
 from mpcache.files import StrPath
 from mpcache.isolation import isolated
 from mpcache.specs import Json

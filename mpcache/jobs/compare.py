@@ -5,20 +5,21 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mpcache import files
+from mpcache.config.inputs import SourceConfig
 from mpcache.config.jobs import ExecutionConfig, SeriesConfig
 from mpcache.config.setting import given_values
 from mpcache.config.training import TrainConfig
+from mpcache.data.sources import Source
 from mpcache.devices import Hardware
 from mpcache.errors import MpcacheError, flag, require_choice, require_seed, some_of
-from mpcache.experiments.comparable import comparable_caches
-from mpcache.experiments.comparison import Comparison, Models
-from mpcache.experiments.run_comparison import compare_runs
 from mpcache.files import StrPath
 from mpcache.heads import HEADS
 from mpcache.isolation import isolated
+from mpcache.papers.benchmarks import open_source, source_of_run
 from mpcache.ranks import Ranks, is_launched
-from mpcache.runs.run import SERIES, Run
-from mpcache.specs import RUN_RECORD, Json
+from mpcache.runs.run import SERIES, Run, is_run
+from mpcache.specs import Json
+from mpcache.study.comparison import Models, compare_caches, compare_runs
 
 DEFAULT_HEADS = ("linear", "knn", "mp", "attentive", "ridge")
 FOR_RUNS = {"caches", "output", "device", "precision", "force"}
@@ -58,36 +59,52 @@ def compare(
     paths = [
         Path(path) for path in ([given["caches"]] if isinstance(given["caches"], str) else given["caches"])
     ]
-    if any((path / RUN_RECORD).is_file() for path in paths):
+    if any(map(is_run, paths)):
         return _of_runs(paths, given) | {"seconds": time.perf_counter() - started}
     names, are_named = _head_names(heads)
     tunings = list(dict.fromkeys(["psrp"] * ("mp+" in names) + (_listed(tune) if tune is not None else [])))
     if from_block is not None and not tunings:
         raise MpcacheError("--from-block needs a tuning. Give --tune NAME, or --heads mp+.")
-    settings = {name: given[name] for name in TrainConfig.settings() if name in given and name != "tune"}
+    for_training = (TrainConfig.settings() | ExecutionConfig.settings()).keys() - {"tune"}
+    settings = {name: value for name, value in given.items() if name in for_training}
     config, hardware = TrainConfig.build(settings), Hardware.of(ExecutionConfig.build(given), Ranks())
     all_seeds = range(config.seed, config.seed + (SeriesConfig.build(given).seeds or 1))
     require_seed(all_seeds[-1])
-    datasets = comparable_caches(paths)
-    folder = Path(output) if output else files.named_after(datasets[0].path, "-compare")
+    folder = Path(output) if output else files.named_after(paths[0] if paths else Path(), "-compare")
     models = Models([name for name in names if name != "mp+"], are_named, tunings, all_seeds)
-    results = Comparison(settings, datasets, hardware, models).run(folder, force)
+    results = compare_caches(list(map(Source, paths)), models, settings, folder, hardware)
     return results | {"dataset": None, "seconds": time.perf_counter() - started}
 
 
 def _of_runs(paths: list[Path], given: Json) -> Json:
-    runs = [path for path in paths if (path / RUN_RECORD).is_file()]
-    if len(others := [path for path in paths if path not in runs]) > 1:
+    others = [path for path in paths if not is_run(path)]
+    if len(others) > 1:
         raise MpcacheError(
             f"Runs are compared on one dataset, and none of these is a run: {some_of(others)}."
         )
     if others and (not others[0].exists() or (others[0] / SERIES).exists()):
         Run.load(others[0])  # this says what is wrong with it
-    for name in sorted(given.keys() - FOR_RUNS - ({"seeds"} if given["seeds"] == 1 else set())):
-        raise MpcacheError(f"{flag(name)} is for training, and finished runs are only scored. Leave it out.")
-    folder = Path(given.get("output") or files.named_after(runs[0], "-compare"))
+    unused = given.keys() - FOR_RUNS
+    if given["seeds"] == 1:
+        unused.remove("seeds")
+    if unused:
+        raise MpcacheError(
+            f"{flag(min(unused))} is for training, and finished runs are only scored. Leave it out."
+        )
+    first, *_ = run_paths = [path for path in paths if is_run(path)]
+    runs = list(map(Run.load, run_paths))
+    found = (
+        (open_source(others[0], {}, bool(runs[0].tokenizer)), SourceConfig())
+        if others
+        else source_of_run(runs[0])
+    )
+    if found is None:
+        raise MpcacheError(f"What {first} was trained on is gone. Give a cache, a folder or a table too.")
+    folder = Path(given.get("output") or files.named_after(first, "-compare"))
     precision = "fp32" if given["precision"] == "auto" else given["precision"]
-    return compare_runs(runs, next(iter(others), None), folder, given["device"], precision, given["force"])
+    return compare_runs(
+        runs, *found, is_new=bool(others), path=folder, settings=given | {"precision": precision}
+    )
 
 
 def _head_names(heads: str | Sequence[str] | None) -> tuple[list[str], bool]:

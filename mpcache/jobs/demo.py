@@ -3,12 +3,12 @@
 from pathlib import Path
 
 from mpcache.data.digits import write_digits
-from mpcache.files import StrPath
+from mpcache.errors import MpcacheError
+from mpcache.files import StrPath, is_vacant
 from mpcache.isolation import isolated
 from mpcache.jobs.export_onnx import export_onnx
 from mpcache.jobs.extract import extract
 from mpcache.jobs.probe import probe
-from mpcache.overwriting import require_force
 from mpcache.progress import log
 from mpcache.specs import Json
 
@@ -20,8 +20,8 @@ MARKER = ".mpcache-demo"
 def demo(output: StrPath = "mpcache-demo", *, device: str = "auto", force: bool = False) -> Json:
     """Extract, probe and export on scikit-learn's digits. Running it again redoes its own results."""
     folder = Path(output)
-    if not (folder / MARKER).exists():
-        require_force(folder, force)
+    if not (force or is_vacant(folder) or (folder / MARKER).exists()):
+        raise MpcacheError(f"{folder} exists. Choose another output with -o, or write into it with --force.")
     folder.mkdir(parents=True, exist_ok=True)
     (folder / MARKER).touch()
     images, cache, run, model = (folder / name for name in ("digits", "digits.zarr", "run", "model.onnx"))

@@ -5,26 +5,26 @@ from pathlib import Path
 from typing import Any
 
 from mpcache import files
-from mpcache.config.inputs import FIXED_BY_EXTRACT
+from mpcache.config.inputs import FIXED_BY_EXTRACT, BackboneConfig
 from mpcache.config.jobs import ExtractConfig
 from mpcache.config.recipe_layers import apply_recipe
 from mpcache.config.setting import given_values
-from mpcache.experiments.probe_settings import is_head_or_tuning
-from mpcache.extraction.extractor import extract_features
+from mpcache.errors import MpcacheError, flag
+from mpcache.extraction.extractor import Template, start_extraction
 from mpcache.files import StrPath
 from mpcache.isolation import isolated
-from mpcache.live_arguments import with_live_arguments
+from mpcache.papers.benchmarks import open_images
 from mpcache.specs import Json
-from mpcache.text.sources import refuse_text
+from mpcache.study.probe_settings import is_head_or_tuning
 
 
 @isolated
-@with_live_arguments
 def extract(
     source: Any,
     output: StrPath | None = None,
     *,
     recipe: StrPath | None = None,
+    like: StrPath | None = None,
     backbone: StrPath | None = None,
     weights: StrPath | None = None,
     img_size: int | str | Sequence[int] | None = None,
@@ -65,12 +65,20 @@ def extract(
 
     On an existing cache this computes only the images that it lacks, and arguments that are left out keep
     the cache's values. A `recipe` supplies the backbone, the preprocessing and how to read the source.
+    `like` is a run or a cache, whose backbone, preprocessing and blocks are taken.
     `source` is a path, a DataFrame, an indexable dataset of (image, label), or a dictionary of those by
     split.
     """
     given = given_values(locals())
-    refuse_text(given)
+    source = open_images(source, given)
     with_recipe = apply_recipe(given, is_head_or_tuning)
-    of_recipe = {name: with_recipe[name] for name in ("root", *FIXED_BY_EXTRACT) if name in with_recipe}
-    path = Path(output) if output else files.named_after(Path(source), ".zarr")
-    return extract_features(ExtractConfig.of(of_recipe | given), path)
+    given = {name: with_recipe[name] for name in ("root", *FIXED_BY_EXTRACT) if name in with_recipe} | given
+    template = None
+    if like:
+        if conflicting := [name for name in BackboneConfig.settings() if name in given]:
+            raise MpcacheError(f"--like takes {flag(conflicting[0])} from {like}. Leave one of them out.")
+        template = Template.load(Path(like))
+        given["blocks"] = [*template.blocks, *ExtractConfig.of(given).cache.blocks]
+    path = Path(output) if output else files.named_after(source.path, ".zarr")
+    with start_extraction(source, ExtractConfig.of(given), path, template) as extraction:
+        return extraction.run()

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +11,10 @@ from mpcache.config.setting import given_values
 from mpcache.errors import MpcacheError
 from mpcache.files import StrPath
 from mpcache.isolation import isolated
-from mpcache.listening import Listener
-from mpcache.live_arguments import with_live_arguments
 from mpcache.specs import Json
 
 
 @isolated
-@with_live_arguments
 def fit(
     source: Any,
     output: StrPath | None = None,
@@ -58,7 +55,7 @@ def fit(
     workers: int | None = None,
     strict: bool = False,
     force: bool = False,
-    on_epoch: Listener | None = None,
+    on_epoch: Callable[[Json], object] | None = None,
 ) -> Json:
     """Extract, try ever slower trainings, choose on validation, export the winner and write a report.
 
@@ -66,17 +63,19 @@ def fit(
     Another call with the same `output` reuses the cache and the finished runs. `source` may be a cache, or
     in memory as for `extract`. `on_epoch` is called with the figures of each candidate's epochs.
     """
-    given, started = given_values(locals()), time.monotonic()
+    given = given_values(locals())
+    started = time.monotonic()
     # Importing PyTorch takes seconds, which count against the limit.
-    from mpcache.experiments.best_model.pipeline import Pipeline
+    from mpcache.papers.benchmarks import open_images
     from mpcache.ranks import is_launched
-    from mpcache.text.sources import refuse_text
+    from mpcache.study.fit import Fit
 
     if time_limit is not None and not (
         isinstance(given["time_limit"], int | float) and 0 < time_limit < math.inf
     ):
         raise MpcacheError(f"--time-limit takes a positive number of seconds, not {time_limit!r}.")
-    refuse_text(given)
+    source = open_images(source, given)
     if is_launched():
         raise MpcacheError("fit runs in one process. Start it without torchrun.")
-    return Pipeline(given, Path(output) if output else files.named_after(Path(source), "-fit"), started).run()
+    path = Path(output) if output else files.named_after(source.path, "-fit")
+    return Fit(source, given, path, started, on_epoch).run()

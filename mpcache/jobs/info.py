@@ -1,5 +1,6 @@
 """What a cache, a run or an ONNX file holds."""
 
+from dataclasses import asdict
 from pathlib import Path
 
 from mpcache import files
@@ -9,7 +10,7 @@ from mpcache.data.checks import dataset_warnings
 from mpcache.errors import MpcacheError
 from mpcache.files import StrPath, is_cache_path
 from mpcache.isolation import isolated
-from mpcache.runs.run import Run, unfinished_folder
+from mpcache.runs.run import Run, is_run, unfinished_folder
 from mpcache.specs import RUN_RECORD, Json, to_json
 
 
@@ -17,7 +18,7 @@ from mpcache.specs import RUN_RECORD, Json, to_json
 def info(path: StrPath) -> Json:
     """Describe a cache, a run or an ONNX file. `kind` says which it is."""
     path = Path(path)
-    if (path / RUN_RECORD).exists() or unfinished_folder(path).is_dir():
+    if is_run(path) or unfinished_folder(path).is_dir():
         facts = _run_facts(path)
     elif not path.exists():
         raise MpcacheError(f"{path} does not exist.")
@@ -47,6 +48,7 @@ def _cache_facts(path: Path) -> Json:
         **catalog.layout.as_json(),
         "blocks": catalog.layout.block_numbers,
         "views": catalog.views.count,
+        "samples": catalog.stored_images,
         "rows": len(used),
         "unused_rows": int((~used).sum()),
         "skipped": [skip._asdict() for skip in dataset.skipped],
@@ -65,16 +67,16 @@ def _run_facts(path: Path) -> Json:
         "from_block": run.from_block,
         "classes": run.classes,
         "backbone": to_json(run.backbone),
-        **run.training,
-        "samples": len(run.samples),
+        **asdict(run.record),
+        **({"input": "text"} if run.tokenizer else {}),
     }
 
 
 def _onnx_facts(path: Path) -> Json:
     from mpcache.export.metadata import data_file_of
-    from mpcache.export.runtime import OnnxModel
+    from mpcache.export.runtime import Session
 
-    model = OnnxModel(path, "cpu")
+    model = Session(path, "cpu")
     metadata = model.metadata
     return {
         "kind": "onnx",

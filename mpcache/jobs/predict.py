@@ -1,16 +1,28 @@
 """Images → labels."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable
+from contextlib import ExitStack, closing
 from pathlib import Path
 
-from mpcache import files
-from mpcache.errors import MpcacheError
-from mpcache.files import StrPath
-from mpcache.inference.prediction_files import require_room_for_predictions, write_predictions
-from mpcache.inference.predictor import Predictor
+from mpcache.cache.reader import Cache
+from mpcache.data.containers import exists, is_folder
+from mpcache.data.dataset import Dataset, Item
+from mpcache.data.listing import find_images
+from mpcache.data.unsupported import refuse_unsupported
+from mpcache.errors import MpcacheError, require_at_least
+from mpcache.evaluation.abstention import require_usable_threshold
+from mpcache.files import StrPath, is_cache_path
 from mpcache.isolation import isolated
-from mpcache.specs import Json
+from mpcache.model.model import Model
+from mpcache.model.opening import open_model
+from mpcache.model.prediction import Prediction
+from mpcache.model.prediction_files import claim_predictions, write_predictions
+from mpcache.papers.benchmarks import open_source
+from mpcache.paths import refuse_address
+from mpcache.progress import warn
+from mpcache.specs import Json, TextSpec
+from mpcache.text.sources import TextSource
 
 
 @isolated
@@ -37,27 +49,95 @@ def predict(
 
     With an `output` (.csv or .jsonl), each finished batch is written there, and `predictions` is None.
     """
-    given = [images] if isinstance(images, str | os.PathLike) else images
-    if output is not None:
-        require_room_for_predictions(Path(output), force)
-        if explain is not None and Path(output).resolve().is_relative_to(Path(explain).resolve()):
-            raise MpcacheError(f"--explain replaces all of {explain}. Give -o a file outside it.")
-    predictor = Predictor(Path(model), given, top_k, min_confidence, device, precision, strict, text_column)
-    batches, predictions, page = predictor.batches(), None, None
-    if explain is not None:
-        from mpcache.inference.explaining import Explainer  # an ONNX file does without torch
+    require_at_least(1, top_k=top_k)
+    if (
+        output is not None
+        and explain is not None
+        and Path(output).resolve().is_relative_to(Path(explain).resolve())
+    ):
+        raise MpcacheError(f"--explain replaces all of {explain}. Give -o a file outside it.")
+    with ExitStack() as stack:
+        if output is not None:
+            stack.enter_context(claim_predictions(Path(output), force))
+        opened, dataset, batches = start_predicting(
+            model, images, min_confidence, text_column, device, precision, strict
+        )
+        already_skipped = len(dataset.skipped)
+        page = None
+        if explain is not None:
+            from mpcache.analysis.explaining import explaining  # an ONNX file does without torch
 
-        explainer = Explainer(Path(model), predictor, Path(explain), force)
-        batches, page = explainer.following(batches), explainer.page
-    if output is None:
-        predictions = [prediction.as_json(top_k) for batch in batches for prediction in batch]
-    else:
-        with files.sole_writer(Path(output)):
+            explainer = stack.enter_context(explaining(opened, dataset, Path(explain), force))
+            batches = explainer.following(batches)
+            page = str(explainer.page)
+        stack.enter_context(closing(batches))
+        predictions = None
+        if output is None:
+            predictions = [prediction.as_json(top_k) for batch in batches for prediction in batch]
+        else:
             write_predictions(Path(output), batches, top_k)
     return {
         "predictions": predictions,
         "output": None if output is None else os.fspath(output),
-        "explanations": page and str(page),
-        "images": predictor.finished,
-        "skipped": [skip._asdict() for skip in predictor.skipped],
+        "explanations": page,
+        "images": len(dataset.items) - (len(dataset.skipped) - already_skipped),
+        "skipped": [skip._asdict() for skip in dataset.skipped],
     }
+
+
+def start_predicting(
+    model: StrPath,
+    images: StrPath | Iterable[StrPath],
+    min_confidence: float | None,
+    text_column: str | None,
+    device: str,
+    precision: str,
+    strict: bool,
+) -> tuple[Model, Dataset, Generator[list[Prediction], None, None]]:
+    """Open the model and its inputs. Nothing is computed until the batches are read."""
+    refuse_address(model)
+    paths = _existing_paths([images] if isinstance(images, str | os.PathLike) else images)
+    opened = open_model(Path(model), device, precision)
+    require_usable_threshold(min_confidence, opened.metadata.task)
+    dataset, cache = _open_inputs(paths, opened, text_column)
+    return opened, dataset, opened.predictions(dataset, cache, min_confidence, strict)
+
+
+def _existing_paths(given: Iterable[StrPath]) -> list[Path]:
+    paths = []
+    for path in given:
+        if hasattr(given, "columns") or not isinstance(path, str | os.PathLike):
+            raise MpcacheError("predict takes paths. For data in memory, use mpcache.load(model).predict.")
+        refuse_address(path)
+        if not exists(Path(path)):
+            raise MpcacheError(f"{path} does not exist.")
+        paths.append(Path(path))
+    return paths
+
+
+def _open_inputs(paths: list[Path], model: Model, text_column: str | None) -> tuple[Dataset, Cache | None]:
+    backbone = model.metadata.backbone
+    source = open_source(paths[0], {"text_column": text_column}, backbone.reads_text) if paths else None
+    if isinstance(backbone, TextSpec):
+        if len(paths) != 1 or not isinstance(source, TextSource):
+            raise MpcacheError("A model of text takes one table, or one folder of tables.")
+        return source.read_texts(None, backbone.preprocessing.columns), None
+    if source and source.is_text:
+        raise MpcacheError(f"The model takes images, and {source} is given as text.")
+    if not any(map(is_cache_path, paths)):
+        return Dataset(Path(), [Item(image, "", "") for path in paths for image in _images_at(path)]), None
+    if len(paths) > 1:
+        raise MpcacheError("predict takes one cache, with no other caches or images beside it.")
+    cache = Cache(paths[0])
+    if problem := model.cache_problem(cache):
+        raise MpcacheError(problem)
+    warn(model.decoding_warnings(cache))
+    return cache.catalog.dataset, cache
+
+
+def _images_at(path: Path) -> list[str]:
+    refuse_unsupported(path)
+    found = [str(path / inside) for inside in find_images(path)] if is_folder(path) else [str(path)]
+    if not found:
+        raise MpcacheError(f"{path} holds no images.")
+    return found

@@ -1,26 +1,33 @@
 """Cache or images → a run, or a series of them."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from mpcache import files
+from mpcache.config.recipe_layers import recipe_settings
 from mpcache.config.setting import given_values
-from mpcache.experiments.probe_settings import probe_config
-from mpcache.experiments.series import Series
-from mpcache.experiments.single_run import train_and_save
+from mpcache.devices import Hardware
 from mpcache.files import StrPath
 from mpcache.isolation import isolated
-from mpcache.listening import Listener
-from mpcache.live_arguments import with_live_arguments
+from mpcache.outputs import Output
+from mpcache.papers.benchmarks import open_source
 from mpcache.ranks import launched_ranks
-from mpcache.report import documents
+from mpcache.runs.run import PAGE, RUN, Run
 from mpcache.specs import Json
+from mpcache.study.candidates import Candidate
+from mpcache.study.probe_settings import probe_config
+from mpcache.study.series import Series
+from mpcache.study.study import Study
+from mpcache.training.fitting import Listener
+
+OF_THE_RECORD = (
+    *("mode", "trainable_parameters", "metrics", "metrics_by_target", "calibration", "thresholds", "choices"),
+    *("cached", "pruning", "samples", "warnings", "seconds"),
+)
 
 
 @isolated
-@with_live_arguments
 def probe(
     source: Any,
     output: StrPath | None = None,
@@ -121,19 +128,33 @@ def probe(
     not start at a cached block. Several seeds, several `shots`, or a folder of VTAB-1k tasks give a folder
     of runs. `source` may be in memory, as for `extract`. `on_epoch` is called with each epoch's figures.
     """
-    config = probe_config(given_values(locals()))
-    path = Path(output) if output else files.named_after(config.source, f"-{config.name}")
-    series = Series.of(config)
-    with launched_ranks() as ranks, ExitStack() as lock:
-        ranks.on_first(lambda: lock.enter_context(files.sole_writer(path)))
-        if series.is_one_run:
-            summary = train_and_save(config.with_settings(shots=max(series.shots, default=None)), path, ranks)
-        else:
-            summary = series.run(config, path, ranks)
-    names = {
+    given = given_values(locals())
+    source = open_source(source, recipe_settings(given) | given)
+    config = probe_config(source, given)
+    path = Path(output) if output else files.named_after(source.path, f"-{config.name}")
+    series = Series.of(source, config)
+    result = {
         "run": str(path),
-        "report": str(path / documents.PAGE),
+        "report": str(path / PAGE),
         "head": config.train.head,
         "tuning": config.train.tune,
     }
-    return names | summary
+    with launched_ranks() as ranks:
+        hardware = Hardware.of(config.execution, ranks)
+        if not series.is_one_run:
+            return result | series.run(path, hardware, on_epoch)
+        candidate = Candidate(path.name, source, config.with_settings(shots=series.shots[0]))
+        with ranks.entered_on_first(files.sole_writer(path)):
+            run = Study(hardware, listener=on_epoch).train(candidate, Output(path, RUN, force))
+    return result | _summary(run)
+
+
+def _summary(run: Run) -> Json:
+    summary = {name: getattr(run.record, name) for name in OF_THE_RECORD}
+    if run.tokenizer:
+        summary |= {"input": "text", "truncated": run.record.truncated}
+    return summary | {
+        "blocks": run.blocks,
+        "from_block": run.from_block,
+        "skipped": [skip._asdict() for skip in run.skipped],
+    }

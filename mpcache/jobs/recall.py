@@ -8,10 +8,10 @@ from mpcache.config.jobs import ExecutionConfig
 from mpcache.config.setting import given_values
 from mpcache.errors import MpcacheError, require_seed
 from mpcache.files import StrPath
-from mpcache.inference.recall import measure_recall
 from mpcache.isolation import isolated
-from mpcache.overwriting import require_replaceable
-from mpcache.report.documents import is_page
+from mpcache.outputs import claim
+from mpcache.papers.benchmarks import open_source
+from mpcache.papers.recall import RECALL_PAGE, measure_recall
 from mpcache.specs import Json
 
 
@@ -43,7 +43,8 @@ def recall(
     path = Path(output) if output else files.named_after(Path(source), "-recall.html")
     if path.suffix.lower() != ".html" or path.is_dir():
         raise MpcacheError(f"The report is one .html file, and cannot be {path}.")
-    require_replaceable(path, force, "a report", is_page)
-    return measure_recall(
-        Path(source), SourceConfig.build(given), run, split, seed, ExecutionConfig.build(given), path
-    )
+    config = SourceConfig.build(given)
+    with claim(path, RECALL_PAGE, force) as page:
+        return measure_recall(
+            open_source(source, given), config, run, split, seed, ExecutionConfig.build(given), page
+        )

@@ -92,9 +92,9 @@ def figure_against_seconds(axes: Any, results: Json) -> None:
 @chart
 def training_losses(axes: Any, rows: Sequence[ResultRow]) -> None:
     caches = list(dict.fromkeys(row.cache for row in rows))
-    names = [_short_name(vars(row.best_trial.run)) for row in rows]
+    names = [_short_name(vars(row.run)) for row in rows]
     for row, name in zip(rows, names, strict=True):
-        if history := row.best_trial.run.training["history"]:
+        if history := row.run.record.history:
             dashes = DASHES[caches.index(row.cache) % len(DASHES)]
             _curve(axes, history, "loss", color=_colours(names)[name], linestyle=dashes, label=name)
     for number, dashes in zip(range(len(caches) if len(caches) > 1 else 0), cycle(DASHES)):

@@ -39,7 +39,8 @@ def by_class(scored: Scored, names: list[str]) -> list[Json]:
 def confused_pairs(scored: Scored, names: list[str]) -> list[Json]:
     if not scored.task.has_one_label:
         return []
-    is_wrong, sizes = scored.outcomes["place"] > 0, np.bincount(scored.targets)
+    is_wrong = scored.outcomes["place"] > 0
+    sizes = Counter(scored.targets.tolist())
     pairs = Counter(zip(scored.targets[is_wrong], scored.outcomes["predicted"][is_wrong], strict=True))
     return [
         {"truth": names[truth], "answer": names[answer], "images": count, "share": count / sizes[truth]}

@@ -1,58 +1,58 @@
-"""The files that `probe` and `compare` write for people."""
+"""The files that `probe`, `compare` and `fit` write for people."""
 
 import json
 from collections.abc import Sequence
 from pathlib import Path
 
+from mpcache.paths import without_absolute_paths
 from mpcache.report.diagnosis import by_class
 from mpcache.report.rows import ResultRow
 from mpcache.report.spreadsheets import as_csv, results_csv
+from mpcache.runs.run import CLASSES_CSV, PAGE, RESULTS_CSV, RESULTS_JSON
 from mpcache.specs import Json, require_readable_version
 
 FORMAT_VERSION = 1  # of results.json and series.json
-PAGE, RESULTS_JSON, RESULTS_CSV, CLASSES_CSV = "report.html", "results.json", "results.csv", "classes.csv"
-NAMES = (PAGE, RESULTS_JSON, RESULTS_CSV, CLASSES_CSV)
+REFERENCE = "linear"  # every row is measured against this head, on the last block of the same cache
 
 
-def results_of(rows: list[Json], best: Json, chosen: ResultRow, warnings: list[str]) -> Json:
-    return {
-        "task": chosen.dataset.task.name,
-        "split": chosen.split,
-        "results": rows,
-        "best": best,
-        "warnings": warnings,
-    }
-
-
-def documents(results: Json, rows: Sequence[ResultRow], chosen: ResultRow) -> dict[str, bytes]:
-    """Return the report's files as name → content. The details describe the `chosen` model."""
+def report_on(
+    rows: Sequence[ResultRow],
+    best: ResultRow,
+    warnings: list[str],
+    references: dict[str, ResultRow] | None = None,
+    entries: Json | None = None,
+) -> tuple[Json, dict[str, bytes]]:
+    """Return the results, with any further `entries`, and the report's files. `references` are by cache."""
     from mpcache.report.page import page  # matplotlib is slow to import, and only one rank needs it
 
-    written = {
-        PAGE: page(results, rows, chosen),
-        RESULTS_JSON: versioned_json(results),
-        RESULTS_CSV: results_csv(results),
+    table = [row.as_json((references or {}).get(row.cache), best) for row in rows]
+    results = {
+        "task": best.dataset.task.name,
+        "split": best.split,
+        "results": table,
+        "best": table[rows.index(best)],
+        "warnings": warnings,
+        **(entries or {}),
     }
-    if chosen.split:
-        written[CLASSES_CSV] = as_csv(
-            by_class(chosen.best_trial.splits[chosen.split], chosen.best_trial.run.classes)
+    contents = {
+        PAGE: page(results, rows, best),
+        RESULTS_JSON: versioned_json(results),
+        RESULTS_CSV: results_csv(without_absolute_paths(results)),
+    }
+    if best.split:
+        contents[CLASSES_CSV] = as_csv(
+            by_class(best.run.splits[best.split], best.class_names or best.run.classes)
         )
-    return written
+    return results, contents
 
 
 def versioned_json(results: Json) -> bytes:
-    return json.dumps({"format_version": FORMAT_VERSION, **results}, indent=2).encode() + b"\n"
+    return (
+        json.dumps({"format_version": FORMAT_VERSION, **without_absolute_paths(results)}, indent=2).encode()
+        + b"\n"
+    )
 
 
 def require_known_format(path: Path, record: Json) -> None:
     """Refuse a newer format. A file without a version is version 1, from the first release."""
     require_readable_version(path, record.get("format_version", 1), FORMAT_VERSION)
-
-
-def is_page(path: Path) -> bool:
-    """Whether a file is one of our HTML pages, which all end with the same footer."""
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - 200))
-        return b"<footer>Written by mpcache " in file.read()

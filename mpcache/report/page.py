@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Sequence
 
+from mpcache.data.dataset import Item
 from mpcache.evaluation.abstention import thresholds_of
 from mpcache.figures import HEADLINES
 from mpcache.report import charts
@@ -18,10 +19,10 @@ MOST_SCATTERS = 4
 
 
 def page(results: Json, rows: Sequence[ResultRow], chosen: ResultRow) -> bytes:
-    pruning = chosen.best_trial.run.training["pruning"]
-    metric, history = HEADLINES[results["task"]], chosen.best_trial.run.training["history"]
+    pruning = chosen.run.record.pruning
+    metric, history = HEADLINES[results["task"]], chosen.run.record.history
     is_of_runs = "dataset" in results  # they were trained apart, so their seconds and losses do not compare
-    has_losses = not is_of_runs and any(row.best_trial.run.training["history"] for row in rows)
+    has_losses = not is_of_runs and any(row.run.record.history for row in rows)
     has_curve = any(f"val_{metric}" in entry for entry in history)
     html = TEMPLATES.get_template("page.html").render(
         **results,
@@ -30,9 +31,9 @@ def page(results: Json, rows: Sequence[ResultRow], chosen: ResultRow) -> bytes:
         name=results["best"]["run"] if is_of_runs else model_name(results["best"]),
         command=shlex.join(["mpcache", "export-onnx", results["best"]["run"]]),
         table=table_cells(results),
-        caches={row.cache: None if is_of_runs else row.best_trial.run.backbone for row in rows},
+        caches={row.cache: None if is_of_runs else row.run.backbone for row in rows},
         sizes=chosen.dataset.split_sizes,
-        class_count=len(chosen.best_trial.run.classes),
+        class_count=len(chosen.run.classes),
         speed_chart=charts.figure_against_seconds(results) if chosen.split and not is_of_runs else None,
         loss_chart=charts.training_losses(rows) if has_losses else None,
         validation_chart=charts.validation_curve(history, metric) if has_curve else None,
@@ -43,14 +44,17 @@ def page(results: Json, rows: Sequence[ResultRow], chosen: ResultRow) -> bytes:
 
 
 def _detail(chosen: ResultRow, split: str) -> Json:
-    run, names, items = chosen.best_trial.run, chosen.best_trial.run.classes, chosen.items
-    splits = chosen.best_trial.splits
-    scored, shows_images = splits[split], len(run.samples) > 0
+    run = chosen.run
+    names = chosen.class_names or run.classes
+    items = chosen.dataset.split(split)
+    splits = run.splits
+    scored = splits[split]
+    shows_images = run.record.shows_samples
     classes, is_regression = by_class(scored, names), not scored.task.has_classes
     return {
-        "metrics": run.training["metrics"],
-        "linear_share": run.training["choices"].get("linear_share"),
-        "temperature": None if is_regression else run.training["calibration"]["temperature"],
+        "metrics": run.record.metrics,
+        "linear_share": run.record.choices.get("linear_share"),
+        "temperature": run.temperature,
         "reliability": None if is_regression else charts.reliability(scored),
         "abstention": None if is_regression else charts.accuracy_against_share(splits),
         "thresholds": thresholds_of({name: one.answers for name, one in splits.items() if not is_regression}),
@@ -64,15 +68,15 @@ def _detail(chosen: ResultRow, split: str) -> Json:
         "shows_images": shows_images,
         "pairs": confused_pairs(scored, names),
         "mistakes": [
-            {
-                "path": items[position].path,
-                "excerpt": (excerpt := shows_images and chosen.dataset.excerpt(items[position])),
-                "image": shows_images
-                and not excerpt
-                and thumbnail(chosen.dataset, items[position], run.backbone.preprocessing),
-                "truth": truth,
-                "answer": answer,
-            }
+            {"truth": truth, "answer": answer, **_sample(chosen, items[position])}
             for position, truth, answer in worst_mistakes(scored, names)
         ],
     }
+
+
+def _sample(row: ResultRow, item: Item) -> Json:
+    excerpt = image = None
+    if row.run.record.shows_samples:
+        excerpt = row.dataset.excerpt(item)
+        image = None if excerpt else thumbnail(row.dataset, item, row.run.backbone.preprocessing)
+    return {"path": item.path, "excerpt": excerpt, "image": image}

@@ -1,75 +1,74 @@
 """The table of results: one row for each model, whose figures are means over its seeds."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from mpcache.data.dataset import Dataset, Item
 from mpcache.data.splits import group_numbers
 from mpcache.evaluation.intervals import Estimate, difference_interval, estimate, interval
-from mpcache.evaluation.scored import Scored
 from mpcache.runs.run import Run
 from mpcache.specs import Json
-
-
-class Trial(NamedTuple):
-    """One seed's run, and each image's outcome."""
-
-    path: str
-    run: Run
-    splits: dict[str, Scored]
 
 
 @dataclass(frozen=True, eq=False)
 class ResultRow:
     cache: str
     dataset: Dataset
-    trials: list[Trial]
+    runs: list[Run]  # one for each seed, with its outcomes on the dataset
+    class_names: list[str] | None = None  # if the dataset has classes that the runs lack
+
+    @property
+    def run(self) -> Run:
+        """The seed that is best on validation."""
+        if len(self.runs) == 1:
+            return self.runs[0]
+        return min(self.runs, key=lambda run: _squared_errors(run, "val").mean(dtype=float))
 
     @property
     def split(self) -> str | None:
         """The split that is reported."""
-        return next((name for name in ("test", "val") if name in self.trials[0].splits), None)
+        return next((name for name in ("test", "val") if name in self.runs[0].splits), None)
 
-    @property
-    def items(self) -> list[Item]:
-        return [item for item in self.dataset.items if item.split == self.split]
+    def missing_classes(self, classes: Collection[str]) -> list[str]:
+        """Those of the classes that the model cannot predict."""
+        learned = set(self.run.classes) - set(self.run.record.untrained)
+        return [name for name in classes if name not in learned]
 
-    @cached_property
-    def best_trial(self) -> Trial:
-        """The seed that is best on validation."""
-        return min(self.trials, key=_validation_error) if len(self.trials) > 1 else self.trials[0]
+    def paired_items(self, split: str) -> list[Item]:
+        """A split's images in the order of `errors`, which is the same in every cache."""
+        items = self.dataset.split(split)
+        return [items[index] for index in self._order(split)]
 
-    @cached_property
-    def validation_error(self) -> float:
-        return float(np.mean([_validation_error(trial) for trial in self.trials]))
+    def errors(self, split: str) -> np.ndarray:
+        """Each image's calibrated squared error, as a mean over the seeds. Accuracy is far noisier."""
+        return np.mean([_squared_errors(run, split) for run in self.runs], axis=0, dtype=float)[
+            self._order(split)
+        ]
 
     @cached_property
     def estimate(self) -> Estimate:
-        """The headline figure's estimate. Images are sorted by content, to pair them across caches."""
         assert self.split
-        items, scored = self.items, [trial.splits[self.split] for trial in self.trials]
-        order = sorted(range(len(items)), key=lambda index: (items[index].content, items[index].label))
-        groups = group_numbers(items[index] for index in order)
-        trials = [one.outcomes[order] for one in scored]
-        return estimate(self.dataset.task, trials, scored[0].targets[order], groups)
+        order = self._order(self.split)
+        trials = [run.splits[self.split].outcomes[order] for run in self.runs]
+        targets = self.runs[0].splits[self.split].targets[order]
+        return estimate(self.dataset.task, trials, targets, group_numbers(self.paired_items(self.split)))
 
-    def as_json(self, linear: "ResultRow | None" = None, best: "ResultRow | None" = None) -> Json:
-        facts = [(trial.path, trial.run.training) for trial in self.trials]
+    def as_json(self, linear: "ResultRow | None", best: "ResultRow") -> Json:
         seeds: list[Json] = [
             {
-                "seed": one["settings"]["seed"],
-                "run": path,
-                "metrics": one["metrics"],
-                "seconds": one["seconds"]["train"],
+                "seed": run.record.seed,
+                "run": str(run.path),
+                "metrics": run.record.metrics,
+                "seconds": run.record.training_seconds,
             }
-            for path, one in facts
+            for run in self.runs
         ]
-        run = self.best_trial.run
-        is_scored = self.split == (best or self).split  # `fit` may have had no time to test this row
+        run = self.run
+        is_scored = self.split == best.split  # `fit` may have had no time to test this row
         return {
             "cache": self.cache,
             "backbone": run.backbone.name,
@@ -77,53 +76,45 @@ class ResultRow:
             "tuning": run.tuning,
             "blocks": run.blocks,
             "from_block": run.from_block,
-            "run": self.best_trial.path,
-            "metrics": reduced([one["metrics"] for one in seeds], np.mean),
+            "run": str(run.path),
+            "metrics": reduced([seed["metrics"] for seed in seeds], np.mean),
             "interval": interval(self.estimate) if self.split and is_scored else None,
             "versus_linear": self._versus(linear) if is_scored else None,
             "versus_best": self._versus(best),
-            "validation_error": self.validation_error if "val" in seeds[0]["metrics"] else None,
-            "trainable_parameters": run.training["trainable_parameters"],
-            "model_bytes": run.training.get("model_bytes"),
-            "latency_ms": run.training.get("latency_ms"),
-            "seconds": float(np.mean([one["seconds"] for one in seeds])),
+            "validation_error": float(self.errors("val").mean()) if "val" in run.splits else None,
+            "trainable_parameters": run.record.trainable_parameters,
+            "model_bytes": run.record.model_bytes,
+            "latency_ms": run.record.latency_ms,
+            "seconds": float(np.mean([seed["seconds"] for seed in seeds])),
             "seeds": seeds,
         }
+
+    def _order(self, split: str) -> list[int]:
+        items = self.dataset.split(split)
+        return sorted(range(len(items)), key=lambda index: (items[index].content, items[index].label))
 
     def _versus(self, other: "ResultRow | None") -> Json | None:
         if other is None or other is self or other.split != self.split:
             return None
-        difference, bounds = (
-            self.estimate.value - other.estimate.value,
-            difference_interval(self.estimate, other.estimate),
-        )
-        is_better = self.dataset.task.merit(difference) > 0
-        is_tie = bounds is None or bounds[0] <= 0 <= bounds[1]
-        verdict = "tie" if is_tie else "better" if is_better else "worse"
+        difference = self.estimate.value - other.estimate.value
+        bounds = difference_interval(self.estimate, other.estimate)
+        verdict = "better" if self.dataset.task.merit(difference) > 0 else "worse"
+        if bounds is None or bounds[0] <= 0 <= bounds[1]:
+            verdict = "tie"
         return {"difference": difference, "interval": bounds, "verdict": verdict}
 
 
 def reduced(metrics: list[Json], reduce: Callable[[list[float]], Any]) -> Json:
     """Apply `reduce`, such as the mean, to each figure that all metrics have. AUROC needs two classes."""
-    return {
-        split: {
-            name: float(reduce([one[split][name] for one in metrics]))
-            for name in figures
-            if all(name in one[split] for one in metrics)
-        }
-        for split, figures in metrics[0].items()
-        if all(split in one for one in metrics)
-    }
+    result = {}
+    for split, figures in metrics[0].items():
+        if all(split in other for other in metrics):
+            shared = [name for name in figures if all(name in other[split] for other in metrics)]
+            result[split] = {
+                name: float(reduce([other[split][name] for other in metrics])) for name in shared
+            }
+    return result
 
 
-def best_of(rows: Sequence[ResultRow]) -> ResultRow:
-    """Pick the row with the lowest calibrated Brier score on validation. Accuracy there is far noisier."""
-    return min(rows, key=lambda row: row.validation_error)
-
-
-def squared_errors(run: Run, scored: Scored) -> np.ndarray:
-    return scored.task.squared_errors(scored.outcomes, scored.targets, run.training["settings"]["balance"])
-
-
-def _validation_error(trial: Trial) -> float:
-    return float(squared_errors(trial.run, trial.splits["val"]).mean(dtype=float))
+def _squared_errors(run: Run, split: str) -> np.ndarray:
+    return run.splits[split].squared_errors(run.record.is_balanced)

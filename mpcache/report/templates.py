@@ -3,6 +3,7 @@
 import jinja2
 
 from mpcache.figures import TITLES, figure_text, printable
+from mpcache.paths import without_absolute_paths
 from mpcache.version import __version__
 
 TEMPLATES = jinja2.Environment(
@@ -12,5 +13,5 @@ TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-TEMPLATES.filters["text"] = printable
+TEMPLATES.filters["text"] = lambda value: printable(without_absolute_paths(str(value)))
 TEMPLATES.globals |= {"figure": figure_text, "titles": TITLES, "version": __version__}

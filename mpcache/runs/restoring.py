@@ -31,24 +31,28 @@ def restore_head(run: Run) -> CalibratedHead:
     return CalibratedHead(head, run.scale, run.shift).requires_grad_(False).eval()
 
 
-def restore_novelty(run: Run) -> Novelty | None:
-    return Novelty.from_arrays(run.novelty) if run.novelty else None
+def restore_novelty(run: Run) -> Novelty:
+    return Novelty.from_arrays(run.novelty)
 
 
-def restore_features(run: Run) -> nn.Module:
-    """Rebuild the backbone, with any tuning, that the head was trained on. Its hash is checked."""
+def restore_frozen_backbone(run: Run) -> "Backbone":
+    """Rebuild the pretrained backbone. Its hash is checked."""
     # Imported here, so that evaluating a cache does not import timm.
     from mpcache.backbones.loading import restore_backbone
+    from mpcache.text.loading import restore_text_backbone
+
+    if isinstance(run.backbone, TextSpec):
+        return restore_text_backbone(run.backbone, run.embedded_backbone)
+    return restore_backbone(run.backbone, run.embedded_backbone)
+
+
+def restore_features(run: Run, backbone: "Backbone | None" = None) -> nn.Module:
+    """Rebuild what gives the head its Features. A tuning changes the frozen `backbone`, if that is given."""
     from mpcache.backbones.partial_backbones import MiddleBlocks
     from mpcache.tuning.tuned import Tuned, tuning_named
     from mpcache.tuning.tuning import Start
 
-    if isinstance(run.backbone, TextSpec):
-        from mpcache.text.loading import restore_text_backbone
-
-        backbone: Backbone = restore_text_backbone(run.backbone, run.embedded_backbone)
-    else:
-        backbone = restore_backbone(run.backbone, run.embedded_backbone)
+    backbone = backbone or restore_frozen_backbone(run)
     if run.blocks:
         require_blocks(run.blocks, len(backbone.blocks), run.backbone.name)
         return MiddleBlocks(backbone, run.blocks, run.shape.tokens).eval()

@@ -1,18 +1,21 @@
 """A run: a folder with all that is needed to predict and export, and nothing that can execute. No torch."""
 
 import hashlib
+import io
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 import safetensors.numpy
 
-from mpcache import files
+from mpcache import paths
+from mpcache.data.dataset import Dataset, Skipped
 from mpcache.errors import MpcacheError, some_of
-from mpcache.overwriting import foreign_files, json_record, refuse_to_delete, require_replaceable
+from mpcache.evaluation.abstention import thresholds_of
+from mpcache.evaluation.scored import Scored, calibration_error
+from mpcache.outputs import FolderKind, Output, json_record
 from mpcache.specs import (
     RUN_RECORD,
     BackboneSpec,
@@ -25,17 +28,79 @@ from mpcache.specs import (
 from mpcache.tasks import TASKS, Task
 
 FORMAT_VERSION = 2
+WEIGHTS = "weights.safetensors"
+BACKBONE = "backbone.safetensors"
+SAMPLES = "samples.safetensors"
+NOVELTY = "novelty.safetensors"
+TOKENIZER = "tokenizer.json"
+OUTCOMES = "outcomes.npz"
+PAGE = "report.html"
+RESULTS_JSON = "results.json"
+RESULTS_CSV = "results.csv"
+CLASSES_CSV = "classes.csv"
+REPORT_FILES = (PAGE, RESULTS_JSON, RESULTS_CSV, CLASSES_CSV)
 SERIES = "series.json"  # in a folder of runs
-WEIGHTS, BACKBONE, SAMPLES = "weights.safetensors", "backbone.safetensors", "samples.safetensors"
-NOVELTY, TOKENIZER = "novelty.safetensors", "tokenizer.json"
+FIT_RECORD = "fit.json"
+FIT_RUNS = "runs"
+RUN = FolderKind(
+    "a run",
+    record=RUN_RECORD,
+    keys=("format_version", "head", "backbone", "sha256"),
+    names=(RUN_RECORD, WEIGHTS, BACKBONE, SAMPLES, NOVELTY, TOKENIZER, OUTCOMES, *REPORT_FILES),
+)
+
 ONE_PER_OUTPUT = ("classifier.bias", "second_order.bias", "class_weights")  # each head has one of these
 BACKBONE_PREFIX = "backbone."  # of the names of the weights that a tuning trained
-RUN_FILES = (RUN_RECORD, WEIGHTS, BACKBONE, SAMPLES, NOVELTY, TOKENIZER)
+PATH_SETTINGS = ("source", "root", "backbone", "weights", "init", "cache_dir")
+CROSS_VALIDATED = "cross_validated"
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
+class Record:
+    """How a run was trained, and how well it did. No prediction depends on this."""
+
+    mode: str
+    trainable_parameters: int
+    metrics: Json = field(default_factory=dict)  # by split
+    metrics_by_target: Json | None = None
+    calibration: Json | None = None
+    thresholds: list[Json] | None = None
+    choices: Json = field(default_factory=dict)  # what was chosen on validation
+    cached: Json | None = None  # the same head's validation metrics without the tuning
+    pruning: Json | None = None
+    samples: int = 0  # how many of the user's images it holds; only an earlier release stored any
+    truncated: int | None = None  # how many texts were
+    untrained: list[str] = field(default_factory=list)  # the classes that had no training image
+    warnings: list[str] = field(default_factory=list)
+    seconds: dict[str, float]
+    settings: Json  # the arguments of `probe` that repeat the run
+    path_keys: dict[str, str] = field(default_factory=dict)  # for the settings that were absolute paths
+    inputs_hash: str | None = None  # by which a study knows that it need not train this again
+    model_bytes: int | None = None
+    latency_ms: float | None = None
+    history: list[Json] = field(default_factory=list)
+    versions: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def seed(self) -> int:
+        return self.settings["seed"]
+
+    @property
+    def is_balanced(self) -> bool:
+        return self.settings["balance"]
+
+    @property
+    def shows_samples(self) -> bool:
+        return self.settings.get("samples", True)
+
+    @property
+    def training_seconds(self) -> float:
+        return self.seconds["train"]
+
+
+@dataclass(kw_only=True, eq=False)
 class Run:
-    format_version: int  # the oldest that describes this run, so that older releases can read what they know
+    path: Path = Path()  # where it was saved
     task: Task
     backbone: BackboneSpec
     blocks: list[int]  # those that the head reads; empty if it reads only the last
@@ -49,23 +114,56 @@ class Run:
     unreached: list[str]  # the tuning's parameters that the head does not depend on, and that are not stored
     scale: list[float]  # multiplies the head's outputs
     shift: list[float]  # is added after scaling
-    training: Json  # settings, choices, history, metrics and versions: for people to read
+    record: Record
     weights: dict[str, np.ndarray]
     novelty: dict[str, np.ndarray]  # empty if the run cannot give a novelty score
-    samples: np.ndarray
     trained_on: np.ndarray  # the first eight bytes of each training image's hash
     embedded_backbone: bytes | None
     tokenizer: str | None  # as JSON, if it reads text
+    splits: dict[str, Scored] = field(default_factory=dict)  # the outcome of each held-out image
+    cross_validated: np.ndarray | None = None  # each training image's error, from another fold's model
+    skipped: list[Skipped] = field(
+        default_factory=list
+    )  # the files that a training left out; they are not stored
 
     @property
     def temperature(self) -> float:
-        return self.training["calibration"]["temperature"] if self.task.has_classes else 1.0
+        return self.record.calibration["temperature"] if self.record.calibration else 1.0
 
-    def save(self, path: Path, documents: dict[str, bytes] | None = None) -> None:
-        """Write the run to `path` atomically, with `documents` as extra files that nothing depends on."""
+    @property
+    def needed_blocks(self) -> list[int]:
+        """The blocks that a cache must have in place of the images."""
+        return [self.from_block] if self.from_block else self.blocks
+
+    def find(self, setting: str) -> Path | None:
+        """Find the file or folder that a setting named, if it still exists."""
+        return paths.find(self.record.settings[setting], self.record.path_keys.get(setting), self.path)
+
+    def set_outcomes(self, splits: dict[str, Scored], dataset: Dataset, temperature: float) -> None:
+        """Take these outcomes, and record all that follows from them."""
+        record = self.record
+        self.splits = splits
+        record.metrics = {
+            name: scored.metrics_on(dataset, name, self.classes) for name, scored in splits.items()
+        }
+        if not self.task.has_classes:
+            record.metrics_by_target = {
+                name: scored.by_target(self.classes) for name, scored in splits.items()
+            }
+            return
+        errors = {
+            name: {stage: calibration_error(bins) for stage, bins in scored.reliability().items()}
+            for name, scored in splits.items()
+        }
+        record.calibration = {"temperature": temperature, "error": errors}
+        record.thresholds = thresholds_of({name: scored.answers for name, scored in splits.items()})
+
+    def save(self, output: Output, report: dict[str, bytes] | None = None) -> None:
+        self.path = output.path
+        no_images = np.zeros((0, *self.backbone.preprocessing.shape), np.uint8)  # its shape guards run.json
         contents = {
             WEIGHTS: safetensors.numpy.save(self.weights),
-            SAMPLES: safetensors.numpy.save({"images": self.samples, "trained_on": self.trained_on}),
+            SAMPLES: safetensors.numpy.save({"images": no_images, "trained_on": self.trained_on}),
         }
         if self.tokenizer:
             contents[TOKENIZER] = self.tokenizer.encode()
@@ -73,78 +171,96 @@ class Run:
             contents[NOVELTY] = safetensors.numpy.save(self.novelty)
         if self.embedded_backbone is not None:
             contents[BACKBONE] = self.embedded_backbone
-        record = {
-            "format_version": self.format_version,
+        description = {
+            "format_version": FORMAT_VERSION,
             "task": self.task.name,
             "head": {"name": self.head, "options": self.head_options},
             "tuning": {"name": self.tuning, "options": self.tuning_options, "unreached": self.unreached},
             "output": {"scale": self.scale, "shift": self.shift},
-            "backbone": to_json(self.backbone),
+            "backbone": to_json(self.backbone) | {"name": paths.without_absolute_paths(self.backbone.name)},
             "shape": to_json(self.shape),
-            **({"blocks": self.blocks, "from_block": self.from_block} if self.format_version > 1 else {}),
+            "blocks": self.blocks,
+            "from_block": self.from_block,
             "classes": self.classes,
-            **self.training,
+            **self._stored_record(),
             "sha256": {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()},
         }
-        contents[RUN_RECORD] = json.dumps(record, indent=2).encode() + b"\n"
-        files.write_folder(path, contents | (documents or {}))
+        contents[RUN_RECORD] = json.dumps(description, indent=2).encode() + b"\n"
+        if self.record.inputs_hash:
+            contents[OUTCOMES] = self._stored_outcomes()
+        output.write(contents | (report or {}))
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        if not (path / RUN_RECORD).is_file():
-            what = f"is not a run: it has no {RUN_RECORD}" if path.exists() else "does not exist"
-            if unfinished_folder(path).is_dir():
-                raise MpcacheError(f"{path} is unfinished. Run the same `mpcache probe` command again.")
-            if (path / SERIES).is_file():
-                runs = sorted(str(record.parent) for record in path.glob(f"*/{RUN_RECORD}"))
-                raise MpcacheError(f"{path} is a series. Give one of its runs: {some_of(runs, 3)}.")
-            raise MpcacheError(f"{path} {what}. Make a run with `mpcache probe`.")
+        """Load a run or, from the folder of a fit, the run that it shipped."""
+        if (path / FIT_RECORD).is_file():
+            path = shipped_run(path)
+        _require_run(path)
         try:
-            record = json.loads((path / RUN_RECORD).read_bytes())
-            require_readable_version(path, version := record.pop("format_version"), FORMAT_VERSION)
-            head, tuning, output, hashes = map(record.pop, ("head", "tuning", "output", "sha256"))
-            backbone = BackboneSpec.from_json(record.pop("backbone"))
-
-            def checked(name: str) -> bytes:
-                content = (path / name).read_bytes()
-                if hashlib.sha256(content).hexdigest() != hashes[name]:
-                    raise ValueError(f"{name} is not as it was written")
-                return content
-
-            samples = safetensors.numpy.load(checked(SAMPLES))
-            run = cls(
-                format_version=version,
-                task=TASKS[record.pop("task")],
-                blocks=record.pop("blocks") if version > 1 else [],
-                from_block=record.pop("from_block") if version > 1 else None,
-                backbone=backbone,
-                shape=FeatureShape(**record.pop("shape")),
-                classes=record.pop("classes"),
-                head=head["name"],
-                head_options=head["options"],
-                tuning=tuning["name"],
-                tuning_options=tuning["options"],
-                unreached=list(tuning["unreached"]),
-                scale=list(map(float, output["scale"])),
-                shift=list(map(float, output["shift"])),
-                training=record,
-                weights=safetensors.numpy.load(checked(WEIGHTS)),
-                novelty=safetensors.numpy.load(checked(NOVELTY)) if NOVELTY in hashes else {},
-                samples=samples["images"],
-                trained_on=samples["trained_on"],
-                embedded_backbone=checked(BACKBONE) if backbone.needs_embedding else None,
-                tokenizer=checked(TOKENIZER).decode() if backbone.reads_text else None,
-            )
-            run._check_against_tensors()
-            return run
+            return cls._read(path)
         except (AttributeError, FileNotFoundError, KeyError, TypeError, ValueError) as error:
             raise MpcacheError(
                 f"The run {path} is damaged ({type(error).__name__}: {error}). "
                 "Restore it from a copy, or run `mpcache probe` again."
             ) from None
 
+    def load_outcomes(self, dataset: Dataset) -> None:
+        """Read the outcomes that a study has saved with the run, on this very dataset."""
+        with np.load(self.path / OUTCOMES, allow_pickle=False) as arrays:
+            self.cross_validated = arrays.get(CROSS_VALIDATED)
+            for name in self.record.metrics:
+                targets = dataset.targets(dataset.split(name))
+                self.splits[name] = Scored(self.task, targets, arrays[name], arrays[f"{name}_uncalibrated"])
+
+    @classmethod
+    def _read(cls, path: Path) -> Self:
+        stored = json.loads((path / RUN_RECORD).read_bytes())
+        require_readable_version(path, stored["format_version"], FORMAT_VERSION)
+        backbone = BackboneSpec.from_json(stored["backbone"])
+
+        def checked(name: str) -> bytes:
+            content = (path / name).read_bytes()
+            if hashlib.sha256(content).hexdigest() != stored["sha256"][name]:
+                raise ValueError(f"{name} is not as it was written")
+            return content
+
+        samples = safetensors.numpy.load(checked(SAMPLES))
+        if samples["images"].shape[1:] != backbone.preprocessing.shape:
+            raise ValueError(
+                f"it was trained on images of {samples['images'].shape[1]} pixels, not its crop size"
+            )
+        stored["samples"] = len(samples["images"])
+        run = cls(
+            path=path,
+            task=TASKS[stored["task"]],
+            blocks=stored.get("blocks", []),
+            from_block=stored.get("from_block"),
+            backbone=backbone,
+            shape=FeatureShape(**stored["shape"]),
+            classes=stored["classes"],
+            head=stored["head"]["name"],
+            head_options=stored["head"]["options"],
+            tuning=stored["tuning"]["name"],
+            tuning_options=stored["tuning"]["options"],
+            unreached=list(stored["tuning"]["unreached"]),
+            scale=list(map(float, stored["output"]["scale"])),
+            shift=list(map(float, stored["output"]["shift"])),
+            record=Record(
+                **{entry.name: stored[entry.name] for entry in fields(Record) if entry.name in stored}
+            ),
+            weights=safetensors.numpy.load(checked(WEIGHTS)),
+            novelty=safetensors.numpy.load(checked(NOVELTY)) if NOVELTY in stored["sha256"] else {},
+            trained_on=samples["trained_on"],
+            embedded_backbone=checked(BACKBONE) if backbone.needs_embedding else None,
+            tokenizer=checked(TOKENIZER).decode() if backbone.reads_text else None,
+        )
+        run._check_against_tensors()
+        return run
+
     def _check_against_tensors(self) -> None:
-        """Check run.json against the tensors. It has no checksum, so that people can rename classes in it."""
+        """Check run.json against the tensors. An edit does not stop it from loading, so classes can be
+        renamed.
+        """
         outputs = next((len(self.weights[name]) for name in ONE_PER_OUTPUT if name in self.weights), None)
         check_classes(self.classes, outputs)
         if not len(self.scale) == len(self.shift) == (1 if self.task.has_classes else len(self.classes)):
@@ -152,24 +268,48 @@ class Run:
         numbers = [*self.blocks, *([] if self.from_block is None else [self.from_block])]
         if not all(type(number) is int and number > 0 for number in numbers):
             raise ValueError("its blocks are not whole numbers from 1 on")
-        if self.samples.shape[1:] != self.backbone.preprocessing.shape:
-            raise ValueError(f"it was trained on images of {self.samples.shape[1]} pixels, not its crop size")
+
+    def _stored_record(self) -> Json:
+        record: Json = asdict(self.record) | {"samples": 0}
+        settings = record["settings"]
+        for name in PATH_SETTINGS:
+            if name in settings and Path(settings[name]).is_absolute():
+                settings[name], record["path_keys"][name] = paths.hide(Path(settings[name]), self.path)
+        return record | {"warnings": paths.without_absolute_paths(record["warnings"])}
+
+    def _stored_outcomes(self) -> bytes:
+        arrays = {} if self.cross_validated is None else {CROSS_VALIDATED: self.cross_validated}
+        for name, scored in self.splits.items():
+            arrays |= {name: scored.outcomes, f"{name}_uncalibrated": scored.uncalibrated}
+        file = io.BytesIO()
+        np.savez(file, allow_pickle=False, **arrays)
+        return file.getvalue()
 
 
-def recorded_source(path: Path, run: Run) -> Path | None:
-    """Find what the run was trained on. It has the path as it was typed, perhaps from a folder above it."""
-    places = (start / run.training["settings"]["source"] for start in (Path(), *path.resolve().parents))
-    return next(filter(Path.exists, places), None)
+def shipped_run(fit: Path) -> Path:
+    """The folder of the run that a fit has exported."""
+    record = json_record(fit / FIT_RECORD, ()) or {}
+    results = json_record(fit / RESULTS_JSON, ("best",))  # an earlier release named it only there
+    name = record.get("shipped") or (results and Path(results["best"]["run"]).name)
+    if not name:
+        raise MpcacheError(f"{fit} has no model yet. Run the same `mpcache fit` command again.")
+    return fit / name if "/" in name else fit / FIT_RUNS / name
+
+
+def is_run(path: Path) -> bool:
+    return (path / RUN_RECORD).is_file() or (path / FIT_RECORD).is_file()
 
 
 def unfinished_folder(run: Path) -> Path:
     return Path(f"{run.resolve()}.unfinished")
 
 
-def is_run(path: Path) -> bool:
-    return json_record(path / RUN_RECORD, ("format_version", "head", "backbone", "sha256")) is not None
-
-
-def require_room_for_run(path: Path, force: bool, documents: Sequence[str] = ()) -> None:
-    require_replaceable(path, force, "a run", is_run)
-    refuse_to_delete(path, foreign_files(path, lambda name: name in (*RUN_FILES, *documents)))
+def _require_run(path: Path) -> None:
+    if (path / RUN_RECORD).is_file():
+        return
+    if unfinished_folder(path).is_dir():
+        raise MpcacheError(f"{path} is unfinished. Run the same `mpcache probe` command again.")
+    if runs := sorted(str(record.parent) for record in path.glob(f"[!.]*/{RUN_RECORD}")):
+        raise MpcacheError(f"{path} is a series or a comparison. Give one of its runs: {some_of(runs, 3)}.")
+    problem = f"is not a run: it has no {RUN_RECORD}" if path.exists() else "does not exist"
+    raise MpcacheError(f"{path} {problem}. Make a run with `mpcache probe`.")

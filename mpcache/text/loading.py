@@ -15,7 +15,9 @@ MODEL_TYPES = ("bert", "roberta", "xlm-roberta")
 TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "sentencepiece.bpe.model")
 
 
-def load_text_backbone(name: str, max_length: int, columns: tuple[str, ...]) -> tuple[TextBackbone, str]:
+def load_text_backbone(
+    name: str, max_length: int | None, columns: tuple[str, ...]
+) -> tuple[TextBackbone, str]:
     """Return the backbone, and its tokenizer as JSON, set to truncate and to pad."""
     import_extra("transformers", "text", "Text")
     repository = Repository(name)
@@ -35,7 +37,9 @@ def load_text_backbone(name: str, max_length: int, columns: tuple[str, ...]) -> 
         "separator_id": tokenizer.sep_token_id,
     }
     encoder = _encoder(arguments, repository.weights(), name)
-    if max_length > (most := len(encoder.embeddings.position_embeddings.weight) - encoder.first_position):
+    most = len(encoder.embeddings.position_embeddings.weight) - encoder.first_position
+    max_length = max_length or most
+    if max_length > most:
         raise MpcacheError(f"{name} reads at most {most} tokens. Give a --max-length up to that.")
     if len(tokenizer) > len(encoder.embeddings.word_embeddings.weight):
         raise MpcacheError(f"The tokenizer of {name} has more tokens than its model.")

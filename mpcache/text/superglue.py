@@ -9,13 +9,14 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from mpcache.data.columns import TextColumns
 from mpcache.data.dataset import Item
 from mpcache.data.records import JsonNumber
+from mpcache.data.table_rows import open_tables
 from mpcache.errors import MpcacheError
 from mpcache.specs import SUPERGLUE_TASKS, Json
 from mpcache.text import superglue_metrics as metrics
 from mpcache.text.dataset import TextDataset, text_hash, valid_text
-from mpcache.text.rows import read_rows
 
 TRAINING, REPORTED = "train.jsonl", "val.jsonl"
 TRUTHS = {"true": metrics.TRUE, "1": metrics.TRUE, "false": metrics.FALSE, "0": metrics.FALSE}
@@ -114,13 +115,18 @@ def form_of(file: Path) -> Form | None:
     """Recognise a task by the keys of the file's first row."""
     if file.suffix.lower() != ".jsonl" or not file.is_file():
         return None
-    _, row = next(read_rows(file, len), (0, {}))
+    _, row = next(_rows(file), (0, {}))
     keys = row.keys() - {"label", "version", "source"}
     # A plain table may well have the columns text and target, or a premise with a numbered class.
     is_official = isinstance(row.get("target", {}), dict) and not (
         "hypothesis" in row and isinstance(row.get("label"), JsonNumber)
     )
     return next((form for form in FORMS if keys == form.keys | {"idx"} and is_official), None)
+
+
+def is_superglue(path: Path) -> bool:
+    """Whether this is a task's file or folder, or a folder of tasks."""
+    return bool(tasks_in(path) or form_of(path / TRAINING) if path.is_dir() else form_of(path))
 
 
 def tasks_in(folder: Path) -> list[Path]:
@@ -139,7 +145,7 @@ def read_superglue(source: Path, with_labels: bool) -> TextDataset | None:
     for file, split in files.items():
         if not file.is_file():
             raise MpcacheError(f"{source} lacks {file.name}, on which the task is scored.")
-        for line, row in read_rows(file, len):
+        for line, row in _rows(file):
             pairs = _pairs_of(row, form, f"{file}, line {line}")
             for number, pair in enumerate(pairs, 1):
                 key = f"{file.name}:{line}" + (f"/{number}" if len(pairs) > 1 else "")
@@ -158,6 +164,11 @@ def read_superglue(source: Path, with_labels: bool) -> TextDataset | None:
                     )
     dataset.measure = partial(form.measure, candidates) if candidates else form.measure
     return dataset
+
+
+def _rows(file: Path) -> Iterator[tuple[int, Json]]:
+    with open_tables(file, TextColumns()) as [table]:
+        yield from table.rows()
 
 
 def _pairs_of(row: Json, form: Form, where: str) -> list[Pair]:

@@ -1,101 +1,74 @@
 """Tables with a column of texts, or two for pairs. Their labels follow the rules of any label table."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from mpcache.config.inputs import SourceConfig
-from mpcache.data.columns import Columns, plain_name
-from mpcache.data.dataset import Dataset, Item, Skipped
-from mpcache.data.records import Record, named_records
+from mpcache.data.columns import Columns, TextColumns
+from mpcache.data.dataset import Item, Skipped
+from mpcache.data.records import Record, Table
 from mpcache.data.table_rows import TOTALS
 from mpcache.data.tables import labelled_rows
 from mpcache.errors import MpcacheError, some_of
 from mpcache.progress import log
 from mpcache.specs import Json
 from mpcache.text.dataset import Text, TextDataset, text_hash, valid_text
-from mpcache.text.rows import Rows, read_rows
 
-USUAL_COLUMNS = (
-    ("premise", "hypothesis"),
-    ("sentence1", "sentence2"),
-    ("question1", "question2"),
-    ("text1", "text2"),
-    ("texta", "textb"),
-    ("text", "textpair"),
-    ("text",),
-    ("sentence",),
-)
 MOST_WORDS_OF_A_TOTAL = 3
 
-Wanted = Sequence[Sequence[str]]  # sets of columns, of which the first that a table has is taken
 
-
-def wanted_columns(given: str | None, of_model: Sequence[str] = ()) -> Wanted:
-    if not given:
-        return [of_model, *USUAL_COLUMNS] if of_model else USUAL_COLUMNS
-    if len(names := [name.strip() for name in given.split(",")]) > 2:
-        raise MpcacheError(f"--text-column takes one column, or two for pairs, not {len(names)}.")
-    return [names]
-
-
-def text_columns(header: Sequence[str], wanted: Wanted) -> tuple[str, ...]:
-    """The header's own spelling of the wanted columns, or none."""
-    own = {plain_name(name): name for name in header}
-    found = (names for names in wanted if all(plain_name(name) in own for name in names))
-    return tuple(own[plain_name(name)] for name in next(found, ()))
-
-
-def table_rows(table: Path, wanted: Wanted) -> Rows:
-    return read_rows(table, lambda header: len(text_columns(header, wanted)))
-
-
-def read_text_table(table: Path, config: SourceConfig | None, wanted: Wanted) -> TextDataset:
+def read_text_table(table: Table, config: SourceConfig | None, wanted: TextColumns) -> TextDataset:
     """Without a `config`, only the texts are read."""
-    rows = list(table_rows(table, wanted))
-    header = list(dict.fromkeys(name for _, row in rows for name in row))
-    if not (columns := text_columns(header, wanted)):
-        problem = (
-            f"has no text column among {some_of(header, 12)}. Name it with --text-column"
-            if rows
-            else "has no rows"
+    path = table.path
+    rows = list(table.rows())
+    if not rows:
+        raise MpcacheError(f"{path} has no rows.")
+    header = list(filter(None, table.header or dict.fromkeys(name for _, row in rows for name in row)))
+    if twice := [name for name in header if header.count(name) > 1]:
+        raise MpcacheError(f"{path} has two columns named {twice[0]}. Rename one.")
+    columns = wanted.find(header)
+    if not columns:
+        raise MpcacheError(
+            f"{path} has no text column among {some_of(header, 12)}. Name it with --text-column."
         )
-        raise MpcacheError(f"{table} {problem}.")
-    others = [name for name in header if name not in columns]
     if config and _ends_with_totals(rows):
-        log.warning("%s, line %d: this row of totals is left out.", table, rows.pop()[0])
-    texts, entries, skipped = {}, [], []
+        log.warning("%s, line %d: this row of totals is left out.", path, rows.pop()[0])
+
+    dataset = TextDataset(path.parent, [], columns=columns)
+    entries = []
     for line, row in rows:
-        key, text = f"{table.name.strip()}:{line}", _text_of(row, columns, f"{table}, line {line}")
+        key = f"{path.name.strip()}:{line}"
+        text = _text_of(row, columns, f"{path}, line {line}")
         if any(text):
-            texts[key] = text
-            entries.append(
-                (line, {name: row.get(name) for name in others} | {columns[0]: key})
-            )  # the key stands in for a path
+            dataset.texts[key] = text
+            entries.append((line, row | {columns[0]: key}))
         else:
-            skipped.append(Skipped(key, "it has no text"))
+            dataset.skipped.append(Skipped(key, "it has no text"))
+    items = [Item(key, "", "") for key in dataset.texts]
     if config:
-        read = partial(_records, table, entries, [columns[0], *others])
-        labelled = labelled_rows(table, table.parent, config, read)
-    else:
-        labelled = Dataset(table.parent, [Item(key, "", "") for key in texts])
-    items = [item._replace(content=text_hash(texts[item.path])) for item in labelled.items]
-    fields: Json = vars(labelled) | {"items": items, "skipped": skipped + labelled.skipped}
-    return TextDataset(**fields, texts=texts, columns=columns)
+        keyed = Table(path, [name for name in header if name not in columns[1:]], entries)
+        labelled = labelled_rows(path, path.parent, config, partial(_records, keyed, columns[0]))
+        items = labelled.items
+        dataset = replace(
+            dataset,
+            task=labelled.task,
+            quantities=labelled.quantities,
+            skipped=dataset.skipped + labelled.skipped,
+        )
+    return replace(
+        dataset, items=[item._replace(content=text_hash(dataset.texts[item.path])) for item in items]
+    )
 
 
-def _records(
-    table: Path, entries: list[tuple[int, Json]], header: list[str], columns: Columns
-) -> Iterator[Record]:
-    columns = replace(columns, path=header[0])
-    roles, labels = columns.locate(table, header)
-    used = [
-        f"{some_of(labels)} as label",
-        *(f"{name} as {role}" for role, name in roles.items() if role != "path"),
-    ]
-    log.info("Columns of %s: %s.", table.name, ", ".join(used))
-    return named_records(table, entries, columns, header)
+def _records(table: Table, key_column: str, columns: Columns) -> Iterator[Record]:
+    """A text's key takes the place that a path has in a table of images."""
+    assert table.header
+    columns = replace(columns, path=key_column)
+    roles, labels = columns.locate(table.path, table.header)
+    used = [f"{name} as {role}" for role, name in roles.items() if role != "path"]
+    log.info("Columns of %s: %s.", table.path.name, ", ".join([f"{some_of(labels)} as label", *used]))
+    return table.records(columns)
 
 
 def _text_of(row: Json, columns: tuple[str, ...], where: str) -> Text:
@@ -109,9 +82,10 @@ def _text_of(row: Json, columns: tuple[str, ...], where: str) -> Text:
 def _ends_with_totals(rows: list[tuple[int, Json]]) -> bool:
     """Whether the last row has a caption such as Total, and otherwise only numbers that no other row has."""
     *earlier, (_, last) = rows
-    (_, caption), *rest = [
-        (name, str(value).strip()) for name, value in last.items() if str(value).strip()
-    ] or [("", "")]
+    filled = [(name, str(value).strip()) for name, value in last.items() if str(value).strip()]
+    if not filled:
+        return False
+    (_, caption), *rest = filled
     return (
         bool(TOTALS.fullmatch(caption))
         and len(caption.split()) <= MOST_WORDS_OF_A_TOTAL

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mpcache import files
 from mpcache.errors import MpcacheError
-from mpcache.overwriting import foreign_files, refuse_to_delete
+from mpcache.outputs import foreign_files, refuse_to_delete
 from mpcache.ranks import Ranks
 from mpcache.runs.run import unfinished_folder
 from mpcache.specs import Json, differences

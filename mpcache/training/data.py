@@ -1,10 +1,10 @@
 """What a run is trained on: a dataset and a backbone, with the cached features or the backbone itself."""
 
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 
@@ -12,7 +12,6 @@ from mpcache.cache.reader import Cache
 from mpcache.config.training import TrainConfig
 from mpcache.data.checks import dataset_warnings, seen_before
 from mpcache.data.dataset import Dataset, Item, short_hashes
-from mpcache.data.few_shot import few_shots, short_classes
 from mpcache.devices import Hardware
 from mpcache.errors import MpcacheError, some_of
 from mpcache.figures import blocks_text
@@ -29,19 +28,23 @@ if TYPE_CHECKING:  # training from a cache does without timm, which is slow to i
 SMALLEST_RELATIVE_SPREAD = 1e-5  # of a regression's target; float32 resolves a hundredth of that
 
 
+FEWEST_FOR_NOVELTY, PER_CLASS_FOR_NOVELTY = 500, 20
+
+Result = TypeVar("Result")
+
+
 @dataclass(frozen=True, kw_only=True)
 class TrainingData:
     path: Path
     dataset: Dataset
     backbone: BackboneSpec
     shape: FeatureShape
-    samples: np.ndarray
     embedded_backbone: bytes | None
     cache: Cache | None = None
     blocks: tuple[int, ...] = ()  # those that a head reads, with this `shape`; empty for the last alone
     model: "Backbone | None" = None  # for a training that runs the backbone
     earlier: Run | None = None  # the run that training continues from
-    shots: int | None = None
+    results: dict[Hashable, Any] = field(default_factory=dict)  # what candidates on these features share
     tokenizer: str | None = None  # as JSON; only text has this, and a count of the texts that it truncates
     truncated: int | None = None
 
@@ -65,7 +68,6 @@ class TrainingData:
             dataset=cache.catalog.dataset,
             backbone=cache.layout.backbone,
             shape=cache.layout.shape,
-            samples=cache.catalog.samples,
             embedded_backbone=cache.embedded_weights(),
             cache=cache,
         )
@@ -73,7 +75,23 @@ class TrainingData:
     @property
     def trial_input(self) -> np.ndarray:
         """One input, by which to judge the time and the memory of a step."""
-        return self.samples[:1]
+        return np.random.default_rng(0).integers(
+            256, size=(1, *self.backbone.preprocessing.shape), dtype=np.uint8
+        )
+
+    @property
+    def novelty_sample(self) -> int:
+        """A tuned model's novelty score is fitted on this many images of each split, to
+        save most of a pass.
+        """
+        return max(FEWEST_FOR_NOVELTY, PER_CLASS_FOR_NOVELTY * len(self.dataset.classes))
+
+    def shared(self, key: tuple[Hashable, ...], compute: Callable[[], Result]) -> Result:
+        """Compute something once for all the candidates on these blocks."""
+        key = (*key, self.blocks)
+        if key not in self.results:
+            self.results[key] = compute()
+        return self.results[key]
 
     def head_rate(self, head: Head) -> float:
         """The default learning rate of a new head beside a tuning."""
@@ -82,8 +100,9 @@ class TrainingData:
     def open_texts(self, items: list[Item], hardware: Hardware, is_tuned: bool) -> Split:
         raise NotImplementedError
 
-    def with_shots(self, shots: int, seed: int) -> Self:
-        return replace(self, dataset=few_shots(self.dataset, shots, seed), shots=shots)
+    def with_dataset(self, dataset: Dataset) -> Self:
+        """Some of the same images, or the same in other splits."""
+        return replace(self, dataset=dataset, results={})
 
     def with_blocks(self, numbers: Sequence[int]) -> Self:
         """The same images, with the features of these cached blocks."""
@@ -100,11 +119,13 @@ class TrainingData:
             return self
         return replace(self, blocks=wanted, shape=JoinedBlocks(self.cache, wanted).shape)
 
-    def new_head(self, config: TrainConfig, seed: int) -> Head:
+    def new_head(self, config: TrainConfig) -> Head:
         """An untrained head. One that cannot work on this data is refused."""
         require_task(config.head, self.dataset.task.name)
         options = config.head_options.given()
-        head = build_head(config.head, self.shape, len(self.dataset.classes), options, seed, config.init_std)
+        head = build_head(
+            config.head, self.shape, len(self.dataset.classes), options, config.seed, config.init_std
+        )
         cache = None if config.runs_backbone else self.cache
         if head.reads_tokens and cache and (not self.blocks or cache.layout.depth in self.blocks):
             cache.require_tokens()
@@ -118,10 +139,14 @@ class TrainingData:
         own = short_hashes(item.content for item in self.training_items(with_validation))
         return np.union1d(own, self.earlier.trained_on) if self.earlier else np.unique(own)
 
+    def untrained_classes(self, with_validation: bool) -> list[str]:
+        task = self.dataset.task
+        labels = {item.label for item in self.training_items(with_validation)}
+        trained = {name for label in labels for name in task.names_in(label)}
+        return [name for name in self.dataset.classes if task.has_classes and name not in trained]
+
     def warnings(self, is_balanced: bool) -> list[str]:
         warnings = dataset_warnings(self.dataset, is_balanced)
-        if self.shots and (short := short_classes(self.dataset, self.shots)):
-            warnings.append(f"These classes have fewer than {self.shots} training images: {some_of(short)}.")
         if not self.dataset.split("val"):
             warnings.append("There is no validation split to choose settings or to calibrate on.")
         if self.earlier:

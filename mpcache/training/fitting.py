@@ -1,7 +1,7 @@
 """Fitting models, and choosing among them on validation. The test split never comes here."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from mpcache.errors import DivergedError
 from mpcache.heads.head import Head, SolvedHead
 from mpcache.heads.objectives import LazyOutputs, Objective, in_parts
-from mpcache.listening import Listener
 from mpcache.progress import log, progress
 from mpcache.specs import Json
 from mpcache.tasks import Task
@@ -20,19 +19,13 @@ from mpcache.training.checkpointer import Checkpointer
 from mpcache.training.loop import Candidate, Loop
 from mpcache.training.network import clone
 from mpcache.training.schedule import Schedule
-from mpcache.training.scoring import outputs_of, served_outcomes
+from mpcache.training.scoring import Fitted, outputs_of, served_outcomes
 from mpcache.training.splits import Split
 
 LINEAR_SHARES = tuple(step / 10 for step in range(11))
 
 
-@dataclass(kw_only=True)
-class Fitted:
-    model: Any  # a Head, or a Network
-    seconds: float
-    validation_outputs: Tensor | None
-    choices: Json = field(default_factory=dict)
-    history: list[Json] = field(default_factory=list)
+Listener = Callable[[Json], object]  # is told of each finished epoch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,25 +56,19 @@ class Fitter:
         seconds = time.perf_counter() - started
         return Fitted(model=head, seconds=seconds, validation_outputs=outputs, choices=choices)
 
-    def train(
-        self, models: Sequence[Any], linear: Fitted | None = None, stage: str = "training"
-    ) -> list[Fitted]:
-        """Train a copy of each model for each rate and decay, and keep each model's best copy.
+    def train(self, model: Any, linear: Fitted | None = None, stage: str = "training") -> Fitted:
+        """Train a copy of the model for each rate and decay, and keep the best.
 
-        A `linear` probe is mixed into the heads that can take one. `stage` names the checkpoint.
+        A `linear` probe is mixed into it. `stage` names the checkpoint.
         """
         rates, decays = self.schedule.lr, self.schedule.config.weight_decay
         name = "refit" if self.chosen else stage
         if self.chosen:
             rates, decays = (self.chosen["lr"],), (self.chosen["weight_decay"],)
             stage += f"-again-{rates[0]}-{decays[0]}"
-        searches = [
-            [
-                Candidate(clone(model.to(self.training.device)), rate, decay)
-                for rate, decay in product(rates or [model.learning_rate], decays)
-            ]
-            for model in models
-        ]
+        model = model.to(self.training.device)
+        grid = product(rates or [model.learning_rate], decays)
+        candidates = [Candidate(clone(model), lr, decay) for lr, decay in grid]
 
         def report(candidate: Candidate) -> None:
             if self.listener and self.training.ranks.is_first:
@@ -100,8 +87,8 @@ class Fitter:
             checkpoint=self.checkpointer.stage(stage) if self.checkpointer else None,
             report=report,
             watch=self._watch if self.validation and (self.watches or self.listener) else None,
-        ).train([candidate for search in searches for candidate in search])
-        return [self._best(search, linear) for search in searches]
+        ).train(candidates)
+        return self._best(candidates, linear)
 
     def validation_figure(self, outputs: Tensor | LazyOutputs) -> float:
         """The task's headline figure, such as top-1 accuracy."""
@@ -122,7 +109,6 @@ class Fitter:
 
     def _best(self, candidates: list[Candidate], linear: Fitted | None) -> Fitted:
         started, alive = time.perf_counter(), self._survivors(candidates)
-        linear = linear if isinstance(alive[0].model, Head) and alive[0].model.mixes_in_linear else None
         best, share, outputs = alive[0], self.chosen.get("linear_share", 0.0), None
         if self.validation:
             best, share, outputs = self._choose(alive, linear.validation_outputs if linear else None)

@@ -9,85 +9,75 @@ from mpcache.backbones.loading import load_backbone, restore_backbone
 from mpcache.backbones.training_mode import add_drop_path
 from mpcache.config.jobs import ProbeConfig
 from mpcache.config.training import TrainConfig
-from mpcache.data import in_memory
-from mpcache.data.containers import is_folder, resolved
+from mpcache.data.containers import is_folder
 from mpcache.data.dataset import Dataset
-from mpcache.data.loader import sample_images
-from mpcache.data.skipped import refuse_skipped, report_skipped
-from mpcache.data.sources import read_for_training
+from mpcache.data.skipped import refuse_lost_classes, refuse_skipped, report_skipped
+from mpcache.data.sources import Source
 from mpcache.data.splits import HoldOut, announce_splits, assign_splits
 from mpcache.data.survey import survey
 from mpcache.data.workers import Decoders
+from mpcache.devices import Hardware
 from mpcache.errors import MpcacheError, some_of
-from mpcache.files import is_cache_path
+from mpcache.extraction.defaults import apply_settings, choose_settings
 from mpcache.progress import log
 from mpcache.ranks import Ranks
 from mpcache.runs.run import Run
 from mpcache.training.data import TrainingData
-from mpcache.training.tuned_network import configured_tuning
 from mpcache.tuning.tuned import require_supported
 
 
-def load_with_backbone(config: ProbeConfig, ranks: Ranks) -> TrainingData:
-    """Settings that cannot work are refused before the images are read, which can take long."""
-    earlier = Run.load(config.train.tuning.init) if config.train.tuning.init else None
-    if config.train.tune:
-        configured_tuning(config.train, earlier)
-    data = _behind_cache(config, ranks) if is_cache_path(config.source) else _from_images(config, ranks)
-    return replace(data, earlier=earlier)
-
-
-def _from_images(config: ProbeConfig, ranks: Ranks) -> TrainingData:
+def load_images(source: Source, config: ProbeConfig, earlier: Run | None, hardware: Hardware) -> TrainingData:
+    ranks = hardware.ranks
     # This is `extract`'s default split. --seed leaves it alone, so that seeds can be compared.
     hold_out = HoldOut(fraction=config.reading.val_fraction)
-    listed = ranks.on_first(lambda: read_for_training(config.source, config.reading).dataset)
+    listed = ranks.on_first(lambda: source.read_for_training(config.reading)).located(memory=source.memory)
     backbone = _prepared(load_backbone(config.backbone), config.train)
-    shape, spec = backbone.measure(), backbone.spec
-    ranks.require_same(spec.weights_hash, f"weights for {spec.name}")
+    shape = backbone.measure()
+    ranks.require_same(backbone.spec.weights_hash, f"weights for {backbone.spec.name}")
 
     def checked() -> Dataset:
         with _checkers(config) as decoders:  # they decode each file, so that no epoch meets a broken one
-            dataset = survey(listed, spec.preprocessing, decoders, decodes=True)
-        refuse_skipped(
-            dataset.root, dataset.skipped, strict=config.execution.strict, any_left=bool(dataset.items)
-        )
+            dataset = survey(listed, backbone.spec.preprocessing, decoders, decodes=True)
+        refuse_skipped(dataset, dataset.skipped, strict=config.execution.strict, any_left=bool(dataset.items))
+        refuse_lost_classes(listed, dataset)
         report_skipped(dataset.skipped)
         dataset = assign_splits(dataset, hold_out)
         announce_splits(dataset, hold_out)
         return dataset
 
-    dataset = ranks.on_first(checked)
+    dataset = ranks.on_first(checked).located(memory=source.memory)
+    if earlier and not earlier.tokenizer:
+        chosen = earlier.backbone.preprocessing.chosen_settings() | config.requested
+    else:
+        chosen = ranks.on_first(lambda: choose_settings(dataset, backbone, config.requested, hardware.device))
+    apply_settings(backbone, chosen)
     return TrainingData(
-        path=config.source,
+        path=source.path,
         dataset=dataset,
-        backbone=spec,
+        backbone=backbone.spec,
         shape=shape,
-        samples=sample_images(dataset, spec.preprocessing),
-        embedded_backbone=checkpoints.serialise(backbone.model) if spec.needs_embedding else None,
+        embedded_backbone=checkpoints.serialise(backbone.model) if backbone.spec.needs_embedding else None,
         model=backbone,
+        earlier=earlier,
     )
 
 
-def _behind_cache(config: ProbeConfig, ranks: Ranks) -> TrainingData:
-    """The very weights that a cache was made from and, for live training, the very images."""
-    data, root = TrainingData.of_cache(config.source), config.reading.root
+def with_backbone(data: TrainingData, config: ProbeConfig, earlier: Run | None, ranks: Ranks) -> TrainingData:
+    """Add the very weights that a cache was made from and, for live training, check for the very images."""
     backbone = _prepared(restore_backbone(data.backbone, data.embedded_backbone), config.train)
+    data = replace(data, model=backbone, earlier=earlier, results={})
     if config.train.cached_block:
-        return replace(data, model=backbone)
-    dataset = replace(data.dataset, root=resolved(root)) if root else data.dataset
+        return data
+    level = logging.INFO
     reason = (
         f"--tune {config.train.tune} changes the features with every step, so the cached ones cannot be used"
     )
     if block := config.train.tuning.from_block:
+        level = logging.WARNING
         reason = f"{data.path} lacks block {block}, which `mpcache extract --blocks {block}` would add"
-    log.log(
-        logging.WARNING if block else logging.INFO,
-        "%s. Training live on the images in %s.",
-        reason,
-        dataset.root,
-    )
-    ranks.on_first(lambda: _require_unchanged(dataset, data, config))
-    return replace(data, dataset=dataset, model=backbone)
+    log.log(level, "%s. Training live on the images in %s.", reason, data.dataset.root)
+    ranks.on_first(lambda: _require_unchanged(data, config))
+    return data
 
 
 def _prepared(backbone: Backbone, config: TrainConfig) -> Backbone:
@@ -110,9 +100,10 @@ def _checkers(config: ProbeConfig) -> Decoders:
     return Decoders(config.execution.workers, accelerated=True)
 
 
-def _require_unchanged(dataset: Dataset, data: TrainingData, config: ProbeConfig) -> None:
-    if dataset.root == in_memory.ROOT:
-        if not in_memory.mounted_reader().parts:
+def _require_unchanged(data: TrainingData, config: ProbeConfig) -> None:
+    dataset = data.dataset
+    if dataset.memory:
+        if not dataset.memory.parts:
             raise MpcacheError(f"Live training needs the images of {data.path}. Give their dataset instead.")
     elif not is_folder(dataset.root):
         raise MpcacheError(

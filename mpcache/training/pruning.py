@@ -14,8 +14,9 @@ from mpcache.errors import DivergedError, MpcacheError
 from mpcache.heads.objectives import Objective
 from mpcache.progress import log, progress
 from mpcache.specs import Json
-from mpcache.training.fitting import Fitted, Fitter
+from mpcache.training.fitting import Fitter
 from mpcache.training.network import Network, clone, parameter_count
+from mpcache.training.scoring import Fitted
 from mpcache.training.splits import Split
 from mpcache.tuning.prompts.visual import SEGMENTS, VisualPrompts
 from mpcache.tuning.tuning import Tuning
@@ -63,7 +64,7 @@ class PruningSearch:
         for (tokens, segments), mask in masks.items():
             log.info("Retraining without %d tokens, and %d segments of each of the others.", tokens, segments)
             try:
-                [fitted] = fitter.train([self._rewound(mask)], stage=f"retraining-{tokens}-{segments}")
+                fitted = fitter.train(self._rewound(mask), stage=f"retraining-{tokens}-{segments}")
             except DivergedError:
                 if leader is None and (tokens, segments) == list(masks)[-1]:
                     raise
@@ -86,7 +87,7 @@ class PruningSearch:
     def refit(self, fitter: Fitter) -> Fitted:
         """Train from the start with the best mask. Call `run` first."""
         stage = f"refit-{self.report['tokens']}-{self.report['segments']}"
-        return fitter.train([self._rewound(self._best_mask)], stage=stage)[0]
+        return fitter.train(self._rewound(self._best_mask), stage=stage)
 
     def _rewound(self, mask: Tensor) -> Network:
         network = clone(self.initial)

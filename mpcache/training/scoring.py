@@ -1,28 +1,65 @@
 """Models' outputs on a split, in float32 and with all tokens, as they will be served."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from mpcache.devices import computing_in
+from mpcache.evaluation.scored import Scored
 from mpcache.features import Batch, Features
+from mpcache.heads.objectives import Objective, in_parts
 from mpcache.progress import progress
+from mpcache.specs import Json
 from mpcache.tasks import Task
 from mpcache.training.splits import Split
 
 SUMMARIES_AT_A_TIME = 256
 
 
+@dataclass(kw_only=True)
+class Fitted:
+    model: Any  # a Head, or a Network
+    seconds: float
+    validation_outputs: Tensor | None
+    choices: Json = field(default_factory=dict)
+    history: list[Json] = field(default_factory=list)
+
+
+def calibrate_and_score(
+    task: Task, fitted: Fitted, objective: Objective, validation_targets: Tensor | None, test: Split | None
+) -> tuple[float, dict[str, Scored]]:
+    """Fit the temperature on validation. Return it, and the outcomes of each split."""
+    temperature = 1.0
+    splits = {}
+
+    def both_outcomes(outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        rescalings = (objective.rescaling(temperature), objective.rescaling(1))
+        return np.stack([served_outcomes(task, outputs, targets, *pair) for pair in rescalings], axis=1)
+
+    if fitted.validation_outputs is not None and validation_targets is not None:
+        temperature = objective.calibrate(fitted.validation_outputs, validation_targets).temperature
+        targets = validation_targets.cpu().numpy()
+        parts = in_parts(fitted.validation_outputs, len(targets), objective.outputs)
+        both = np.concatenate([both_outcomes(values.cpu().numpy(), targets[rows]) for rows, values in parts])
+        splits["val"] = Scored(task, targets, both[:, 0], both[:, 1])
+    if test:
+        [both] = collect([fitted.model], test, both_outcomes)
+        splits["test"] = Scored(task, test.targets.cpu().numpy(), both[:, 0], both[:, 1])
+    return temperature, splits
+
+
 def outputs_of(models: Sequence[nn.Module], split: Split) -> list[Tensor]:
-    joined = collect(models, split, lambda index, outputs, targets: outputs)
+    joined = collect(models, split, lambda outputs, targets: outputs)
     return [torch.from_numpy(outputs).to(split.device) for outputs in joined]
 
 
 @torch.no_grad()
 def collect(
-    models: Sequence[nn.Module], split: Split, keep: Callable[[int, np.ndarray, np.ndarray], np.ndarray]
+    models: Sequence[nn.Module], split: Split, keep: Callable[[np.ndarray, np.ndarray], np.ndarray]
 ) -> list[np.ndarray]:
     """Run the models on a split, and gather what `keep` returns. Every rank gets each image's row once."""
     count, done = len(split.ranks.share(len(split))), 0
@@ -31,7 +68,7 @@ def collect(
         for inputs, targets in _batches(models, split):
             with computing_in("fp32", split.device):
                 for index, model in enumerate(models):
-                    rows = keep(index, model(inputs).cpu().numpy(), targets.cpu().numpy())
+                    rows = keep(model(inputs).cpu().numpy(), targets.cpu().numpy())
                     if index not in kept:
                         kept[index] = np.empty((count, *rows.shape[1:]), rows.dtype)
                     kept[index][done : done + len(rows)] = rows

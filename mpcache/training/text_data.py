@@ -8,8 +8,8 @@ import torch
 from mpcache.backbones import checkpoints
 from mpcache.config.jobs import ProbeConfig
 from mpcache.data.dataset import Item
-from mpcache.data.loader import SAMPLES
 from mpcache.data.skipped import refuse_skipped, report_skipped
+from mpcache.data.sources import Source
 from mpcache.data.splits import HoldOut, announce_splits, assign_splits
 from mpcache.devices import Hardware
 from mpcache.heads.head import Head
@@ -17,13 +17,12 @@ from mpcache.heads.linear import LinearProbe
 from mpcache.progress import log
 from mpcache.ranks import Ranks
 from mpcache.runs.run import Run
+from mpcache.specs import TextSpec
 from mpcache.text.dataset import TextDataset
 from mpcache.text.loading import load_text_backbone
-from mpcache.text.sources import read_texts
 from mpcache.text.split import TextSplit
 from mpcache.text.tokenising import Tokenised, truncation_warnings
 from mpcache.training.data import TrainingData
-from mpcache.training.tuned_network import configured_tuning
 
 LOGIT_STEP = 2  # chosen on Banking77's validation split
 
@@ -32,6 +31,8 @@ LOGIT_STEP = 2  # chosen on Banking77's validation split
 class TextData(TrainingData):
     dataset: TextDataset
     tokenizer: str
+    texts: Tokenised
+    rows: dict[str, int]  # each text's place among those, by its key
     typical_input: np.ndarray  # a text of the mean length
     summary_size: float  # the sum of the absolute values of its [CLS] state
 
@@ -46,17 +47,18 @@ class TextData(TrainingData):
         return float(f"{LOGIT_STEP / self.summary_size:.1g}")
 
     def open_texts(self, items: list[Item], hardware: Hardware, is_tuned: bool) -> TextSplit:
-        texts = Tokenised(self.tokenizer, [self.dataset.texts[item.path] for item in items])
+        texts = self.texts.select([self.rows[item.path] for item in items])
         return TextSplit(texts, self.dataset.targets(items), hardware, None if is_tuned else self.model)
 
 
-def load_texts(config: ProbeConfig, ranks: Ranks) -> TextData:
-    earlier = Run.load(config.train.tuning.init) if config.train.tuning.init else None
-    if config.train.tune:
-        configured_tuning(config.train, earlier)
-    hold_out, max_length = HoldOut(fraction=config.reading.val_fraction), config.text.max_length
-    dataset = read_texts(config.source, config.reading, config.text.text_column)
-    refuse_skipped(dataset.root, dataset.skipped, strict=config.execution.strict, any_left=True)
+def load_texts(source: Source, config: ProbeConfig, earlier: Run | None, ranks: Ranks) -> TextData:
+    hold_out = HoldOut(fraction=config.reading.val_fraction)
+    max_length = config.text.max_length
+    if earlier and isinstance(earlier.backbone, TextSpec):
+        max_length = max_length or earlier.backbone.preprocessing.max_length
+    dataset = source.read_for_training(config.reading)
+    assert isinstance(dataset, TextDataset)
+    refuse_skipped(dataset, dataset.skipped, strict=config.execution.strict, any_left=True)
     report_skipped(dataset.skipped)
     items = assign_splits(dataset, hold_out).items
     announce_splits(replace(dataset, items=items), hold_out)
@@ -64,18 +66,20 @@ def load_texts(config: ProbeConfig, ranks: Ranks) -> TextData:
     ranks.require_same(backbone.spec.weights_hash, f"weights for {backbone.spec.name}")
 
     texts = Tokenised(tokenizer, [dataset.texts[item.path] for item in items])
-    if not (warnings := truncation_warnings(texts.truncated, len(items), max_length)):
+    warnings = truncation_warnings(texts.truncated, len(items), texts.max_length)
+    if not warnings:
         log.info("No text was truncated: the longest has %d tokens.", texts.lengths.max())
     by_length = np.argsort(texts.lengths, stable=True)  # so that scoring pads little
     typical = texts.batch([np.abs(texts.lengths - texts.lengths.mean()).argmin()])
     return TextData(
-        path=config.source,
+        path=source.path,
         dataset=replace(
             dataset, items=[items[row] for row in by_length], warnings=dataset.warnings + warnings
         ),
         backbone=backbone.spec,
         shape=backbone.measure(),
-        samples=texts.batch(by_length[np.linspace(0, len(items) - 1, SAMPLES, dtype=int)], max_length),
+        texts=texts,
+        rows={item.path: row for row, item in enumerate(items)},
         embedded_backbone=checkpoints.serialise(backbone.model) if backbone.spec.needs_embedding else None,
         model=backbone,
         earlier=earlier,

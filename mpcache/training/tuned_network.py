@@ -16,16 +16,17 @@ from mpcache.specs import Json, to_json
 from mpcache.training.cached_inputs import StartingBlock
 from mpcache.training.data import TrainingData
 from mpcache.training.dry_run import Cost, dry_run
-from mpcache.training.fitting import Fitted, Fitter
+from mpcache.training.fitting import Fitter
+from mpcache.training.methods import Method
 from mpcache.training.network import Network, trainable
 from mpcache.training.pruning import PruningSearch, pruning_of, require_prunable
 from mpcache.training.schedule import Schedule
+from mpcache.training.scoring import Fitted
 from mpcache.training.warm_start import continued_head, require_same_model
 from mpcache.tuning.tuned import Tuned, tuning_named
 from mpcache.tuning.tuning import Start, Tuning
 
 WARM_HEAD_RATE = 1e-4
-FEWEST_FOR_NOVELTY, PER_CLASS_FOR_NOVELTY = 500, 20
 TOKEN_SHARE, FEWEST_TOKENS = 1 / 4, 48  # of a cached block, in a step
 
 
@@ -40,12 +41,13 @@ def configured_tuning(config: TrainConfig, earlier: Run | None) -> Tuning:
     return tuning
 
 
-class TunedNetwork:
+class TunedNetwork(Method):
     def __init__(self, config: TrainConfig, data: TrainingData, hardware: Hardware) -> None:
         assert data.model
-        self.data, self.hardware, earlier = data, hardware, data.earlier
+        self.hardware = hardware
+        earlier = data.earlier
         tuning = configured_tuning(config, earlier)
-        head = continued_head(earlier, data, config) if earlier else data.new_head(config, config.seed)
+        head = continued_head(earlier, data, config) if earlier else data.new_head(config)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(config.seed + 1)  # the head has drawn from the seed itself
             tuned = Tuned(
@@ -54,9 +56,6 @@ class TunedNetwork:
         if earlier and earlier.tuning:
             load_tuning(earlier, tuned)
         self.network = Network(tuned, head).to(hardware.device)
-        self.heads, self.rows = {config.head: head}, [(config.head, config.seed)]
-        # The novelty score is fitted on this many images of each split, which saves most of a pass.
-        self.novelty_sample = max(FEWEST_FOR_NOVELTY, PER_CLASS_FOR_NOVELTY * len(data.dataset.classes))
         self.search: PruningSearch | None = None
 
         rates = config.optimisation
@@ -65,8 +64,8 @@ class TunedNetwork:
             rates = replace(rates, lr=(tuning.learning_rate,), head_lr=head_lr)
         if config.cached_block:
             rates = replace(rates, train_tokens=_tokens_in_a_step(config, tuning, data, config.cached_block))
+        super().__init__(replace(config, optimisation=rates), data, head)
         self.tuning_options = to_json(tuning)
-        self.config = replace(config, optimisation=rates)
 
     def prepare(self, schedule: Schedule, precision: str) -> Cost:
         """Try one pass, to refuse what cannot train and to measure the rates of all ranks together."""
@@ -85,12 +84,12 @@ class TunedNetwork:
             )
         return Cost(cost.scoring / ranks, cost.training / ranks)
 
-    def fit(self, fitter: Fitter) -> list[Fitted]:
+    def fit(self, fitter: Fitter) -> Fitted:
         fitter.announce(f"{self.config.head} with {self.config.tune}")
         if self.search and fitter.chosen:
-            return [self.search.refit(fitter)]
-        [fitted] = fitter.train([self.network])
-        return [self.search.run(fitter, fitted) if self.search else fitted]
+            return self.search.refit(fitter)
+        fitted = fitter.train(self.network)
+        return self.search.run(fitter, fitted) if self.search else fitted
 
     def pruning(self, fitted: Fitted) -> Json | None:
         return self.search.report if self.search else pruning_of(fitted.model)
@@ -101,9 +100,8 @@ class TunedNetwork:
         validations = 1 if self.config.cached_block else epochs + 1
         one_training = epochs * train * cost.training + validations * val * cost.scoring
         seconds = schedule.candidates * one_training + with_test * test * cost.scoring
-        seconds += (
-            min(train, self.novelty_sample) + min(val, self.novelty_sample)
-        ) * cost.scoring  # for the novelty score
+        for_novelty = min(train, self.data.novelty_sample) + min(val, self.data.novelty_sample)
+        seconds += for_novelty * cost.scoring
         if self.config.refit and val:
             seconds += epochs * (train + val) * cost.training
         if search:

@@ -12,7 +12,7 @@ from PIL import Image
 import mpcache
 from mpcache import MpcacheError
 
-pytestmark = pytest.mark.usefixtures("shortcuts")
+pytestmark = pytest.mark.usefixtures("shortcuts", "no_pilot")
 
 VIT = {"embed_dim": 32, "depth": 1, "num_heads": 2}
 SWIN = {"embed_dim": 8, "depths": [2, 1], "num_heads": [1, 2], "window_size": 4}

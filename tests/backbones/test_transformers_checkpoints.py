@@ -13,7 +13,10 @@ from PIL import Image
 from sklearn.datasets import load_sample_images
 
 import mpcache
+from mpcache.cache.reader import Cache
+from mpcache.data.loader import Loader, Request
 
+pytestmark = pytest.mark.usefixtures("no_pilot")
 SMALL = {
     "hidden_size": 48,
     "num_hidden_layers": 2,
@@ -172,7 +175,10 @@ def test_a_timm_model_that_transformers_saved(photos):
     )
     model.save_pretrained("saved")
     mpcache.extract(photos, "c.h5", backbone="saved", img_size=64, precision="fp32")
-    pixels = torch.from_numpy(tiny.stock(Path("c.h5"), "images/samples")).permute(0, 3, 1, 2) / 255
+    cache = Cache(Path("c.h5"))
+    loader = Loader(cache.catalog.dataset.reader, cache.layout.backbone.preprocessing)
+    pixels = loader.load([Request(item.path) for item in cache.catalog.dataset.items]).pixels
+    pixels = torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255
     rule = mpcache.info("c.h5")["backbone"]["preprocessing"]
     normalised = (pixels - torch.tensor(rule["mean"])[:, None, None]) / torch.tensor(rule["std"])[
         :, None, None

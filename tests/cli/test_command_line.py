@@ -188,7 +188,7 @@ def test_on_a_terminal_predictions_are_printed_above_the_bar(model, images):
     script = "import pty, sys; pty.spawn([sys.executable, '-m', 'mpcache', *sys.argv[1:]])"
     terminal = {"env": os.environ | {"TERM": "xterm", "COLUMNS": "60"}, "stdin": subprocess.DEVNULL}
     screen = tiny.python("-c", script, "predict", model, images / "test", **terminal)
-    assert "Classifying" in screen
+    assert "Scoring" in screen
     lines = [line.rpartition("\x1b[2K")[2] for line in screen.splitlines()]  # that code erases a line
     printed = [line.split()[0] for line in lines if line.endswith("%")]
     assert printed == sorted(map(str, (images / "test").glob("*/*")))

@@ -11,9 +11,10 @@ import mpcache
 from mpcache import MpcacheError
 from mpcache.config.recipe_layers import MODES
 from mpcache.config.recipes import BUILT_IN, read_recipe
-from mpcache.experiments.probe_settings import probe_config
+from mpcache.data.sources import Source
 from mpcache.heads import HEADS
 from mpcache.specs import DEFAULT_BACKBONE
+from mpcache.study.probe_settings import probe_config
 from mpcache.tuning import TUNINGS
 
 pytestmark = pytest.mark.usefixtures("shortcuts")
@@ -134,7 +135,7 @@ def test_a_runs_rate_for_another_head_gets_a_warning(cache):
 def test_flags_replace_only_what_they_contradict_in_a_recipe():
     Path("r.toml").write_text('head = "mp+"\nweights = "mine.safetensors"')
     config = probe_config(
-        {"source": "photos", "recipe": "r.toml", "tune": "lora", "backbone": DEFAULT_BACKBONE}
+        Source(Path("photos")), {"recipe": "r.toml", "tune": "lora", "backbone": DEFAULT_BACKBONE}
     )
     assert (config.train.head, config.train.tune, config.backbone.weights) == (
         "mp",

@@ -26,7 +26,8 @@ from mpcache.tuning import TUNINGS
 )
 def test_a_public_functions_keywords_are_its_configs_settings(job, config, lacking):
     keywords = inspect.signature(getattr(mpcache, job)).parameters
-    assert keywords.keys() - {"source", "output", "recipe", "on_epoch"} == config.settings().keys() - lacking
+    others = {"source", "output", "recipe", "like", "on_epoch"}
+    assert keywords.keys() - others == config.settings().keys() - lacking
     for name, one in config.settings().items():
         assert name in lacking or keywords[name].default in (None, one.default)
 

@@ -116,7 +116,8 @@ def test_a_given_window_replaces_that_of_a_dicom_file(folder, assert_shows):
 
 
 def test_damaged_heic_and_dicom_files_and_missing_extras_are_named(folder, monkeypatch):
-    tiny.save(tiny.picture(0), folder / "whole.png")
+    for number in range(2):
+        tiny.save(tiny.picture(number), folder / f"whole{number}.png")
     (folder / "a.heic").write_bytes(b"\0\0\0\x18ftypheic\0\0\0\0mif1heic")
     (folder / "b.dcm").write_bytes(b"II*\0".ljust(128, b"\0") + b"DICM")
 
@@ -144,15 +145,13 @@ def test_images_that_lose_their_content_get_warnings(is_live, flat_images, short
     for name, kept in {"half": len(whole) // 2, "end": -2, "tail": -50}.items():
         (flat_images / f"red/{name}.jpg").write_bytes(whole[:kept])
     Image.fromarray(np.dstack([np.full_like(RGB, 255), GREY])).save(flat_images / "red/white.png")
-    for number in range(15):
-        tiny.save(tiny.picture(number, size=(20, 100)), flat_images / f"red/tall{number}.png")
     job = partial(mpcache.probe, head="linear") if is_live else mpcache.extract
     result = job(flat_images, **tiny.OPTIONS)
     assert [(skip["path"], skip["reason"][:9]) for skip in result["skipped"]] == [
-        ("red/half.jpg", "truncated")
+        ("red/half.jpg", "truncated"),
+        ("red/white.png", "blank, si"),
     ]
-    for words in ("--resize-mode", "onto white: red/white.png", "grey: red/end.jpg, red/tail.jpg"):
-        assert words in " ".join(result["warnings"])
+    assert "grey: red/end.jpg, red/tail.jpg" in " ".join(result["warnings"])
 
 
 def swapping_profile():
@@ -202,16 +201,17 @@ def test_a_window_uses_the_low_bits_and_leaves_eight_bit_images_alone(folder, as
     assert_shows(RGB, window=(100, 1120))
 
 
-def test_data_in_a_small_part_of_its_range_gets_a_warning(folder, caplog):
-    tifffile.imwrite(folder / "dim.tif", np.array([[7, 4000]], np.uint16))
-    mpcache.extract(folder.parent, **tiny.OPTIONS)
-    assert "--window 7,4000" in caplog.text
-
-
-def test_floats_outside_the_unit_range_need_a_window(folder):
-    tifffile.imwrite(folder / "kelvin.tif", GREY.astype(np.float32))
-    with pytest.raises(MpcacheError, match=r"kelvin\.tif.*--window"):
-        mpcache.extract(folder.parent, **tiny.OPTIONS)
+@pytest.mark.parametrize("dtype", [np.uint16, np.float32])
+def test_twelve_bit_values_get_their_window_in_spite_of_a_hot_pixel(dtype, folder):
+    values = np.linspace(0, 4095, 64 * 64).reshape(64, 64).astype(dtype)
+    for number in range(4):
+        hot = np.roll(values, number, axis=0)
+        hot[0, 0] = 65535
+        tifffile.imwrite(folder / f"{number}.tif", hot)
+    mpcache.extract(folder.parent, "c.h5", **tiny.OPTIONS)
+    low, high = mpcache.info("c.h5")["backbone"]["preprocessing"]["window"]
+    assert 0 <= low < 100
+    assert 4000 < high < 5000
 
 
 def test_bands(folder, assert_shows):
@@ -280,6 +280,8 @@ def test_files_that_hold_more_than_their_first_picture_are_named(folder):
         tiff.write(RGB)
         tiff.write(RGB[::2, ::2], subfiletype=1)
     tifffile.imwrite(folder / "camera.NEF", RGB)
+    for number in range(4):
+        tiny.save(tiny.picture(number), folder / f"plain{number}.png")
     for name, mode, size in [
         ("fax.tif", "1", (50, 30)),
         ("sizes.tif", "RGB", (9, 9)),
@@ -315,7 +317,7 @@ def test_views_of_a_letterboxed_image_are_letterboxed():
 
 @pytest.mark.parametrize(("mode", "most_bytes_a_pixel"), [("RGBA", 10), ("I;16", 10), ("RGB", 6)])
 def test_a_large_image_is_not_copied_over_and_over(mode, most_bytes_a_pixel):
-    Image.new(mode, (5000, 5000)).save("large.png", compress_level=1)
+    Image.new(mode, (5000, 5000), (0, 0, 0, 200) if mode == "RGBA" else 0).save("large.png", compress_level=1)
     script = """
 import re, imagecodecs
 from pathlib import Path

@@ -111,7 +111,7 @@ def test_columns_and_root_by_flag(tmp_path, cli):
 
 
 def test_rows_without_a_label_or_a_file_are_skipped(extract):
-    result = extract(CLEAN.replace("NA", "").replace("c.png", "z.png"))
+    result = extract(CLEAN.replace("NA", "") + "img/z.png,007,train")
     assert [skip["path"] for skip in result["skipped"]] == ["img/b.png", "img/z.png"]
 
 
@@ -146,7 +146,9 @@ def test_a_group_never_straddles_a_held_out_split(extract, tmp_path):
 
 def test_slips_of_spreadsheets_and_a_single_group_are_reported(extract, caplog):
     text = "path,label,site\nimg/a 1.png,1,x\nimg/b.png,1,x\nimg/c.png,1.0,x\nimg/d.png,#N/A,x\n"
-    assert "1.0, #N/A" in extract(text)["warnings"][0]
+    result = extract(text)
+    assert (result["classes"], result["images"]) == (["1"], 3)
+    assert "#N/A means that there is no label" in result["warnings"][0]
     assert "--group-column none" in caplog.text
 
 
@@ -163,11 +165,7 @@ def test_equal_json_numbers_are_one_class_and_nan_is_no_label(extract):
     assert result["classes"] == ["1", "2"]
     assert result["skipped"] == [{"path": "img/d.png", "reason": "no label on line 4"}]
     # Runs of the first release have such classes, and must still match their tables.
-    assert extract(json_lines(["1.0", "1.0", "2.0", '"NaN"']), "labels.jsonl")["classes"] == [
-        "1.0",
-        "2.0",
-        "NaN",
-    ]
+    assert extract(json_lines(["1.0", "1.0", "2.0", '"NaN"']), "labels.jsonl")["classes"] == ["1.0", "2.0"]
     with pytest.raises(MpcacheError, match="line 2: label is infinite"):
         extract(json_lines(["1", "-Infinity", "1", "1"]), "labels.jsonl")
 

@@ -46,12 +46,10 @@ def test_an_older_cache_and_its_models_keep_the_full_scale():
     old = shutil.copytree(OLD, Path("v1"))
     path = photo(old / "images/red/photo.jpg", LARGE)
     assert has_features_of(old / "cache.h5", path, Image.open(path))
-    assert Cache(old / "cache.h5").store.read_header()["format_version"] == 1
     mpcache.probe(old / "cache.h5", "run", head="linear")
     mpcache.export_onnx("run", device="cpu")
     metadata = {entry.key: json.loads(entry.value) for entry in onnx.load("run.onnx").metadata_props}
-    assert metadata["format_version"] == json.loads(Path("run/run.json").read_text())["format_version"] == 1
-    assert "reduce_jpeg_above" not in metadata["preprocessing"]
+    assert metadata["preprocessing"].get("reduce_jpeg_above") is None
     for model in ("run", "run.onnx"):
         of_photo, of_copy = tiny.probabilities(mpcache.predict(model, [path, path.with_name("copy.png")]))
         np.testing.assert_allclose(of_photo, of_copy, atol=1e-6)

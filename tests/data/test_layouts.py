@@ -10,7 +10,7 @@ import tiny
 import mpcache
 from mpcache import MpcacheError
 from mpcache.config.inputs import SourceConfig
-from mpcache.data.sources import read_for_training
+from mpcache.papers.benchmarks import open_images
 
 ROOT = Path("data")
 
@@ -26,7 +26,7 @@ def table(name, *lines):
 
 
 def read(source=ROOT, **options):
-    return read_for_training(Path(source), SourceConfig.build(options)).dataset
+    return open_images(source, {}).read_for_training(SourceConfig.build(options))
 
 
 def found(dataset):
@@ -87,7 +87,6 @@ def test_a_column_for_each_class():
         ("labels.json", ['{"0": "cat", "1": "dog"}']),
         ("labels_to_fix.csv", ["path,label", "cat/1.jpg,dog"]),
         ("classes.csv", ["id,label", "1,dog"]),
-        ("metadata.json", ['{"broken": ']),
         ("~$labels.xlsx", ["locked"]),
         ("train.txt", ["cat/1.jpg 0", "dog/2.jpg 1"]),
     ],

@@ -12,7 +12,7 @@ from scipy.io import savemat
 import mpcache
 from mpcache import MpcacheError
 from mpcache.config.inputs import SourceConfig
-from mpcache.data.sources import read_dataset
+from mpcache.papers.benchmarks import open_images
 
 NAMES = list(tiny.COLOURS)
 # Class and split of each image. Neither follows from the position.
@@ -176,16 +176,16 @@ def test_a_broken_download_is_refused(write, name, edit, message):
     path = Path("data", name)
     path.write_bytes(edit(path.read_bytes())) if edit else path.unlink()
     with pytest.raises(MpcacheError, match=message):
-        read_dataset(Path("data"), SourceConfig())
+        open_images("data", {}).read(SourceConfig())
 
 
 @pytest.mark.parametrize("write", [vtab, nabirds, cifar, vpt])
 def test_lists_that_windows_has_saved_read_the_same(write):
     write(Path("data"))
-    clean = read_dataset(Path("data"), SourceConfig())
+    clean = open_images("data", {}).read(SourceConfig())
     for path in (*Path("data").glob("*.txt"), *Path("data").glob("*.json")):
         path.write_text(path.read_text().replace("\n", " \n") + "\n", encoding="utf-8-sig", newline="\r\n")
-    assert read_dataset(Path("data"), SourceConfig()) == clean
+    assert open_images("data", {}).read(SourceConfig()) == clean
 
 
 def test_a_folder_of_tasks_is_not_read_as_classes():
@@ -198,4 +198,4 @@ def test_a_folder_of_tasks_is_not_read_as_classes():
 def test_classes_named_like_corruptions_are_classes():
     for name in ("fog/1/a.png", "snow/1/b.png"):
         tiny.save(Image.new("RGB", (4, 4)), Path("weather", name))
-    assert read_dataset(Path("weather"), SourceConfig()).classes == ["fog", "snow"]
+    assert open_images("weather", {}).read(SourceConfig()).classes == ["fog", "snow"]

@@ -13,7 +13,7 @@ import tiny
 
 from mpcache import MpcacheError
 from mpcache.config.inputs import SourceConfig
-from mpcache.data.sources import read_dataset
+from mpcache.papers.benchmarks import open_images
 
 WANTED = {"images/1.jpg": "7", "images/my 2.jpg": "big dog", "images/3.jpg": "007"}
 ROWS = [{"image": path, "label": label} for path, label in WANTED.items()]
@@ -26,7 +26,7 @@ def _images(_in_scratch_folder):
 
 
 def labels(name, **options):
-    return {item.path: item.label for item in read_dataset(Path(name), SourceConfig.build(options)).items}
+    return {item.path: item.label for item in open_images(name, {}).read(SourceConfig.build(options)).items}
 
 
 def workbook(**sheets):
@@ -65,7 +65,7 @@ def test_merged_cells_and_sheets_for_each_split():
     )
     book["Train"].merge_cells("B2:B3")
     book.save("t.xlsx")
-    items = read_dataset(Path("t.xlsx"), SourceConfig()).items
+    items = open_images("t.xlsx", {}).read(SourceConfig()).items
     assert [(item.label, item.split) for item in items] == [("a", "train"), ("a", "train"), ("b", "test")]
     workbook(old=[header, ["images/1.jpg", "a"]], new=[header, ["images/1.jpg", "b"]])
     with pytest.raises(MpcacheError, match="several sheets: old, new"):

@@ -47,7 +47,7 @@ def test_wrong_labels_of_every_split_come_first_and_can_be_mended(images, cli):
     )
     result = mpcache.extract("audit/labels.csv", "c.zarr")
     assert (result["extracted"], result["splits"]) == (0, {"train": 36, "val": 12, "test": 15})
-    assert "has been edited" in cli("audit", "c.zarr", "-o", "audit", "--force", status=1).stderr
+    assert "holds changes to" in cli("audit", "c.zarr", "-o", "audit", "--force", status=1).stderr
     assert mpcache.audit("c.zarr", "again")["suspects"] == []
     assert "Suspect labels: 0 of 63" in cli("audit", "c.zarr", "-o", "again", "--force").stdout
 
@@ -67,7 +67,7 @@ def test_a_copy_is_found_across_splits(digits):
 @pytest.mark.parametrize(
     ("options", "labels", "wrong", "suggested"),
     [
-        ({}, {"red": "=cmd()", "green": "<b>é", "blue": "-1"}, "-1", "=cmd()"),
+        ({}, {"red": "=cmd()", "green": "<b>é", "blue": "-5"}, "-5", "=cmd()"),
         (
             {"task": "multilabel"},
             {"red": "a, b|warm", "green": "cold", "blue": "cold|sea"},
@@ -77,8 +77,8 @@ def test_a_copy_is_found_across_splits(digits):
         (
             {"task": "regression", "decimal_mark": "comma"},
             {"red": "1,125", "green": "-2,5", "blue": "7"},
-            "1.125",
-            None,
+            "-20",
+            {"grade": pytest.approx(1.125, abs=2.5)},
         ),
     ],
 )
@@ -97,7 +97,7 @@ def test_the_table_gives_back_the_same_dataset(flat_images, options, labels, wro
     before = [tiny.column(Path("c.h5"), name) for name in ("label", "split", "group")]
     first = mpcache.audit("c.h5", "audit")["suspects"][0]
     assert first["path"] == "red/0031.png"
-    assert first["suggested"] == suggested or -2.5 < first["suggested"]["grade"] < 100
+    assert first["suggested"] == suggested
     assert "<b>é" not in Path("audit/report.html").read_text()
     assert not any(
         cell.startswith(("=", "+")) for row in rows_of("audit/labels.csv") for cell in row.values()

@@ -11,8 +11,7 @@ from sklearn.calibration import calibration_curve
 
 import mpcache
 from mpcache import MpcacheError
-from mpcache.experiments import serving_cost
-from mpcache.training.cached_split import CachedSplit
+from mpcache.study import serving_cost
 
 QUICK = {"epochs": 2, "train_tokens": 8, "device": "cpu", "precision": "fp32"}
 
@@ -72,13 +71,6 @@ def test_test_labels_change_no_weight_and_no_choice(compared, shuffled_digits):
         assert all(records[0][key] == records[1][key] for key in ("choices", "output"))
 
 
-def test_trained_heads_share_their_passes(cache, monkeypatch):
-    passes, shuffled = [], CachedSplit.shuffled
-    monkeypatch.setattr(CachedSplit, "shuffled", lambda *given: passes.append(1) or shuffled(*given))
-    mpcache.compare(cache, heads=["gap", "gcp", "mlp"], **QUICK)
-    assert len(passes) == 2
-
-
 def test_seeds_and_backbones(digits):
     mpcache.extract(digits.with_suffix(""), "other.h5", **tiny.OPTIONS | {"img_size": 32})
     result = mpcache.compare([digits, "other.h5"], "both", heads="knn,mlp", seeds=2, seed=5, **QUICK)
@@ -118,10 +110,10 @@ def test_force_replaces_only_a_comparison(cache, run):
     with pytest.raises(MpcacheError, match="--force"):
         mpcache.compare(cache, "out", heads="knn")
     mpcache.compare(cache, "out", heads="knn", force=True)
-    assert not Path("out/linear").exists()
+    assert Path("out/linear").exists()
     Path("out/knn/model.onnx").write_text("precious")
     for folder, message in (
-        ("out", "holds knn/model.onnx"),
+        ("out", "knn holds model.onnx"),
         (shutil.copytree(run, "run"), "not a comparison"),
     ):
         with pytest.raises(MpcacheError, match=message):

@@ -36,7 +36,8 @@ def test_a_run_with_fewer_classes_and_another_backbone_is_scored_on_the_images(i
     assert (old["metrics"]["test"]["top1"], new["metrics"]["test"]["top1"]) == (pytest.approx(2 / 3), 1)
     assert (old["versus_best"]["difference"], result["best"]) == (pytest.approx(-1 / 3), new)
     assert result["warnings"] == [
-        "old: The model lacks these classes, so their images count as wrong: green."
+        "old: The model lacks these classes, so their images count as wrong: green.",
+        "old cannot be the best, since it cannot predict green.",
     ]
 
 

@@ -11,9 +11,10 @@ import tiny
 
 import mpcache
 from mpcache import MpcacheError, deadline, progress
-from mpcache.experiments.best_model import choosing, pipeline, planning, search, testing
-from mpcache.experiments.best_model.finished import Finished
+from mpcache.data.dataset import Dataset, Item
 from mpcache.jobs import fit as job
+from mpcache.report.rows import ResultRow
+from mpcache.study import choosing, fit, planning, study
 from mpcache.training import schedule, tuned_network
 from mpcache.training.dry_run import Cost
 
@@ -38,24 +39,19 @@ def stripes(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _short_trainings(monkeypatch):
     monkeypatch.setattr(schedule, "FEWEST_STEPS", 1)
-    monkeypatch.setattr(search, "FEWEST_STEPS", 2)
+    monkeypatch.setattr(study, "FEWEST_STEPS", 2)
 
 
 @pytest.fixture
-def no_export(monkeypatch):
-    monkeypatch.setattr(pipeline, "export_run", lambda *_, **__: {})
-
-
-@pytest.fixture
-def clock(monkeypatch, no_export):
+def clock(monkeypatch, no_export, no_pilot):
     """Stands still. An image takes the backbone 0.1 s, a tuning's step 1 s, and an export takes 10 s."""
     clock = mock.Mock(now=0.0)
     clock.monotonic = clock.perf_counter = lambda: clock.now
-    for module in (job, pipeline, planning, testing, deadline, progress):
+    for module in (job, fit, planning, study, deadline, progress):
         monkeypatch.setattr(module, "time", clock)
-    measure, dry_run = planning.BackboneFacts.measure, tuned_network.dry_run
+    measure, dry_run = planning.BackboneCost.measure, tuned_network.dry_run
     monkeypatch.setattr(
-        planning.BackboneFacts,
+        planning.BackboneCost,
         "measure",
         lambda *given: measure(*given)._replace(seconds_per_image=0.1, export_seconds=10),
     )
@@ -126,14 +122,15 @@ def test_ctrl_c_keeps_the_runs_and_the_epochs(stripes, clock, caplog):
 
 
 def test_a_candidate_that_overruns_is_never_shipped(stripes, clock, monkeypatch):
-    save = Finished.save
+    add = study.Study.add
 
-    def slow_after_ridge(candidate):
-        save(candidate)
+    def slow_after_ridge(self, candidate):
+        run = add(self, candidate)
         if candidate.name == "ridge":
             clock.monotonic = lambda: setattr(clock, "now", clock.now + 2) or clock.now
+        return run
 
-    monkeypatch.setattr(Finished, "save", slow_after_ridge)
+    monkeypatch.setattr(study.Study, "add", slow_after_ridge)
     result = mpcache.fit(stripes, "out", time_limit=60, **tiny.DEEP)
     assert names(result) == CANDIDATES[:3] == sorted(path.name for path in Path("out/runs").iterdir())
     assert {one["name"] for one in result["left_out"]} >= set(CANDIDATES[3:])
@@ -155,11 +152,12 @@ def test_flags_are_remembered_and_runs_with_others_are_deleted(stripes, clock):
     Path("out/runs/mp-block2/notes.txt").write_text("mine")
     mpcache.fit(stripes, "out", time_limit=30, samples=False, seed=1)
     result = mpcache.fit(stripes, "out", time_limit=30)
-    assert sorted(path.name for path in Path("out/runs").iterdir()) == sorted(CANDIDATES[:6])
+    assert sorted(path.name for path in Path("out/runs").iterdir()) == sorted(
+        [*CANDIDATES[:6], "mp-block2.2"]
+    )
     assert Path("out/runs/mp-block2/notes.txt").exists()
-    assert {(mpcache.info(row["run"])["samples"], row["seeds"][0]["seed"]) for row in result["results"]} == {
-        (0, 1)
-    }
+    assert {row["seeds"][0]["seed"] for row in result["results"]} == {1}
+    assert "image/jpeg" not in Path("out/report.html").read_text()
 
 
 def test_a_renamed_target_is_renamed_in_the_model(stripes, tmp_path, clock):
@@ -202,7 +200,7 @@ def test_a_cache_is_a_source(cache, clock):
 
 
 def test_another_folder_and_a_bad_limit_are_refused(images):
-    with pytest.raises(MpcacheError, match="did not write it"):
+    with pytest.raises(MpcacheError, match="is not a fit that mpcache wrote"):
         mpcache.fit(images, images, force=True, **tiny.OPTIONS)
     for limit in (0, float("nan"), "60"):
         with pytest.raises(MpcacheError, match="positive number of seconds"):
@@ -221,23 +219,21 @@ def test_another_folder_and_a_bad_limit_are_refused(images):
 )
 def test_a_slower_candidate_needs_a_lead_of_one_standard_error(gains, winner):
     """Each candidate's errors have noise of their own, so that the gains are in standard errors."""
-    count, candidates = 400, []
-    dataset = mock.Mock(
-        split=lambda _: [mock.Mock(group="", content=bytes([n // 256, n % 256])) for n in range(count)]
-    )
+    count = 400
+    items = [Item(f"{n}.png", "a", "val", content=n.to_bytes(2)) for n in range(count)]
+    rows = {}
     for number, (name, gain) in enumerate(({"mp": 0} | gains).items()):
-        noise = (-1.0) ** (np.arange(count) >> number) / 2**0.5
-        run = mock.Mock(tuning="lora" if name == "lora" else None, training={"mode": "cached"})
-        candidates.append(
-            mock.Mock(run=run, validation_errors=noise - gain / count**0.5, cross_validated=None)
-        )
-        candidates[-1].name = name
-    assert choosing.choose(candidates, dataset).name == winner
+        errors = (-1.0) ** (np.arange(count) >> number) / 2**0.5 - gain / count**0.5
+        run = mock.Mock(tuning="lora" if name == "lora" else None, cross_validated=None, classes=["a"])
+        run.record = mock.Mock(untrained=[], mode="cached", is_balanced=False)
+        run.splits = {"val": mock.Mock(squared_errors=mock.Mock(return_value=errors))}
+        rows[name] = ResultRow("cache", Dataset(Path(), items), [run])
+    assert choosing.choose(list(rows.values()), ["a"], default=rows["mp"]) is rows[winner]
 
 
 def test_doubt_between_heads_is_settled_by_cross_validation(stripes, clock, monkeypatch):
     monkeypatch.setattr(choosing, "CLEAR_LEAD", np.inf)
-    monkeypatch.setattr(search, "SHARE_OF_A_HEAD", 1000)
+    monkeypatch.setattr(fit, "TIME_OF_A_HEAD", 1000)
     mpcache.fit(stripes, "out", time_limit=30, **tiny.DEEP)
     saved = {
         path.parent.name: np.load(path).get("cross_validated") for path in Path("out/runs").glob("*/*.npz")

@@ -64,7 +64,7 @@ def test_too_few_images_for_the_shots_are_named(cache):
 
 
 def test_a_series_does_not_move_into_another_folder(cache, flat_images):
-    with pytest.raises(MpcacheError, match="is no series"):
+    with pytest.raises(MpcacheError, match="is not a series"):
         mpcache.probe(cache, flat_images, seeds=2, force=True)
 
 

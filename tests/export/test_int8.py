@@ -31,7 +31,7 @@ def test_the_file_is_smaller_and_states_its_true_accuracy(digits, cli):
     assert "QuantizeLinear" in operators("small.onnx")
     weights = sum(Path("run", f"{name}.safetensors").stat().st_size for name in ("backbone", "weights"))
     assert Path("small.onnx").stat().st_size < weights / 3
-    pixels = tiny.stock(digits, "images/samples")
+    pixels = mpcache.load("run").preprocess(sorted(digits.with_suffix("").rglob("*.png"))[:8])
     together = tiny.served("small.onnx", pixels)
     assert check["agreement"] > 0.85  # of a random backbone, whose features differ little between images
     np.testing.assert_allclose(tiny.served("small.onnx", pixels[:1]), together[:1], atol=0.1)
@@ -57,7 +57,7 @@ def test_a_file_that_loses_too_much_is_not_kept(run, tmp_path, monkeypatch):
     ("task", "column", "metric"), [("regression", "contrast", "r2"), ("multilabel", "tags", "map")]
 )
 def test_other_tasks_and_a_run_that_was_trained_live(task, column, metric, monkeypatch):
-    monkeypatch.setattr("mpcache.inference.accuracy_check.ALLOWED_LOSS", 0.2)  # for 16 images
+    monkeypatch.setattr("mpcache.model.accuracy_check.ALLOWED_LOSS", 0.2)  # for 16 images
     table = tiny.stripes(Path("stripes"), {"train": 12, "val": 4}) / "table.csv"
     report = mpcache.probe(
         table, "run", head="linear", task=task, label_column=column, **tiny.tunable("convnext")

@@ -34,7 +34,7 @@ def test_force_keeps_other_versions_of_the_model(run, cli):
     mpcache.export_onnx(run, triton="models", head_only=True, device="cpu")
     assert "--force" in cli("export-onnx", run, "--triton", "models", status=1).stderr
     Path("models/run/config.pbtxt").write_text("max_batch_size: 4")
-    assert "has been edited" in cli("export-onnx", run, "--triton", "models", "--force", status=1).stderr
+    assert "holds changes to" in cli("export-onnx", run, "--triton", "models", "--force", status=1).stderr
     assert "lies inside" in cli("export-onnx", run, "--triton", "m", "-o", "m/a/a.onnx", status=1).stderr
     Path("models/run/2").mkdir()
     Path("models/run/2/model.onnx").write_text("mine")

@@ -27,7 +27,7 @@ def same_features(one, other, names=ARRAYS):
 
 @pytest.mark.parametrize(("dtype", "stored", "error"), [("float32", "f4", 1e-5), ("int8", "f2", 1e-3)])
 def test_stock_libraries_read_what_the_block_gave(dtype, stored, error, flat_images, cache_path):
-    options = tiny.tunable("vit")
+    options = tiny.tunable("vit") | {"resize_mode": "shortest"}
     assert mpcache.extract(flat_images, cache_path, blocks=[2, 1], dtype=dtype, **options)["blocks"] == [1]
     backbone, cache, seen = load_backbone(BackboneConfig.build(options)), Cache(cache_path), []
     backbone.model.blocks[0].register_forward_hook(lambda module, inputs, output: seen.append(output))

@@ -42,7 +42,7 @@ def test_deep_images_that_the_models_rule_does_not_suit(model, tmp_path, caplog)
     result = mpcache.predict(model, tmp_path)
     assert (len(result["predictions"]), len(result["skipped"])) == (1, 1)
     assert "little of their type's range" in caplog.text
-    assert "kelvin.tif: its float values run from 7 to 4000" in caplog.text
+    assert "its float values lie outside 0 to 1" in result["skipped"][0]["reason"]
 
 
 def test_runs_and_models_score_alike_on_images_and_caches(run, model, images, cache, cli):

@@ -9,8 +9,8 @@ import tiny
 
 import mpcache
 from mpcache import MpcacheError
-from mpcache.inference.classifiers import Outputs
-from mpcache.inference.onnx_classifier import OnnxClassifier
+from mpcache.model.onnx_model import OnnxModel
+from mpcache.model.prediction import Outputs
 
 
 def csv_rows(name):
@@ -19,14 +19,14 @@ def csv_rows(name):
 
 
 def failing_at_batch(number, error, monkeypatch):
-    classify, calls = OnnxClassifier.from_pixels, iter(range(1, 1000))
+    classify, calls = OnnxModel.forward, iter(range(1, 1000))
 
     def classifying(*arguments):
         if next(calls) == number:
             raise error
         return classify(*arguments)
 
-    monkeypatch.setattr(OnnxClassifier, "from_pixels", classifying)
+    monkeypatch.setattr(OnnxModel, "forward", classifying)
 
 
 def test_both_formats_hold_what_is_returned_without_a_file(model, images, cli):
@@ -62,11 +62,11 @@ def test_what_was_finished_is_kept(error, status, model, images, monkeypatch, cl
 
 
 def test_memory_does_not_grow_with_the_probabilities(model, images, monkeypatch):
-    start, classes = OnnxClassifier.__init__, [str(n) for n in range(5000)]
+    start, classes = OnnxModel.__init__, [str(n) for n in range(5000)]
 
     def with_many_classes(self, *arguments):
         start(self, *arguments)
-        self.classes, self.from_pixels = (
+        self.classes, self.forward = (
             classes,
             lambda pixels: Outputs(np.zeros((len(pixels), 5000), np.float32)),
         )
@@ -76,7 +76,7 @@ def test_memory_does_not_grow_with_the_probabilities(model, images, monkeypatch)
         mpcache.predict(model, [images / "val"] * copies, f"{copies}.csv")
         return tracemalloc.get_traced_memory()[1], tracemalloc.stop()
 
-    monkeypatch.setattr(OnnxClassifier, "__init__", with_many_classes)
+    monkeypatch.setattr(OnnxModel, "__init__", with_many_classes)
     assert peak(22)[0] - peak(2)[0] < 240 * 5000 * 4 / 4
 
 

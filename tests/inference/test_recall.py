@@ -56,7 +56,6 @@ def test_the_map_learns_to_ignore_noise():
 
 def test_a_runs_backbone_is_used_with_its_tuning(cli, digits, monkeypatch):
     monkeypatch.setattr(retrieval, "STEPS", 1)
-    monkeypatch.setattr("mpcache.inference.recall.embeddings_page", lambda *_: b"")
     mpcache.probe(digits, "tuned", head="linear", tune="full", epochs=2, lr=3e-3, workers=0)
     mpcache.probe(digits, "frozen", head="knn")
     cached, frozen, tuned = (

@@ -124,8 +124,7 @@ def test_listening_changes_no_weight(cache, run, shortcuts):
     assert tiny.same_weights("run", run)
 
 
-def test_fit_takes_a_dataset_and_names_its_candidates(images, monkeypatch):
-    monkeypatch.setattr("mpcache.experiments.best_model.pipeline.export_run", lambda *_, **__: {})
+def test_fit_takes_a_dataset_and_names_its_candidates(images, no_export):
     epochs = []
     result = mpcache.fit(ImageFolder(images / "train"), on_epoch=epochs.append, **tiny.OPTIONS)
     assert result["metrics"]["val"]["top1"] == 1

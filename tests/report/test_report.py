@@ -5,7 +5,6 @@ import shutil
 from pathlib import Path
 
 import pytest
-import safetensors.numpy
 import tiny
 from playwright.sync_api import sync_playwright
 
@@ -112,14 +111,11 @@ def test_the_pages_of_a_series_and_of_recall(visit):
     assert SCRIPT in page.inner_text("#legend")
 
 
-def test_a_run_without_samples_holds_no_image_and_still_exports(digits, cli):
+def test_only_the_report_shows_images_and_no_samples_leaves_them_out(digits, cli):
     command = ["probe", digits, "--head", "linear", "-o"]
-    assert "--no-samples" in cli(*command, "with").stdout
-    assert "8 of your images" in cli("info", "with").stdout
+    cli(*command, "with")
     assert "image/jpeg" in Path("with/report.html").read_text()
-    assert "your images" not in cli(*command, "run", "--no-samples").stdout
+    cli(*command, "run", "--no-samples")
     cli("compare", digits, "-o", "all", "--heads", "knn", "--no-samples")
-    for run, report in (("run", "run"), ("all/knn", "all")):
-        assert safetensors.numpy.load_file(f"{run}/samples.safetensors")["images"].size == 0
-        assert "image/jpeg" not in Path(report, "report.html").read_text()
-    assert mpcache.export_onnx("run", device="cpu")["agreement"] == 1
+    for folder in ("run", "all"):
+        assert "image/jpeg" not in Path(folder, "report.html").read_text()

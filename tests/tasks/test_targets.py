@@ -16,8 +16,9 @@ from sklearn.linear_model import Ridge
 
 import mpcache
 from mpcache import MpcacheError
+from mpcache.config.inputs import SourceConfig
 from mpcache.data.dataset import Dataset, Item
-from mpcache.evaluation.matching import matched_values
+from mpcache.evaluation.matching import match_targets
 from mpcache.tasks import MULTILABEL, REGRESSION
 
 CHANNELS = ["blue", "green", "red"]
@@ -223,7 +224,7 @@ def test_a_balanced_brier_score_weighs_presence_as_much_as_absence():
 
 def test_targets_with_like_names_keep_their_own_columns():
     dataset = Dataset(Path(), [Item("a.png", "[1, 2]", "test")], task=REGRESSION, quantities=["x-1", "x1"])
-    assert matched_values(dataset, dataset.items, ["x1", "x-1"], False, "t.csv").tolist() == [[2, 1]]
+    assert match_targets(dataset, ["x1", "x-1"], SourceConfig())[0].tolist() == [[2, 1]]
 
 
 @pytest.mark.parametrize("separator", [";", "\t", "|"])

@@ -9,7 +9,7 @@ import pytest
 import mpcache
 from mpcache import MpcacheError
 from mpcache.config.inputs import SourceConfig
-from mpcache.text.sources import read_texts
+from mpcache.papers.benchmarks import open_source
 
 
 def answers(*labels):
@@ -110,7 +110,7 @@ CASES = {
 @pytest.mark.parametrize("task", CASES)
 def test_each_task_has_its_input_form_and_its_metric(task):
     first, odds, wanted = CASES[task]
-    dataset = read_texts(written(task, "val.jsonl", ["w"]), SourceConfig(), None)
+    dataset = open_source(written(task, "val.jsonl", ["w"]), {}, is_text=True).read_texts(SourceConfig())
     assert dataset.texts[dataset.items[0].path] == first
     outcomes = dataset.task.outcomes(np.outer(odds, [0, 1.0]), dataset.targets(dataset.items))
     assert dataset.own_figures(dataset.items, outcomes, dataset.classes) == pytest.approx(
@@ -152,9 +152,11 @@ def test_the_recipe_runs_every_task_resumes_and_prints_the_table(bert, cli, shor
 def test_a_file_without_labels_can_only_be_predicted():
     rows = [{name: value for name, value in row.items() if name != "label"} for row in rows_of("COPA", "w")]
     Path("test.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    assert [item.path for item in read_texts(Path("test.jsonl"), None, None).items][:2] == [
+    assert [item.path for item in open_source(Path("test.jsonl"), {}, is_text=True).read_texts(None).items][
+        :2
+    ] == [
         "test.jsonl:1/1",
         "test.jsonl:1/2",
     ]
     with pytest.raises(MpcacheError, match="labels are secret"):
-        read_texts(Path("test.jsonl"), SourceConfig(), None)
+        open_source(Path("test.jsonl"), {}, is_text=True).read_texts(SourceConfig())

@@ -57,7 +57,7 @@ def test_a_run_and_its_file_agree(encoder, options, request, cli):
         assert mpcache.evaluate(model, source, device="cpu")["metrics"]["test"] == pytest.approx(
             result["metrics"]["test"]
         )
-        assert "text of up to 128 tokens" in cli("info", model).stdout
+        assert f"text of up to {130 if encoder == 'bert' else 128} tokens" in cli("info", model).stdout
         [alone] = mpcache.load(model, device="cpu").predict(texts[0])
         assert alone["probabilities"] == pytest.approx(of_run["predictions"][0]["probabilities"], abs=1e-4)
 

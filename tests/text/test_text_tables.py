@@ -11,8 +11,7 @@ import tiny
 import mpcache
 from mpcache import MpcacheError
 from mpcache.config.inputs import SourceConfig
-from mpcache.data.in_memory import mounted
-from mpcache.text.sources import is_text, read_texts
+from mpcache.papers.benchmarks import open_source
 
 ROWS = [('"Hi", she said; see cat.jpg', "a"), ("total", "b"), ("NA", "a"), ("mean people", "b")]
 FRAME = pandas.DataFrame(ROWS, columns=["text", "label"])
@@ -20,8 +19,8 @@ CSV = FRAME.to_csv(index=False, lineterminator="\n")
 
 
 def read(source):
-    assert is_text({"source": source})
-    dataset = read_texts(Path(source), SourceConfig(), None)
+    assert open_source(source, {}).is_text
+    dataset = open_source(source, {}).read_texts(SourceConfig())
     return [(*dataset.texts[item.path], item.label) for item in dataset.items]
 
 
@@ -47,8 +46,7 @@ def test_every_spelling_gives_the_same_texts(name, content):
 def test_workbooks_parquet_and_data_frames():
     FRAME.to_excel("t.xlsx", index=False)
     FRAME.to_parquet("t.parquet")
-    with mounted(FRAME) as source:
-        assert read("t.xlsx") == read("t.parquet") == read(source) == ROWS
+    assert read("t.xlsx") == read("t.parquet") == read(FRAME) == ROWS
 
 
 @pytest.mark.parametrize(
@@ -66,7 +64,7 @@ def test_workbooks_parquet_and_data_frames():
 def test_a_doubtful_table_is_refused(content, message):
     Path("t.csv").write_text(content)
     with pytest.raises(MpcacheError, match=message):
-        read_texts(Path("t.csv"), SourceConfig(), None)
+        open_source(Path("t.csv"), {}, is_text=True).read_texts(SourceConfig())
 
 
 def test_a_folder_gives_splits_and_reports_what_it_skips():
@@ -75,7 +73,7 @@ def test_a_folder_gives_splits_and_reports_what_it_skips():
     Path("train_stats.json").write_text("{}")
     Path("val_predictions.csv").write_text("text,label\nguessed,a\n")
     Path("test.csv").write_text("text\nsecret\n")
-    dataset = read_texts(Path(), SourceConfig(), None)
+    dataset = open_source(Path(), {}, is_text=True).read_texts(SourceConfig())
     assert {item.split: dataset.texts[item.path] for item in dataset.items} == {
         "train": ("two\nlines",),
         "val": ("half ?",),
@@ -91,10 +89,10 @@ def test_a_table_with_an_image_column_stays_a_table_of_images(content):
     for number in range(10):
         tiny.save(tiny.picture(0), Path(f"images/{number:03}.png"))
     Path("train.csv").write_text(content)
-    assert not is_text({"source": "train.csv"})
-    assert is_text({"source": "train.csv", "text_column": "text"})
+    assert not open_source("train.csv", {}).is_text
+    assert open_source("train.csv", {"text_column": "text"}).is_text
     Path("train.csv").write_text(CSV)
-    assert not is_text({"source": "."})
+    assert not open_source(".", {}).is_text
 
 
 def test_a_table_with_a_root_is_evaluated_as_images(run):
@@ -104,7 +102,7 @@ def test_a_table_with_a_root_is_evaluated_as_images(run):
     options = {"root": Path("images").absolute(), "device": "cpu"}
     named = mpcache.evaluate(run, table, path_column="id", **options)
     assert mpcache.evaluate(run, table, **options)["metrics"] == named["metrics"]
-    assert not is_text({"source": "train.csv", "root": "images"})
+    assert not open_source("train.csv", {"root": "images"}).is_text
 
 
 def test_parquet_from_hugging_face_has_named_classes_and_secret_labels():

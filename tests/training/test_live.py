@@ -97,7 +97,7 @@ def test_each_trainable_head_takes_a_tuning(head, images):
     assert mpcache.evaluate("run", images)["metrics"] == result["metrics"]
 
 
-@pytest.mark.parametrize("option", [*EVERYTHING.items(), ("flip", False), ("crop", "none"), ("head_lr", 0.1)])
+@pytest.mark.parametrize("option", [*EVERYTHING.items(), ("flip", True), ("crop", "none"), ("head_lr", 0.1)])
 def test_options_change_the_result_unless_they_only_save_memory(option, images, plain):
     mpcache.probe(images, "run", **LIVE | dict([option]))
     assert (distance("run", plain) < 1e-5) == (option[0] in ("accumulate", "grad_checkpointing"))

@@ -1,6 +1,7 @@
 """Heads that read middle blocks, and tunings that start at one."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +12,7 @@ import tiny
 import mpcache
 from mpcache import MpcacheError
 from mpcache.cache.reader import Cache
-from mpcache.inference.opening import open_classifier
-from mpcache.inference.outputs import outputs_for
+from mpcache.model.opening import open_model
 
 pytestmark = pytest.mark.usefixtures("shortcuts")
 QUICK = {"epochs": 2, "device": "cpu", "precision": "fp32", "width": 32}
@@ -37,15 +37,12 @@ def family_cache(family, stripes, **options):
 
 
 def assert_cache_gives_the_same_outputs(run, cache):
-    opened, classifier = Cache(Path(cache)), open_classifier(Path(run), "cpu", "fp32")
-    dataset = opened.catalog.dataset
-    assert classifier.can_start_in(opened)
-    of_cache, of_images = (
-        np.concatenate(
-            [out.values for _, out in outputs_for(classifier, source, dataset, dataset.split("val"), [])]
-        )
-        for source in (opened, None)
-    )
+    opened = Cache(Path(cache))
+    model = open_model(Path(run), "cpu", "fp32")
+    dataset = replace(opened.catalog.dataset, items=opened.catalog.dataset.split("val"))
+    assert model.cache_problem(opened) is None
+    of_cache = np.concatenate([outputs.values for _, outputs in model.outputs(dataset, opened)])
+    of_images = np.concatenate([outputs.values for _, outputs in model.outputs(dataset)])
     assert of_images.std() > 0
     assert tiny.relative_error(of_cache, of_images) < 1e-3
 

@@ -197,14 +197,13 @@ def test_validation_is_scored_without_copies_of_its_logits():
 import re, torch
 from pathlib import Path
 from mpcache.heads.objectives import Classification
-from mpcache.training.fitting import Fitted
-from mpcache.training.results import calibrate_and_score
+from mpcache.training.scoring import Fitted, calibrate_and_score
 from mpcache.tasks import CLASSIFICATION
 targets, logits = torch.arange(10_000) % 4000, torch.randn(10_000, 4000)
 peak = lambda: 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
 before = peak()
 fitted = Fitted(model=None, seconds=0, validation_outputs=logits)
-calibrate_and_score(CLASSIFICATION, [fitted], Classification(targets, 4000, False), targets, None)
+calibrate_and_score(CLASSIFICATION, fitted, Classification(targets, 4000, False), targets, None)
 print((peak() - before) / logits.nbytes)
 """
     assert float(forked_script(script)) < 0.75

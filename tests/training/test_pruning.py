@@ -54,9 +54,9 @@ def test_scores_equal_finite_differences(images, monkeypatch):
 def test_rewinding_restores_the_start_and_pruned_entries_stay_zero(images, monkeypatch):
     starts, train = [], Fitter.train
 
-    def noting(fitter, models, **options):
-        starts.append({name: values.detach().clone() for name, values in models[0].named_parameters()})
-        return train(fitter, models, **options)
+    def noting(fitter, model, *arguments, **options):
+        starts.append({name: values.detach().clone() for name, values in model.named_parameters()})
+        return train(fitter, model, *arguments, **options)
 
     monkeypatch.setattr(Fitter, "train", noting)
     result = mpcache.probe(images, "run", prune_tokens=0.4, prune_segments=0.2, ema=0.9, **OPTIONS)
@@ -72,7 +72,9 @@ def test_rewinding_restores_the_start_and_pruned_entries_stay_zero(images, monke
     assert all(np.array_equal(values != 0, mask) for values in stored)
     assert mpcache.evaluate("run", images)["metrics"] == result["metrics"]
     mpcache.export_onnx("run", "m.onnx", device="cpu")
-    np.testing.assert_allclose(tiny.served("m.onnx", run.samples), tiny.served("run", run.samples), atol=1e-3)
+    np.testing.assert_allclose(
+        tiny.served("m.onnx", tiny.crops("run")), tiny.served("run", tiny.crops("run")), atol=1e-3
+    )
     assert 'alt="Pruning mask"' in Path("run/report.html").read_text()
     continued = mpcache.probe(images, "next", init="run", **OPTIONS)
     assert (continued["pruning"]["mask"], continued["warnings"]) == (result["pruning"]["mask"], [])

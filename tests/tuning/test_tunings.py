@@ -142,7 +142,7 @@ def test_counts_on_other_backbones(architecture, tuning, count):
 @pytest.mark.parametrize(("family", "tuning"), PAIRS)
 def test_each_pair_trains_only_its_own_and_reloads_and_exports(family, tuning, images, monkeypatch):
     seen, reached = {}, set()
-    dry_run, update, record = tuned_network.dry_run, Optimiser.update, trainer.record
+    dry_run, update, record = tuned_network.dry_run, Optimiser.update, trainer.make_run
 
     def noting_the_start(network, *arguments):
         seen["start"] = {name: values.clone() for name, values in network.state_dict().items()}
@@ -152,13 +152,13 @@ def test_each_pair_trains_only_its_own_and_reloads_and_exports(family, tuning, i
         reached.update(name for name, values in optimiser.parameters.items() if values.grad.any())
         update(optimiser)
 
-    def noting_the_end(model, *arguments):
-        seen["network"] = model.fitted.model
-        return record(model, *arguments)
+    def noting_the_end(fitted, *arguments):
+        seen["network"] = fitted.model
+        return record(fitted, *arguments)
 
     monkeypatch.setattr(tuned_network, "dry_run", noting_the_start)
     monkeypatch.setattr(Optimiser, "update", noting_gradients)
-    monkeypatch.setattr(trainer, "record", noting_the_end)
+    monkeypatch.setattr(trainer, "make_run", noting_the_end)
     options = tiny.tunable(family) | ({"side_backbone": "test_resnet"} if tuning == "sidetune" else {})
     mpcache.probe(images, "run", tune=tuning, width=16, groups=2, epochs=1, batch_size=6, lr=3e-3, **options)
 
@@ -176,9 +176,11 @@ def test_each_pair_trains_only_its_own_and_reloads_and_exports(family, tuning, i
     if (family, tuning) in EXPORTED or os.environ.get("MPCACHE_ALL_EXPORTS"):
         models.append(mpcache.export_onnx("run", device="cpu")["model"])
     with torch.no_grad():
-        wanted = network(torch.tensor(run.samples)) * run.scale[0]
+        wanted = network(torch.tensor(tiny.crops("run"))) * run.scale[0]
     for model in models:  # far closer than two images' logits are to each other
-        np.testing.assert_allclose(tiny.served(model, run.samples), wanted, atol=wanted.std(0).min() / 100)
+        np.testing.assert_allclose(
+            tiny.served(model, tiny.crops("run")), wanted, atol=wanted.std(0).min() / 100
+        )
     if tuning in ("ssf", "lora"):
         folded, plain = restore_features(run).state_dict(), tiny_backbone(family).state_dict()
         joined = ("qkv.weight", "_proj.weight") if family == "eva" else ()

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from mpcache import paths
 from mpcache.errors import MpcacheError
 from mpcache.specs import RUN_RECORD, Json
 
@@ -70,6 +71,9 @@ def _layer_of_run(run: Path, known: Collection[str]) -> Layer:
         head, tuning = record["head"], record["tuning"]
         model = {"head": head["name"], "tune": tuning["name"], **head["options"], **tuning["options"]}
         settings = {k: v for k, v in (record["settings"] | model).items() if k in known and v is not None}
+        for name, key in record.get("path_keys", {}).items():
+            if name in settings:
+                settings[name] = str(paths.find(settings[name], key, run) or settings[name])
         was_given_images = "backbone" in settings
         return Layer(run, frozenset(), settings, None if was_given_images else record["backbone"]["name"])
     except (KeyError, TypeError, ValueError) as error:

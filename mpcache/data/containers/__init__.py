@@ -67,6 +67,16 @@ def read_bytes(path: Path) -> bytes:
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path)) from None
 
 
+def read_edges(path: Path, size: int) -> bytes:
+    """Read the first and the last `size` bytes of a file, or all of a member."""
+    if is_member(path):
+        return read_bytes(path)
+    with path.open("rb") as file:
+        start = file.read(size)
+        file.seek(max(size, path.stat().st_size - size))
+        return start + file.read(size)
+
+
 @contextmanager
 def container_faults(path: Path) -> Iterator[None]:
     try:

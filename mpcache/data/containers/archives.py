@@ -1,23 +1,36 @@
 """Zip files, and tar files that are not compressed."""
 
+import posixpath
 import tarfile
 import threading
 import zipfile
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from mpcache.data.containers.container import member_name, require_size_within_limit
+from mpcache.errors import MpcacheError
 
 UTF8_NAME = 0x800  # a flag of a zip file's member
+ZIP_SIGNATURE = b"PK\x03\x04"
+PADDING_BYTES = 2**16  # read at a time, between tar files that were joined
+
+Extent = tuple[int, int]  # offset and size
 
 
 class Zip:
     def __init__(self, path: Path) -> None:
-        self._archive, self._lock = zipfile.ZipFile(path), threading.Lock()
-        self._members = {
-            _zip_name(member): member for member in self._archive.infolist() if not member.is_dir()
-        }
+        self._archive = zipfile.ZipFile(path)
+        self._lock = threading.Lock()
+        self._members: dict[str, zipfile.ZipInfo] = {}
+        self._refuse_joined_archives(path)
+        for member in self._archive.infolist():
+            if member.is_dir():
+                continue
+            name = _zip_name(path, member)
+            first = self._members.setdefault(name, member)
+            if (first.CRC, first.file_size) != (member.CRC, member.file_size):
+                _refuse_repeated_name(path, name)
 
     def names(self) -> Collection[str]:
         return self._members.keys()
@@ -30,39 +43,86 @@ class Zip:
         with self._lock, self._archive.open(member) as file:
             return file.read(member.file_size + 1)  # reaching the end checks its CRC
 
+    def _refuse_joined_archives(self, path: Path) -> None:
+        """Only the last directory of a file is read, so an archive in front of it would be overlooked."""
+        with path.open("rb") as file:
+            starts_with_member = file.read(len(ZIP_SIGNATURE)) == ZIP_SIGNATURE
+        if starts_with_member and all(member.header_offset for member in self._archive.infolist()):
+            raise MpcacheError(f"{path} is several zip files joined together. Give a folder that holds each.")
 
-def _zip_name(member: zipfile.ZipInfo) -> str:
-    """macOS and Linux write UTF-8 names without saying so."""
-    if not member.flag_bits & UTF8_NAME:
-        with suppress(UnicodeError):
-            return member_name(member.filename.encode("cp437").decode())
-    return member_name(member.filename)
+
+def _zip_name(path: Path, member: zipfile.ZipInfo) -> str:
+    """macOS and Linux write UTF-8 names without saying so. Windows writes a code page that
+    it does not name.
+    """
+    if member.flag_bits & UTF8_NAME or member.filename.isascii():
+        return member_name(member.filename)
+    try:
+        return member_name(member.filename.encode("cp437").decode())
+    except UnicodeError:
+        raise MpcacheError(
+            f"The names in {path}, such as {member.filename}, are not UTF-8, and it does not say which "
+            "encoding they have. Unpack it on the machine that made it, or zip it again with UTF-8 names."
+        ) from None
 
 
 class Tar:
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._places: dict[str, tuple[int, int]] = {}  # offset and size
-        with tarfile.open(path, "r:") as archive:
-            for member in archive:
-                name = member_name(member.name)
-                if member.isfile() and not member.issparse():
-                    self._places[name] = member.offset_data, member.size
-                elif member.islnk() and (first := self._places.get(member_name(member.linkname))):
-                    self._places[name] = first
-                elif not member.isdir():  # it is listed, so that it is reported; links are not followed
-                    self._places[name] = 0, 0
-            # Python takes a file that ends between two members, or in a damaged header, for a whole one.
-            archive.fileobj.seek(archive.offset)
-            if archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
-                raise ValueError("it is cut short")
+        self._extents: dict[str, Extent] = {}
+        with path.open("rb") as file:
+            for member in _tar_members(file):
+                if not member.isdir():
+                    self._add(member)
 
     def names(self) -> Collection[str]:
-        return self._places.keys()
+        return self._extents.keys()
 
     def read(self, name: str) -> bytes:
-        offset, size = self._places[name]
+        return self._read(self._extents[name])
+
+    def _add(self, member: tarfile.TarInfo) -> None:
+        extent = (0, 0)  # other links are not followed, but they are listed so that they are reported
+        if member.isfile() and not member.issparse():
+            extent = (member.offset_data, member.size)
+        elif member.islnk():
+            extent = self._extents.get(member_name(member.linkname), extent)
+        name = member_name(member.name)
+        first = self._extents.setdefault(name, extent)
+        if first != extent and self._read(first) != self._read(extent):
+            _refuse_repeated_name(self._path, name)
+
+    def _read(self, extent: Extent) -> bytes:
+        offset, size = extent
         require_size_within_limit(size)
         with self._path.open("rb") as file:
             file.seek(offset)
             return file.read(size)
+
+
+def _tar_members(file: BinaryIO) -> Iterator[tarfile.TarInfo]:
+    """Read on past each end of an archive, since `cat` joins them. tarfile's own way to do
+    so hides damage.
+    """
+    while True:
+        with tarfile.open(fileobj=file, mode="r:") as archive:
+            yield from archive
+            file.seek(archive.offset)
+        # Python takes a file that ends between two members, or in a damaged header, for a whole one.
+        if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+            raise ValueError("it is cut short")
+        rest = b""
+        while not rest:
+            padding = file.read(PADDING_BYTES)
+            if not padding:
+                return
+            rest = padding.lstrip(b"\0")
+        file.seek(file.tell() - len(rest))
+
+
+def _refuse_repeated_name(path: Path, name: str) -> None:
+    if not posixpath.basename(name).startswith("."):  # hidden files are never read
+        raise MpcacheError(
+            f"{path} holds different files that are all named {name}. The later may correct the earlier, or "
+            "be another image. Pack it again with one file for each name, or keep joined archives apart."
+        )

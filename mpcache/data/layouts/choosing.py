@@ -5,14 +5,16 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import NamedTuple
 
 from mpcache.config.inputs import SourceConfig
-from mpcache.data.columns import Columns, MissingColumnError
+from mpcache.data.annotations import Annotation, AnnotationError, find_annotations, refuse_unread
+from mpcache.data.columns import Columns, MissingColumnError, NoLabelTableError
 from mpcache.data.dataset import Dataset, Item
+from mpcache.data.labels import has_no_classes
 from mpcache.data.layouts.class_folders import read_class_folders, unplaced
 from mpcache.data.layouts.file_names import with_labels_from_names
 from mpcache.data.layouts.found_tables import LISTS, TABLES, FoundTables
+from mpcache.data.layouts.masks import find_masks
 from mpcache.data.layouts.shards import read_shards
 from mpcache.data.listing import Listing, unread_archives
 from mpcache.data.unsupported import refuse_unsupported
@@ -23,13 +25,10 @@ from mpcache.tasks import TASKS
 SHARDS, BY_TABLES, BY_FOLDERS, BY_NAMES, FIRST_RELEASE = "shards", "tables", "folders", "file names", "first"
 
 
-class Reading(NamedTuple):
-    dataset: Dataset
-    way: str
-
-
-def read_listing(listing: Listing, config: SourceConfig, way: str | None = None) -> Reading:
+def read_listing(listing: Listing, config: SourceConfig, way: str | None = None) -> Dataset:
     """Read the files in the given way, or else in the first that gives labels."""
+    masks = set() if way == FIRST_RELEASE else find_masks(listing)
+    listing = listing._replace(images=[path for path in listing.images if path not in masks])
     readers = _Readers(listing, config)
     attempts: list[tuple[str, Callable[[], Dataset | None]]] = [
         (SHARDS, readers.shards),
@@ -43,7 +42,11 @@ def read_listing(listing: Listing, config: SourceConfig, way: str | None = None)
         attempts = [(way, partial(read_class_folders, listing, literally=True))]
     for name, read in attempts:
         if way in (None, name) and (dataset := read()) and any(item.label for item in dataset.items):
-            return Reading(readers.finished(dataset), name)
+            if not way and name in (BY_FOLDERS, BY_NAMES):
+                readers.refuse_other_labels(dataset)
+            if masks:
+                dataset.warnings.append(f"{len(masks):,} masks are left out: {some_of(sorted(masks), 3)}.")
+            return replace(readers.finished(dataset), reading=name)
     if way and way != FIRST_RELEASE and not readers.faults:
         raise MpcacheError(
             f"The cache was made from {listing.root} by its {way}, which no longer give any labels. Restore "
@@ -72,17 +75,25 @@ class _Readers:
     def tables(self, suffixes: tuple[str, ...]) -> Dataset | None:
         if self.config.class_depth:
             return None
-        found = FoundTables(self.listing, self.config, suffixes)
+        found = FoundTables(self.listing, self.config, suffixes, self._annotations)
         self.faults += found.faults
         if not (dataset := found.dataset()):
             return None
         in_folders: list[Item] = []
         with suppress(MpcacheError):
             in_folders = [item for item in self._folders.items if item.label]
+        of_folders = {item.path: item.label for item in in_folders}
+        agrees = all(of_folders.get(item.path, item.label) == item.label for item in dataset.items)
+        has_classes = len(set(of_folders.values())) > 1 and not has_no_classes(in_folders)
+        if has_classes and not (agrees or self._needs_table) and has_no_classes(dataset.items):
+            problem = f"{dataset.layout} has another value in each row, so those are no classes."
+            self.faults.append(NoLabelTableError(f"In {dataset.root}, {problem}"))
+            return None
         dataset = _with_class_folders(dataset, in_folders)
         if len({item.label for item in in_folders}) > 1 and 2 * len(dataset.items) < len(in_folders):
             problem = f"{dataset.layout} lists under half of the images. To use it, give it as the source."
-            self.faults.append(MpcacheError(f"In {dataset.root}, {problem}"))
+            kind = NoLabelTableError if agrees else MpcacheError
+            self.faults.append(kind(f"In {dataset.root}, {problem}"))
             return None
         known = {item.path for item in dataset.items} | {skip.path for skip in dataset.skipped}
         if unlisted := [path for path in self.listing.images if path not in known]:
@@ -112,6 +123,17 @@ class _Readers:
             else None
         )
 
+    def refuse_other_labels(self, dataset: Dataset) -> None:
+        """Names of folders or files are not taken for labels while a file that was not read may say
+        otherwise.
+        """
+        if self.config.class_depth:
+            return
+        for fault in self.faults:
+            if not isinstance(fault, NoLabelTableError | AnnotationError):
+                raise MpcacheError(f"{fault} If the folders are the classes, give --class-depth 1.")
+        refuse_unread(self.listing.root, self._annotations, dataset.classes)
+
     def finished(self, dataset: Dataset) -> Dataset:
         """Skip the images that have no label, and name all else that may be part of the dataset."""
         items = [item for item in dataset.items if item.label]
@@ -128,12 +150,17 @@ class _Readers:
     def refusal(self) -> MpcacheError:
         if self.faults:
             return self.faults[0]
+        refuse_unread(self.listing.root, self._annotations, ())
         if self._needs_table:
             asked = "--*-column" if TASKS[self.config.task].has_one_label else f"--task {self.config.task}"
             return MpcacheError(
                 f"{self.listing.root} is a folder without labels in a table, and {asked} needs a label table."
             )
         return _no_classes(self.listing)
+
+    @cached_property
+    def _annotations(self) -> list[Annotation]:
+        return find_annotations(self.listing)
 
     @cached_property
     def _folders(self) -> Dataset:

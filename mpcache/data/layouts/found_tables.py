@@ -5,18 +5,20 @@ from dataclasses import replace
 from pathlib import Path
 
 from mpcache.config.inputs import SourceConfig
-from mpcache.data import spreadsheets
+from mpcache.data.annotations import COCO, CVAT, Annotation
 from mpcache.data.columns import MissingColumnError, NoLabelTableError
 from mpcache.data.containers import exists, read_bytes
 from mpcache.data.dataset import Dataset, Item, joined
 from mpcache.data.formats import has_image_suffix
-from mpcache.data.layouts.shards import parquet_reader
+from mpcache.data.json_tables import RepeatedNameError
 from mpcache.data.listing import Listing
 from mpcache.data.split_names import SPLIT_WORDS, split_named, split_of_path, words_of
+from mpcache.data.table_rows import SUFFIXES
 from mpcache.data.tables import read_table
 from mpcache.errors import MpcacheError, some_of
 
-TABLES, LISTS = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet", *spreadsheets.SUFFIXES), (".txt",)
+TABLES = SUFFIXES
+LISTS = (".txt",)
 LABEL_WORDS = {
     "label",
     "labels",
@@ -36,19 +38,28 @@ DEEPEST_FOLDER, MOST_OTHER_FILES = 2, 20
 class FoundTables:
     """Reads the tables that have labels for the listed images. `faults` says why likely ones have none."""
 
-    def __init__(self, listing: Listing, config: SourceConfig, suffixes: tuple[str, ...]) -> None:
+    def __init__(
+        self, listing: Listing, config: SourceConfig, suffixes: tuple[str, ...], annotations: list[Annotation]
+    ) -> None:
         self._listing, self._config = listing, config
         self.faults: list[MpcacheError] = []
+        annotated = {annotation.path for annotation in annotations}
         files = [
             path
             for path in listing.others
             if path.lower().endswith(suffixes)
             and path.count("/") <= DEEPEST_FOLDER
             and not _words(path) & GUESS_WORDS
+            and path not in annotated
         ]
         usual = [path for path in files if _words(path) & LABEL_WORDS or _words(path) & SPLIT_WORDS.keys()]
         others = [path for path in files if path not in usual] if len(files) <= MOST_OTHER_FILES else []
-        self._parts = self._read(usual, is_usual=True) or self._read(others, is_usual=False)
+        of_tools = [path for path, kind, _ in annotations if kind in (CVAT, COCO) and suffixes == TABLES]
+        self._parts = (
+            self._read(usual, is_usual=True)
+            or self._read(of_tools, is_usual=True)
+            or self._read(others, is_usual=False)
+        )
         for fault in self.faults if self._parts else ():  # the other tables alone would be half a dataset
             if not isinstance(fault, NoLabelTableError):
                 raise fault
@@ -77,12 +88,13 @@ class FoundTables:
         for name in names:
             table = root / name
             try:
-                part = read_table(table, root, self._config, parquet_reader(table), posixpath.dirname(name))
+                part = read_table(table, root, self._config, start=posixpath.dirname(name))
             except MpcacheError as error:
                 lacks_only_labels = (
                     isinstance(error, MissingColumnError) and error.role == "label" and error.unused
                 )
-                if lacks_only_labels or (is_usual and not isinstance(error, NoLabelTableError)):
+                is_faulty = not isinstance(error, NoLabelTableError)
+                if lacks_only_labels or (is_usual and is_faulty) or _repeats_an_image(error):
                     self.faults.append(error)
                 continue
             if not any(exists(root / item.path) for item in part.items):
@@ -95,6 +107,10 @@ class FoundTables:
             if is_usual or (is_whole and not _holds_predictions(table)):
                 parts[name] = replace(part, items=_with_splits(part.items, split_of_path(name)))
         return parts
+
+
+def _repeats_an_image(error: MpcacheError) -> bool:
+    return isinstance(error, RepeatedNameError) and has_image_suffix(error.name)
 
 
 def _words(path: str) -> set[str]:

@@ -14,9 +14,9 @@ from mpcache.data.containers import resolved
 from mpcache.data.dataset import SPLIT_NAMES, Dataset, Item, Skipped
 from mpcache.data.encoding import encoded
 from mpcache.data.formats import UnreadableImageError
-from mpcache.data.in_memory import ROOT, MemoryReader, mounted_reader
+from mpcache.data.in_memory import IN_MEMORY, MemoryReader
 from mpcache.data.locating import normal_path
-from mpcache.data.records import Record, named_records
+from mpcache.data.records import Record, Table
 from mpcache.data.samples import content_hash
 from mpcache.data.tables import labelled_rows, read_table
 from mpcache.errors import MpcacheError, some_of
@@ -25,19 +25,19 @@ from mpcache.specs import Json
 
 FIRST_ROWS = 24  # these are read twice, and a random mirroring leaves half of them the same
 LAYOUT = "a dataset in memory"
+NAME = Path(IN_MEMORY)
 
 
-def read_held_rows(config: SourceConfig) -> Dataset:
+def read_held_rows(reader: MemoryReader, config: SourceConfig) -> Dataset:
     """Rows of named values that hold paths are an ordinary table. Other images are known by their index."""
-    reader = mounted_reader()
     first_rows = _first_rows(reader, config)
     if unknown := [name for name in reader.parts if name and name.lower() not in SPLIT_NAMES]:
         raise MpcacheError(f"The keys of the source must be train, val or test, not {some_of(unknown)}.")
     labels = _Labels(reader, _vector_column(first_rows, config), _holds_paths(reader, first_rows))
     if labels.of_paths:
-        dataset = read_table(ROOT, resolved(config.root or Path()), config, labels.records)
+        dataset = read_table(NAME, resolved(config.root or Path()), config, labels.records)
     else:
-        dataset = labelled_rows(ROOT, ROOT, config, labels.records)
+        dataset = replace(labelled_rows(NAME, NAME, config, labels.records), memory=reader)
         dataset.items = [item._replace(content=labels.contents[item.path]) for item in dataset.items]
     if not dataset.items:
         raise MpcacheError("The dataset has no image with a label.")
@@ -51,19 +51,17 @@ def read_held_rows(config: SourceConfig) -> Dataset:
     return replace(dataset, layout=LAYOUT)
 
 
-def read_held_images(config: SourceConfig) -> Dataset:
+def read_held_images(reader: MemoryReader, config: SourceConfig) -> Dataset:
     """Read the images alone."""
-    reader = mounted_reader()
-    root, keys = ROOT, [key for part in reader.parts for key in reader.keys(part)]
-    if _holds_paths(reader, _first_rows(reader, config)):
-        root = resolved(config.root or Path())
-        keys = list(dict.fromkeys(normal_path(str(reader.row(key)[reader.image_column])) for key in keys))
-    return Dataset(root, [Item(key, "", "") for key in keys], layout=LAYOUT)
+    keys = [key for part in reader.parts for key in reader.keys(part)]
+    if not _holds_paths(reader, _first_rows(reader, config)):
+        return Dataset(NAME, [Item(key, "", "") for key in keys], memory=reader, layout=LAYOUT)
+    paths = dict.fromkeys(normal_path(str(reader.row(key)[reader.image_column])) for key in keys)
+    return Dataset(resolved(config.root or Path()), [Item(path, "", "") for path in paths], layout=LAYOUT)
 
 
-def plain_rows() -> Iterator[Json]:
+def plain_rows(reader: MemoryReader) -> Iterator[Json]:
     """Yield all rows as JSON would hold them, each with the split of its part if that has one."""
-    reader = mounted_reader()
     for part, rows in reader.parts.items():
         for key in reader.keys(part):
             row = _plain_row(reader.row(key), rows)
@@ -148,7 +146,7 @@ class _Labels:
                 entry | dict(zip(names, values, strict=True)),
                 replace(columns, marks=tuple(names)),
             )
-        return next(named_records(ROOT, [(index, entry)], columns))
+        return next(Table(NAME, None, [(index, entry)]).records(columns))
 
 
 def _plain_row(row: Json, rows: Any) -> Json:
@@ -158,6 +156,8 @@ def _plain_row(row: Json, rows: Any) -> Json:
 def _plain(value: Any) -> Any:
     if isinstance(value, tuple | set | list):
         return list(map(_plain, value))
+    if type(value).__name__ in ("NAType", "NaTType"):  # pandas' missing values; it need not be installed
+        return None
     return value.tolist() if hasattr(value, "tolist") else value
 
 

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import cast
 
 from mpcache.config.inputs import SourceConfig
 from mpcache.data.columns import Columns, MissingColumnError
@@ -17,14 +16,18 @@ from mpcache.data.dataset import Dataset, joined
 from mpcache.data.formats import has_image_suffix
 from mpcache.data.json_tables import parsed
 from mpcache.data.listing import Listing
-from mpcache.data.records import Record, named_records
+from mpcache.data.records import Record, Table
 from mpcache.data.split_names import split_mentioned
+from mpcache.data.table_rows import ParquetTable, image_column
 from mpcache.data.tables import Reader, labelled_rows
 from mpcache.errors import MpcacheError, some_of
 from mpcache.progress import progress
 from mpcache.specs import Json
 
 LABEL_PARTS = ("cls", "label", "labels", "class", "cls.txt", "json")  # the endings of a sample's other files
+
+
+NO_LABEL = "-1"
 
 
 def read_shards(listing: Listing, config: SourceConfig) -> Dataset | None:
@@ -70,52 +73,38 @@ def _shard_warnings(splits: dict[str, str]) -> list[str]:
     return warnings
 
 
-def parquet_reader(path: Path) -> Reader | None:
-    """Return a reader if the file is a Parquet table. Its images, if any, are elsewhere."""
-    return partial(_parquet_records, path, "") if path.suffix.lower() == ".parquet" else None
-
-
 def _shard_reader(path: Path, name: str) -> Reader | None:
     prefix, container = f"{name}/" if name else "", open_container(path)
     if isinstance(container, Parquet):
-        return partial(_parquet_records, path, prefix) if container.image_columns else None
-    samples = _samples(list(container.names())) if path.suffix.lower() == ".tar" else []
+        return ParquetTable(path, prefix).records if container.image_columns else None
+    samples = _samples(path, list(container.names())) if path.suffix.lower() == ".tar" else []
     with_images = [parts for parts in samples if any(has_image_suffix(f".{ending}") for ending in parts)]
     is_labelled = any(ending in parts for parts in with_images for ending in LABEL_PARTS)
     return partial(_sample_records, path, prefix, with_images) if is_labelled else None
 
 
-def _parquet_records(path: Path, prefix: str, columns: Columns) -> Iterator[Record]:
-    file = cast(Parquet, open_container(path))
-    if file.image_columns and not columns.path:
-        columns = replace(columns, path=_image_column(path, file.image_columns))
-    if len(file.class_names) == 1 and not (
-        columns.label or columns.marks or columns.matching("label", file.columns)
-    ):
-        columns = replace(columns, label=next(iter(file.class_names)))
-    others, labels = columns.locate(path, file.columns)
-    image = others["path"] if others["path"] in file.image_columns else None
-    rows = enumerate(file.rows({*others.values(), *labels}))
-    entries = ((row + 1, entry | ({image: f"{prefix}{image}/{row}"} if image else {})) for row, entry in rows)
-    return named_records(path, entries, columns, file.columns)
+def _samples(path: Path, members: list[str]) -> list[dict[str, str]]:
+    """Group the members by sample. A member is named by its sample, a dot, and its ending.
 
-
-def _image_column(path: Path, names: list[str]) -> str:
-    usual = names if len(names) == 1 else Columns().matching("path", names)
-    if len(usual) != 1:
-        raise MpcacheError(
-            f"{path} has several images for each label: {some_of(names)}. Choose with --path-column."
-        )
-    return usual[0]
-
-
-def _samples(members: list[str]) -> list[dict[str, str]]:
-    """Group the members by sample. A member is named by its sample, a dot, and its ending."""
+    The sample's name ends at the first dot, unless an image and another file share a longer one.
+    """
+    of_images = {posixpath.splitext(member)[0] for member in members if has_image_suffix(member)}
+    of_others = {
+        posixpath.splitext(member.replace(".cls.txt", ".cls"))[0]
+        for member in members
+        if not has_image_suffix(member)
+    }
+    shared = of_images & of_others
     samples: dict[str, dict[str, str]] = defaultdict(dict)
     for member in members:
-        stem, _, ending = posixpath.basename(member).partition(".")
-        if stem:
-            samples[posixpath.join(posixpath.dirname(member), stem)][ending.lower()] = member
+        folder = len(member) - len(posixpath.basename(member))
+        dots = [dot.start() for dot in re.finditer(r"\.", member) if dot.start() >= folder] or [len(member)]
+        end = max((dot for dot in dots if member[:dot] in shared), default=dots[0])
+        if end == folder:  # a hidden file
+            continue
+        first = samples[member[:end]].setdefault(member[end + 1 :].lower(), member)
+        if first != member:
+            raise MpcacheError(f"{path} has both {first} and {member} in one sample. Rename or remove one.")
     return list(samples.values())
 
 
@@ -131,11 +120,13 @@ def _sample_records(
         texts = {
             ending: container.read(parts[ending]).decode("utf-8-sig") for ending in endings if ending in parts
         }
-        stored = parsed(texts.pop("json", "{}"))
+        stored = parsed(texts.pop("json", "{}"), path / parts.get("json", ""))
         entry: Json = stored if isinstance(stored, dict) else {"label": stored}
         entry |= {"label" if ending in LABEL_PARTS else ending: text for ending, text in texts.items()}
         entry |= {ending: texts[ending] for ending in (columns.label or "").split(",") if ending in texts}
-        chosen = columns.path if columns.path in images else _image_column(path, list(images))
+        if str(entry.get("label")).strip() == NO_LABEL:
+            entry["label"] = None
+        chosen = columns.path if columns.path in images else image_column(path, list(images))
         entries.append(entry | {"path": images[chosen]})
     header = list(dict.fromkeys(key for entry in entries for key in entry))
-    return named_records(path, enumerate(entries, 1), replace(columns, path="path"), header)
+    return Table(path, header, enumerate(entries, 1)).records(replace(columns, path="path"))

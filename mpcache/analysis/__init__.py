@@ -1,0 +1,1 @@
+"""Looking into data and predictions: the audit, and explanations."""

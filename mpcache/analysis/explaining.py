@@ -1,0 +1,187 @@
+"""What each prediction rests on: the tokens that drove it, and the nearest training images."""
+
+import copy
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import compress
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mpcache.cache.reader import Cache
+from mpcache.data.dataset import Dataset, Item, short_hashes
+from mpcache.data.loader import Loader, Request
+from mpcache.devices import computing_in
+from mpcache.errors import MpcacheError
+from mpcache.evaluation.attribution import MaskedImage
+from mpcache.evaluation.neighbours import most_similar
+from mpcache.files import is_cache_path
+from mpcache.model.model import Model
+from mpcache.model.prediction import Prediction
+from mpcache.model.torch_model import TorchModel
+from mpcache.outputs import FolderKind, Output, claim
+from mpcache.progress import progress, warn
+from mpcache.report.documents import versioned_json
+from mpcache.report.explanations import explanations_page, map_picture
+from mpcache.report.thumbnails import as_data_url, thumbnail
+from mpcache.runs.run import PAGE
+from mpcache.sizes import grid_of
+from mpcache.specs import Json
+
+RECORD = "explanations.json"
+EXPLANATIONS = FolderKind(
+    "a page of explanations",
+    RECORD,
+    keys=("format_version", "explanations"),
+    names=(PAGE, RECORD),
+    option="--explain",
+)
+MOST_IMAGES = 1000
+USUAL_GRID = (14, 14)  # for a backbone whose tokens form none
+NEAREST = 4
+
+
+@contextmanager
+def explaining(model: Model, dataset: Dataset, folder: Path, force: bool) -> Iterator["Explainer"]:
+    """Refuse what cannot be explained, before any image is classified."""
+    if model.metadata.tokenizer:
+        raise MpcacheError("--explain is for images, and the model reads text.")
+    if not isinstance(model, TorchModel):
+        raise MpcacheError("--explain needs gradients, which an ONNX file cannot give. Give its run instead.")
+    if len(dataset.items) > MOST_IMAGES:
+        raise MpcacheError(
+            f"--explain takes at most {MOST_IMAGES:,} images, not {len(dataset.items):,}. Choose some."
+        )
+    with claim(folder, EXPLANATIONS, force) as output:
+        yield Explainer(model, dataset, output)
+
+
+class TrainingImages:
+    """Likeness is the cosine of the summaries in the run's cache, even if the run has tuned its backbone."""
+
+    def __init__(self, model: TorchModel) -> None:
+        run = model.run
+        recorded = Path(run.record.settings["source"])
+        if not is_cache_path(recorded):
+            raise MpcacheError(f"{run.path} was not trained on a cache.")
+        source = run.find("source")
+        if source is None:
+            raise MpcacheError(f"{recorded}, which {run.path} was trained on, is gone.")
+        cache = Cache(source)
+        self.dataset = cache.catalog.dataset
+        is_known = np.isin(short_hashes(item.content for item in self.dataset.items), run.trained_on)
+        self._items = list(compress(self.dataset.items, is_known))
+        if (
+            not self._items
+            or self.dataset.is_unlabelled
+            or cache.layout.backbone.conflicts_with(run.backbone)
+        ):
+            raise MpcacheError(f"{source} is no longer the cache that {run.path} was trained on.")
+        summaries = cache.gather("summary", cache.catalog.rows(self._items))
+        self._summaries = F.normalize(torch.from_numpy(summaries)).to(model.device)
+        # The model has not run yet, so a tuning has not yet changed its backbone.
+        self._backbone = (copy.deepcopy(model.backbone) if run.tuning else model.backbone).to(model.device)
+
+    @torch.no_grad()
+    def nearest(self, pixels: Tensor) -> list[tuple[Item, float]]:
+        with computing_in("fp32", pixels.device):
+            summary = F.normalize(self._backbone(pixels[None]).summary)
+            [similarities], [rows] = most_similar(summary, self._summaries, NEAREST)
+        return [
+            (self._items[row], value) for row, value in zip(rows.tolist(), similarities.tolist(), strict=True)
+        ]
+
+
+class Explainer:
+    def __init__(self, model: TorchModel, dataset: Dataset, output: Output) -> None:
+        self.page = output.path / PAGE
+        self._model = model
+        self._dataset = dataset
+        self._output = output
+        self._training = None
+        self._warnings = []
+        try:
+            self._training = TrainingImages(model)
+        except MpcacheError as error:
+            self._warnings.append(f"The nearest training images are left out: {error}")
+        warn(self._warnings)
+
+    def following(
+        self, batches: Generator[list[Prediction], None, None]
+    ) -> Generator[list[Prediction], None, None]:
+        """Pass the batches on, and explain them after the last."""
+        predictions = []
+        for batch in batches:
+            predictions += batch
+            yield batch
+        items = {item.path: item for item in self._dataset.items}
+        explained = []
+        with progress("Explaining", len(predictions)) as advance:
+            for prediction in predictions:
+                explained.append(self._explain(prediction, items[str(prediction.path)]))
+                advance(1)
+        if flat := sum(not np.any(facts["map"]) for facts, _ in explained):
+            self._warnings.append(
+                f"{flat:,} maps are empty, since the answer has no gradient, as is usual for knn."
+            )
+            warn(self._warnings[-1:])
+        results = {"model": str(self._model.run.path), "task": self._model.task, "warnings": self._warnings}
+        record = versioned_json(results | {"explanations": [facts for facts, _ in explained]})
+        self._output.write({PAGE: explanations_page(results, explained), RECORD: record})
+
+    def _explain(self, prediction: Prediction, item: Item) -> tuple[Json, Json]:
+        """Return the facts, and the pictures for the page."""
+        run = self._model.run
+        device = self._model.device
+        preprocessing = run.backbone.preprocessing
+        loaded = Loader(self._dataset.reader, preprocessing, rule_is_fixed=True).load(
+            [Request(item.path, item.content)]
+        )
+        if loaded.failures:
+            raise MpcacheError(
+                f"--explain needs {self._dataset.reader.place(item.path)}: {loaded.failures[0]}."
+            )
+        pixels = torch.from_numpy(loaded.pixels[0]).to(device)
+        output = int(prediction.outputs.argmax()) if run.task.has_classes else 0
+        image = MaskedImage(
+            partial(self._score, output),
+            pixels.float(),
+            255 * torch.tensor(preprocessing.mean, device=device),
+            grid_of(run.shape.tokens, preprocessing.crop) or USUAL_GRID,
+        )
+        with computing_in("fp32", device):
+            token_map = image.token_map()
+            scores = image.check(token_map)
+        if run.task.has_classes:
+            scores = {name: float(torch.tensor(value).double().sigmoid()) for name, value in scores.items()}
+
+        nearest = []
+        thumbnails = []
+        if training := self._training:
+            for other, similarity in training.nearest(pixels):
+                label = training.dataset.plain_label(other.label)
+                nearest.append({"path": other.path, "label": label, "similarity": similarity})
+                thumbnails.append(thumbnail(training.dataset, other, preprocessing))
+        facts = {
+            "explained": run.classes[output],
+            "map": token_map.tolist(),
+            "scores": scores,
+            "nearest": nearest,
+        }
+        pictures = {
+            "image": as_data_url(loaded.pixels[0]),
+            "map": map_picture(loaded.pixels[0], token_map.cpu().numpy()),
+            "nearest": thumbnails,
+        }
+        return prediction.as_json(top_k=3) | facts, pictures
+
+    def _score(self, output: int, pixels: Tensor) -> Tensor:
+        """A class's log-odds, which unlike its probability do not flatten out near 1; or a value."""
+        outputs = self._model.network(pixels)
+        if not self._model.run.task.has_one_label:
+            return outputs[:, output]
+        return outputs[:, output] - outputs[:, torch.arange(outputs.shape[1]) != output].logsumexp(dim=1)

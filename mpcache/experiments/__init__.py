@@ -1,1 +1,0 @@
-"""Training runs and saving them with their reports: one run, a series, or a comparison."""

@@ -1,1 +1,0 @@
-"""`fit`: from images to the best model that a time limit allows."""

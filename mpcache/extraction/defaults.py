@@ -1,0 +1,176 @@
+"""The settings that are chosen from the images: a window for deep ones, and the framing."""
+
+import math
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mpcache.backbones.backbone import Backbone
+from mpcache.backbones.blocks import blocks_of
+from mpcache.backbones.loading import with_given_settings
+from mpcache.config.inputs import BackboneConfig
+from mpcache.data.dataset import Dataset, Item
+from mpcache.data.formats import pillow_settings
+from mpcache.data.geometry import fit
+from mpcache.data.intensity import window_for
+from mpcache.data.survey import with_any_window
+from mpcache.devices import backbone_batch_size, computing_in, resolve_precision
+from mpcache.errors import MpcacheError
+from mpcache.evaluation.leave_one_out import LeaveOneOut
+from mpcache.progress import log, progress
+from mpcache.sizes import size_text
+from mpcache.specs import WHOLE_FRAME, Json, Preprocessing
+
+SKIPS_THE_PILOT = ("resize_mode", "crop_pct", "recipe")
+IMAGES_FOR_A_WINDOW = 200
+# Each framing may cost as much as this many images do in the whole backbone. Four times as many images in a
+# quarter of its blocks tell the framings apart more surely.
+PILOT_BUDGET = 120
+MOST_PILOT_IMAGES = 4 * PILOT_BUDGET
+FEWEST_PILOT_IMAGES = 16
+PER_CLASS = 6  # leave-one-out needs several images of a class, so a pilot may leave out some classes
+CLEAR_LEAD = 1.5  # in standard errors
+
+
+def choose_settings(dataset: Dataset, backbone: Backbone, requested: Json, device: torch.device) -> Json:
+    """Return the settings of BackboneConfig that the images call for, among those that were not requested."""
+    chosen = Json()
+    preprocessing = backbone.spec.preprocessing
+    window = None if preprocessing.window else _choose_window(dataset, preprocessing)
+    if window:
+        log.info(
+            "Window: %g becomes black and %g white, from the images' percentiles. --window sets it.", *window
+        )
+        chosen["window"] = list(window)
+        preprocessing = replace(preprocessing, window=window)
+    if not runs_pilot(preprocessing, requested):
+        return chosen
+    precision = resolve_precision(requested.get("precision", "auto"), device)
+    sample = _pilot_sample(dataset)
+    lead = _lead_of_crop(dataset, sample, backbone, preprocessing, device, precision)
+    if lead > CLEAR_LEAD:
+        log.info("Framing: the centre crop, which beat the whole frame in a pilot on %d images.", len(sample))
+        return chosen
+    log.info(
+        "Framing: the whole image, squashed to %s, since %s. --resize-mode shortest crops instead.",
+        size_text(preprocessing.crop),
+        f"the centre crop was no better in a pilot on {len(sample)} images"
+        if sample
+        else "no pilot can judge a crop",
+    )
+    return chosen | WHOLE_FRAME
+
+
+def runs_pilot(preprocessing: Preprocessing, requested: Json) -> bool:
+    return not (preprocessing.keeps_whole_frame or any(name in requested for name in SKIPS_THE_PILOT))
+
+
+def apply_settings(backbone: Backbone, settings: Json) -> None:
+    preprocessing = with_given_settings(backbone.spec.preprocessing, BackboneConfig.build(settings))
+    backbone.spec = replace(backbone.spec, preprocessing=preprocessing)
+
+
+def _choose_window(dataset: Dataset, preprocessing: Preprocessing) -> tuple[float, float] | None:
+    deep = set(dataset.deep)
+    items = [item for item in dataset.items if item.path in deep]
+    items = [item for item in items if item.split != "test"] or items
+    ranges = []
+    for item in _by_content(items)[:IMAGES_FOR_A_WINDOW]:
+        with suppress(MpcacheError):  # it is reported with the other unreadable files
+            ranges.append(dataset.reader.decode(item.path, with_any_window(preprocessing)).used_range)
+    known = [used for used in ranges if used]
+    if (
+        dataset.memory
+    ):  # its floats are mostly 8-bit pictures, scaled or normalised, which will come as files later
+        known = [used for used in known if 1 < used.shown < math.inf]
+    return window_for(known)
+
+
+def _by_content(items: list[Item]) -> list[Item]:
+    """One of each image, in an order that mixes the classes and survives renaming."""
+    return [item for _, item in sorted({item.content: item for item in items}.items())]
+
+
+def _pilot_sample(dataset: Dataset) -> list[Item]:
+    items = _by_content([item for item in dataset.items if item.label and item.split != "test"])
+    if dataset.task.has_one_label and len(items) > MOST_PILOT_IMAGES:
+        classes = defaultdict(list)
+        for item in items:
+            classes[item.label].append(item)
+        taken = sorted(classes.values(), key=lambda members: len(members) < PER_CLASS)[
+            : MOST_PILOT_IMAGES // PER_CLASS
+        ]
+        ranked = [(rank, item) for members in taken for rank, item in enumerate(members)]
+        items = [item for _, item in sorted(ranked, key=lambda pair: pair[0])]
+    items = items[:MOST_PILOT_IMAGES]
+    return items if len(items) >= FEWEST_PILOT_IMAGES and len({item.label for item in items}) > 1 else []
+
+
+@torch.no_grad()
+def _lead_of_crop(
+    dataset: Dataset,
+    sample: list[Item],
+    backbone: Backbone,
+    cropped: Preprocessing,
+    device: torch.device,
+    precision: str,
+) -> float:
+    """By how many standard errors the crop's leave-one-out error is below that of the whole frame."""
+    if not sample:
+        return 0.0
+    blocks = blocks_of(backbone.model, cropped.crop)
+    block = None
+    if blocks is None:
+        del sample[PILOT_BUDGET:]
+    elif len(sample) > PILOT_BUDGET:
+        block = max(1, len(blocks) * PILOT_BUDGET // len(sample))
+    items: list[Item] = []
+    batches = []
+    size = backbone_batch_size(device)
+    backbone.to(device)
+    with progress("Choosing the framing", len(sample)) as advance, computing_in(precision, device):
+        for start in range(0, len(sample), size):
+            framed = _in_both_framings(dataset, sample[start : start + size], cropped)
+            items += framed
+            if framed:
+                pixels = torch.from_numpy(np.concatenate(list(framed.values()))).to(device)
+                batches.append(backbone.summaries(pixels, block).float().cpu())
+            advance(len(sample[start : start + size]))
+    backbone.cpu()
+    if len(items) < FEWEST_PILOT_IMAGES or not all(batch.isfinite().all() for batch in batches):
+        return 0.0
+    summaries = torch.cat(batches)
+    targets = _dense_targets(replace(dataset, items=items))
+    gains = _leave_one_out_errors(summaries[1::2], targets) - _leave_one_out_errors(summaries[::2], targets)
+    return float(gains.mean() / gains.std().clamp_min(1e-9)) * math.sqrt(len(gains))
+
+
+def _in_both_framings(dataset: Dataset, items: list[Item], cropped: Preprocessing) -> dict[Item, np.ndarray]:
+    """Each readable image's crop and whole frame, as [2, height, width, 3]."""
+    framed = {}
+    with pillow_settings():
+        for item in items:
+            with suppress(MpcacheError):
+                image = dataset.reader.decode(item.path, cropped).image
+                framed[item] = np.stack([fit(image, cropped), fit(image, cropped.with_whole_frame())])
+    return framed
+
+
+def _dense_targets(dataset: Dataset) -> Tensor:
+    targets = torch.from_numpy(dataset.targets(dataset.items))
+    if dataset.task.has_one_label:
+        return torch.nn.functional.one_hot(targets).float()
+    if dataset.task.has_classes:
+        return targets
+    return (targets - targets.mean(dim=0)) / targets.std(dim=0).clamp_min(torch.finfo().tiny)
+
+
+def _leave_one_out_errors(summaries: Tensor, targets: Tensor) -> Tensor:
+    errors = torch.empty(len(targets))
+    for rows, predicted in LeaveOneOut(summaries, targets.__getitem__).batches():
+        errors[rows] = (predicted - targets[rows]).square().sum(dim=1)
+    return errors

@@ -1,1 +1,0 @@
-"""Using a trained model, from a run or an ONNX file, on new images."""

@@ -1,0 +1,1 @@
+"""Using a trained model, from a run or an ONNX file. Start at model.py."""

@@ -1,0 +1,86 @@
+"""Opening a model, and the data that it is to be scored on. Only a run imports torch."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from mpcache.cache.reader import Cache
+from mpcache.config.inputs import SourceConfig
+from mpcache.data.checks import seen_before
+from mpcache.data.dataset import Dataset, Item
+from mpcache.data.formats import has_image_suffix
+from mpcache.data.records import UNNAMED_LABEL
+from mpcache.data.samples import content_hash
+from mpcache.data.sources import Source
+from mpcache.errors import MpcacheError, flag
+from mpcache.model.model import Model
+from mpcache.specs import TextSpec
+from mpcache.text.sources import TextSource
+
+
+def open_model(path: Path, device: str, precision: str) -> Model:
+    """Open a run, an ONNX file, or the run that a fit's folder has shipped."""
+    if has_image_suffix(path.name):
+        raise MpcacheError(f"{path} is an image. Give the run or the ONNX file first, and then the images.")
+    if path.suffix.lower() == ".onnx" or path.is_file():
+        from mpcache.model.onnx_model import OnnxModel
+
+        if precision != "fp32":
+            raise MpcacheError(f"--precision is for runs; that of {path} was fixed when it was exported.")
+        return OnnxModel(path, device)
+    from mpcache.model.torch_model import TorchModel
+    from mpcache.runs.run import Run
+
+    return TorchModel(Run.load(path), device, precision)
+
+
+def open_labelled(
+    source: Source, config: SourceConfig, model: Model | None = None
+) -> tuple[Dataset, Cache | None]:
+    """Read a source, for the task of any model. A cache's dataset comes without the files that it skipped."""
+    backbone = model.metadata.backbone if model else None
+    if isinstance(source, TextSource):
+        if not (model and isinstance(backbone, TextSpec)):
+            raise MpcacheError(f"The model takes images, and {source} is given as text.")
+        return source.read_texts(_for_model(config, model), backbone.preprocessing.columns), None
+    if not source.is_cache:
+        return source.read(_for_model(config, model) if model else config), None
+    if fixed := sorted(config.given().keys() - {"task", "root", "label_case", "val_fraction"}):
+        raise MpcacheError(
+            f"{flag(fixed[0])} was fixed when {source} was extracted. To change it, give the table instead."
+        )
+    cache = Cache(source.path)
+    cache.require_labels()
+    dataset = cache.catalog.dataset
+    if model and dataset.task != model.metadata.task:
+        raise MpcacheError(f"{source} has {dataset.task} targets, and the model is for {model.task}.")
+    return replace(dataset, skipped=[], root=config.root or dataset.root), cache
+
+
+def with_splits(items: list[Item]) -> list[Item]:
+    """Assign the images that have no split to the test split."""
+    return [item if item.split else item._replace(split="test") for item in items]
+
+
+def leak_warnings(dataset: Dataset, trained_on: np.ndarray) -> list[str]:
+    """Warn of scored images that the model was trained on. They must be readable."""
+    if not len(trained_on):
+        return []
+    reader = dataset.reader
+    held_out = (item for item in dataset.items if item.split != "train")
+    hashed = [
+        item._replace(content=item.content or content_hash(reader.read(item.path))) for item in held_out
+    ]
+    return seen_before(hashed, trained_on, "The run", dataset.noun)
+
+
+def _for_model(config: SourceConfig, model: Model) -> SourceConfig:
+    """Set the config to read the model's task and, for regression, the columns that it was trained on."""
+    if (
+        not model.metadata.task.has_classes
+        and config.label_column is None
+        and model.classes != [UNNAMED_LABEL]
+    ):
+        config = replace(config, label_column=",".join(model.classes))
+    return replace(config, task=model.task)

@@ -1,0 +1,90 @@
+"""The user's paths: refusing addresses, and keeping absolute paths out of what people pass on."""
+
+import hashlib
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from mpcache.errors import MpcacheError
+
+ADDRESS = re.compile(r"[a-zA-Z][a-zA-Z\d+.-]+::?/|[\w.-]+@[\w.-]+:")  # a Path has turned s3:// into s3:/
+PATH_START = re.compile(r"(?<![\w.:/\\+~-])(?:[A-Za-z]:)?" + re.escape(os.sep))
+LONGEST_NAME = 255
+
+
+def refuse_address(value: object) -> None:
+    if isinstance(value, str | os.PathLike) and ADDRESS.match(os.fspath(value)):
+        raise MpcacheError(
+            f"{value} is an address, and mpcache reads and writes only local paths. Copy the "
+            f"files to or from "
+            "this machine, or mount their storage."
+        )
+
+
+def without_absolute_paths(value: Any) -> Any:
+    """Shorten each path in a text, or in the texts of a JSON value, whose folder exists on this machine.
+
+    Going by what exists leaves labels such as /m/01g317 alone.
+    """
+    if isinstance(value, dict):
+        return {name: without_absolute_paths(inner) for name, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(without_absolute_paths, value))
+    if not isinstance(value, str):
+        return value
+    position = 0
+    while start := PATH_START.search(value, position):
+        end = position = start.end()
+        while (stop := value.find(os.sep, end, end + LONGEST_NAME)) > end and os.path.isdir(
+            value[start.start() : stop]
+        ):
+            end = stop + 1
+        if end > start.end():
+            shown = _shown_folder(Path(value[start.start() : end]))
+            value = value[: start.start()] + shown + value[end:]
+            position = start.start() + len(shown)
+    return value
+
+
+def _shown_folder(folder: Path) -> str:
+    """The way from the current folder, or else the folder's last name unless that is the user's."""
+    if _is_private(Path.cwd()) and folder.is_relative_to(Path.cwd()):
+        return "".join(part + os.sep for part in folder.relative_to(Path.cwd()).parts)
+    return folder.name + os.sep if _is_private(folder.parent) else ""
+
+
+def _is_private(folder: Path) -> bool:
+    """Whether a path that starts in this folder says nothing of the machine's layout or its user's name."""
+    return folder != folder.parent and folder not in Path(os.path.expanduser("~")).parents
+
+
+def hide(path: Path, run: Path) -> tuple[str, str]:
+    """Return a relative path for a run to record, and a key by which this machine can find the real one."""
+    note = notes_on(path, "paths")
+    with suppress(OSError):  # the relative path may still serve
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.write_bytes(os.fsencode(path))
+    shared = (
+        folder for folder in run.resolve().parents if _is_private(folder) and path.is_relative_to(folder)
+    )
+    return path.relative_to(next(shared, path.parent)).as_posix(), note.name
+
+
+def find(recorded: str, key: str | None, run: Path) -> Path | None:
+    """Find a path that a run has recorded: by its key, from the current folder, or from one above the run."""
+    places = [start / recorded for start in (Path(), *run.resolve().parents)]
+    if key and key.isalnum():
+        with suppress(OSError):
+            places.insert(0, Path(os.fsdecode((_notes("paths") / key).read_bytes())))
+    return next(filter(os.path.exists, places), None)
+
+
+def notes_on(path: Path, topic: str) -> Path:
+    """The file in which this user's machine may note something about an absolute path."""
+    return _notes(topic) / hashlib.sha256(os.fsencode(path)).hexdigest()[:32]
+
+
+def _notes(topic: str) -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "mpcache", topic)

@@ -1,0 +1,1 @@
+"""Training many candidates and choosing among them. Start at study.py."""

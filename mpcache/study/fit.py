@@ -1,0 +1,279 @@
+"""The whole of `fit`: extract, study, score, export and report, in one folder and within one limit."""
+
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from mpcache import files
+from mpcache.backbones.backbone import Backbone
+from mpcache.backbones.loading import restore_backbone
+from mpcache.cache.layout import Layout
+from mpcache.config.jobs import ExecutionConfig, ExtractConfig
+from mpcache.config.setting import given_values
+from mpcache.config.training import TrainConfig
+from mpcache.data.checks import dataset_warnings, require_validation
+from mpcache.data.dataset import Dataset
+from mpcache.data.sources import Source
+from mpcache.data.splits import HoldOut, assign_splits
+from mpcache.deadline import OutOfTimeError, time_limit
+from mpcache.devices import Hardware
+from mpcache.errors import MpcacheError, flag
+from mpcache.export.exporter import export_run
+from mpcache.extraction.extractor import Extraction, start_extraction
+from mpcache.heads import HEADS
+from mpcache.progress import log, silenced, warn
+from mpcache.ranks import Ranks
+from mpcache.report.documents import REFERENCE, report_on
+from mpcache.report.rows import ResultRow
+from mpcache.runs.run import PAGE
+from mpcache.specs import Json
+from mpcache.study.candidates import Candidate, hash_items, hash_values
+from mpcache.study.fit_folder import CACHE, MODEL, FitFolder, class_warnings
+from mpcache.study.planning import BackboneCost, Workload, faster_extraction, with_middle_blocks
+from mpcache.study.probe_settings import probe_config
+from mpcache.study.study import Study
+from mpcache.tasks import Task
+from mpcache.training.fitting import Listener
+
+DEFAULT = "mp"
+PREFERRED_TUNINGS = ("lora", "psrp", "ssf")
+TIME_OF_A_HEAD = 0.2  # of the time that is left, so that no slow head crowds out the tunings
+
+SECONDS_AFTER_EXTRACTION = 600  # if no limit is given
+REPORT_SECONDS = 3
+GRACE = (
+    0.08  # the fraction of the limit by which extraction or the winner's test may overrun, and not be lost
+)
+TIME_FOR_OTHER_TESTS = 0.1  # of the limit; the losers' test figures decide nothing
+ONLY_FOR_TRAINING = ("seed", "balance", "samples")
+REMEMBERED = (*ONLY_FOR_TRAINING, "precision", "flip")  # as the cache remembers the settings of extraction
+FOR_TRAINING = (*REMEMBERED, *ExecutionConfig.settings())
+
+
+def head_candidates(layout: Layout, task: Task) -> Iterator[Json]:
+    """The heads that follow the linear probe and mp, as changes to `probe`'s defaults."""
+    has_ridge = task.name in HEADS["ridge"].tasks
+    if has_ridge:
+        yield {"head": "ridge"}
+    for block in reversed(layout.block_numbers):
+        yield {"blocks": block}
+    if layout.blocks:
+        every_block = [*layout.block_numbers, layout.depth]
+        yield {"blocks": every_block}
+        if has_ridge:
+            yield {"head": "ridge", "blocks": every_block}
+
+
+def tuning_candidates(layout: Layout, supported: list[str]) -> Iterator[Json]:
+    """Two tunings from the latest cached block, and then the first from each earlier block, and live."""
+    names = [name for name in PREFERRED_TUNINGS if name in supported][:2] or ["bias"]
+    latest, *earlier = [*reversed(layout.block_numbers), None]
+    for name in names:
+        yield {"tune": name, "from_block": latest}
+    for block in earlier:
+        yield {"tune": names[0], "from_block": block}
+
+
+class Fit:
+    def __init__(
+        self, source: Source, given: Json, path: Path, started: float, listener: Listener | None
+    ) -> None:
+        """`given` holds the user's arguments. The limit counts from `started`, a `time.monotonic()`."""
+        self.source = source
+        self.given = given
+        self.started = started
+        # As in probe, the seed leaves the held-out split and the views alone.
+        self.config = ExtractConfig.of(
+            {name: value for name, value in given.items() if name not in ONLY_FOR_TRAINING}
+        )
+        self.training = {name: given[name] for name in FOR_TRAINING if given.get(name, "auto") != "auto"}
+        TrainConfig.build(self.training)  # checks the values before the long part
+        self.hardware = Hardware.of(self.config.execution, Ranks())
+        self.folder = FitFolder(path, self.config.execution.force)
+        self.study = Study(
+            self.hardware,
+            self.folder,
+            compares=True,
+            default=DEFAULT,
+            seconds_left=self._seconds_for_work,
+            listener=listener,
+        )
+        self.limit = given.get("time_limit", math.inf)
+        self.end = started + self.limit
+        self.cost: BackboneCost
+        self._reading_warnings: list[str] = []  # those of extraction that the cache cannot repeat
+
+    def run(self) -> Json:
+        with self.folder.claimed():
+            if not self.folder.force:
+                record = self.folder.record
+                self.training = {name: record[name] for name in REMEMBERED if name in record} | self.training
+            cache = self._given_cache() if self.source.is_cache else self._extracted_cache()
+            if math.isinf(self.limit):
+                self.limit = SECONDS_AFTER_EXTRACTION
+                self.end = time.monotonic() + SECONDS_AFTER_EXTRACTION
+            self._train(cache)
+            return self._ship(cache, self.study.best())
+
+    def _train(self, cache: Source) -> None:
+        study = self.study
+        data = study.inputs.cached(cache)
+        assert data.cache
+        require_validation(data.dataset, cache)
+        self.folder.clear_unless(
+            hash_values(study.inputs.hash(self._candidate(cache, {})), self.training.get("flip"))
+        )
+        study.add(self._candidate(cache, {"head": REFERENCE}))  # whatever the time, there has to be a model
+        study.add(replace(self._candidate(cache, {}), time_fraction=1))
+        for changes in head_candidates(data.cache.layout, data.dataset.task):
+            study.add(replace(self._candidate(cache, changes), time_fraction=TIME_OF_A_HEAD))
+        study.cross_validate(TIME_OF_A_HEAD)
+        for number, changes in enumerate(tuning_candidates(data.cache.layout, self.cost.tunings)):
+            study.add(replace(self._candidate(cache, changes), time_fraction=1, may_shorten=number == 0))
+
+    def _candidate(self, cache: Source, changes: Json) -> Candidate:
+        settings = self.training | changes | {"flip": None}
+        if changes.get("tune") and not changes["from_block"]:  # only a live training reads the images
+            settings["flip"] = self.training.get("flip")
+            settings["root"] = self.given.get("root") if self.source.is_cache else None
+        config = probe_config(cache, given_values(settings))
+        return Candidate(config.name, cache, config)
+
+    def _seconds_left(self) -> float:
+        return self.end - time.monotonic() - REPORT_SECONDS
+
+    def _seconds_for_work(self) -> float:
+        return self._seconds_left() - self.cost.export_seconds
+
+    def _given_cache(self) -> Source:
+        if fixed := sorted(ExtractConfig.settings().keys() & self.given.keys() - {*FOR_TRAINING, "root"}):
+            raise MpcacheError(
+                f"{flag(fixed[0])} was fixed when {self.source} was extracted. To change it, give the images."
+            )
+        data = self.study.inputs.cached(self.source)
+        assert data.cache
+        require_validation(data.dataset, self.source)
+        self.folder.refuse_unrelated(data.dataset)
+        backbone = restore_backbone(data.backbone, data.embedded_backbone)
+        self.cost = BackboneCost.measure(backbone, data.cache.layout.precision, self.hardware.device)
+        self._require_time(backbone)
+        self._begin(data.dataset, backbone)
+        warn(data.warnings(bool(self.training.get("balance"))))
+        return self.source
+
+    def _extracted_cache(self) -> Source:
+        path = self.folder.path / CACHE
+        try:
+            with (
+                time_limit(self.end + GRACE * self.limit - time.monotonic()),
+                start_extraction(self.source, self.config, path) as extraction,
+            ):
+                self._plan(extraction)
+                warnings = extraction.run()["warnings"]
+        except OutOfTimeError:
+            raise MpcacheError(
+                f"Extraction is too slow for --time-limit {self.limit:g}. Run the same command again to go "
+                "on from here, or give it more time."
+            ) from None
+        cache = replace(self.source, path=path)
+        repeated = dataset_warnings(self.study.inputs.cached(cache).dataset)
+        self._reading_warnings = [warning for warning in warnings if warning not in repeated]
+        return cache
+
+    def _plan(self, extraction: Extraction) -> None:
+        """Refuse what cannot work before anything is written, and choose the middle blocks."""
+        config = extraction.config
+        dataset = extraction.dataset
+        backbone = extraction.backbone
+        path = extraction.store.path
+        if self.training.get("balance") and not dataset.task.has_classes:
+            raise MpcacheError(f"--balance is for classes, and {self.source} has regression targets.")
+        if config.reading.val_fraction == 0 and not dataset.split("val"):
+            raise MpcacheError("fit chooses on a validation split. Give a --val-fraction above 0.")
+        self.cost = BackboneCost.measure(backbone, config.cache.precision, self.hardware.device)
+        extraction.config = with_middle_blocks(config, backbone, len(dataset.items), path)
+        if unfinished := self.folder.force and self.folder.receipt.unfinished:
+            extraction.resumes = unfinished == self._command_hash(extraction.readable, backbone)
+        self._require_time(backbone, Workload.of(extraction))
+        with silenced():  # extraction will tell how it holds them out
+            require_validation(
+                assign_splits(extraction.readable, HoldOut(fraction=config.reading.val_fraction)), self.source
+            )
+        if files.is_vacant(path):  # otherwise, the cache itself refuses other images
+            self.folder.refuse_unrelated(extraction.readable)
+        extraction.check()
+        self._begin(extraction.readable, backbone)
+
+    def _command_hash(self, dataset: Dataset, backbone: Backbone) -> str:
+        arguments = {name: value for name, value in self.given.items() if name != "time_limit"}
+        return hash_values(arguments, hash_items(dataset), backbone.spec.weights_hash)
+
+    def _begin(self, dataset: Dataset, backbone: Backbone) -> None:
+        if self.folder.force:
+            self.folder.start_afresh(self._command_hash(dataset, backbone))
+        self.folder.remember(**{name: self.training.get(name) for name in REMEMBERED})
+
+    def _require_time(self, backbone: Backbone, workload: Workload | None = None) -> None:
+        others = time.monotonic() - self.started + self.cost.export_seconds + REPORT_SECONDS
+        extraction = workload.seconds(workload.missing, self.cost.seconds_per_image) if workload else 0
+        if extraction + others <= self.limit:
+            return
+        message = (
+            f"--time-limit {self.limit:g} is too short: extraction needs about {extraction:,.0f} s, and "
+            f"starting and exporting {others:,.0f} s. Leave it out, or allow time for training too."
+        )
+        if workload and extraction:
+            seconds = self.limit - others
+            message += " " + faster_extraction(workload, backbone, self.cost, seconds, self.hardware.device)
+        raise MpcacheError(message)
+
+    def _ship(self, cache: Source, best: ResultRow) -> Json:
+        """Test and export the winner, test the others as far as time allows, and write the report."""
+        study = self.study
+        run = best.run
+        log.info("Chose %s.", run.path.name)
+        warnings = []
+        if not study.score_test(best, self._seconds_for_work() + GRACE * self.limit):
+            warnings.append("There was no time to score the test split. Run the same command again to do so.")
+        model = self.folder.path / MODEL
+        device = self.config.execution.device
+        with files.scratch_beside(model) as scratch:
+            check = export_run(
+                run, scratch, lambda: best.dataset, device="cpu" if device == "mps" else device
+            )
+            rows = sorted(study.rows.values(), key=lambda row: row.run.record.training_seconds)
+            end = time.monotonic() + min(self._seconds_left(), TIME_FOR_OTHER_TESTS * self.limit)
+            for row in rows:
+                study.score_test(row, end - time.monotonic())
+                row.run.splits = {
+                    name: scored for name, scored in row.run.splits.items() if name in run.splits
+                }
+
+            previous = self.folder.supersede(run)
+            warnings += class_warnings(previous, run.classes)
+            warn(warnings)
+            of_data = self._reading_warnings + study.inputs.cached(cache).report_warnings(
+                run.record.is_balanced
+            )
+            entries = {
+                "model": str(model),
+                "previous": previous and str(previous),
+                "left_out": study.left_out,
+            }
+            references = {str(cache): study.rows[REFERENCE]}
+            results, report = report_on(rows, best, of_data + warnings, references, entries)
+            exported = {path.name: path for path in scratch.parent.glob(f"{MODEL}*")}
+            self.folder.ship(run, {**exported, **report})
+        return results | {
+            "metrics": run.record.metrics,
+            "metrics_by_target": run.record.metrics_by_target,
+            "run": str(run.path),
+            "cache": str(cache),
+            "report": str(self.folder.path / PAGE),
+            "export": check
+            | {"model": str(model), "external_data": check["external_data"] and f"{model}.data"},
+            "skipped": [skip._asdict() for skip in best.dataset.skipped],
+            "seconds": time.monotonic() - self.started,
+        }

@@ -1,0 +1,140 @@
+"""What `fit` measures before it starts, and what it then extracts."""
+
+import math
+import shutil
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import torch
+
+from mpcache import files
+from mpcache.backbones.backbone import Backbone
+from mpcache.backbones.blocks import blocks_of
+from mpcache.backbones.loading import load_backbone
+from mpcache.cache.formats import store_at
+from mpcache.cache.row_files import RowFiles
+from mpcache.config.inputs import RANDOM_WEIGHTS, BackboneConfig
+from mpcache.config.jobs import ExtractConfig
+from mpcache.data.loader import Loader, Request
+from mpcache.data.survey import with_any_window
+from mpcache.data.workers import default_workers
+from mpcache.devices import backbone_batch_size, computing_in, resolve_precision
+from mpcache.extraction.defaults import PILOT_BUDGET, runs_pilot
+from mpcache.extraction.extractor import Extraction
+from mpcache.progress import log
+from mpcache.sizes import sides, size_of, size_text
+from mpcache.training.stopwatch import Stopwatch
+from mpcache.tuning.tuned import supported_tunings
+
+# An export traces each module and then passes images through the model, to check it.
+EXPORT_SECONDS, SECONDS_PER_MODULE, CHECKED_IMAGES = 4.0, 0.03, 25
+FEWEST_BLOCKS_FOR_TWO = 6
+DECODED_IMAGES = 8
+DISK_SHARE = 0.8
+SMALLEST_SIDE, USUAL_STRIDE = 56, 32
+SMALL_BACKBONE = "mobilenetv3_small_100"
+SHARE_FOR_EXTRACTION = 0.7  # of the time, in what a refusal suggests; the rest is for training
+
+
+class BackboneCost(NamedTuple):
+    seconds_per_image: float
+    export_seconds: float
+    tunings: list[str]
+
+    @classmethod
+    def measure(cls, backbone: Backbone, precision: str, device: torch.device) -> Self:
+        shape, count = backbone.spec.preprocessing.shape, backbone_batch_size(device)
+        images = torch.zeros(count, *shape, dtype=torch.uint8, device=device)
+        backbone.measure()  # it refuses a size that the model cannot take
+        stopwatch, seconds = Stopwatch(device), []
+        with torch.no_grad(), computing_in(resolve_precision(precision, device), device):
+            for _ in range(2):  # the first pass may choose its kernels
+                with stopwatch.running():
+                    backbone.to(device)(images)
+                seconds.append(stopwatch.read() / count)
+        tracing = EXPORT_SECONDS + SECONDS_PER_MODULE * len(list(backbone.modules()))
+        backbone.cpu()
+        return cls(min(seconds), tracing + CHECKED_IMAGES * min(seconds), supported_tunings(backbone))
+
+
+def with_middle_blocks(config: ExtractConfig, backbone: Backbone, images: int, cache: Path) -> ExtractConfig:
+    """By default, keep the blocks at one and two thirds of the depth, or the last stage but one."""
+    blocks = blocks_of(backbone.model, backbone.spec.preprocessing.crop)
+    if config.cache.blocks or blocks is None or (depth := len(blocks)) < 2:
+        return config
+    numbers = (round(depth / 3), round(2 * depth / 3)) if depth >= FEWEST_BLOCKS_FOR_TWO else (depth - 1,)
+    if config.cache.dtype != "float32" and backbone.overflows_float16(numbers):
+        log.warning(
+            "No middle block is tried, since their values overflow float16. --dtype float32 allows them."
+        )
+        return config
+    shape = backbone.measure()
+    values = shape.tokens * shape.token_width + sum(
+        b.tokens * b.width for b in backbone.measure_blocks(numbers)
+    )
+    needed = images * (1 + config.cache.views) * values * (4 if config.cache.dtype == "float32" else 2)
+    if needed > DISK_SHARE * shutil.disk_usage(cache.parent).free + files.size_on_disk(cache):
+        log.warning("No middle block is tried, since the cache would then take %s.", files.size_text(needed))
+        return config
+    return replace(config, cache=replace(config.cache, blocks=numbers))
+
+
+class Workload(NamedTuple):
+    """The images and views that are to be extracted, with the pilot's."""
+
+    rows: int
+    missing: int  # those of them that the cache lacks
+    decoding_seconds: float  # for one image, with all the workers at it
+
+    @classmethod
+    def of(cls, extraction: Extraction) -> Self:
+        config = extraction.config
+        dataset = extraction.dataset
+        backbone = extraction.backbone
+        hardware = extraction.hardware
+        cache = extraction.store.path
+        missing = rows = sum(1 + config.cache.views * (item.split in ("", "train")) for item in dataset.items)
+        if not files.is_vacant(cache) and (extraction.resumes or not config.execution.force):
+            extraction.store.recover()
+            catalog = store_at(cache).read_catalog()
+            if set(config.cache.blocks) <= {*catalog.layout.block_numbers, catalog.layout.depth}:
+                missing = max(0, rows - int(RowFiles(store_at(cache), catalog).written().sum()))
+        if extraction.chooses_defaults and runs_pilot(backbone.spec.preprocessing, config.requested):
+            pilot = 2 * min(PILOT_BUDGET, sum(item.split != "test" for item in dataset.items))
+            rows += pilot
+            missing += pilot
+        loader = Loader(dataset.reader, with_any_window(backbone.spec.preprocessing), rule_is_fixed=True)
+        sample = [
+            Request(item.path) for item in dataset.items[:: math.ceil(len(dataset.items) / DECODED_IMAGES)]
+        ]
+        loader.load(sample[:1])  # this imports the decoders
+        started = time.perf_counter()
+        loader.load(sample)
+        workers = default_workers(hardware.is_accelerated) if hardware.workers is None else hardware.workers
+        return cls(rows, missing, (time.perf_counter() - started) / len(sample) / max(1, workers))
+
+    def seconds(self, rows: int, backbone_seconds: float) -> float:
+        return rows * max(backbone_seconds, self.decoding_seconds)
+
+
+def faster_extraction(
+    workload: Workload, backbone: Backbone, cost: BackboneCost, available: float, device: torch.device
+) -> str:
+    """Name a smaller image size, or else a smaller backbone, that would fit in `available` seconds."""
+    size, budget = backbone.spec.preprocessing.crop, SHARE_FOR_EXTRACTION * available
+    side = min(sides(size))
+    stride = getattr(getattr(backbone.model, "patch_embed", None), "patch_size", [USUAL_STRIDE])[0]
+    for smaller in range((side - 1) // stride * stride, SMALLEST_SIDE - 1, -stride):
+        # The backbone's time grows with the number of pixels.
+        seconds = workload.seconds(workload.rows, cost.seconds_per_image * (smaller / side) ** 2)
+        if seconds <= budget:
+            height, width = (length * smaller // side // stride * stride for length in sides(size))
+            advised = size_text(size_of(height, width))
+            return f"With --img-size {advised}, extraction would take about {seconds:,.0f} s."
+    small = load_backbone(BackboneConfig(backbone=SMALL_BACKBONE, weights=RANDOM_WEIGHTS))
+    seconds = workload.seconds(workload.rows, BackboneCost.measure(small, "auto", device).seconds_per_image)
+    if seconds <= budget:
+        return f"With --backbone {SMALL_BACKBONE}, extraction would take about {seconds:,.0f} s."
+    return "No smaller image size or backbone would fit."

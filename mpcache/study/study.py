@@ -1,0 +1,339 @@
+"""The Study: it trains candidates, skips those that are finished, keeps a time limit, and chooses.
+
+`fit`, `compare` and a series only list their candidates. A single `probe` is a study of one.
+"""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from zipfile import BadZipFile
+
+from mpcache import files
+from mpcache.data.dataset import Item
+from mpcache.deadline import OutOfTimeError, require_time, time_limit
+from mpcache.devices import Hardware
+from mpcache.errors import MpcacheError
+from mpcache.evaluation.scored import Scored
+from mpcache.figures import TITLES, figure_text
+from mpcache.model.torch_model import TorchModel
+from mpcache.outputs import Output
+from mpcache.progress import log, silenced, warn
+from mpcache.report.documents import report_on
+from mpcache.report.rows import ResultRow
+from mpcache.runs.run import RUN, Run
+from mpcache.specs import RUN_RECORD, Json
+from mpcache.study import choosing
+from mpcache.study.candidates import Candidate, Inputs
+from mpcache.study.folder import StudyFolder
+from mpcache.study.serving_cost import ServingCosts
+from mpcache.training.checkpointer import Checkpointer
+from mpcache.training.data import TrainingData
+from mpcache.training.fitting import Listener
+from mpcache.training.trainer import Trainer
+
+PLANNED_FRACTION = 0.9  # of the time that is left, since a tuning that overruns is lost
+FEWEST_STEPS = 60  # a shorter tuning is not worth its time
+WORTH_ANOTHER_TRY = 1.5  # times the epochs of a shortened tuning that has finished
+TIMED_IMAGES = 16
+NO_TIME = "It did not fit in the time limit."
+
+
+class Study:
+    """If it `compares`, its runs get their serving costs. Otherwise each gets a report, and chooses its
+    block.
+
+    With `seconds_left`, the test split is scored only after the choice, by `score_test`.
+    """
+
+    def __init__(
+        self,
+        hardware: Hardware,
+        folder: StudyFolder | None = None,
+        *,
+        compares: bool = False,
+        default: str | None = None,
+        seconds_left: Callable[[], float] | None = None,
+        listener: Listener | None = None,
+    ) -> None:
+        if not (listener is None or callable(listener)):
+            raise MpcacheError(f"on_epoch takes a function of one argument, not {listener!r}.")
+        self.hardware = hardware
+        self.inputs = Inputs(hardware)
+        self.rows: dict[str, ResultRow] = {}
+        self.left_out: list[Json] = []
+        self._folder = folder
+        self._compares = compares
+        self._default = default
+        self._seconds_left = seconds_left
+        self._listener = listener
+        self._costs = ServingCosts(hardware.device)
+        self._candidates: dict[ResultRow, Candidate] = {}
+        self._prepared: dict[str, Trainer] = {}
+        self._test_seconds: dict[ResultRow, float] = {}
+
+    def check(self, candidate: Candidate) -> None:
+        """Refuse a candidate that cannot be trained or saved, before any other has taken time."""
+        if not self._finished(candidate):
+            output = self._output(candidate)
+            output.check()
+            self._prepared[candidate.name] = self._trainer(candidate, output.path)
+
+    def add(self, candidate: Candidate) -> Run | None:
+        """Return the candidate's finished run, or train it. Return None if it is left out."""
+        run = self._keep(candidate)
+        if run is None:
+            with self._attempt(candidate.name, candidate.time_fraction):
+                candidate = self._fitted_to_time(candidate)
+                log.info("Starting %s.", candidate.name)
+                run = self.train(candidate, self._output(candidate), self.inputs.hash(candidate))
+                self._enter(candidate, run)
+        return run
+
+    def train(self, candidate: Candidate, output: Output, inputs_hash: str | None = None) -> Run:
+        started = time.perf_counter()
+        config = candidate.config
+        ranks = self.hardware.ranks
+        ranks.on_first(output.check)
+        trainer = self._prepared.pop(candidate.name, None) or self._trainer(candidate, output.path)
+        data = trainer.data
+        known_warnings = data.warnings(config.train.balance)
+        if not self._compares:
+            warn(known_warnings)
+        run = trainer.train(with_test=self._seconds_left is None, with_baseline=not self._compares)
+
+        record = run.record
+        new_warnings = record.warnings[len(known_warnings) :]
+        warn(new_warnings)
+        record.warnings = config.notices + record.warnings
+        record.settings = candidate.recorded_settings(record.settings, data, self.hardware)
+        record.inputs_hash = inputs_hash
+        record.seconds["total"] = time.perf_counter() - started
+        if self._compares:
+            self._costs.measure(run)
+        run.path = output.path
+        run.skipped = data.dataset.skipped
+        ranks.on_first(lambda: self._save(run, output, data, new_warnings))
+        if trainer.checkpointer:
+            trainer.checkpointer.remove()
+        return run
+
+    def best(self) -> ResultRow:
+        rows = list(self.rows.values())
+        return choosing.choose(rows, rows[0].dataset.classes, self.rows.get(self._default or ""))
+
+    def cross_validate(self, time_fraction: float) -> None:
+        """If the validation split leaves doubt between the default and another head, try
+        both on folds too.
+        """
+        default = self.rows.get(self._default or "")
+        doubtful = choosing.in_doubt(list(self.rows.values()), default) if default else []
+        needed = choosing.FOLDS * sum(row.run.record.training_seconds for row in doubtful)
+        if not doubtful or needed > time_fraction * self._seconds_to_train():
+            return
+        with self._attempt("Cross-validation", 2 * time_fraction):
+            for row in doubtful:
+                candidate = self._candidates[row]
+                log.info("The validation split leaves doubt, so %s is cross-validated too.", candidate.name)
+                data = self.inputs.load(candidate)
+                row.run.cross_validated = choosing.cross_validate(candidate.config.train, data, self.hardware)
+                row.run.save(Output(row.run.path, RUN, force=True))
+
+    def score_test(self, row: ResultRow, seconds: float) -> bool:
+        """Add the test split's figures to a run, and say whether there was time."""
+        run = row.run
+        items = row.dataset.split("test")
+        if "test" in run.splits or not items:
+            return True
+        try:
+            with time_limit(seconds):
+                require_time()
+                scored = self._score(TorchModel(run, str(self.hardware.device)), row, items)
+        except OutOfTimeError:
+            return False
+        run.set_outcomes(run.splits | scored, row.dataset, run.temperature)
+        run.save(Output(run.path, RUN, force=True))
+        return True
+
+    def _output(self, candidate: Candidate) -> Output:
+        assert self._folder
+        return self._folder.output(candidate.name)
+
+    def _finished(self, candidate: Candidate) -> Run | None:
+        """Load the candidate's run, if it is intact and from the same settings and files."""
+        assert self._folder
+        output = self._output(candidate)
+        if not (self._folder.keeps_runs and (output.path / RUN_RECORD).exists()):
+            return None
+        try:
+            run = Run.load(output.path)
+            if run.record.inputs_hash == self.inputs.hash(candidate):
+                if self._compares:
+                    run.load_outcomes(self.inputs.cached(candidate.source).dataset)
+                return run
+        except (BadZipFile, EOFError, FileNotFoundError, KeyError, MpcacheError, ValueError):
+            pass  # a damaged run is trained again
+        if not output.force:
+            raise MpcacheError(
+                f"{output.path} was made with other settings or files. Remove it, choose another "
+                f"output with -o, "
+                "or replace it with --force."
+            )
+        return None
+
+    def _keep(self, candidate: Candidate) -> Run | None:
+        """Enter the candidate's finished run, and any shortened ones. Return the first, if there is one."""
+        self.inputs.hash(candidate)  # all ranks take part in this
+        if candidate.may_shorten:
+            for epochs in self._shortened_epochs(candidate):
+                self._keep(_shortened(candidate, epochs))
+        run = self.hardware.ranks.on_first(lambda: self._finished(candidate))
+        if run:
+            log.info("Keeping %s.", run.path)
+            self._enter(candidate, run)
+        return run
+
+    def _shortened_epochs(self, candidate: Candidate) -> set[int]:
+        prefix = f"{candidate.name}-"
+        paths = self._output(candidate).path.parent.glob(f"{prefix}[0-9]*epochs*/{RUN_RECORD}")
+        numbers = (path.parent.name.removeprefix(prefix).partition("epochs")[0] for path in paths)
+        return {int(number) for number in numbers if number.isdecimal()}
+
+    def _enter(self, candidate: Candidate, run: Run) -> None:
+        if not self._compares:
+            return
+        name = candidate.row or candidate.name
+        if name not in self.rows:
+            dataset = self.inputs.cached(candidate.source).dataset.located(candidate.config.reading.root)
+            self.rows[name] = ResultRow(str(candidate.source), dataset, [])
+            self._candidates[self.rows[name]] = candidate
+        self.rows[name].runs.append(run)
+        metric = run.task.headline
+        figure = figure_text(metric, run.record.metrics["val"][metric])
+        log.info("%s has a validation %s of %s.", candidate.name, TITLES[metric], figure)
+
+    def _trainer(self, candidate: Candidate, path: Path) -> Trainer:
+        require_time()
+        config = candidate.config.train
+        data = self.inputs.load(candidate)
+        has_choice = data.cache and data.cache.layout.blocks and data.dataset.split("val")
+        if has_choice and not (config.blocks or config.runs_backbone or self._compares):
+            return self._choose_block(candidate, data)
+        force = self._output(candidate).force if self._folder else candidate.config.execution.force
+        checkpointer = Checkpointer(path, self.hardware.ranks, force) if config.runs_backbone else None
+        return Trainer(config, data, self.hardware, checkpointer, self._listener)
+
+    def _choose_block(self, candidate: Candidate, data: TrainingData) -> Trainer:
+        """Try the head on each cached block, and return the trainer of the best, which has
+        made its search.
+        """
+        assert data.cache
+        layout = data.cache.layout
+        trainers = {}
+        refusals = {}
+        for block in filter(None, (layout.depth, *reversed(layout.block_numbers))):  # a tie goes to the last
+            config = replace(candidate.config.train, blocks=(block,))
+            try:
+                trainers[block] = Trainer(config, data, self.hardware, listener=self._listener)
+            except MpcacheError as error:  # such as a cache that has no tokens of the last block
+                refusals[block] = error
+        if not trainers:
+            raise next(iter(refusals.values()))
+        for block, refusal in refusals.items():
+            log.warning("Block %d is left out. %s", block, refusal)
+        blocks = {}
+        for block, trainer in trainers.items():
+            log.info("Trying block %d.", block)
+            blocks[ResultRow(str(data.path), data.dataset, [trainer.trial()])] = block
+        best = blocks[choosing.choose(list(blocks))]
+        errors = ", ".join(
+            f"{row.errors('val').mean():.3g} for block {block}" for row, block in blocks.items()
+        )
+        log.info("Chose block %d. The validation error is %s.", best, errors)
+        trainers[best].note_choice({"blocks": [best]}, sum(row.run.record.training_seconds for row in blocks))
+        return trainers[best]
+
+    def _save(self, run: Run, output: Output, data: TrainingData, new_warnings: list[str]) -> None:
+        report: dict[str, bytes] = {}
+        if not self._compares:
+            row = ResultRow(str(data.path), data.dataset, [run])
+            _, report = report_on([row], row, data.report_warnings(run.record.is_balanced) + new_warnings)
+        if not self._folder:
+            run.save(output, report)
+            return
+        with files.sole_writer(output.path):  # this also restores a run that a kill left half replaced
+            run.save(output, report)
+        self._folder.note_progress()
+
+    @contextmanager
+    def _attempt(self, name: str, time_fraction: float | None) -> Iterator[None]:
+        """Give the block a fraction of the time. If it fails or overruns, note that and go on."""
+        if time_fraction is None:
+            yield
+            return
+        try:
+            with time_limit(time_fraction * self._seconds_to_train()):
+                yield
+        except (MpcacheError, OutOfTimeError) as error:
+            reason = str(error) or NO_TIME
+            self.left_out.append({"name": name, "reason": reason})
+            log.info("%s is left out. %s", name, reason)
+
+    def _seconds_to_train(self, next_test: float = 0.0) -> float:
+        """The time left, less that for testing the leader or the next candidate."""
+        if self._seconds_left is None:
+            return math.inf
+        testing = max(next_test, self._seconds_to_test(self.best()) if self.rows else 0.0)
+        return self._seconds_left() - testing
+
+    def _seconds_to_test(self, row: ResultRow) -> float:
+        """How long `score_test` will take, judging by a few validation images."""
+        count = len(row.dataset.split("test"))
+        if "test" in row.run.splits or not count:
+            return 0.0
+        if row not in self._test_seconds:
+            model = TorchModel(row.run, str(self.hardware.device))
+            items = row.dataset.split("val")[:TIMED_IMAGES]
+            self._score(model, row, items[:1])  # this loads the backbone
+            started = time.perf_counter()
+            self._score(model, row, items)
+            self._test_seconds[row] = (time.perf_counter() - started) / len(items) * count
+        return self._test_seconds[row]
+
+    def _score(self, model: TorchModel, row: ResultRow, items: list[Item]) -> dict[str, Scored]:
+        cache = self.inputs.cached(self._candidates[row].source).cache
+        with silenced():  # training has warned of these labels already
+            return model.score(
+                replace(row.dataset, items=items, skipped=[]), cache, temperature=model.run.temperature
+            ).splits
+
+    def _fitted_to_time(self, candidate: Candidate) -> Candidate:
+        """Return a tuning with the longest schedule that can be finished, counting epochs that were saved."""
+        if self._seconds_left is None or not candidate.config.train.tune:
+            return candidate
+        trainer = self._trainer(candidate, self._output(candidate).path)
+        dataset = trainer.data.dataset
+        usual = trainer.schedule.epochs
+        per_epoch = trainer.expected_seconds(with_test=False) / usual
+        scoring = len(dataset.split("test")) * trainer.cost.scoring
+        affordable = math.floor(PLANNED_FRACTION * self._seconds_to_train(scoring) / per_epoch)
+        for epochs in range(usual, max(0, min(affordable, usual - 1)), -1):
+            version = candidate if epochs == usual else _shortened(candidate, epochs)
+            saved = Checkpointer(self._output(version).path, self.hardware.ranks, force=True).saved_epochs()
+            if epochs - saved <= affordable:
+                self._prepared = {candidate.name: trainer} if version is candidate else {}
+                return version
+        steps = affordable * math.ceil(len(dataset.split("train")) / trainer.schedule.batch_size)
+        tried = max(self._shortened_epochs(candidate), default=0)
+        if candidate.may_shorten and steps >= FEWEST_STEPS and affordable >= WORTH_ANOTHER_TRY * tried:
+            return _shortened(candidate, affordable)
+        raise MpcacheError(
+            f"It needs about {usual * per_epoch + scoring:,.0f} s, which the time limit does not leave."
+        )
+
+
+def _shortened(candidate: Candidate, epochs: int) -> Candidate:
+    config = candidate.config.with_settings(epochs=epochs)
+    return replace(candidate, name=f"{candidate.name}-{epochs}epochs", config=config, may_shorten=False)

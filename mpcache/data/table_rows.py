@@ -123,12 +123,15 @@ def _sheets(path: Path, columns: Columns | TextColumns) -> list[Table]:
     """The sheets that have a header. If none has, the fault of the largest is the one to report."""
     tables = []
     fault = NoLabelTableError(f"{path} is empty.")
-    for name, text in sorted(spreadsheets.sheets_as_csv(path), key=lambda sheet: len(sheet[1])):
+    largest = 0
+    for name, text in spreadsheets.sheets_as_csv(path):
         try:
             tables.append(_text_table(path, io.StringIO(text), columns))
             tables[-1].sheet = name
         except NoLabelTableError as error:
-            fault = error
+            if len(text) > largest:
+                fault = error
+                largest = len(text)
     if not tables:
         raise fault
     return tables

@@ -12,9 +12,9 @@ from benchmarks import extraction, pipeline, reading, scaling, serving, training
 from benchmarks.harness import Bench
 from benchmarks.sizes import SIZES
 from benchmarks.synthetic import made_up_photos
-from mpcache.allocator import keep_freed_memory
-from mpcache.data.digits import write_digits
-from mpcache.devices import fastest_precision, resolve_device
+from mpcache.api.demo import write_digits
+from mpcache.runtime.devices import fastest_precision, resolve_device
+from mpcache.runtime.host import keep_freed_memory
 
 BENCHMARKS = {
     "probe": training.default_probe,

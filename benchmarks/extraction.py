@@ -13,14 +13,15 @@ from PIL import Image
 import mpcache
 from benchmarks.harness import SUFFIX, Bench, build_backbone
 from benchmarks.synthetic import distinct_copies
-from mpcache.cache.row_files import RowFiles
-from mpcache.data.workers import default_workers
-from mpcache.devices import backbone_batch_size, computing_in, fastest_precision
+from mpcache.cache.rows import RowFiles
+from mpcache.data.images.workers import default_workers
+from mpcache.runtime.devices import backbone_batch_size, computing_in, fastest_precision
 
 
 class Files(torch.utils.data.Dataset):
     def __init__(self, paths: list[Path], side: int) -> None:
-        self.paths, self.transform = paths, timm.data.create_transform(side, interpolation="bicubic")
+        self.paths = paths
+        self.transform = timm.data.create_transform(side, interpolation="bicubic")
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -31,11 +32,14 @@ class Files(torch.utils.data.Dataset):
 
 def steady_extraction(bench: Bench) -> None:
     """Each rate runs from the end of the first batch to the end of the last."""
-    device, on_gpu = bench.device, bench.device.type == "cuda"
-    options, batch = bench.sizes.extraction_backbone, backbone_batch_size(device)
+    device = bench.device
+    on_gpu = bench.device.type == "cuda"
+    options = bench.sizes.extraction_backbone
+    batch = backbone_batch_size(device)
     table, paths = distinct_copies(bench, batch * bench.sizes.extraction_batches)
     backbone = build_backbone(options).to(device)
-    name, side = backbone.spec.name, backbone.spec.preprocessing.shape[0]
+    name = backbone.spec.name
+    side = backbone.spec.preprocessing.shape[0]
     precision = fastest_precision(device) if on_gpu else "fp32"
 
     def ours() -> float:
@@ -63,7 +67,8 @@ def steady_extraction(bench: Bench) -> None:
 
     @torch.inference_mode()
     def bare() -> float:
-        pixels, batches = torch.randn(batch, 3, side, side, device=device), len(paths) // batch - 1
+        pixels = torch.randn(batch, 3, side, side, device=device)
+        batches = len(paths) // batch - 1
         with computing_in(precision, device) if on_gpu else nullcontext():
             backbone.model.forward_features(pixels)
             seconds = bench.seconds(
@@ -73,7 +78,9 @@ def steady_extraction(bench: Bench) -> None:
 
     @torch.inference_mode()
     def usual() -> float:
-        workers, kept, ends = default_workers(on_gpu), [], []
+        workers = default_workers(on_gpu)
+        kept = []
+        ends = []
         for pixels in torch.utils.data.DataLoader(
             Files(paths, side), batch, num_workers=workers, pin_memory=on_gpu
         ):

@@ -37,15 +37,21 @@ WITHOUT_CUDA_PROVIDER = (
 )
 PACKAGES = ("torch", "timm", "onnxruntime", "onnxruntime-gpu", "h5py", *WITHOUT)
 # These limits keep one step that hangs from using up the time of the others.
-COMMAND_SECONDS, TEST_SECONDS, BENCHMARK_SECONDS = 120, 240, 120
+COMMAND_SECONDS = 120
+TEST_SECONDS = 240
+BENCHMARK_SECONDS = 120
 LEAST_ACCURACY = 0.9  # on five classes that differ in colour
 OUTPUT_KEPT = 6000
 
 
 class Check:
     def __init__(self, device: str, sizes: str, work: Path, report_path: Path, seconds: float) -> None:
-        self.device, self.sizes, self.work, self.report_path = device, sizes, work, report_path
-        self.started, self.seconds = time.monotonic(), seconds
+        self.device = device
+        self.sizes = sizes
+        self.work = work
+        self.report_path = report_path
+        self.started = time.monotonic()
+        self.seconds = seconds
         self.has_runtime = find_spec("onnxruntime") is not None
         self.steps: list[Json] = []
         self.skipped = [text for name, text in WITHOUT.items() if not find_spec(name)]
@@ -135,7 +141,8 @@ class Check:
             for member in (*process.children(recursive=True), process):
                 with suppress(psutil.NoSuchProcess):
                     member.kill()
-            outputs, ending = process.communicate(), f"\nStopped after {limit:.0f} s."
+            outputs = process.communicate()
+            ending = f"\nStopped after {limit:.0f} s."
         stdout, stderr = (output.decode(errors="replace") for output in outputs)
         step: Json = {"name": name, "status": "passed", "seconds": round(time.monotonic() - started, 1)}
         if process.returncode:

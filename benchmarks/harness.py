@@ -59,7 +59,8 @@ class Bench:
 
     def row(self, title: str, unit: str, ours: list[float], baseline: list[float] | None = None) -> None:
         """Print and keep one row. The ratio is how many times faster ours is, round by round."""
-        cells, ratios = [title, unit, spread(ours), "", ""], None
+        cells = [title, unit, spread(ours), "", ""]
+        ratios = None
         if baseline:
             ratios = [a / b if unit.endswith("/s") else b / a for a, b in zip(ours, baseline, strict=True)]
             cells[3:] = spread(baseline), spread(ratios)

@@ -16,18 +16,20 @@ from PIL import Image
 import mpcache
 from benchmarks.harness import SUFFIX, Bench, build_backbone
 from benchmarks.synthetic import distinct_copies
-from mpcache import files
-from mpcache.cache.background_writer import Arriving
-from mpcache.data.decoding import decode
-from mpcache.data.geometry import fit
+from mpcache.cache.rows import Arriving
+from mpcache.data.images.decoding import decode
+from mpcache.data.images.loader import fit
+from mpcache.data.images.workers import default_workers
 from mpcache.data.listing import find_images
-from mpcache.data.workers import default_workers
 from mpcache.extraction import extractor
-from mpcache.extraction.encoder import Encoder
+from mpcache.extraction.rows import Encoder
+from mpcache.runtime import files
 from mpcache.specs import Json, Preprocessing
 
 GPU_BATCH = 128
-PHOTO_SIZE, PHOTO_QUALITY, SENSOR_NOISE = (4000, 3000), 92, 3
+PHOTO_SIZE = (4000, 3000)
+PHOTO_QUALITY = 92
+SENSOR_NOISE = 3
 # It takes the resized and the cropped side, reads paths from its input, and prints its seconds.
 BARE_DECODER = """
 import sys, time, numpy
@@ -44,10 +46,12 @@ print(time.perf_counter() - started)
 
 def free_backbone(bench: Bench) -> None:
     """Time all of `extract` after the backbone is loaded: starting workers, hashing, decoding and writing."""
-    options, workers = bench.sizes.backbone, max(1, default_workers(accelerated=True))
+    options = bench.sizes.backbone
+    workers = max(1, default_workers(accelerated=True))
     table, paths = distinct_copies(bench, bench.sizes.pipeline_images)
     backbone = build_backbone(options)
-    shape, rule = backbone.measure(), backbone.spec.preprocessing
+    shape = backbone.measure()
+    rule = backbone.spec.preprocessing
     features: dict[str, np.ndarray] = {
         "summary": np.ones((GPU_BATCH, shape.summary_width), np.float32),
         "tokens": np.ones((GPU_BATCH, shape.tokens, shape.token_width), np.float16),
@@ -62,7 +66,8 @@ def free_backbone(bench: Bench) -> None:
         return np.array([time.perf_counter(), time.thread_time(), time.process_time()])
 
     def ours() -> float:
-        began, begin_update = [], extractor.begin_update
+        began = []
+        begin_update = extractor.begin_update
 
         def timed(*arguments: Any) -> Any:
             began.append(clocks())
@@ -78,13 +83,13 @@ def free_backbone(bench: Bench) -> None:
         files.remove(cache)
         return wall
 
-    rates = bench.in_turns(ours, lambda: _bare_rate(paths, rule, workers))
+    rates = bench.in_turns(ours, lambda: _bare_speed(paths, rule, workers))
     bench.row(f"`extract` with a free backbone, against {workers} bare decoders", "images/s", *rates)
     bench.row("What the CPU time of its main thread allows", "images/s", main_thread)
     bench.row("The same, with its writing threads on the same core", "images/s", all_threads)
 
 
-def _bare_rate(paths: list[Path], rule: Preprocessing, workers: int) -> float:
+def _bare_speed(paths: list[Path], rule: Preprocessing, workers: int) -> float:
     def seconds(share: list[Path]) -> float:
         command = [sys.executable, "-c", BARE_DECODER, str(rule.resize), str(rule.crop)]
         return float(subprocess.check_output(command, input="\n".join(map(str, share)), text=True))
@@ -96,7 +101,8 @@ def _bare_rate(paths: list[Path], rule: Preprocessing, workers: int) -> float:
 def large_photos(bench: Bench) -> None:
     """The photos are the dataset's, enlarged to 12 megapixels, with noise like a camera's."""
     reduced = build_backbone(bench.sizes.backbone).spec.preprocessing
-    random, photos = np.random.default_rng(0), []
+    random = np.random.default_rng(0)
+    photos = []
     for name in find_images(bench.data)[: bench.sizes.large_photos]:
         pixels = np.asarray(Image.open(bench.data / name).convert("RGB").resize(PHOTO_SIZE))
         noisy = pixels + SENSOR_NOISE * random.standard_normal((*pixels.shape[:2], 1), np.float32)

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 class PlainMomentProbe(nn.Module):
     def __init__(self, width: int, classes: int) -> None:
         super().__init__()
-        self.projection, self.norm = nn.Linear(width, 512), nn.LayerNorm(128)
+        self.projection = nn.Linear(width, 512)
+        self.norm = nn.LayerNorm(128)
         first, second = (nn.Conv2d(3, 3, 3, stride=2, bias=False) for _ in range(2))
         self.second_order = nn.Sequential(first, nn.GELU(), second, nn.Flatten(), nn.Linear(2883, classes))
         self.first_order = nn.Linear(width, classes)

@@ -11,15 +11,15 @@ from benchmarks.training import training_rate
 from mpcache.cache.reader import Cache
 from mpcache.training.cached_split import CachedSplit
 
-ALLOWED_SHARE = 0.22  # of the cache: 0.4 of 1.8 GB
+ALLOWED_FRACTION = 0.22  # of the cache: 0.4 of 1.8 GB
 
 
 def warm_batches(bench: Bench) -> None:
     for name, suffix in FORMATS.items():
-        bench.row(f"Shuffled batches from a warm {name} cache", "images/s", *_warm_rates(bench, suffix))
+        bench.row(f"Shuffled batches from a warm {name} cache", "images/s", *_warm_lrs(bench, suffix))
 
 
-def _warm_rates(bench: Bench, suffix: str) -> list[list[float]]:
+def _warm_lrs(bench: Bench, suffix: str) -> list[list[float]]:
     cache = Cache(synthetic.noise_cache(bench, suffix))
     in_ram = cache.gather("tokens", np.arange(bench.sizes.noise_images))
     order = np.concatenate(
@@ -35,7 +35,7 @@ def _warm_rates(bench: Bench, suffix: str) -> list[list[float]]:
 def larger_than_memory(bench: Bench) -> None:
     path = synthetic.noise_cache(bench)
     chunks = sorted((path / "tokens").glob("c.*")) if path.is_dir() else [path]
-    allowed = int(ALLOWED_SHARE * bench.sizes.noise_images * Cache(path).layout.row_bytes)
+    allowed = int(ALLOWED_FRACTION * bench.sizes.noise_images * Cache(path).layout.row_bytes)
 
     def streamed() -> float:
         split = synthetic.whole_split(bench, path, allowed)

@@ -41,7 +41,8 @@ def _noise_images(root: Path, count: int) -> Path:
 
 def _watch(command: list[str]) -> tuple[float, float]:
     """Wall seconds, and the peak anonymous memory of the process and its workers."""
-    started, peak = time.perf_counter(), 0
+    started = time.perf_counter()
+    peak = 0
     process = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     while process.poll() is None:
         try:

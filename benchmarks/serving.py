@@ -23,7 +23,8 @@ Model = Callable[[np.ndarray], object]
 
 def exported_model(bench: Bench) -> None:
     device = str(bench.device) if CUDA in listed_providers() else "cpu"  # PyTorch follows, to stay comparable
-    folder, path = _trained(bench), bench.work / "served.onnx"
+    folder = _trained(bench)
+    path = bench.work / "served.onnx"
 
     def export() -> float:
         return bench.seconds(lambda: command_result("export-onnx", folder, output=path, device=device))
@@ -40,7 +41,8 @@ def exported_model(bench: Bench) -> None:
 
 
 def int8_model(bench: Bench) -> None:
-    folder, paths = _trained(bench), [bench.work / "int8.onnx", bench.work / "served.onnx"]
+    folder = _trained(bench)
+    paths = [bench.work / "int8.onnx", bench.work / "served.onnx"]
     check = mpcache.export_onnx(folder, paths[0], int8=True, device="cpu", force=True)["accuracy"]
     mpcache.export_onnx(folder, paths[1], device="cpu", force=True)
     _compare(bench, "`--int8` against float32 on cpu", Run.load(folder), *(_served(p, "cpu") for p in paths))

@@ -9,16 +9,16 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.harness import SUFFIX, Bench
-from mpcache.cache.formats import store_at
-from mpcache.cache.reader import Cache
-from mpcache.cache.row_files import RowFiles
+from mpcache.cache.reader import Cache, store_at
+from mpcache.cache.rows import RowFiles
 from mpcache.data.dataset import Dataset, Item
 from mpcache.data.listing import find_images
-from mpcache.ranks import Ranks
+from mpcache.runtime.ranks import Ranks
 from mpcache.training.cached_split import CachedSplit
 
 CLASSES = 100
-PHOTO_CLASSES, PHOTO_SIZE = 5, (320, 256)
+PHOTO_CLASSES = 5
+PHOTO_SIZE = (320, 256)
 
 
 def made_up_photos(root: Path, count: int) -> Path:
@@ -26,7 +26,8 @@ def made_up_photos(root: Path, count: int) -> Path:
     random = np.random.default_rng(0)
     tints = random.uniform(40, 215, (PHOTO_CLASSES, 3))
     for number in range(0 if root.exists() else count):
-        label, split = number % PHOTO_CLASSES, {0: "val", 1: "test"}.get(number // PHOTO_CLASSES % 5, "train")
+        label = number % PHOTO_CLASSES
+        split = {0: "val", 1: "test"}.get(number // PHOTO_CLASSES % 5, "train")
         blotches = (tints[label] + random.normal(0, 25, (16, 20, 3))).clip(0, 255).astype(np.uint8)
         (folder := root / split / f"class{label}").mkdir(parents=True, exist_ok=True)
         Image.fromarray(blotches).resize(PHOTO_SIZE).save(folder / f"{number}.jpg")
@@ -49,7 +50,8 @@ def noise_cache(bench: Bench, suffix: str = SUFFIX) -> Path:
     path = bench.work / f"noise{suffix}"
     if path.exists():
         return path
-    template, images = Cache(bench.cache).catalog, bench.sizes.noise_images
+    template = Cache(bench.cache).catalog
+    images = bench.sizes.noise_images
     items = [Item(str(n), str(n * CLASSES // images), "train", content=n.to_bytes(16)) for n in range(images)]
     catalog = replace(
         template,
@@ -58,7 +60,8 @@ def noise_cache(bench: Bench, suffix: str = SUFFIX) -> Path:
         row_keys=[(item.content, 0) for item in items],
     )
     store_at(path).write_catalog(catalog, Cache(bench.cache).embedded_weights())
-    row_files, random = RowFiles(store_at(path), catalog), np.random.default_rng(0)
+    row_files = RowFiles(store_at(path), catalog)
+    random = np.random.default_rng(0)
     noise = {
         name: random.standard_normal((row_files.chunk_rows, *array.shape), np.float32).astype(array.dtype)
         for name, array in catalog.layout.features.items()

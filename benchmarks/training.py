@@ -12,13 +12,13 @@ from benchmarks import synthetic
 from benchmarks.harness import Bench, build_backbone, command_result
 from benchmarks.plain import PlainTrainer
 from mpcache.cache.reader import Cache
-from mpcache.config.training import CACHED, OptimisationConfig
-from mpcache.cores import usable_cores
-from mpcache.devices import training_precision
+from mpcache.config.training import OptimisationConfig
 from mpcache.heads import HEADS
 from mpcache.heads.head import Head
 from mpcache.heads.objectives import Classification
-from mpcache.ranks import Ranks
+from mpcache.runtime.devices import training_precision
+from mpcache.runtime.host import usable_cores
+from mpcache.runtime.ranks import Ranks
 from mpcache.specs import Json
 from mpcache.training.cached_split import CachedSplit
 from mpcache.training.loop import Candidate, Loop
@@ -33,15 +33,15 @@ def default_probe(bench: Bench) -> None:
 
     def in_memory(split: str) -> list[torch.Tensor]:
         items = [item for item in dataset.items if item.split == split]
-        rows, labels = (
-            cache.catalog.rows(items),
-            dataset.targets(items),
-        )
+        rows = cache.catalog.rows(items)
+        labels = dataset.targets(items)
         arrays = (cache.gather("summary", rows), cache.token_values(rows), labels)
         return [torch.from_numpy(array).to(bench.device) for array in arrays]
 
-    training, (test_summary, test_tokens, test_labels) = in_memory("train"), in_memory("test")
-    images, epochs = len(training[0]), bench.sizes.plain_epochs
+    training = in_memory("train")
+    (test_summary, test_tokens, test_labels) = in_memory("test")
+    images = len(training[0])
+    epochs = bench.sizes.plain_epochs
     reports: list[Json] = []
     plain_accuracies: list[float] = []
 
@@ -99,16 +99,18 @@ def training_rate(bench: Bench, split: CachedSplit, epochs: int = 1) -> float:
     shape = bench.sizes.noise_shape
     schedule = Schedule.of(OptimisationConfig(epochs=epochs), len(split), shape.tokens)
     head = HEADS["mp"](shape, synthetic.CLASSES)
-    precision = training_precision("auto", bench.device, CACHED)
+    precision = training_precision("auto", bench.device, is_cached=True)
     seconds = bench.seconds(lambda: _train(head, split, schedule, precision))
     return epochs * len(split) / seconds
 
 
 def cached_epoch(bench: Bench) -> None:
-    sizes, path = bench.sizes, synthetic.noise_cache(bench)
+    sizes = bench.sizes
+    path = synthetic.noise_cache(bench)
     split = synthetic.whole_split(bench, path)
     backbone = build_backbone(sizes.large_backbone).to(bench.device)
-    name, side = backbone.spec.name, backbone.spec.preprocessing.shape[0]
+    name = backbone.spec.name
+    side = backbone.spec.preprocessing.shape[0]
     trainer = PlainTrainer(sizes.noise_shape.token_width, synthetic.CLASSES, 10_000, bench.device)
     pixels = torch.randn(sizes.live_batch, 3, side, side, device=bench.device)
     labels = torch.randint(synthetic.CLASSES, (sizes.live_batch,), device=bench.device)

@@ -19,7 +19,9 @@ import mpcache
 from mpcache.cache.reader import Cache
 from mpcache.data.dataset import Item
 
-PLANTED, TRIALS, EXPLAINED = 50, 5, 40
+PLANTED = 50
+TRIALS = 5
+EXPLAINED = 40
 
 
 def relabelled(cache: Path, items: list[Item]) -> Path:
@@ -32,7 +34,8 @@ def relabelled(cache: Path, items: list[Item]) -> Path:
 
 def planted_errors(scratch: Path, items: list[Item], seed: int) -> tuple[int, int, float]:
     """How many are among the first suspects of all splits and of training alone, and the seconds."""
-    random, classes = np.random.default_rng(seed), sorted({item.label for item in items})
+    random = np.random.default_rng(seed)
+    classes = sorted({item.label for item in items})
     chosen = random.choice([item.path for item in items if item.split == "train"], PLANTED, replace=False)
     planted = [
         item._replace(label=random.choice([name for name in classes if name != item.label]))
@@ -59,7 +62,8 @@ def auroc(known: list[float], strange: list[float]) -> float:
 def near_novelty(cache: Path, scratch: Path, items: list[Item], third: int) -> float:
     """The AUROC between the classes of a model and a third of the classes that it was not trained on."""
     left_out = sorted({item.label for item in items})[third::3]
-    known, run = [item for item in items if item.label not in left_out], scratch.with_name("near")
+    known = [item for item in items if item.label not in left_out]
+    run = scratch.with_name("near")
     mpcache.probe(relabelled(scratch, known), run, head="linear", force=True)
     return auroc(
         novelty(run, cache, known), novelty(run, cache, [item for item in items if item.label in left_out])
@@ -67,7 +71,9 @@ def near_novelty(cache: Path, scratch: Path, items: list[Item], third: int) -> f
 
 
 def main(cache: Path, other: Path, folder: Path) -> None:
-    dataset, run, scratch = Cache(cache).catalog.dataset, folder / "run", folder / cache.name
+    dataset = Cache(cache).catalog.dataset
+    run = folder / "run"
+    scratch = folder / cache.name
     (shutil.copytree if cache.is_dir() else shutil.copyfile)(cache, scratch)
     items = dataset.items
     overall, of_training, seconds = zip(

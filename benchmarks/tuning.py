@@ -9,15 +9,15 @@ import psutil
 import torch
 
 from benchmarks.harness import Bench, build_backbone
-from mpcache.allocator import keep_freed_memory
-from mpcache.config.training import LIVE, OptimisationConfig
-from mpcache.devices import training_precision
+from mpcache.config.training import OptimisationConfig
 from mpcache.features import Batch
 from mpcache.heads.building import build_head
 from mpcache.heads.objectives import Classification
-from mpcache.ranks import Ranks
+from mpcache.runtime.devices import training_precision
+from mpcache.runtime.host import keep_freed_memory
+from mpcache.runtime.ranks import Ranks
+from mpcache.training.loop import Step
 from mpcache.training.network import Network
-from mpcache.training.step import Step
 from mpcache.tuning.tuned import Tuned, tuning_named
 from mpcache.tuning.tuning import Start
 
@@ -32,7 +32,8 @@ CLASSES = 1000
 
 
 def live_steps(bench: Bench) -> None:
-    batch, steps = bench.sizes.tuning_batch, bench.sizes.tuning_steps
+    batch = bench.sizes.tuning_batch
+    steps = bench.sizes.tuning_steps
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])  # imported once, and not by each process
     megabytes: dict[str, list[float]] = {name: [] for name in METHODS}
@@ -53,10 +54,12 @@ def live_steps(bench: Bench) -> None:
 def _measure(bench: Bench, name: str, batch_size: int, steps: int) -> tuple[float, int]:
     """Seconds a step, and the peak bytes of weights, activations and optimiser."""
     keep_freed_memory()
-    (head_name, tuning), device = METHODS[name], bench.device
+    (head_name, tuning) = METHODS[name]
+    device = bench.device
     idle = psutil.Process().memory_info().rss
     backbone = build_backbone(bench.sizes.large_backbone)
-    shape, side = backbone.measure(), backbone.spec.preprocessing.shape[0]
+    shape = backbone.measure()
+    side = backbone.spec.preprocessing.shape[0]
     body = Tuned(backbone, tuning_named(tuning, {}), Start.FRESH) if tuning else backbone
     network = Network(body, build_head(head_name, shape, CLASSES, {})).to(device).train()
     batch = Batch(
@@ -68,7 +71,7 @@ def _measure(bench: Bench, name: str, batch_size: int, steps: int) -> tuple[floa
         Classification(batch.targets, CLASSES, balanced=False),
         OptimisationConfig(),
         OptimisationConfig.weight_decay[0],
-        training_precision("auto", device, LIVE),
+        training_precision("auto", device, is_cached=False),
         Ranks(),
     )
 

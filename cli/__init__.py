@@ -1,1 +1,1 @@
-"""One file for each command: parse, call one job, print. Nothing here imports torch."""
+"""The command line: parse, call one function, print. Nothing here imports torch."""

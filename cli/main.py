@@ -6,28 +6,13 @@ from typing import Any
 
 import click
 
-from mpcache.cli import (
-    audit,
-    compact,
-    compare,
-    demo,
-    doctor,
-    evaluate,
-    export_onnx,
-    extract,
-    fit,
-    info,
-    predict,
-    probe,
-    recall,
-    verify,
-)
+from mpcache.cli import caches, inference, inspection, training
 from mpcache.cli.output import StderrHandler, is_first_rank
 from mpcache.cli.process import tune_process
 from mpcache.errors import MpcacheError, is_out_of_memory
-from mpcache.figures import printable
-from mpcache.progress import log
-from mpcache.version import __version__
+from mpcache.runtime.display import printable
+from mpcache.runtime.progress import log
+from mpcache.runtime.version import __version__
 
 INTERRUPTED = 130
 RESUMABLE = ("fit", "extract", "probe", "demo")
@@ -50,7 +35,8 @@ class Commands(click.Group):
         return list(self.commands)
 
     def invoke(self, ctx: click.Context) -> Any:
-        handler, level = StderrHandler(), log.level
+        handler = StderrHandler()
+        level = log.level
         log.addHandler(handler)
         log.setLevel(logging.INFO if is_first_rank() else logging.ERROR)
         try:
@@ -92,8 +78,9 @@ def main() -> None:
     """
 
 
-for module in (
-    *(fit, extract, probe, compare, audit, export_onnx, predict, evaluate, recall),
-    *(info, verify, compact, doctor, demo),
+for command in (
+    *(training.fit, caches.extract, training.probe, training.compare, inspection.audit),
+    *(inference.export_onnx, inference.predict, inference.evaluate, inspection.recall, inspection.info),
+    *(caches.verify, caches.compact, inspection.doctor, training.demo),
 ):
-    main.add_command(module.command)
+    main.add_command(command)

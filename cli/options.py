@@ -1,18 +1,19 @@
-"""Command-line options. Those of a config's settings are made from the config's own fields."""
+"""Command-line options and their help. Those of a config's settings are made from the config."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
 import click
 
-from mpcache.config.choices import PRECISIONS
+from mpcache.config.inputs import PRECISIONS
 from mpcache.config.jobs import ExecutionConfig
 from mpcache.config.setting import Config, Setting
 from mpcache.errors import flag
 from mpcache.specs import Json
 
+SHOWS_ALL = "mpcache.shows_all_options"
 Decorator = Callable[[Any], Any]
 METAVARS = {int: "N", float: "X", str: "NAME", Path: "PATH"}
 TABLE_SETTINGS = (
@@ -24,7 +25,6 @@ TABLE_SETTINGS = (
     "label_case",
     "class_depth",
 )
-
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
 force = click.option("--force", is_flag=True, help=ExecutionConfig.settings()["force"].help)
 strict = click.option("--strict", is_flag=True, help=ExecutionConfig.settings()["strict"].help)
@@ -35,6 +35,45 @@ precision = click.option(
     show_default=True,
     help="The number type that a run computes in.",
 )
+
+
+def _show_all(ctx: click.Context, param: click.Parameter, is_given: bool) -> None:
+    if is_given:
+        ctx.meta[SHOWS_ALL] = True
+        click.echo(ctx.get_help())
+        ctx.exit()
+
+
+help_all = click.option(
+    "--help-all",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_show_all,
+    help="Show every option and exit.",
+)
+
+
+class SectionedCommand(click.Command):
+    """If the command has `help_all`, its `--help` shows only the `common` settings."""
+
+    def __init__(self, *arguments: Any, common: Collection[str] = (), **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self.common = common
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        is_short = any(option.name == "help_all" for option in self.params) and not ctx.meta.get(SHOWS_ALL)
+        sections: dict[str, list[tuple[str, str]]] = {"Options": []}
+        for option in (one for one in self.get_params(ctx) if isinstance(one, click.Option)):
+            setting = option.setting if isinstance(option, SettingOption) else None
+            record = option.get_help_record(ctx)
+            if not record or (is_short and setting and setting.name not in self.common):
+                continue
+            title = setting.section if setting and not is_short else "Options"
+            sections.setdefault(title, []).append(record)
+        for title, records in sections.items():
+            with formatter.section(title):
+                formatter.write_dl(records)
 
 
 class SettingOption(click.Option):
@@ -82,7 +121,7 @@ class Numbers(click.ParamType):
             self.fail(f"{value!r} is not a list of numbers separated by commas.", param, ctx)
 
 
-def settings_of(config: type[Config], names: Iterable[str] | None = None) -> Decorator:
+def from_config(config: type[Config], names: Iterable[str] | None = None) -> Decorator:
     """Add an option for each of a config's settings, or for those that are named."""
 
     def decorate(function: Any) -> Any:

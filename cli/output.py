@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Iterator
 
 import click
 
-from mpcache.figures import PLAIN_NUMBERS, TITLES, figure_text, printable
 from mpcache.report.cells import table_cells
+from mpcache.runtime.display import PLAIN_NUMBERS, TITLES, metric_text, printable
 from mpcache.specs import Json
 
 
@@ -43,7 +43,7 @@ def print_lines(lines: Iterable[str]) -> None:
             _echo_above_bar(printable(line))
 
 
-def noun_of(result: Json) -> str:
+def sample_noun(result: Json) -> str:
     return "texts" if result.get("input") == "text" else "images"
 
 
@@ -72,13 +72,13 @@ def metrics_table(metrics: Json) -> Iterator[str]:
     if metrics:
         yield "split" + "".join(f"{TITLES[name]:>10}" for name in names)
     for split, figures in metrics.items():
-        yield f"{split:<5}" + "".join(f"{figure_text(name, figures.get(name)):>10}" for name in names)
+        yield f"{split:<5}" + "".join(f"{metric_text(name, figures.get(name)):>10}" for name in names)
 
 
 def targets_table(metrics_by_target: Json | None) -> Iterator[str]:
     """A regression's figures for each target, if it has several."""
     rows = [
-        [target, split, *(figure_text(name, figures[name]) for name in PLAIN_NUMBERS)]
+        [target, split, *(metric_text(name, figures[name]) for name in PLAIN_NUMBERS)]
         for split, targets in (metrics_by_target or {}).items()
         for target, figures in targets.items()
         if len(targets) > 1

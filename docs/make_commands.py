@@ -2,8 +2,8 @@
 
 import click
 
-from mpcache.cli.help import SHOWS_ALL
 from mpcache.cli.main import main
+from mpcache.cli.options import SHOWS_ALL
 
 INTRODUCTION = """\
 # Commands and options

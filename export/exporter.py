@@ -11,20 +11,20 @@ import numpy as np
 import onnx
 import torch
 
-from mpcache import files
 from mpcache.data.dataset import Dataset
 from mpcache.errors import MpcacheError, require_at_least
 from mpcache.export.graph import ExportedModel, FromTokenIds, save_graph, trace_graph
-from mpcache.export.int8_graph import quantise
-from mpcache.export.metadata import FEATURES, IMAGES, TEXT, Metadata, data_file_of
+from mpcache.export.int8 import quantise
+from mpcache.export.metadata import FEATURES, IMAGES, TEXT, Metadata, external_data_path
 from mpcache.export.runtime import require_device
 from mpcache.export.streamlining import streamline
 from mpcache.export.verification import Reference, check_export, check_images, check_texts
-from mpcache.figures import blocks_text
-from mpcache.outputs import DIGEST_NAME, FileKind, InspectedKind, claim
-from mpcache.progress import log
 from mpcache.runs.restoring import restore_features, restore_head, restore_novelty
 from mpcache.runs.run import Run
+from mpcache.runtime import files
+from mpcache.runtime.display import blocks_text
+from mpcache.runtime.outputs import DIGEST_NAME, FileKind, InspectedKind, claim
+from mpcache.runtime.progress import log
 from mpcache.specs import Json
 
 LOWEST_OPSET = 18
@@ -71,7 +71,7 @@ def export_run(
 
     with ExitStack() as stack:
         output = stack.enter_context(claim(path, ONNX_FILE, force))
-        stack.enter_context(claim(data_file_of(path), weights_file, force))
+        stack.enter_context(claim(external_data_path(path), weights_file, force))
         backbone = FromTokenIds(restore_features(run)) if run.tokenizer else restore_features(run)
         inputs = _inputs_for_check(run, find_dataset(), backbone, head_only)
         model = ExportedModel(
@@ -93,16 +93,16 @@ def export_run(
             weights = "float16" if fp16 else "float32"
             check = check_export(scratch, reference, weights="int8" if int8_check else weights, device=device)
             check["accuracy"] = int8_check(scratch) if int8_check else None
-            is_split = data_file_of(scratch).exists()
+            is_split = external_data_path(scratch).exists()
             if is_split:
                 output.check()
                 path.unlink(missing_ok=True)  # the old graph must never meet the new weights
-                files.publish(data_file_of(scratch), data_file_of(path))
+                files.publish(external_data_path(scratch), external_data_path(path))
         if not is_split:
-            data_file_of(path).unlink(missing_ok=True)
+            external_data_path(path).unlink(missing_ok=True)
     return {
         "model": str(path),
-        "external_data": str(data_file_of(path)) if is_split else None,
+        "external_data": str(external_data_path(path)) if is_split else None,
         "task": run.task.name,
         "head_only": head_only,
         **({"input": "text"} if run.tokenizer else {}),

@@ -6,18 +6,19 @@ from pathlib import Path
 from typing import Self
 
 from mpcache.runs.run import Run
+from mpcache.runtime.version import __version__
 from mpcache.specs import BackboneSpec, require_readable_version, to_json
 from mpcache.tasks import TASKS, Task
-from mpcache.version import __version__
 
 FORMAT_VERSION = 2
 IMAGES = "images"
 TEXT = ("input_ids", "attention_mask")
-NOVELTY, TOKENIZER = "novelty", "tokenizer"
+NOVELTY = "novelty"
+TOKENIZER = "tokenizer"
 FEATURES = ("summary", "tokens")
 
 
-def data_file_of(path: Path) -> Path:
+def external_data_path(path: Path) -> Path:
     return path.with_name(f"{path.name}.data")
 
 

@@ -12,14 +12,15 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
-from mpcache.cores import usable_cores
 from mpcache.errors import MpcacheError
 from mpcache.export.metadata import IMAGES, Metadata
-from mpcache.progress import log
-from mpcache.sizes import sides, size_text
-from mpcache.specs import check_classes
+from mpcache.runtime.host import usable_cores
+from mpcache.runtime.progress import log
+from mpcache.specs import check_classes, sides, size_text
 
-CPU, CUDA, TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
+CPU = "CPUExecutionProvider"
+CUDA = "CUDAExecutionProvider"
+TENSORRT = "TensorrtExecutionProvider"
 FATAL_ONLY = 4
 SPIN_MICROSECONDS = 100  # an idle thread then sleeps, and leaves its core to the decoders
 
@@ -67,7 +68,8 @@ class Session:
         return self._session.run(self.metadata.output_names, {name: inputs[name] for name in self.inputs})
 
     def _check_metadata(self) -> None:
-        task, rule = self.metadata.task, self.metadata.backbone.preprocessing
+        task = self.metadata.task
+        rule = self.metadata.backbone.preprocessing
         outputs = {output.name: output.shape for output in self._session.get_outputs()}
         if missing := [name for name in self.metadata.output_names if name not in outputs]:
             raise ValueError(f"its task is {task}, but the model has no output called {missing[0]}")

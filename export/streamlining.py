@@ -12,7 +12,7 @@ from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
 
 from mpcache.backbones.backbone import Backbone
-from mpcache.export import operators
+from mpcache.export import graph
 
 
 @torch.no_grad()
@@ -77,7 +77,7 @@ def _kernel(weight: Tensor) -> Tensor:
 
 class _FusableGelu(nn.Module):
     def forward(self, values: Tensor) -> Tensor:
-        return operators.gelu(values)
+        return graph.gelu(values)
 
 
 class _ConvolutionalMlp(nn.Module):
@@ -86,10 +86,11 @@ class _ConvolutionalMlp(nn.Module):
         self.first, self.second = (
             nn.Parameter(_kernel(layer.weight), requires_grad=False) for layer in (mlp.fc1, mlp.fc2)
         )
-        self.first_bias, self.second_bias = mlp.fc1.bias, mlp.fc2.bias
+        self.first_bias = mlp.fc1.bias
+        self.second_bias = mlp.fc2.bias
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return operators.convolved_mlp(tokens, self.first, self.first_bias, self.second, self.second_bias)
+        return graph.convolved_mlp(tokens, self.first, self.first_bias, self.second, self.second_bias)
 
 
 class _SplitAttention(nn.Module):
@@ -101,7 +102,8 @@ class _SplitAttention(nn.Module):
 
     def __init__(self, attention: Any, with_convolutions: bool) -> None:
         super().__init__()
-        self.heads, self.proj = attention.num_heads, attention.proj
+        self.heads = attention.num_heads
+        self.proj = attention.proj
         self.output = (
             nn.Parameter(_kernel(self.proj.weight), requires_grad=False) if with_convolutions else None
         )
@@ -119,5 +121,5 @@ class _SplitAttention(nn.Module):
     def forward(self, tokens: Tensor, **no_mask: object) -> Tensor:
         weights = (self.query, self.query_bias, self.key, self.value)
         if self.output is not None:
-            return operators.convolved_attention(tokens, *weights, self.output, self.proj.bias, self.heads)
-        return self.proj(operators.attention(tokens, *weights, self.heads))
+            return graph.convolved_attention(tokens, *weights, self.output, self.proj.bias, self.heads)
+        return self.proj(graph.attention(tokens, *weights, self.heads))

@@ -6,13 +6,16 @@ from pathlib import Path
 
 import onnx
 
-from mpcache.export.metadata import Metadata, data_file_of
-from mpcache.outputs import FolderKind
+from mpcache.export.metadata import Metadata, external_data_path
+from mpcache.runtime.outputs import FolderKind
 
 TRITON_MODEL = FolderKind("a Triton model", option="--triton")
 
-CONFIG, LABELS, MODEL = "config.pbtxt", "labels.txt", "1/model.onnx"
-MOST_IMAGES, WAIT_MICROSECONDS = 32, 1000  # of a batch, and for a request to be joined by others
+CONFIG = "config.pbtxt"
+LABELS = "labels.txt"
+MODEL = "1/model.onnx"
+MOST_IMAGES = 32
+WAIT_MICROSECONDS = 1000  # of a batch, and for a request to be joined by others
 TYPES = {
     onnx.TensorProto.UINT8: "TYPE_UINT8",
     onnx.TensorProto.FLOAT: "TYPE_FP32",
@@ -28,7 +31,7 @@ def model_folder(repository: Path, model: Path) -> Path:
 def copy_model(model: Path, folder: Path) -> None:
     (folder / MODEL).parent.mkdir(parents=True)
     shutil.copyfile(model, folder / MODEL)
-    if (data := data_file_of(model)).exists():  # the graph refers to it by this name
+    if (data := external_data_path(model)).exists():  # the graph refers to it by this name
         shutil.copyfile(data, (folder / MODEL).with_name(data.name))
 
 

@@ -9,16 +9,15 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from mpcache.data.dataset import Dataset, Item
-from mpcache.data.loader import Loader, Request
+from mpcache.data.dataset import Dataset, Item, Text, TextDataset
+from mpcache.data.images.loader import Loader, Request
+from mpcache.data.tokenising import Tokenised
 from mpcache.errors import MpcacheError
 from mpcache.export.graph import ExportedModel
 from mpcache.export.metadata import NOVELTY, TEXT
 from mpcache.export.runtime import CPU, Session
-from mpcache.progress import log
+from mpcache.runtime.progress import log
 from mpcache.specs import Json, Preprocessing
-from mpcache.text.dataset import Text, TextDataset
-from mpcache.text.tokenising import Tokenised
 
 BATCH_SIZES = (1, 3, 8)
 TOLERANCES = {"float32": 1e-3, "float16": 2e-2, "int8": np.inf}  # an int8 file is judged by its accuracy
@@ -29,7 +28,8 @@ REMEDIES = {
     "float16": "Export without --fp16.",
     "int8": "Export without --int8.",
 }
-TIMED_RUNS, SECONDS_FOR_TIMING = 4, 0.25  # the most for each batch size; a slow model runs only once
+TIMED_RUNS = 4
+SECONDS_FOR_TIMING = 0.25  # the most for each batch size; a slow model runs only once
 
 
 def check_images(dataset: Dataset | None, preprocessing: Preprocessing) -> np.ndarray:
@@ -37,7 +37,7 @@ def check_images(dataset: Dataset | None, preprocessing: Preprocessing) -> np.nd
     count = max(BATCH_SIZES)
     if dataset:
         requests = [Request(item.path, item.content) for item in _spread(dataset.items, count)]
-        pixels = Loader(dataset.reader, preprocessing, rule_is_fixed=True).load(requests).pixels
+        pixels = Loader(dataset.reader, preprocessing, window_is_fixed=True).load(requests).pixels
         if len(pixels):
             return pixels[np.arange(count) % len(pixels)]
     log.info("The images that the run was trained on are not at hand, so the check uses made-up ones.")
@@ -85,9 +85,13 @@ class Reference(NamedTuple):
 
 def check_export(path: Path, reference: Reference, *, weights: str, device: str) -> Json:
     """Compare the file's outputs with PyTorch's, and time it."""
-    exported, (inputs, wanted, unit) = Session(path, device), reference
-    task, names = exported.metadata.task, exported.metadata.output_names
-    gaps, agreements, latency = dict.fromkeys(names, np.zeros(1)), [], {}
+    exported = Session(path, device)
+    (inputs, wanted, unit) = reference
+    task = exported.metadata.task
+    names = exported.metadata.output_names
+    gaps = dict.fromkeys(names, np.zeros(1))
+    agreements = []
+    latency = {}
     for size in BATCH_SIZES:
         batch = {name: np.ascontiguousarray(values[-size:].numpy()) for name, values in inputs.items()}
         if exported.metadata.tokenizer:  # without the padding that PyTorch had, which must change nothing

@@ -8,28 +8,25 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from mpcache.errors import MpcacheError
-from mpcache.version import __version__
+from mpcache.runtime.version import __version__
 
 # onnxruntime reads this once, when it is imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 if TYPE_CHECKING:
+    from mpcache.api.audit import audit
+    from mpcache.api.compare import compare
+    from mpcache.api.demo import demo
+    from mpcache.api.doctor import doctor
+    from mpcache.api.export_onnx import export_onnx
+    from mpcache.api.extract import extract
+    from mpcache.api.fit import fit
+    from mpcache.api.inference import evaluate, load, predict
+    from mpcache.api.info import info
+    from mpcache.api.probe import probe
+    from mpcache.api.recall import recall
+    from mpcache.api.upkeep import compact, verify
     from mpcache.estimator import MomentProbeClassifier
-    from mpcache.jobs.audit import audit
-    from mpcache.jobs.compact import compact
-    from mpcache.jobs.compare import compare
-    from mpcache.jobs.demo import demo
-    from mpcache.jobs.doctor import doctor
-    from mpcache.jobs.evaluate import evaluate
-    from mpcache.jobs.export_onnx import export_onnx
-    from mpcache.jobs.extract import extract
-    from mpcache.jobs.fit import fit
-    from mpcache.jobs.info import info
-    from mpcache.jobs.load import load
-    from mpcache.jobs.predict import predict
-    from mpcache.jobs.probe import probe
-    from mpcache.jobs.recall import recall
-    from mpcache.jobs.verify import verify
 
 __all__ = [
     "MomentProbeClassifier",
@@ -53,10 +50,20 @@ __all__ = [
 ]
 
 
+_SHARED_MODULES = {
+    "MomentProbeClassifier": "estimator",
+    "compact": "api.upkeep",
+    "verify": "api.upkeep",
+    "evaluate": "api.inference",
+    "load": "api.inference",
+    "predict": "api.inference",
+}
+
+
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'mpcache' has no attribute {name!r}")
-    module = "estimator" if name == "MomentProbeClassifier" else f"jobs.{name}"
+    module = _SHARED_MODULES.get(name, f"api.{name}")
     return getattr(importlib.import_module(f"mpcache.{module}"), name)
 
 

@@ -32,7 +32,7 @@ def flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
-def some_of(names: Collection[object], limit: int = 5) -> str:
+def shortlist(names: Collection[object], limit: int = 5) -> str:
     """The first few names and a count of the rest, so that a message stays short."""
     shown = ", ".join(str(name) for name in islice(names, limit))
     return shown if len(names) <= limit else f"{shown} and {len(names) - limit:,} more"
@@ -57,7 +57,7 @@ def require_between(lowest: int, highest: int, **options: int | None) -> None:
             raise MpcacheError(f"{flag(name)} must be from {lowest} to {highest:,}, not {value}.")
 
 
-def require_share(**options: float) -> None:
+def require_fraction(**options: float) -> None:
     for name, value in options.items():
         if not 0 <= value < 1:
             raise MpcacheError(f"{flag(name)} must be at least 0 and below 1, not {value}.")

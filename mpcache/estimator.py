@@ -14,17 +14,17 @@ from sklearn.utils.validation import check_is_fitted
 from mpcache.config.inputs import BackboneConfig
 from mpcache.config.jobs import ExtractConfig
 from mpcache.config.setting import given_values
-from mpcache.data.in_memory import IN_MEMORY, MemoryReader
+from mpcache.data.images.samples import IN_MEMORY, MemoryReader
 from mpcache.data.sources import Source
 from mpcache.errors import MpcacheError
 from mpcache.extraction.extractor import start_extraction
 from mpcache.extraction.remembering import FeatureFolder, RememberingBackbone
-from mpcache.files import StrPath
-from mpcache.isolation import isolated
 from mpcache.model.batches import given_dataset, listed_images
 from mpcache.model.torch_model import TorchModel
-from mpcache.outputs import claim
 from mpcache.runs.run import RUN, Run
+from mpcache.runtime.files import StrPath
+from mpcache.runtime.isolation import isolated
+from mpcache.runtime.outputs import claim
 from mpcache.specs import DEFAULT_BACKBONE, Json
 from mpcache.study.probe_settings import probe_config
 from mpcache.training.data import TrainingData
@@ -75,17 +75,22 @@ class MomentProbeClassifier(ClassifierMixin, BaseEstimator):
 
     @isolated
     def fit(self, X: Any, y: Any) -> Self:
-        images, kind = _images_of(X), type_of_target(y)
+        images = _list_samples(X)
+        kind = type_of_target(y)
         y = y.toarray() if hasattr(y, "toarray") else np.asarray(y)
         if kind not in ("binary", "multiclass", "multilabel-indicator"):
             raise MpcacheError(f"y must hold classes, and is {kind}. For regression, use mpcache.probe.")
         if len(images) != len(y):
             raise MpcacheError(f"X has {len(images):,} images, and y has {len(y):,} labels.")
         if kind == "multilabel-indicator":
-            task, classes, labels = "multilabel", np.arange(y.shape[1]), y.astype(int)
+            task = "multilabel"
+            classes = np.arange(y.shape[1])
+            labels = y.astype(int)
         else:
-            task, (classes, labels) = "classification", np.unique(y.ravel(), return_inverse=True)
-        self.run_, self.classes_ = self._train(list(zip(images, labels, strict=True)), task), classes
+            task = "classification"
+            (classes, labels) = np.unique(y.ravel(), return_inverse=True)
+        self.run_ = self._train(list(zip(images, labels, strict=True)), task)
+        self.classes_ = classes
         self.__dict__.pop("_loaded", None)
         return self
 
@@ -102,7 +107,7 @@ class MomentProbeClassifier(ClassifierMixin, BaseEstimator):
         if "_loaded" not in vars(self):
             self._loaded = TorchModel(run, self.device)
             self._loaded.backbone = RememberingBackbone(self._loaded.backbone, self._folder())
-        dataset, images = given_dataset(_images_of(X), self._loaded.metadata)
+        dataset, images = given_dataset(_list_samples(X), self._loaded.metadata)
         probabilities = np.zeros((len(images), len(self.classes_)))  # a label that no image had stays at 0
         columns = list(map(int, run.classes))
         for positions, outputs in self._loaded.outputs(dataset):
@@ -152,7 +157,7 @@ class MomentProbeClassifier(ClassifierMixin, BaseEstimator):
         return replace(run, splits={})
 
 
-def _images_of(X: Any) -> list[Any]:
+def _list_samples(X: Any) -> list[Any]:
     """In scikit-learn, the first axis always counts the images."""
     if isinstance(X, np.ndarray | torch.Tensor):
         return list(X[:, 0] if X.shape[1:] == (1,) else X)

@@ -1,33 +1,84 @@
 """The descriptions of backbones and preprocessing that caches, runs and ONNX files store as JSON."""
 
 import json
-from collections.abc import Iterable
+import math
+import re
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, Self
 
 from mpcache.errors import MpcacheError
-from mpcache.sizes import Size, sides
 
+MAX_SIDE = 4096
+Size = int | tuple[int, int]  # the side of a square, or height and width
+Grid = tuple[int, int]  # rows and columns
 DEFAULT_BACKBONE = "facebook/dinov2-small"
-
 DEFAULT_TEXT_BACKBONE = "sentence-transformers/all-MiniLM-L6-v2"
 TEXT_ARCHITECTURE = "text"
 SUPERGLUE_TASKS = ("BoolQ", "CB", "COPA", "MultiRC", "ReCoRD", "RTE", "WiC", "WSC")
-
 TASK_NAMES = ("classification", "multilabel", "regression")
 RUN_RECORD = "run.json"
 LARGE_JPEG_PIXELS = 4_000_000
 # How format version 1 decodes. Its files lack these fields, and keep this rule.
 FIRST_DECODING: dict[str, Any] = {"reduce_jpeg_above": None, "colour_profiles": False}
 CURRENT_DECODING: dict[str, Any] = {"reduce_jpeg_above": LARGE_JPEG_PIXELS, "colour_profiles": True}
-
 WHOLE_FRAME: dict[str, Any] = {"resize_mode": "squash", "crop_pct": 1.0}
-
 Json = dict[str, Any]
 
 
+def sides(size: Size) -> tuple[int, int]:
+    return (size, size) if isinstance(size, int) else size
+
+
+def make_size(height: int, width: int) -> Size:
+    """A square is one number, as it is in files of format version 1."""
+    return height if height == width else (height, width)
+
+
+def resized(size: Size, change: Callable[[int], int]) -> Size:
+    return make_size(*map(change, sides(size)))
+
+
+def size_text(size: Size) -> str:
+    return str(size) if isinstance(size, int) else "{}x{}".format(*size)
+
+
+def read_size(value: Any) -> Size:
+    """Read a number, a height and a width, or text such as 128x384."""
+    numbers = value if isinstance(value, list | tuple) else [value]
+    if isinstance(value, str) and re.fullmatch(r"\d{1,9}([xX]\d{1,9})?", value):
+        numbers = list(map(int, value.lower().split("x")))
+    if len(numbers) not in (1, 2) or not all(isinstance(n, int) and 0 < n <= MAX_SIDE for n in numbers):
+        raise MpcacheError(
+            f"--img-size takes a side such as 224, or a height and a width such as 128x384, from 1 to "
+            f"{MAX_SIDE}. It cannot be {value!r}."
+        )
+    return make_size(numbers[0], numbers[-1])
+
+
+def find_grid(tokens: int, size: Size) -> Grid | None:
+    """Find the grid of this many tokens that some stride makes of the input, or None if there is none."""
+    if isinstance(size, int):
+        side = math.isqrt(tokens)
+        return (side, side) if side * side == tokens else None
+    # Networks halve their maps, so powers of two are the likeliest strides.
+    strides = sorted(range(1, max(size) + 1), key=lambda stride: stride.bit_count() > 1)
+    grids = ((one(size[0] / s), one(size[1] / s)) for s in strides for one in (math.floor, math.ceil))
+    return next((grid for grid in grids if math.prod(grid) == tokens), None)
+
+
+def required_grid(tokens: int, size: Size) -> Grid:
+    if grid := find_grid(tokens, size):
+        return grid
+    raise MpcacheError(f"--pool and --blocks need a grid of tokens, and this backbone's {tokens} form none.")
+
+
+def pooled_grid(grid: Grid, pool: int) -> Grid:
+    return math.ceil(grid[0] / pool), math.ceil(grid[1] / pool)
+
+
 @dataclass(frozen=True, kw_only=True)
-class PixelRule:
+class Decoding:
     """How an image of any depth and any number of bands becomes 8-bit RGB."""
 
     bands: tuple[int, ...] | None = None  # counted from 1
@@ -48,7 +99,7 @@ class PixelRule:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Preprocessing(PixelRule):
+class Preprocessing(Decoding):
     """From an image file to the backbone's input: resize, crop the centre, normalise."""
 
     resize_mode: Literal["shortest", "longest", "squash"]  # which side becomes `resize`; squash: both
@@ -199,7 +250,8 @@ def differences(recorded: Json, wanted: Json) -> list[str]:
     """One phrase for each setting that differs, looking inside nested settings."""
     found = []
     for name in {**recorded, **wanted}:
-        old, new = recorded.get(name), wanted.get(name)
+        old = recorded.get(name)
+        new = wanted.get(name)
         if isinstance(old, dict) and isinstance(new, dict):
             found += [f"{name} {phrase}" for phrase in differences(old, new)]
         elif old != new:

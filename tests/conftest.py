@@ -17,8 +17,8 @@ import torch
 from click.testing import CliRunner
 
 import mpcache
+from mpcache.api.demo import write_digits
 from mpcache.cli.main import main
-from mpcache.data.digits import write_digits
 
 # pytest gives a handler to each logger that does not propagate, and with one, torch traces every export.
 logging.getLogger("torch.__trace").propagate = True
@@ -54,7 +54,7 @@ def shared_operator_tables():
 @pytest.fixture(autouse=True)
 def _savings(request, monkeypatch):
     """Tiny jobs would mostly be starting workers, drawing charts and listing ONNX's operators."""
-    monkeypatch.setattr("mpcache.data.workers.default_workers", lambda accelerated: 0)
+    monkeypatch.setattr("mpcache.data.images.workers.default_workers", lambda accelerated: 0)
     if request.path.parent.name != "report":
         monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
     registry, from_torchlib = shared_operator_tables()
@@ -154,3 +154,19 @@ def shuffled_digits(digits):
         file.rename(other.with_name(file.name))
     mpcache.extract(root, shutil.copytree(digits, root.with_suffix(tiny.SUFFIX)), **tiny.OPTIONS)
     return root.with_suffix(tiny.SUFFIX)
+
+
+@pytest.fixture(scope="session")
+def bert(tmp_path_factory):
+    return text_checkpoint(tmp_path_factory, "bert")
+
+
+@pytest.fixture(scope="session")
+def roberta(tmp_path_factory):
+    return text_checkpoint(tmp_path_factory, "roberta")
+
+
+def text_checkpoint(tmp_path_factory, kind):
+    import tiny_text  # the GPU check does without transformers
+
+    return tiny_text.checkpoint(tmp_path_factory.mktemp(kind), kind)

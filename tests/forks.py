@@ -10,10 +10,10 @@ from pathlib import Path
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     [
-        "mpcache.jobs.extract",
-        "mpcache.jobs.probe",
+        "mpcache.api.extract",
+        "mpcache.api.probe",
         "mpcache.training.live_data",
-        "mpcache.report.page",
+        "mpcache.report.documents",
         "zarr",
     ]
 )

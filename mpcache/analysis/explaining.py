@@ -1,8 +1,15 @@
-"""What each prediction rests on: the tokens that drove it, and the nearest training images."""
+"""What each prediction rests on: the tokens that drove it, and the nearest training images.
+
+A map of the tokens that drove one output of a model, and a check of that map.
+
+The map holds integrated gradients (Sundararajan et al., 2017), summed over each token's patch, on the way
+from a plain grey image to the real one. It needs only gradients, and so suits every backbone and head.
+"""
 
 import copy
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from itertools import compress
 from pathlib import Path
@@ -10,28 +17,33 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor
 
 from mpcache.cache.reader import Cache
 from mpcache.data.dataset import Dataset, Item, short_hashes
-from mpcache.data.loader import Loader, Request
-from mpcache.devices import computing_in
+from mpcache.data.images.loader import Loader, Request
 from mpcache.errors import MpcacheError
-from mpcache.evaluation.attribution import MaskedImage
-from mpcache.evaluation.neighbours import most_similar
-from mpcache.files import is_cache_path
+from mpcache.metrics.linalg import most_similar
 from mpcache.model.model import Model
-from mpcache.model.prediction import Prediction
+from mpcache.model.predictions import Prediction
 from mpcache.model.torch_model import TorchModel
-from mpcache.outputs import FolderKind, Output, claim
-from mpcache.progress import progress, warn
 from mpcache.report.documents import versioned_json
-from mpcache.report.explanations import explanations_page, map_picture
-from mpcache.report.thumbnails import as_data_url, thumbnail
+from mpcache.report.templates import TEMPLATES, as_data_url, thumbnail
 from mpcache.runs.run import PAGE
-from mpcache.sizes import grid_of
-from mpcache.specs import Json
+from mpcache.runtime.devices import computing_in
+from mpcache.runtime.display import label_text
+from mpcache.runtime.files import is_cache_path
+from mpcache.runtime.outputs import FolderKind, Output, claim
+from mpcache.runtime.progress import progress, warn
+from mpcache.specs import Grid, Json, find_grid
 
+STEPS = 4
+OWN_SHARE = 0.25  # of a token's value; the rest is the mean of its neighbourhood, which is less noisy
+MASKED_FRACTION = 0.2
+RANDOM_MASKS = 3
+DARKEST = 0.15  # the brightness of a token that did not raise the score
+BRIGHT_QUANTILE = 0.95  # so that one extreme token does not darken all the others
 RECORD = "explanations.json"
 EXPLANATIONS = FolderKind(
     "a page of explanations",
@@ -43,6 +55,57 @@ EXPLANATIONS = FolderKind(
 MOST_IMAGES = 1000
 USUAL_GRID = (14, 14)  # for a backbone whose tokens form none
 NEAREST = 4
+
+
+@dataclass(frozen=True)
+class MaskedImage:
+    """`score` maps pixels [batch, height, width, 3] to one number for each image."""
+
+    score: Callable[[Tensor], Tensor]
+    pixels: Tensor  # [height, width, 3]
+    grey: Tensor  # [3]
+    grid: Grid
+
+    def token_map(self) -> Tensor:
+        """Return how much each token raised the score, as [rows, columns]."""
+        levels = (torch.arange(STEPS, device=self.pixels.device) + 0.5) / STEPS
+        masks = levels[:, None, None].repeat(1, *self.grid).requires_grad_()
+        gradients = torch.autograd.grad(self._scores(masks).sum(), masks)[0].mean(dim=0)
+        return F.avg_pool2d(gradients[None], 3, 1, 1, count_include_pad=False)[0].lerp(gradients, OWN_SHARE)
+
+    @torch.no_grad()
+    def check(self, token_map: Tensor) -> dict[str, float]:
+        """Return the score of the whole image, with the map's top tokens grey, and with random ones grey."""
+        count = token_map.numel()
+        generator = torch.Generator().manual_seed(0)
+        orders = [token_map.flatten().argsort(descending=True).cpu()]
+        orders += [torch.randperm(count, generator=generator) for _ in range(RANDOM_MASKS)]
+        masks = torch.ones(1 + len(orders), count)
+        masks[1:].scatter_(1, torch.stack(orders)[:, : max(1, round(count * MASKED_FRACTION))], 0)
+        scores = self._scores(masks.unflatten(1, self.grid).to(self.pixels.device))
+        return {
+            "whole": float(scores[0]),
+            "top_masked": float(scores[1]),
+            "random_masked": float(scores[2:].mean()),
+        }
+
+    def _scores(self, masks: Tensor) -> Tensor:
+        kept = F.interpolate(masks[:, None], self.pixels.shape[:2])[:, 0, :, :, None]
+        return self.score(self.grey + kept * (self.pixels - self.grey))
+
+
+def map_picture(pixels: np.ndarray, token_map: np.ndarray) -> str:
+    """The image, lit where the map is high."""
+    raised = token_map.clip(0)
+    shares = (raised / (np.quantile(raised, BRIGHT_QUANTILE) or raised.max() or 1)).clip(0, 1)
+    light = Image.fromarray(shares.astype(np.float32)).resize(pixels.shape[1::-1], Image.Resampling.BILINEAR)
+    return as_data_url((pixels * (DARKEST + (1 - DARKEST) * np.asarray(light)[:, :, None])).astype(np.uint8))
+
+
+def explanations_page(results: Json, explained: list[tuple[Json, Json]]) -> bytes:
+    """`explained` has each image's facts and pictures."""
+    template = TEMPLATES.get_template("explanations.html")
+    return template.render(**results, explained=explained, label_text=label_text).encode()
 
 
 @contextmanager
@@ -138,7 +201,7 @@ class Explainer:
         run = self._model.run
         device = self._model.device
         preprocessing = run.backbone.preprocessing
-        loaded = Loader(self._dataset.reader, preprocessing, rule_is_fixed=True).load(
+        loaded = Loader(self._dataset.reader, preprocessing, window_is_fixed=True).load(
             [Request(item.path, item.content)]
         )
         if loaded.failures:
@@ -151,7 +214,7 @@ class Explainer:
             partial(self._score, output),
             pixels.float(),
             255 * torch.tensor(preprocessing.mean, device=device),
-            grid_of(run.shape.tokens, preprocessing.crop) or USUAL_GRID,
+            find_grid(run.shape.tokens, preprocessing.crop) or USUAL_GRID,
         )
         with computing_in("fp32", device):
             token_map = image.token_map()

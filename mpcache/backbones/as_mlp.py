@@ -20,7 +20,8 @@ HIDDEN_RATIO = 4
 
 def _shifted(maps: Tensor, axis: int) -> Tensor:
     """Shift each fifth of the channels along `axis` by its own offset (-2 to 2), padding with zeros."""
-    reach, side = SHIFTS // 2, maps.shape[axis]
+    reach = SHIFTS // 2
+    side = maps.shape[axis]
     padded = F.pad(maps, (reach, reach) if axis == 3 else (0, 0, reach, reach))
     groups = padded.split(math.ceil(maps.shape[1] / SHIFTS), dim=1)
     return torch.cat([group.narrow(axis, 2 * reach - n, side) for n, group in enumerate(groups)], dim=1)
@@ -30,19 +31,24 @@ class AxialShift(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.conv1, self.conv2_1, self.conv2_2, self.conv3 = (nn.Conv2d(width, width, 1) for _ in range(4))
-        self.norm1, self.norm2 = GroupNorm1(width), GroupNorm1(width)
+        self.norm1 = GroupNorm1(width)
+        self.norm2 = GroupNorm1(width)
 
     def forward(self, maps: Tensor) -> Tensor:
         maps = F.gelu(self.norm1(self.conv1(maps)))
-        across, down = self.conv2_1(_shifted(maps, 3)), self.conv2_2(_shifted(maps, 2))
+        across = self.conv2_1(_shifted(maps, 3))
+        down = self.conv2_2(_shifted(maps, 2))
         return self.conv3(self.norm2(F.gelu(across) + F.gelu(down)))
 
 
 class AsMlpBlock(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.norm1, self.axial_shift, self.drop_path1 = GroupNorm1(width), AxialShift(width), nn.Identity()
-        self.norm2, self.mlp = GroupNorm1(width), Mlp(width, HIDDEN_RATIO * width, use_conv=True)
+        self.norm1 = GroupNorm1(width)
+        self.axial_shift = AxialShift(width)
+        self.drop_path1 = nn.Identity()
+        self.norm2 = GroupNorm1(width)
+        self.mlp = Mlp(width, HIDDEN_RATIO * width, use_conv=True)
         self.drop_path2 = nn.Identity()
 
     def forward(self, maps: Tensor) -> Tensor:
@@ -81,7 +87,8 @@ class AsMlp(nn.Module):
     ) -> None:
         super().__init__()
         widths = [embed_dim * 2**stage for stage in range(len(depths))]
-        self.num_classes, self.num_features = num_classes, widths[-1]
+        self.num_classes = num_classes
+        self.num_features = widths[-1]
         self.patch_embed = nn.Sequential()
         self.patch_embed.add_module("proj", nn.Conv2d(in_chans, embed_dim, PATCH, stride=PATCH))
         self.patch_embed.add_module("norm", GroupNorm1(embed_dim))

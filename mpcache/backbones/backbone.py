@@ -1,23 +1,51 @@
-"""One interface to every architecture."""
+"""One interface to every architecture, whole or in part."""
 
-from collections.abc import Collection
+import copy
+from collections.abc import Collection, Sequence
 from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
+from timm.layers import DropPath
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from mpcache.backbones.blocks import Blocks, blocks_of
-from mpcache.backbones.training_mode import remove_drop_path, set_training
+from mpcache.backbones.blocks import Blocks, find_blocks
 from mpcache.backbones.transformers_library import LibraryModel
-from mpcache.block_features import block_features
 from mpcache.errors import MpcacheError
-from mpcache.features import Features
-from mpcache.sizes import grid_of, required_grid, size_text
-from mpcache.specs import BackboneSpec, BlockShape, FeatureShape
+from mpcache.features import BlockOutput, Features, block_features, joined_tokens
+from mpcache.specs import BackboneSpec, BlockShape, FeatureShape, find_grid, required_grid, size_text
 
+DROP_PATH_SLOTS = ("drop_path", "drop_path1", "drop_path2")
 MAX_UNDECLARED_PREFIX_TOKENS = 5
+
+
+class TuningDropout(nn.Dropout):
+    """Dropout that a tuning adds. Unlike the backbone's own dropout, it is active in training."""
+
+
+def set_training(model: nn.Module, training: bool) -> None:
+    for module in model.modules():
+        module.training = training and isinstance(module, DropPath | TuningDropout)
+
+
+def remove_drop_path(model: nn.Module) -> None:
+    """Set every DropPath rate to 0. timm gives some models, such as Swin, a nonzero default."""
+    for module in model.modules():
+        if isinstance(module, DropPath):
+            module.drop_prob = 0.0
+
+
+def add_drop_path(model: nn.Module, rate: float, name: str) -> None:
+    """Add stochastic depth, with rates that rise evenly from 0 in the first block to `rate` in the last."""
+    blocks = [module for module in model.modules() if any(hasattr(module, s) for s in DROP_PATH_SLOTS)]
+    if not blocks:
+        raise MpcacheError(f"{name} has no residual branches to drop. Leave out --drop-path.")
+    for depth, block in enumerate(blocks):
+        share = depth / (len(blocks) - 1) if len(blocks) > 1 else 1
+        for slot in DROP_PATH_SLOTS:
+            if hasattr(block, slot):
+                setattr(block, slot, DropPath(rate * share).eval())
 
 
 class Backbone(nn.Module):
@@ -48,7 +76,7 @@ class Backbone(nn.Module):
 
     @property
     def blocks(self) -> Blocks:
-        found = blocks_of(self.model, self.spec.preprocessing.crop)
+        found = find_blocks(self.model, self.spec.preprocessing.crop)
         if found is None:
             raise MpcacheError(
                 f"{self.spec.name} cannot be split into blocks. Use timm's ViT, EVA-02, BEiT, Swin, ConvNeXt "
@@ -58,7 +86,8 @@ class Backbone(nn.Module):
 
     def block_outputs(self, images: Tensor, numbers: Collection[int]) -> dict[int, Tensor]:
         """Run as far as the last of these blocks, counted from 1, and return their outputs as tokens."""
-        blocks, outputs = self.blocks, {}
+        blocks = self.blocks
+        outputs = {}
         values = blocks.stem(self._normalised(images))
         for number, layer in enumerate(blocks.layers()[: max(numbers)], 1):
             values = layer(values)
@@ -133,8 +162,9 @@ class Backbone(nn.Module):
             return output.flatten(1, 2) if channels_last else output.flatten(2).transpose(1, 2)
         prefix = getattr(self.model, "num_prefix_tokens", None)
         if prefix is None:  # whatever exceeds a grid is not a patch
-            counts, size = range(MAX_UNDECLARED_PREFIX_TOKENS + 1), self.spec.preprocessing.crop
-            prefix = next((count for count in counts if grid_of(output.shape[1] - count, size)), None)
+            counts = range(MAX_UNDECLARED_PREFIX_TOKENS + 1)
+            size = self.spec.preprocessing.crop
+            prefix = next((count for count in counts if find_grid(output.shape[1] - count, size)), None)
             if prefix is None:
                 return output.transpose(1, 2)  # the output was [batch, width, tokens]
         return output[:, prefix:]
@@ -148,3 +178,56 @@ class Backbone(nn.Module):
         maps = tokens.transpose(1, 2).unflatten(2, grid)
         pooled = F.avg_pool2d(maps, window, ceil_mode=True, count_include_pad=False)
         return pooled.flatten(2).transpose(1, 2)
+
+
+class MiddleBlocks(nn.Module):
+    """Turns images into the Features of some blocks, with `tokens` tokens. Later blocks never run."""
+
+    def __init__(self, backbone: Backbone, numbers: Sequence[int], tokens: int) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.numbers = numbers
+        self.tokens = tokens
+
+    def forward(self, images: Tensor) -> Features:
+        blocks = self.backbone.blocks
+        parts = [
+            self.backbone.forward_from(output, number)
+            if number == len(blocks)
+            else block_features(output, blocks.prefix)
+            for number, output in self.backbone.block_outputs(images, self.numbers).items()
+        ]
+        summaries, tokens = zip(*(part.in_float32() for part in parts), strict=True)
+        return Features(torch.cat(summaries, dim=1), joined_tokens(tokens, self.tokens, blocks.size))
+
+
+class CutBackbone(nn.Module):
+    """A backbone in two halves, so that a tuning of `later` leaves the blocks up to `block` frozen.
+
+    `later` is the given backbone itself, less those blocks. Its stem is still there, but never runs.
+    """
+
+    def __init__(self, backbone: Backbone, block: int) -> None:
+        super().__init__()
+        require_later_blocks(backbone, block)
+        self.first = copy.deepcopy(backbone)
+        self.later = backbone
+        self.first.blocks.keep(slice(block))
+        self.later.blocks.keep(slice(block, None))
+        remove_drop_path(self.first)
+
+    def forward(self, inputs: Tensor | BlockOutput) -> Features:
+        """Take images or, to skip the frozen half, its cached output."""
+        tokens, patches = inputs if isinstance(inputs, BlockOutput) else self.frozen_output(inputs)
+        return self.later.forward_from(tokens, 0, patches if patches.shape[1] else None)
+
+    def frozen_output(self, images: Tensor) -> BlockOutput:
+        [tokens] = self.first.block_outputs(images, [len(self.first.blocks)]).values()
+        return BlockOutput(tokens, tokens[:, :0, 0].long())
+
+
+def require_later_blocks(backbone: Backbone, block: int) -> None:
+    if block >= (depth := len(backbone.blocks)):
+        raise MpcacheError(
+            f"--from-block {block} leaves nothing to tune: the last block of {backbone.spec.name} is {depth}."
+        )

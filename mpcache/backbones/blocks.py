@@ -13,7 +13,7 @@ import torch
 from timm.models import Beit, ConvNeXt, Eva, ResNet, SwinTransformer, VisionTransformer
 from torch import Tensor, nn
 
-from mpcache.sizes import Size, required_grid, sides
+from mpcache.specs import Size, required_grid, sides
 
 Layer = Callable[[Tensor], Tensor]
 
@@ -25,7 +25,8 @@ class Blocks:
     can_drop_tokens: ClassVar[bool] = False  # whether the blocks can run on a sample of the patches
 
     def __init__(self, model: Any, size: Size) -> None:
-        self.model, self.size = model, size
+        self.model = model
+        self.size = size
 
     def __len__(self) -> int:
         return len(self.modules())
@@ -83,7 +84,8 @@ class VitBlocks(Blocks):
         Without them, a token would attend far more to itself and to the class token than in evaluation.
         """
         kept = patches.shape[1]
-        size, log_weight = self.prefix + kept, math.log(math.prod(self.grid) / kept)
+        size = self.prefix + kept
+        log_weight = math.log(math.prod(self.grid) / kept)
         biases = torch.full((size, size), log_weight, device=patches.device).fill_diagonal_(0)
         biases[:, : self.prefix] = 0
         return biases
@@ -181,7 +183,7 @@ VIEWS: dict[Any, type[Blocks]] = {
 }
 
 
-def blocks_of(model: Any, size: Size) -> Blocks | None:
+def find_blocks(model: Any, size: Size) -> Blocks | None:
     """View a model that takes images of this size as blocks, or return None for other architectures."""
     model = getattr(model, "vit", model)  # prompts wrap the model
     if getattr(model, "rope_mixed", False):  # each block has rotations of its own

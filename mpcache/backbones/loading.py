@@ -1,26 +1,110 @@
 """Loading a Backbone from the user's settings, or rebuilding it from a recorded spec."""
 
+import difflib
 import json
+import math
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import timm
 import timm.data
+import timm.layers
+import torch
 from torch import nn
 
-from mpcache.backbones import checkpoints, timm_models, transformers_format, transformers_library
+from mpcache.backbones import checkpoints, transformers_format, transformers_library
 from mpcache.backbones.backbone import Backbone
-from mpcache.backbones.checkpoint_files import Checkpoint, find_state, read_checkpoint
+from mpcache.backbones.checkpoints import (
+    Checkpoint,
+    State,
+    find_state,
+    hash_state,
+    read_checkpoint,
+    without_classifier,
+)
 from mpcache.backbones.repository import Repository
 from mpcache.config.inputs import RANDOM_WEIGHTS, BackboneConfig
-from mpcache.errors import MpcacheError
-from mpcache.progress import log
-from mpcache.sizes import resized
-from mpcache.specs import CURRENT_DECODING, BackboneSpec, Json, Preprocessing
+from mpcache.errors import DISK_ERRORS, MpcacheError
+from mpcache.runtime.progress import log
+from mpcache.specs import CURRENT_DECODING, BackboneSpec, Json, Preprocessing, Size, resized
 
-DINOV2_IMG_SIZE, DINOV2_IN_TIMM = 224, 518  # 518 pixels would give 1,369 tokens per image
+# These make timm load other files, or build something that is not a classifier of RGB images.
+RESERVED_ARGUMENTS = ("pretrained", "checkpoint_path", "features_only", "in_chans", "cache_dir")
+CROP_MODES: Json = {"center": "shortest", "squash": "squash", "border": "longest"}
+POSITION_TABLES = ("pos_embed", "rel_pos", "relative_position", "attention_biases")
+DINOV2_IMG_SIZE = 224
+DINOV2_IN_TIMM = 518  # 518 pixels would give 1,369 tokens per image
+
+
+def pretrained_config(name: str) -> Json:
+    if not timm.is_model(name):
+        close = difflib.get_close_matches(name, timm.list_models(), n=3)
+        hint = f" Did you mean {' or '.join(close)}?" if close else ""
+        raise MpcacheError(
+            f"Unknown backbone {name!r}. Give a timm name, a Hugging Face name such as "
+            f"facebook/dinov2-small, or a folder.{hint}"
+        )
+    try:
+        config = timm.models.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
+    except RuntimeError:
+        tagged = timm.list_pretrained(f"{name.partition('.')[0]}.*")
+        raise MpcacheError(f"timm has no weights called {name}. It has: {', '.join(tagged)}.") from None
+    return config.to_dict()
+
+
+def timm_preprocessing(config: Json, size: Size) -> Preprocessing:
+    share = config.get("crop_pct") or timm.data.DEFAULT_CROP_PCT
+    return Preprocessing(
+        resize_mode=CROP_MODES[config.get("crop_mode") or "center"],
+        resize=resized(size, lambda side: math.floor(side / share)),
+        crop=size,
+        interpolation=config.get("interpolation") or "bicubic",
+        crop_offset="round",
+        mean=tuple(float(value) for value in config.get("mean") or timm.data.IMAGENET_DEFAULT_MEAN),
+        std=tuple(float(value) for value in config.get("std") or timm.data.IMAGENET_DEFAULT_STD),
+    )
+
+
+def create(architecture: str, arguments: Json, *, pretrained: bool = False) -> nn.Module:
+    """Build a timm model, with a fixed seed. `norm_eps` and `mlp_layer` are JSON stand-ins for classes."""
+    if reserved := [name for name in arguments if name.startswith(RESERVED_ARGUMENTS)]:
+        raise MpcacheError(
+            f"The backbone argument {reserved[0]} is not supported. For weights, use --weights."
+        )
+    keywords = dict(arguments)
+    if isinstance(keywords.get("img_size"), list):
+        keywords["img_size"] = tuple(keywords["img_size"])
+    if "norm_eps" in keywords:
+        keywords["norm_layer"] = partial(nn.LayerNorm, eps=keywords.pop("norm_eps"))
+    if keywords.get("mlp_layer") == "SwiGLUPacked":
+        keywords["mlp_layer"] = timm.layers.SwiGLUPacked
+    if pretrained:  # with another number of classes, timm would let any missing key stay random
+        keywords.pop("num_classes", None)
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            return timm.create_model(architecture, pretrained=pretrained, **keywords)
+    except (ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        reason = " ".join(str(error).split())[:600]
+        raise MpcacheError(f"timm cannot build {architecture} with {arguments}: {reason}") from None
+    except Exception as error:  # the errors of a download share no base class
+        is_local = isinstance(error, MemoryError) or getattr(error, "errno", None) in DISK_ERRORS
+        if is_local or not pretrained:
+            raise
+        raise MpcacheError(
+            f"The weights of {architecture} cannot be fetched from the Hugging Face Hub "
+            f"({type(error).__name__}). Check the connection and run the command again, or give them with "
+            "--weights FILE."
+        ) from None
+
+
+def hash_pretrained(model: Any) -> str:
+    """Hash the weights, except position tables: timm resizes those, with rounding that varies by CPU."""
+    state: State = without_classifier(model.state_dict(), model)
+    return hash_state({k: value for k, value in state.items() if not any(t in k for t in POSITION_TABLES)})
 
 
 def load_backbone(config: BackboneConfig) -> Backbone:
@@ -28,12 +112,12 @@ def load_backbone(config: BackboneConfig) -> Backbone:
     if not Path(name).is_dir():
         name = name.removeprefix("timm/")
     if "/" not in name and (timm.is_model(name) or not Path(name).is_dir()):
-        return _from_timm(config, name, timm_models.pretrained_config(name), {}, None)
+        return _from_timm(config, name, pretrained_config(name), {}, None)
     repository = Repository(name)
     entry = repository.json("config.json")
     if "architecture" in entry:  # timm's own format
         own = entry.get("pretrained_cfg") or entry  # older files keep these at the top level
-        timm_config = timm_models.pretrained_config(entry["architecture"]) | own
+        timm_config = pretrained_config(entry["architecture"]) | own
         return _from_timm(
             config, entry["architecture"], timm_config, entry.get("model_args") or {}, repository
         )
@@ -49,11 +133,12 @@ def restore_backbone(spec: BackboneSpec, embedded: bytes | None) -> Backbone:
         assert embedded is not None
         return Backbone(_rebuilt(spec, safetensors.torch.load(embedded)), spec)
     if spec.origin == "timm":
-        model = timm_models.create(spec.architecture, spec.arguments, pretrained=True)
-        found = timm_models.hash_pretrained(model)
+        model = create(spec.architecture, spec.arguments, pretrained=True)
+        found = hash_pretrained(model)
     else:
         state = Repository(spec.name, spec.revision).weights()
-        model, found = _rebuilt(spec, state), checkpoints.hash_state(state)
+        model = _rebuilt(spec, state)
+        found = checkpoints.hash_state(state)
     if found != spec.weights_hash:
         raise MpcacheError(
             f"The weights now published as {spec.name} are not those that the features came from. "
@@ -77,7 +162,7 @@ def _rebuilt(spec: BackboneSpec, state: checkpoints.State) -> nn.Module:
         if spec.needs_embedding:
             state = {key.removeprefix(transformers_library.OWN_PREFIX): v for key, v in state.items()}
         return transformers_library.create(spec.arguments, state, origin)
-    model = timm_models.create(spec.architecture, spec.arguments)
+    model = create(spec.architecture, spec.arguments)
     state = state if spec.needs_embedding else transformers_format.convert(state, spec.arguments)
     checkpoints.load_strictly(model, state, origin, spec.name)
     return model
@@ -100,31 +185,30 @@ def _from_timm(
     )
     if entry.get("fixed_input_size") or "img_size" in arguments:
         arguments["img_size"] = size
-    preprocessing = timm_models.preprocessing(entry, size)
+    preprocessing = timm_preprocessing(entry, size)
     if config.weights is None and repository is None:
         if not any(entry.get(source) for source in ("hf_hub_id", "url", "file")):
             raise MpcacheError(
                 f"timm has no published weights for {architecture}. Give --weights FILE, or --weights none "
                 "for random ones."
             )
-        model = timm_models.create(architecture, arguments, pretrained=True)
+        model = create(architecture, arguments, pretrained=True)
         # The tag pins the weights: timm's default for a bare name may change.
         pinned = f"{entry['architecture']}.{entry['tag']}" if entry.get("tag") else architecture
-        return _finish(
-            config, model, preprocessing, "timm", timm_models.hash_pretrained(model), pinned, arguments
-        )
+        return _finish(config, model, preprocessing, "timm", hash_pretrained(model), pinned, arguments)
 
-    model = timm_models.create(architecture, arguments)
+    model = create(architecture, arguments)
     architecture = architecture.partition(".")[0]
     if config.weights == RANDOM_WEIGHTS:
         return _finish(config, model, preprocessing, "random", _hash_random(model), architecture, arguments)
-    origin, convert = config.weights or config.backbone, partial(checkpoints.to_timm_layout, model=model)
+    origin = config.weights or config.backbone
+    convert = partial(checkpoints.to_timm_layout, model=model)
     state, converted = find_state(_checkpoint(config, repository), model, convert, origin)
     weights_hash = checkpoints.hash_state(state)
     checkpoints.load_strictly(model, converted, origin, architecture)
     if checkpoints.is_moco(state):  # timm has no entry that carries MoCo's preprocessing
         imagenet = {"mean": timm.data.IMAGENET_DEFAULT_MEAN, "std": timm.data.IMAGENET_DEFAULT_STD}
-        preprocessing = timm_models.preprocessing(entry | imagenet | {"crop_pct": 0.875}, size)
+        preprocessing = timm_preprocessing(entry | imagenet | {"crop_pct": 0.875}, size)
     if config.weights and not (config.mean and config.std):
         log.info(
             "A weights file does not say how to normalise. Using mean %s and std %s; "
@@ -140,12 +224,11 @@ def _converted_to_timm(config: BackboneConfig, repository: Repository, entry: Js
     preprocessing = transformers_format.preprocessing(entry, processor, config.size)
     arguments = transformers_format.timm_arguments(entry, preprocessing.crop) | config.arguments
     architecture = transformers_format.ARCHITECTURE
-    model, state = timm_models.create(architecture, arguments), None
+    model = create(architecture, arguments)
+    state = None
     if config.weights != RANDOM_WEIGHTS:
-        origin, convert = (
-            config.weights or repository.name,
-            partial(transformers_format.convert, arguments=arguments),
-        )
+        origin = config.weights or repository.name
+        convert = partial(transformers_format.convert, arguments=arguments)
         state, converted = find_state(_checkpoint(config, repository), model, convert, origin)
         checkpoints.load_strictly(model, converted, origin, "its config.json")
     return _finish_transformers(config, repository, model, state, preprocessing, architecture, arguments)

@@ -6,8 +6,7 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
 
-from mpcache.backbones.checkpoint_files import read_checkpoint, usual_state
-from mpcache.backbones.checkpoints import State
+from mpcache.backbones.checkpoints import State, read_checkpoint, usual_state
 from mpcache.errors import DISK_ERRORS, MpcacheError
 from mpcache.specs import Json
 

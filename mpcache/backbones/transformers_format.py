@@ -9,8 +9,7 @@ from PIL import Image
 
 from mpcache.backbones.checkpoints import State
 from mpcache.errors import MpcacheError
-from mpcache.sizes import Grid, Size, read_size, sides, size_of
-from mpcache.specs import Json, Preprocessing
+from mpcache.specs import Grid, Json, Preprocessing, Size, make_size, read_size, sides
 
 MODEL_TYPES = ("vit", "dinov2", "dinov2_with_registers")
 ARCHITECTURE = "vit_base_patch16_224"  # timm's plain VisionTransformer; every size is an argument
@@ -83,10 +82,12 @@ def preprocessing(config: Json, processor: Json, img_size: Size | None) -> Prepr
     crop = _size(settings.get("crop_size", 224)) if settings["do_center_crop"] else resize
     if img_size:
         lengths = zip(sides(resize), sides(img_size), sides(crop), strict=True)
-        resize, crop = size_of(*(round(own * new / old) for own, new, old in lengths)), img_size
+        resize = make_size(*(round(own * new / old) for own, new, old in lengths))
+        crop = img_size
     mean, std = (settings[key] for key in ("image_mean", "image_std"))
     if not settings.get("do_normalize", True):
-        mean, std = 0.0, 1.0
+        mean = 0.0
+        std = 1.0
     # Our mean and std apply to pixels divided by 255; any other rescaling is folded into them.
     scale = (
         round(255 * settings.get("rescale_factor", 1 / 255), 9) if settings.get("do_rescale", True) else 255
@@ -117,12 +118,14 @@ def convert(checkpoint: State, arguments: Json) -> State:
             state[query.replace("query", "qkv")] = torch.cat([state.pop(part) for part in parts])
     if "pos_embed" in state and "cls_token" in state:
         has_registers = "reg_tokens" in arguments
-        of_class, of_patches = state["pos_embed"][:, :1], state["pos_embed"][:, 1:]
+        of_class = state["pos_embed"][:, :1]
+        of_patches = state["pos_embed"][:, 1:]
         rows, columns = (side // arguments["patch_size"] for side in sides(read_size(arguments["img_size"])))
         # Only the model with registers antialiases; the wrong choice moves tokens by a tenth.
         of_patches = _resized(of_patches, (rows, columns), has_registers)
         if has_registers:  # timm then adds positions to the patches alone
-            state["cls_token"], state["pos_embed"] = state["cls_token"] + of_class, of_patches
+            state["cls_token"] = state["cls_token"] + of_class
+            state["pos_embed"] = of_patches
         else:
             state["pos_embed"] = torch.cat([of_class, of_patches], dim=1)
     return state
@@ -131,7 +134,7 @@ def convert(checkpoint: State, arguments: Json) -> State:
 def _size(size: int | Json) -> Size:
     given = {name: side for name, side in size.items() if side} if isinstance(size, dict) else {"": size}
     if given.keys() == {"height", "width"}:
-        return size_of(given["height"], given["width"])
+        return make_size(given["height"], given["width"])
     if len(set(given.values())) != 1:
         raise MpcacheError(
             f"preprocessor_config.json asks for the size {size}, and mpcache needs a fixed one."

@@ -15,12 +15,10 @@ from PIL import Image
 from torch import Tensor, nn
 
 from mpcache.backbones import transformers_format
-from mpcache.backbones.checkpoint_files import Checkpoint, announce_choice, candidates
-from mpcache.backbones.checkpoints import State, misfits_text
-from mpcache.data.geometry import fit
+from mpcache.backbones.checkpoints import Checkpoint, State, announce_choice, candidates, misfits_text
+from mpcache.data.images.loader import fit
 from mpcache.errors import MpcacheError, import_extra
-from mpcache.sizes import Size, read_size, sides
-from mpcache.specs import Json, Preprocessing
+from mpcache.specs import Json, Preprocessing, Size, read_size, sides
 
 ARCHITECTURE = "transformers"  # in a spec, whose arguments are then the model's `config` and the `img_size`
 OWN_PREFIX = "model."
@@ -43,7 +41,8 @@ class LibraryModel(nn.Module):
 
     def __init__(self, model: Any, size: Size) -> None:
         super().__init__()
-        self.model, config = model, model.config
+        self.model = model
+        config = model.config
         is_resized = sides(read_size(getattr(config, "image_size", size))) != sides(size)
         can_resize = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
         self._options = {"interpolate_pos_encoding": True} if is_resized and can_resize else {}
@@ -53,7 +52,8 @@ class LibraryModel(nn.Module):
 
     def summary_and_tokens(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         output = self.model(pixel_values=pixels, **self._options)
-        states, summary = output.last_hidden_state, output.get("pooler_output")
+        states = output.last_hidden_state
+        summary = output.get("pooler_output")
         states = states.flatten(2).transpose(1, 2) if states.ndim == 4 else states
         prefix = states.shape[1] - (self._patches or states.shape[1])
         if prefix < 0:
@@ -70,7 +70,7 @@ def arguments_for(config: Json, size: Size) -> Json:
 def complete_config(config: Json) -> Json:
     """Write out the library's present defaults. Of a model such as CLIP, only the vision half is kept."""
     with library(config.get("model_type")) as transformers:
-        whole = _config_of(transformers, config)
+        whole = _model_config(transformers, config)
         part = getattr(whole, "vision_config", None) or whole
     return {name: value for name, value in part.to_dict().items() if name not in NOT_OF_THE_FEATURES}
 
@@ -83,7 +83,7 @@ def preprocessing(config: Json, processor: Json, size: Size | None) -> Preproces
         if "ImageProcessor" not in name:
             raise ValueError("its preprocessor_config.json names no image processor")
         own = getattr(transformers, name).from_dict(processor)
-        settings = _settings_of(own)
+        settings = _processor_settings(own)
         rule = transformers_format.preprocessing(config, settings, None)
         colours = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
         picture = Image.fromarray(colours).resize((400, 300), Image.Resampling.BICUBIC)
@@ -96,7 +96,7 @@ def preprocessing(config: Json, processor: Json, size: Size | None) -> Preproces
     return transformers_format.preprocessing(config, settings, size)
 
 
-def _settings_of(processor: Any) -> Json:
+def _processor_settings(processor: Any) -> Json:
     """Include the defaults, which a preprocessor_config.json may leave out."""
     settings: Json = {name: getattr(processor, name, None) for name in ("resample", "rescale_factor")}
     kinds: Json = {"size": dict, "crop_size": dict, "image_mean": list, "image_std": list}
@@ -127,7 +127,7 @@ def create(arguments: Json, state: State | None, origin: object) -> LibraryModel
 def library_model(settings: Json, state: State | None, origin: object, main_input: str) -> Any:
     """Build the model with these weights, or with seeded random ones. The library renames older keys."""
     with library(settings.get("model_type")) as transformers, torch.random.fork_rng(devices=[]):
-        config = _config_of(transformers, settings)
+        config = _model_config(transformers, settings)
         kind = transformers.MODEL_MAPPING[type(config)]
         if kind.main_input_name != main_input:
             raise ValueError("it does not take images")
@@ -164,7 +164,8 @@ def create_from(arguments: Json, checkpoint: Checkpoint, origin: object) -> tupl
 def _require_complete(model: Any, report: Json, origin: object) -> None:
     missing = sorted(key for key in report["missing_keys"] if not key.endswith("num_batches_tracked"))
     if missing and all(key.startswith("pooler.") for key in missing):  # a classifier is saved without it
-        model.pooler, missing = None, []
+        model.pooler = None
+        missing = []
     # A text model or a classifier may be left over, but not a further layer of this model.
     own = {re.sub(r"\d+", "", key) for key in model.state_dict() if not key.endswith("num_batches_tracked")}
     forms = {key: re.sub(r"\d+", "", key) for key in report["unexpected_keys"]}
@@ -180,7 +181,7 @@ def _require_complete(model: Any, report: Json, origin: object) -> None:
         raise MpcacheError(f"The weights in {origin} do not fit its config.json. {problems}.")
 
 
-def _config_of(transformers: Any, config: Json) -> Any:
+def _model_config(transformers: Any, config: Json) -> Any:
     if config.get("model_type") not in transformers.CONFIG_MAPPING:
         raise ValueError("the transformers library does not know that type")
     # These could make the library fetch a kernel, or another model, from the Hub.
@@ -197,7 +198,8 @@ def library(model_type: object) -> Iterator[Any]:
         "transformers", "transformers", f"A Transformers model of type {model_type!r}"
     )
     logging = transformers.utils.logging
-    verbosity, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    verbosity = logging.get_verbosity()
+    has_bars = logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:

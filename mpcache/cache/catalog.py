@@ -1,8 +1,8 @@
-"""Everything in a cache but its features: the layout, the image table, and what each row holds."""
+"""The catalog that a cache should have for a dataset: which rows stay, and which are appended."""
 
 import json
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -13,17 +13,16 @@ import xxhash
 
 from mpcache.cache.layout import Layout
 from mpcache.data.dataset import Dataset, Item, Skipped
-from mpcache.data.in_memory import IN_MEMORY, MemoryReader
-from mpcache.data.splits import HoldOut
+from mpcache.data.images.samples import IN_MEMORY, MemoryReader
+from mpcache.data.splits import HoldOut, assign_splits
 from mpcache.errors import MpcacheError
+from mpcache.runtime.version import __version__
 from mpcache.specs import Json, differences, require_readable_version, to_json
 from mpcache.tasks import TASKS
-from mpcache.version import __version__
 
 FORMAT_VERSION = 2
 ESCAPED = "percent-encoded:"
 CONTENT_BYTES = 16
-
 RowKey = tuple[bytes, int]  # an image's content hash, and a view of it
 Tables = dict[str, np.ndarray | list[str]]
 
@@ -64,7 +63,7 @@ class Catalog:
     source: Json = field(default_factory=dict)  # the source's path, and the options that it was read with
 
     @cached_property
-    def row_of(self) -> dict[RowKey, int]:
+    def row_by_key(self) -> dict[RowKey, int]:
         return {key: row for row, key in enumerate(self.row_keys)}
 
     @property
@@ -73,14 +72,16 @@ class Catalog:
 
     def rows(self, items: list[Item], view: int = 0) -> np.ndarray:
         """Return each image's row for `view`. Images outside the training split give their plain row."""
-        return np.array([self.row_of[i.content, view if i.split == "train" else 0] for i in items], np.int64)
+        return np.array(
+            [self.row_by_key[i.content, view if i.split == "train" else 0] for i in items], np.int64
+        )
 
     def used_rows(self) -> np.ndarray:
         """A mask of the rows that some image needs."""
         used = np.zeros(len(self.row_keys), bool)
-        used[[self.row_of[item.content, v] for item in self.dataset.items for v in self.views.of(item)]] = (
-            True
-        )
+        used[
+            [self.row_by_key[item.content, v] for item in self.dataset.items for v in self.views.of(item)]
+        ] = True
         return used
 
     def items_in(self, rows: np.ndarray) -> list[Item]:
@@ -91,7 +92,8 @@ class Catalog:
         ]
 
     def encode(self) -> tuple[Json, Tables]:
-        items, skipped = self.dataset.items, self.dataset.skipped
+        items = self.dataset.items
+        skipped = self.dataset.skipped
         header = {
             "format_version": FORMAT_VERSION,
             "task": self.dataset.task.name,
@@ -183,3 +185,28 @@ def _escape(text: str) -> str:
 
 def _unescape(text: str) -> str:
     return unquote(text.removeprefix(ESCAPED), errors="surrogateescape") if text.startswith(ESCAPED) else text
+
+
+def plan(blank: Catalog, dataset: Dataset, earlier: Catalog | None) -> Catalog:
+    """Build the catalog from the settings in `blank`. Existing rows keep their places, even if unused."""
+    remembered = earlier.dataset.items if earlier and earlier.hold_out == blank.hold_out else []
+    planned = assign_splits(replace(dataset, skipped=sorted(dataset.skipped)), blank.hold_out, remembered)
+    row_keys = dict.fromkeys(earlier.row_keys if earlier else [])
+    row_keys.update(dict.fromkeys(_needed_keys(planned.items, blank.views)))
+    return replace(blank, dataset=planned, row_keys=list(row_keys))
+
+
+def without_images(catalog: Catalog, reasons: dict[bytes, str]) -> Catalog:
+    """Drop the images, by content hash, that turned out unreadable. Their rows stay unwritten."""
+    old = catalog.dataset
+    skipped = [Skipped(item.path, reasons[item.content]) for item in old.items if item.content in reasons]
+    items = [item for item in old.items if item.content not in reasons]
+    dataset = replace(old, items=items, skipped=sorted(old.skipped + skipped))
+    return replace(catalog, dataset=dataset)
+
+
+def _needed_keys(items: list[Item], views: Views) -> list[RowKey]:
+    """List the rows in storage order: all plain images in the dataset's order, then view 1, and so on."""
+    return [
+        (item.content, view) for view in range(views.count + 1) for item in items if view in views.of(item)
+    ]

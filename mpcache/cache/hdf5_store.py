@@ -14,7 +14,6 @@ from typing import Any
 import h5py
 import numpy as np
 
-from mpcache import files
 from mpcache.cache.catalog import Catalog, Tables
 from mpcache.cache.layout import RowArray
 from mpcache.cache.store import (
@@ -26,14 +25,16 @@ from mpcache.cache.store import (
     Store,
     foreign_attributes,
 )
-from mpcache.cache.undo_journal import PAGE, DraftFile, journal_of, roll_back
-from mpcache.interrupts import ctrl_c_deferred
+from mpcache.cache.undo_journal import PAGE, DraftFile, journal_path, roll_back
+from mpcache.runtime import files
+from mpcache.runtime.host import ctrl_c_deferred
 from mpcache.specs import Json
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
 END_ADDRESS = slice(28, 36)  # in superblock versions 2 and 3
 LIBRARY_VERSION = ("v110", "v110")  # the first with checksummed chunk indexes
-SPACER_BYTES, CHUNKS_PER_SPACER = 60_000, 500  # an attribute this small counts as metadata
+SPACER_BYTES = 60_000
+CHUNKS_PER_SPACER = 500  # an attribute this small counts as metadata
 
 
 class Hdf5Store(Store):
@@ -108,7 +109,7 @@ class Hdf5Store(Store):
         files.publish(other, self.path)
 
     def is_mid_update(self) -> bool:
-        return journal_of(self.path).exists()
+        return journal_path(self.path).exists()
 
     def recover(self) -> None:
         roll_back(self.path)

@@ -8,10 +8,23 @@ from pathlib import Path
 
 import numpy as np
 
-from mpcache.cache import checksums
-from mpcache.cache.formats import store_at
-from mpcache.cache.row_files import RowFiles
-from mpcache.errors import MpcacheError, some_of
+from mpcache.cache.rows import RowFiles, checksum, sealed
+from mpcache.cache.store import Store
+from mpcache.errors import MpcacheError, shortlist
+from mpcache.runtime.files import HDF5_SUFFIXES, is_cache_path
+
+
+def store_at(path: Path) -> Store:
+    """A cache's suffix picks its format. Each library is imported only when its format is used."""
+    if not is_cache_path(path):
+        raise MpcacheError(f"{path} is not a cache's name, which must end in .zarr, .h5 or .hdf5.")
+    if path.suffix.lower() in HDF5_SUFFIXES:
+        from mpcache.cache.hdf5_store import Hdf5Store
+
+        return Hdf5Store(path)
+    from mpcache.cache.zarr_store import ZarrStore
+
+    return ZarrStore(path)
 
 
 class Cache:
@@ -25,7 +38,7 @@ class Cache:
             self.catalog = self.store.read_catalog()
             self._files = RowFiles(self.store, self.catalog)
             records = self._files.read_records()
-            self._require_complete(checksums.sealed(records))
+            self._require_complete(sealed(records))
             self.layout = self.catalog.layout
         self._checksums = {
             name: table[:, column]
@@ -61,7 +74,8 @@ class Cache:
         array = self.layout.features[name]
         shape = (len(rows), *array.shape) if tokens is None else (*tokens.shape, *array.shape[1:])
         out = np.empty(shape, array.dtype)
-        chunk_rows, checked = self._files.chunk_rows, self._checked[name]
+        chunk_rows = self._files.chunk_rows
+        checked = self._checked[name]
         for position, row in enumerate(rows.tolist()):
             values = self._chunk(name, row // chunk_rows)[row % chunk_rows]
             if not checked[row]:
@@ -102,7 +116,7 @@ class Cache:
             )
 
     def _check(self, name: str, row: int, values: np.ndarray) -> None:
-        if checksums.checksum(self.catalog.row_keys[row], values) != self._checksums[name][row]:
+        if checksum(self.catalog.row_keys[row], values) != self._checksums[name][row]:
             raise self._damaged(np.array([row]))
         self._checked[name][row] = True
 
@@ -110,7 +124,7 @@ class Cache:
         self.store.require_revision(self._revision)
         paths = [item.path for item in self.catalog.items_in(rows)]
         return MpcacheError(
-            f"{self.path} is damaged: the features of {some_of(paths)} are not those that were written. "
+            f"{self.path} is damaged: the features of {shortlist(paths)} are not those that were written. "
             f"Run `mpcache verify --repair {self.path}`."
         )
 

@@ -13,7 +13,7 @@ import xxhash
 from mpcache.cache.catalog import Catalog, DamagedCatalogError, Tables, require_known_format
 from mpcache.cache.layout import BLOCK_GROUPS, CHECKSUMS, FEATURE_ARRAYS, Layout, RowArray
 from mpcache.errors import MpcacheError
-from mpcache.outputs import InspectedKind, Output
+from mpcache.runtime.outputs import InspectedKind, Output
 from mpcache.specs import Json
 
 HEADER = "mpcache"
@@ -133,11 +133,11 @@ class Store(ABC):
             layout = Layout.from_json((self.read_header() or {})["layout"])
         except (KeyError, TypeError, ValueError):  # a damaged header must not stop --force
             return GROUPS, ARRAYS
-        return _groups_of(layout), tuple(dict.fromkeys([*ARRAYS, *layout.arrays]))
+        return _group_names(layout), tuple(dict.fromkeys([*ARRAYS, *layout.arrays]))
 
     def lost_in_update(self, layout: Layout) -> list[str]:
         """List the foreign entries that `write_catalog` would destroy: those in our groups and arrays."""
-        ours = (*_groups_of(layout), *ARRAYS)
+        ours = (*_group_names(layout), *ARRAYS)
         return [name for name in self.foreign_entries() if re.split("[/ ]", name)[0] in ours]
 
     def lost_in_rewrite(self, layout: Layout) -> list[str]:
@@ -182,7 +182,7 @@ class Store(ABC):
         """Delete the cache. Call `require_replaceable` first."""
 
 
-def _groups_of(layout: Layout) -> tuple[str, ...]:
+def _group_names(layout: Layout) -> tuple[str, ...]:
     return (*GROUPS, *BLOCK_GROUPS) if layout.blocks else GROUPS
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from mpcache import files
+from mpcache.runtime import files
 
 PAGE = 4096
 
@@ -78,7 +78,7 @@ class DraftFile(io.RawIOBase):
         size = max(self.size, old_size)  # never shrink, so that only changed pages need saving
         overwritten = [page for page in sorted(self._pages) if page * PAGE < old_size]
         old_bytes = b"".join(self._real_bytes(page * PAGE, PAGE) for page in overwritten)
-        journal = journal_of(self.path)
+        journal = journal_path(self.path)
         saved: dict[str, np.ndarray] = {
             "size": np.array([old_size], np.int64),
             "pages": np.array(overwritten, np.int64),
@@ -100,23 +100,25 @@ class DraftFile(io.RawIOBase):
         return data.ljust(count, b"\0")
 
     def _spans(self, count: int) -> list[tuple[int, slice, slice]]:
-        start, stop = self._position, self._position + count
+        start = self._position
+        stop = self._position + count
         spans = []
         for page in range(start // PAGE, -(-stop // PAGE)):
-            low, high = max(start, page * PAGE), min(stop, (page + 1) * PAGE)
+            low = max(start, page * PAGE)
+            high = min(stop, (page + 1) * PAGE)
             spans.append(
                 (page, slice(low - page * PAGE, high - page * PAGE), slice(low - start, high - start))
             )
         return spans
 
 
-def journal_of(path: Path) -> Path:
+def journal_path(path: Path) -> Path:
     path = path.resolve()
     return path.with_name(f"{path.name}.journal")  # visible, so that it is moved along with the file
 
 
 def roll_back(path: Path) -> None:
-    journal = journal_of(path)
+    journal = journal_path(path)
     if not journal.exists():
         return
     if path.exists():

@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 import zarr
 
-from mpcache import files
 from mpcache.cache.catalog import Catalog, Tables
 from mpcache.cache.layout import BLOCK_GROUPS, Layout, RowArray
 from mpcache.cache.store import (
@@ -26,12 +25,14 @@ from mpcache.cache.store import (
     Store,
     foreign_attributes,
 )
-from mpcache.interrupts import ctrl_c_deferred
-from mpcache.outputs import foreign_files, json_record
+from mpcache.runtime import files
+from mpcache.runtime.host import ctrl_c_deferred
+from mpcache.runtime.outputs import foreign_files, json_record
 from mpcache.specs import Json
 
 METADATA = "zarr.json"
-STAGED, COMMITTED = ".staged", ".committed"
+STAGED = ".staged"
+COMMITTED = ".committed"
 
 
 class ZarrStore(Store):

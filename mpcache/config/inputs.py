@@ -5,15 +5,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from mpcache.config.choices import DECIMAL_MARKS
 from mpcache.config.setting import Config, setting
 from mpcache.errors import MpcacheError
-from mpcache.sizes import Size, read_size
-from mpcache.specs import DEFAULT_BACKBONE, TASK_NAMES, Json, PixelRule
+from mpcache.specs import DEFAULT_BACKBONE, TASK_NAMES, Decoding, Json, Size, read_size
 
+CENTRINGS = ("tokens", "scalar")
+DECIMAL_MARKS = {".": ".", ",": ",", "point": ".", "comma": ","}
+IMAGENET_SUBSETS = ("imagenet-a", "imagenet-r")
+PRECISIONS = ("auto", "fp32", "bf16", "fp16")
+RESTRICTIONS = ("auto", *IMAGENET_SUBSETS, "source", "none")
+STORAGE_TYPES = ("float16", "float32", "int8")
 RANDOM_WEIGHTS = "none"
 LAST = "last"
-OWN, BY_NAME = "the backbone's", "found by its name"
+OWN = "the backbone's"
+BY_NAME = "found by its name"
 FRAMING = "the whole frame or the backbone's crop, by a pilot"
 
 
@@ -67,7 +72,7 @@ class SourceConfig(Config):
         read=_check_depth,
     )
     val_fraction: float = setting(
-        0.2, "Share of the training images to hold out, if there is no validation split.", is_share=True
+        0.2, "Share of the training images to hold out, if there is no validation split.", is_fraction=True
     )
 
     @classmethod
@@ -124,7 +129,7 @@ class BackboneConfig(Config):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        PixelRule(bands=self.bands, window=self.window)  # it checks both
+        Decoding(bands=self.bands, window=self.window)  # it checks both
         if self.crop_pct is not None and not 0.25 <= self.crop_pct <= 1:
             raise MpcacheError(f"--crop-pct is a share of the side, from 0.25 to 1, not {self.crop_pct}.")
         if "img_size" in self.arguments and read_size(self.arguments["img_size"]) != self.size:

@@ -4,12 +4,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from mpcache.config.choices import PRECISIONS, STORAGE_TYPES
-from mpcache.config.inputs import BackboneConfig, SourceConfig, TextConfig
+from mpcache.config.inputs import PRECISIONS, STORAGE_TYPES, BackboneConfig, SourceConfig, TextConfig
 from mpcache.config.setting import Config, given_values, setting
 from mpcache.config.training import CACHED, LIVE, PRECISION_HELP, TrainConfig
 from mpcache.errors import MAX_SEED, MpcacheError
-from mpcache.figures import short_name
+from mpcache.runtime.display import short_name
 from mpcache.specs import Json
 
 MAX_SEEDS = 100
@@ -119,7 +118,8 @@ class ProbeConfig(Config):
     @property
     def name(self) -> str:
         """A name for the run's folder, such as mp-lora-from8."""
-        train, requested = self.train, self.requested
+        train = self.train
+        requested = self.requested
         return short_name(
             requested.get("head", train.head), requested.get("tune"), train.blocks, train.tuning.from_block
         )
@@ -135,7 +135,8 @@ RECIPE_SETTINGS = {
 
 
 def head_and_tuning(requested: Json) -> tuple[str, str | None]:
-    head, tuning = requested.get("head", TrainConfig.head), requested.get("tune")
+    head = requested.get("head", TrainConfig.head)
+    tuning = requested.get("tune")
     if head != "mp+":
         return head, tuning
     if tuning not in (None, "psrp"):

@@ -13,7 +13,7 @@ from mpcache.errors import (
     require_at_least,
     require_between,
     require_choice,
-    require_share,
+    require_fraction,
 )
 from mpcache.specs import Json
 
@@ -30,7 +30,7 @@ class Setting:
     choices: Collection[str] = ()
     at_least: int | None = None
     limits: tuple[int, int] | None = None  # the lowest and the highest value
-    is_share: bool = False  # from 0 to below 1
+    is_fraction: bool = False  # from 0 to below 1
     is_negatable: bool = True  # a true-or-false setting also gets --no-NAME
     read: Callable[[Any], object] | None = None  # checks a value that may have several forms
     # The rest comes from the field and its class.
@@ -46,8 +46,8 @@ class Setting:
             raise MpcacheError(f"{self.name} is {value!r}, and takes {TYPE_NAMES[self.type]}.")
         if self.choices:
             require_choice(flag(self.name), value, self.choices)
-        if self.is_share:
-            require_share(**{self.name: value})
+        if self.is_fraction:
+            require_fraction(**{self.name: value})
         if self.limits:
             require_between(*self.limits, **{self.name: value})
         if self.at_least is not None:

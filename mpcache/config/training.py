@@ -3,12 +3,13 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mpcache.config.choices import CENTRINGS, PRECISIONS
+from mpcache.config.inputs import CENTRINGS, PRECISIONS
 from mpcache.config.setting import Config, setting
 from mpcache.errors import MAX_SEED, MpcacheError, flag
 
-CACHED, LIVE = "cached", "live"
-LARGEST_RATE = 1e30  # float32 still holds this after it is scaled by a batch size
+CACHED = "cached"
+LIVE = "live"
+LARGEST_LR = 1e30  # float32 still holds this after it is scaled by a batch size
 MAX_SIZE = 4096  # of a rank or a number of prompts
 PRECISION_HELP = "The number type to compute in. auto takes a 16-bit type where the hardware is fast at it."
 Numbers = tuple[float, ...]
@@ -153,7 +154,7 @@ class OptimisationConfig(Config):
     ema: float = setting(
         0.0,
         "Keep a moving average of the weights, with a decay such as 0.999.",
-        is_share=True,
+        is_fraction=True,
         metavar="DECAY",
     )
     optimiser: str | None = setting(
@@ -166,31 +167,31 @@ class OptimisationConfig(Config):
     # Short memories suit a training of a few hundred steps.
     betas: Numbers = setting((0.8, 0.95), "The two decay rates of AdamW's averages.", metavar="A,B")
     label_smoothing: float = setting(
-        0.1, "Share of each label that is spread over all classes.", is_share=True
+        0.1, "Share of each label that is spread over all classes.", is_fraction=True
     )
     schedule: str = setting(
         "step", "Whether the learning rate changes every step or every epoch.", choices=("step", "epoch")
     )
     warmup: float = setting(
-        0.1, "Share of the epochs in which the learning rate rises. A cosine follows.", is_share=True
+        0.1, "Share of the epochs in which the learning rate rises. A cosine follows.", is_fraction=True
     )
-    cooldown: float = setting(0.0, "Further epochs at a rate of 1e-8, as a share of --epochs.", is_share=True)
+    cooldown: float = setting(
+        0.0, "Further epochs at a rate of 1e-8, as a share of --epochs.", is_fraction=True
+    )
     choose_by: str = setting(
         "loss", "The validation figure that chooses among rates and decays.", choices=("loss", "accuracy")
     )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        head_rates = None if self.head_lr is None else (self.head_lr,)
-        for name, rates in {"lr": self.lr, "base_lr": self.base_lr, "head_lr": head_rates}.items():
-            if rates is not None and not (rates and all(0 < rate <= LARGEST_RATE for rate in rates)):
-                raise MpcacheError(
-                    f"{flag(name)} takes positive numbers up to {LARGEST_RATE:g}, such as 1e-3."
-                )
+        head_lrs = None if self.head_lr is None else (self.head_lr,)
+        for name, rates in {"lr": self.lr, "base_lr": self.base_lr, "head_lr": head_lrs}.items():
+            if rates is not None and not (rates and all(0 < rate <= LARGEST_LR for rate in rates)):
+                raise MpcacheError(f"{flag(name)} takes positive numbers up to {LARGEST_LR:g}, such as 1e-3.")
         if self.lr and self.base_lr:
             raise MpcacheError("--lr and --base-lr both set the learning rate. Give one of them.")
-        if not (self.weight_decay and all(0 <= decay <= LARGEST_RATE for decay in self.weight_decay)):
-            raise MpcacheError(f"--weight-decay takes numbers from 0 to {LARGEST_RATE:g}, such as 0,1e-4.")
+        if not (self.weight_decay and all(0 <= decay <= LARGEST_LR for decay in self.weight_decay)):
+            raise MpcacheError(f"--weight-decay takes numbers from 0 to {LARGEST_LR:g}, such as 0,1e-4.")
         if len(self.betas) != 2 or not all(0 <= beta < 1 for beta in self.betas):
             raise MpcacheError("--betas takes two numbers from 0 to below 1, such as 0.9,0.999.")
 
@@ -220,7 +221,7 @@ class AugmentationConfig(Config):
     drop_path: float = setting(
         0.0,
         "The chance of skipping a branch of the last block, and less in earlier ones.",
-        is_share=True,
+        is_fraction=True,
         metavar="P",
     )
 
@@ -263,7 +264,7 @@ class TrainConfig(Config):
     )
     mix: bool = setting(True, "Mix a linear probe into mp, in the share that scores best on validation.")
     init_std: float | None = setting(
-        None, "Start the head's linear layers at random, with this deviation.", is_share=True
+        None, "Start the head's linear layers at random, with this deviation.", is_fraction=True
     )
     refit: bool = setting(
         False, "After all choices are made, train again on the training and validation images."

@@ -1,31 +1,86 @@
-"""Faults of a dataset that make its accuracy figures misleading."""
+"""Faults of a dataset: files that cannot be used, and what makes its metrics misleading."""
 
+import errno
+import os
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 
 import numpy as np
 
-from mpcache.data.dataset import Dataset, Item, short_hashes
+from mpcache.data.dataset import Dataset, Item, Skipped, short_hashes
 from mpcache.data.splits import group_key
-from mpcache.errors import MpcacheError, some_of
+from mpcache.errors import MpcacheError, shortlist
+from mpcache.runtime.progress import log
 
+SKIPS_NAMED = 20
 FEW_IMAGES = 10
 # A class is rare if the others are this many times as large, on average.
-RARE_IF_FEW, RARE = 3, 20
+RARE_IF_FEW = 3
+RARE = 20
+
+
+def refuse_skipped(dataset: Dataset, skipped: list[Skipped], *, strict: bool, any_left: bool) -> None:
+    """Raise an error for skipped files under --strict, or if no image is left."""
+    if skipped and (strict or not any_left):
+        remedy = (
+            "Repair or remove such files, or leave out --strict to skip them."
+            if any_left
+            else "No image is left."
+        )
+        if not any_left and skipped[0].reason == os.strerror(errno.ENOENT):
+            remedy += " If a table's paths start from another folder, give it with --root."
+        others = f" ({len(skipped) - 1:,} more cannot be used either)" if len(skipped) > 1 else ""
+        raise MpcacheError(
+            f"{dataset.reader.place(skipped[0].path)}: {skipped[0].reason.rstrip('.')}{others}. {remedy}"
+        )
+
+
+def refuse_lost_classes(listed: Dataset, readable: Dataset) -> None:
+    """Raise an error if most of a class is unreadable, in all or in training. Figures would not show it."""
+    paths = {item.path for item in readable.items}
+    kept = replace(
+        listed, items=[item for item in listed.items if item.path in paths]
+    )  # in their given splits
+    for split in (None, "train"):
+        sizes = listed.class_sizes(split)
+        left = kept.class_sizes(split)
+        lost = [name for name, size in sizes.items() if 2 * left[name] < size]
+        if not lost:
+            continue
+        reasons = dict(readable.skipped)
+        of_class = (item.path for item in listed.items if lost[0] in listed.task.names_in(item.label))
+        example = next(path for path in of_class if path in reasons)
+        counts = [f"{name} ({sizes[name] - left[name]:,} of {sizes[name]:,})" for name in lost]
+        raise MpcacheError(
+            f"Most {'training ' if split else ''}images of these classes cannot be read: "
+            f"{shortlist(counts)}. "
+            f"For example, {listed.reader.place(example)}: {reasons[example].rstrip('.')}. Repair "
+            f"those files, "
+            "or remove them from the dataset."
+        )
+
+
+def report_skipped(skipped: list[Skipped]) -> None:
+    for path, reason in skipped[:SKIPS_NAMED]:
+        log.warning("Skipped %s: %s.", path, reason)
+    if len(skipped) > SKIPS_NAMED:
+        log.warning("Skipped %s files in all; --json lists them.", f"{len(skipped):,}")
 
 
 def dataset_warnings(dataset: Dataset, is_balanced: bool = False) -> list[str]:
-    items, warnings = dataset.items, list(dataset.warnings)
+    items = dataset.items
+    warnings = list(dataset.warnings)
     if leaks := _disagreeing(items, lambda item: item.content, lambda item: item.split):
         pairs = [f"{a.path} ({a.split}) = {b.path} ({b.split})" for a, b in leaks]
         warnings.append(
-            f"Identical {dataset.noun} are in different splits, which leaks: {some_of(pairs, 3)}."
+            f"Identical {dataset.noun} are in different splits, which leaks: {shortlist(pairs, 3)}."
         )
     if conflicts := _disagreeing(items, lambda item: item.content, lambda item: item.label):
         pairs = [f"{a.path} ({a.label}) = {b.path} ({b.label})" for a, b in conflicts]
-        warnings.append(f"Identical {dataset.noun} have different labels: {some_of(pairs, 3)}.")
+        warnings.append(f"Identical {dataset.noun} have different labels: {shortlist(pairs, 3)}.")
     if shared := _disagreeing([item for item in items if item.group], group_key, lambda item: item.split):
         groups = [f"{a.group} ({a.split} and {b.split})" for a, b in shared]
-        warnings.append(f"Groups are in more than one split, which leaks: {some_of(groups)}.")
+        warnings.append(f"Groups are in more than one split, which leaks: {shortlist(groups)}.")
     if dataset.task.has_one_label and not is_balanced:
         warnings += _rare_classes(dataset)
     return warnings + _odd_classes(dataset) if dataset.task.has_classes else warnings
@@ -61,7 +116,8 @@ def seen_before(items: list[Item], trained_on: np.ndarray, run: str, noun: str) 
 
 def _rare_classes(dataset: Dataset) -> list[str]:
     sizes = dataset.class_sizes("train")
-    total, others = sizes.total(), len(sizes) - 1
+    total = sizes.total()
+    others = len(sizes) - 1
     rare = [
         f"{name} ({count})"
         for name, count in reversed(sizes.most_common())
@@ -71,14 +127,16 @@ def _rare_classes(dataset: Dataset) -> list[str]:
         return []
     return [
         f"These classes have far fewer training {dataset.noun} than the others, and may never be predicted: "
-        f"{some_of(rare)}. Add {dataset.noun}, or train with --balance."
+        f"{shortlist(rare)}. Add {dataset.noun}, or train with --balance."
     ]
 
 
 def _odd_classes(dataset: Dataset) -> list[str]:
-    classes, trained, warnings = dataset.classes, dataset.class_sizes("train"), []
+    classes = dataset.classes
+    trained = dataset.class_sizes("train")
+    warnings = []
     if trained and (unseen := [name for name in classes if name not in trained]):
-        warnings.append(f"Classes with no training image cannot be learned: {some_of(unseen)}.")
+        warnings.append(f"Classes with no training image cannot be learned: {shortlist(unseen)}.")
     if len(classes) == 1 and dataset.task.has_one_label:
         warnings.append(
             f"There is only one class, {classes[0]}. If the classes lie inside that folder, give it as the "

@@ -1,8 +1,8 @@
-"""The table of images that every kind of source is read into."""
+"""The table of images or texts that every kind of source is read into."""
 
 import json
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import ClassVar, NamedTuple, Self, TypeVar
@@ -10,10 +10,10 @@ from typing import ClassVar, NamedTuple, Self, TypeVar
 import numpy as np
 
 from mpcache.data.containers import is_folder, resolved
-from mpcache.data.in_memory import MemoryReader
-from mpcache.data.samples import FileReader, SampleReader
+from mpcache.data.images.samples import FileReader, MemoryReader, SampleReader, content_hash
 from mpcache.errors import MpcacheError
 from mpcache.tasks import CLASSIFICATION, Task
+from mpcache.tasks.task import Metrics
 
 SPLITS = ("train", "val", "test")
 SPLIT_NAMES = {
@@ -28,6 +28,8 @@ SPLIT_NAMES = {
 }
 MAX_CLASSES = 100_000
 MAX_IMAGES = 20_000_000
+Text = tuple[str, ...]  # one text, or a pair
+EXCERPT = 300
 
 
 class Item(NamedTuple):
@@ -103,7 +105,9 @@ class Dataset:
             return label if self.task.has_one_label else self.task.names_in(label)
         return dict(zip(self.quantities, json.loads(label), strict=True))
 
-    def own_figures(self, items: list[Item], outcomes: np.ndarray, classes: list[str]) -> dict[str, float]:
+    def benchmark_metrics(
+        self, items: list[Item], outcomes: np.ndarray, classes: list[str]
+    ) -> dict[str, float]:
         """The metrics that a benchmark has beside those of its task. `classes` are the model's."""
         return {}
 
@@ -125,7 +129,8 @@ AnyDataset = TypeVar("AnyDataset", bound=Dataset)
 
 def joined(parts: list[AnyDataset], layout: str) -> AnyDataset:
     """Join the parts of one source. Beside images that have a split, the others are for training."""
-    first, items = parts[0], [item for part in parts for item in part.items]
+    first = parts[0]
+    items = [item for part in parts for item in part.items]
     if any(part.quantities != first.quantities for part in parts if part.items):
         raise MpcacheError(f"The files in {first.root} have different columns of targets.")
     if any(item.split for item in items):
@@ -145,3 +150,31 @@ def sorted_labels(labels: Iterable[str]) -> list[str]:
     if all(name.isdecimal() and len(name) < 19 for name in names):
         names.sort(key=int)
     return names
+
+
+Measure = Callable[[list[Item], np.ndarray, list[str]], Metrics]  # from items, their outcomes and the classes
+
+
+@dataclass
+class TextDataset(Dataset):
+    noun: ClassVar[str] = "texts"
+
+    texts: dict[str, Text] = field(default_factory=dict)  # by the items' paths
+    columns: tuple[str, ...] = ()  # the names of a text's one or two parts
+    measure: Measure | None = None  # a benchmark's own metric
+
+    def benchmark_metrics(self, items: list[Item], outcomes: np.ndarray, classes: list[str]) -> Metrics:
+        return self.measure(items, outcomes, classes) if self.measure else {}
+
+    def excerpt(self, item: Item) -> str:
+        parts = (" ".join(part.split()) for part in self.texts[item.path])
+        return " | ".join(part if len(part) <= EXCERPT else f"{part[:EXCERPT]}…" for part in parts)
+
+
+def text_hash(text: Text) -> bytes:
+    return content_hash("\0".join(text).encode())
+
+
+def valid_text(text: str) -> str:
+    """JSON can hold half of a surrogate pair, which no tokenizer takes. It becomes a question mark."""
+    return text.encode(errors="replace").decode().strip()

@@ -8,7 +8,7 @@ from pathlib import Path
 from PIL import Image, ImageFile, PngImagePlugin
 
 from mpcache.errors import MpcacheError
-from mpcache.scoped_settings import attributes_set, shared_between_threads
+from mpcache.runtime.host import attributes_set, shared_between_threads
 
 MAX_PIXELS = 250_000_000
 MAX_VALUES = 4 * MAX_PIXELS  # over all bands of a TIFF

@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 
 from mpcache.data.dataset import MAX_CLASSES, Dataset, Item, Skipped
 from mpcache.data.spelling import appearance, tidied
-from mpcache.errors import MpcacheError, some_of
-from mpcache.progress import log
+from mpcache.errors import MpcacheError, shortlist
+from mpcache.runtime.progress import log
 
 MAX_TARGET_VALUES = 1_000_000_000  # multilabel targets are held as a matrix of images by labels
 NOT_YET = re.compile(
@@ -20,7 +20,8 @@ EMPTY_LISTS = {"NA", "None", "null", "NULL", "character(0)"}
 PLACEHOLDERS = {"?", "-"}
 NOT_LABELLED = "not labelled yet"
 MANY_CLASSES = 20
-FEWEST_IDS, DISTINCT_FRACTION = 6, 0.85
+FEWEST_IDS = 6
+DISTINCT_FRACTION = 0.85
 
 
 def unify_labels(dataset: Dataset, source: object, label_case: str) -> None:
@@ -47,7 +48,7 @@ def unify_labels(dataset: Dataset, source: object, label_case: str) -> None:
         log.warning(
             "Labels that differ only in Unicode form, spaces, invisible characters or a final .0 "
             "are merged: %s.",
-            some_of(lookalikes),
+            shortlist(lookalikes),
         )
 
     cases: defaultdict[str, Counter[str]] = defaultdict(Counter)
@@ -56,7 +57,7 @@ def unify_labels(dataset: Dataset, source: object, label_case: str) -> None:
     clashes = [" / ".join(sorted(forms)) for forms in cases.values() if len(forms) > 1]
     if clashes and label_case == "error":
         raise MpcacheError(
-            f"{source} has labels that differ only in letter case: {some_of(clashes)}. Correct them, or "
+            f"{source} has labels that differ only in letter case: {shortlist(clashes)}. Correct them, or "
             "give --label-case merge (one class) or --label-case keep (separate classes)."
         )
     if label_case == "merge":
@@ -65,7 +66,7 @@ def unify_labels(dataset: Dataset, source: object, label_case: str) -> None:
             tidy[label] = max(sorted(forms), key=forms.__getitem__)
     if any(label != name for label, name in tidy.items()):
         dataset.items = [
-            item._replace(label=task.label_of(tidy[name] for name in task.names_in(item.label)))
+            item._replace(label=task.make_label(tidy[name] for name in task.names_in(item.label)))
             for item in dataset.items
         ]
 
@@ -86,11 +87,11 @@ def refuse_other_task(dataset: Dataset, source: object) -> None:
     numbers = [name for name in classes if re.fullmatch(r"-?\d+([.,]\d+)?", name)]
     has_fractions = any(not float(number.replace(",", ".")).is_integer() for number in numbers)
     if len(numbers) == len(classes) > MANY_CLASSES and has_fractions:
-        problem = f"measurements: {some_of(classes)}. Give --task regression"
+        problem = f"measurements: {shortlist(classes)}. Give --task regression"
     elif joined := [name for name in classes if len(parts[name]) > 1 and known.issuperset(parts[name])]:
-        problem = f"several labels in one: {some_of(joined)}. Give --task multilabel"
+        problem = f"several labels in one: {shortlist(joined)}. Give --task multilabel"
     elif len(classes) >= FEWEST_IDS and has_no_classes(dataset.items):
-        problem = f"ids, with one image each: {some_of(classes, 3)}. Give labels that images share"
+        problem = f"ids, with one image each: {shortlist(classes, 3)}. Give labels that images share"
     else:
         return
     raise MpcacheError(
@@ -116,14 +117,14 @@ def _leave_out_unlabelled(dataset: Dataset, source: object) -> None:
         if given and names.issuperset(given) and not EMPTY_LISTS.issuperset(given):
             dataset.skipped.append(Skipped(item.path, f"{NOT_LABELLED} ({given[0]})"))
         else:
-            kept.append(item._replace(label=task.label_of(name for name in given if name not in names)))
+            kept.append(item._replace(label=task.make_label(name for name in given if name not in names)))
     if not kept:
         raise MpcacheError(
-            f"{source} has no labels but {some_of(sorted(names))}, which means that there is none."
+            f"{source} has no labels but {shortlist(sorted(names))}, which means that there is none."
         )
     dataset.items = kept
     dataset.warnings.append(
-        f"{some_of(sorted(names))} means that there is no label, and is not read as a class. If "
+        f"{shortlist(sorted(names))} means that there is no label, and is not read as a class. If "
         f"it is one, rename it."
     )
 
@@ -137,7 +138,7 @@ def _minus_ones(dataset: Dataset, classes: set[str], source: object) -> set[str]
     is_trained = not marks.isdisjoint(item.label for item in dataset.items if item.split in ("", "train"))
     if is_trained and others in ({"0"}, {"0", "1"}):
         raise MpcacheError(
-            f"{source} has the labels -1 and {some_of(sorted(others))}, and -1 may be a class or "
+            f"{source} has the labels -1 and {shortlist(sorted(others))}, and -1 may be a class or "
             f"stand for no "
             "label. Leave those cells empty, or give that class another name."
         )

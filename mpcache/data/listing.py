@@ -1,4 +1,4 @@
-"""Listing the files of a folder or a container."""
+"""Listing the files of a folder or a container, and telling which names stand for splits."""
 
 import os
 import re
@@ -6,15 +6,102 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from mpcache.data.containers import KINDS, is_container, open_container
-from mpcache.data.dataset import MAX_IMAGES, Dataset
+from mpcache.data.containers import ANY_SUFFIX, KINDS, is_container, open_container
+from mpcache.data.dataset import MAX_IMAGES, SPLIT_NAMES, Dataset
 from mpcache.data.formats import has_image_suffix, starts_as_image
-from mpcache.data.split_names import split_mentioned
 from mpcache.errors import MpcacheError
 
+UNPACK = "Unpack it first."
+AS_FILES = "Save its images as files, or as Parquet or tar shards."
+AS_CSV = "Save it as CSV."
+FORMATS = {
+    (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst"): (
+        "a compressed tar file, which cannot be read from the middle",
+        "Decompress it to a plain .tar file, or unpack it.",
+    ),
+    (".gz", ".bz2", ".xz", ".zst"): ("a compressed file", UNPACK),
+    (".7z",): ("a 7-Zip archive", UNPACK),
+    (".rar",): ("a RAR archive", UNPACK),
+    (".arrow", ".feather"): ("an Arrow file", "Save it as Parquet, such as with `to_parquet`."),
+    (".tfrecord", ".tfrecords", ".tfrec"): ("a TFRecord file", AS_FILES),
+    (".mdb", ".lmdb"): ("an LMDB database", AS_FILES),
+    (".rec",): ("a RecordIO file", AS_FILES),
+    (".npy", ".npz"): ("a NumPy file", AS_FILES),
+    (".pkl", ".pickle", ".pt", ".pth"): ("a pickle, which could run code", AS_FILES),
+    (".mat",): ("a MATLAB file", AS_FILES),
+    (".nii",): ("a NIfTI volume", AS_FILES),
+    (".mp4", ".mov", ".avi", ".mkv"): ("a video", "Save its frames as images."),
+    (".db", ".sqlite", ".sqlite3"): ("an SQLite database", AS_CSV),
+    (".numbers",): ("a Numbers spreadsheet", AS_CSV),
+}
+SPLIT_WORDS = SPLIT_NAMES | {"eval": "val", "evaluation": "val"}
+IMAGE_WORDS = {
+    "image",
+    "images",
+    "img",
+    "imgs",
+    "photos",
+    "pictures",
+    "jpeg",
+    "jpg",
+    "png",
+    "data",
+    "dataset",
+}
+BATCH_WORDS = {"batch", "part", "shard", "chunk", "fold", "folder", "upload", "export"}
+OTHER_WORDS = {
+    "set",
+    "split",
+    "seg",
+    "all",
+    "raw",
+    "files",
+    "masks",
+    "labels",
+    "unlabeled",
+    "unlabelled",
+    "v",
+}
+PLAIN_WORDS = IMAGE_WORDS | BATCH_WORDS | OTHER_WORDS
+CONTAINER_SUFFIX = re.compile(f"({ANY_SUFFIX})$", re.IGNORECASE)
 SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "__pycache__"}
-STRAY_IMAGES, STRAY_BESIDE_SHARDS = 10, 100  # such as the figures of a README
+STRAY_IMAGES = 10
+STRAY_BESIDE_SHARDS = 100  # such as the figures of a README
 ARCHIVE = re.compile(r"\.(zip|tar|parquet|tar\.\w+|tgz|7z|rar)$", re.IGNORECASE)
+
+
+def split_words(name: str) -> list[str]:
+    """Split a name such as trainImages_2.zip into its words, without the numbers."""
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", CONTAINER_SUFFIX.sub("", name))
+    words = re.findall(r"[^\W\d_]+", name.lower())
+    return [word[:-3] if word.endswith("set") and word[:-3] in SPLIT_WORDS else word for word in words]
+
+
+def split_mentioned(name: str) -> str:
+    """Return the one split that a name such as cats-train-0001 mentions, or else no text."""
+    splits = {SPLIT_WORDS[word] for word in split_words(name) if word in SPLIT_WORDS}
+    return splits.pop() if len(splits) == 1 else ""
+
+
+def split_named(folder: str) -> str:
+    """Return the split of a name that says no more, such as train_images. A train_station is none."""
+    return split_mentioned(folder) if set(split_words(folder)) <= SPLIT_WORDS.keys() | PLAIN_WORDS else ""
+
+
+def split_of_path(path: str) -> str:
+    """Return the split that a table's or a shard's own name gives, or else the nearest of its folders."""
+    *folders, name = path.split("/")
+    return split_mentioned(name) or next(filter(None, map(split_named, reversed(folders))), "")
+
+
+def is_batch(folder: str) -> bool:
+    """Whether a name such as images, batch_2 or scans_part_1 says nothing about what its images show."""
+    words = set(split_words(folder))
+    is_numbered = (
+        bool(words & BATCH_WORDS) and folder[-1:].isdigit() and split_words(folder)[-1] in BATCH_WORDS
+    )
+    is_shard = bool(CONTAINER_SUFFIX.search(folder)) and bool(re.search(r"(^|[-_])\d{3}", folder))
+    return (bool(words) and words <= PLAIN_WORDS) or is_numbered or is_shard
 
 
 class Listing(NamedTuple):
@@ -97,8 +184,17 @@ def _walk(folder: Path, prefix: str = "", ancestors: tuple[Path, ...] = ()) -> I
 
 def _members(root: Path, container: str) -> Iterator[tuple[str, bool]]:
     """A name that climbs out with `..` counts as hidden."""
-    path, prefix = root / container, f"{container}/" if container else ""
+    path = root / container
+    prefix = f"{container}/" if container else ""
     is_parquet = path.suffix.lower() == ".parquet"
     for name in open_container(path).names():
         if not any(map(_is_hidden, name.split("/"))):
             yield prefix + name, is_parquet or has_image_suffix(name)
+
+
+def refuse_unsupported(path: Path) -> None:
+    """Naming the formats of datasets that mpcache cannot read, each with a way to one that it can."""
+    name = path.name.lower().partition("-0")[0] if ".tfrecord-" in path.name else path.name.lower()
+    for suffixes, (kind, remedy) in FORMATS.items():
+        if name.endswith(suffixes) and not path.is_dir():
+            raise MpcacheError(f"{path} is {kind}. mpcache does not read that format. {remedy}")

@@ -6,23 +6,27 @@ from pathlib import Path
 from typing import ClassVar
 
 from mpcache.config.inputs import SourceConfig
-from mpcache.data.annotations import COCO, CVAT, recognise, refuse_unread
-from mpcache.data.columns import Columns
 from mpcache.data.containers import is_container, is_folder, open_container, resolved
 from mpcache.data.dataset import Dataset, Item, Skipped
-from mpcache.data.in_memory import MemoryReader
+from mpcache.data.images.samples import MemoryReader
 from mpcache.data.labels import refuse_other_task, unify_labels
 from mpcache.data.layouts.choosing import BY_TABLES, FIRST_RELEASE, read_listing
 from mpcache.data.layouts.held_rows import read_held_images, read_held_rows
-from mpcache.data.listing import find_images, list_files
-from mpcache.data.tables import read_table
-from mpcache.data.unsupported import refuse_unsupported
-from mpcache.errors import MpcacheError, some_of
-from mpcache.files import is_cache_path
-from mpcache.progress import silenced
+from mpcache.data.listing import (
+    find_images,
+    list_files,
+    refuse_unsupported,
+)
+from mpcache.data.tables.annotations import COCO, CVAT, recognise, refuse_unread
+from mpcache.data.tables.columns import Columns
+from mpcache.data.tables.datasets import read_table
+from mpcache.errors import MpcacheError, shortlist
+from mpcache.runtime.files import is_cache_path
+from mpcache.runtime.progress import silenced
 from mpcache.tasks import TASKS
 
-PUBLISHED, UNLABELLED = "published", "unlabelled"
+PUBLISHED = "published"
+UNLABELLED = "unlabelled"
 
 
 @dataclass(frozen=True)
@@ -149,7 +153,7 @@ def _without_unusable_validation(dataset: Dataset) -> Dataset:
         return dataset
     warning = (
         f"The validation split is left out, since it shares no class with the training split: it has "
-        f"{some_of(sorted(validated), 3)}, and training has {some_of(sorted(trained), 3)}. "
+        f"{shortlist(sorted(validated), 3)}, and training has {shortlist(sorted(trained), 3)}. "
         "Give both the same names."
     )
     skipped = [

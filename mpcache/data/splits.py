@@ -13,8 +13,8 @@ import numpy as np
 import xxhash
 
 from mpcache.data.dataset import Dataset, Item
-from mpcache.errors import some_of
-from mpcache.progress import log
+from mpcache.errors import shortlist
+from mpcache.runtime.progress import log
 from mpcache.tasks import Task
 
 
@@ -35,7 +35,7 @@ def group_numbers(items: Iterable[Item]) -> np.ndarray:
     return np.array([numbers.setdefault(group_key(item) or item.content, len(numbers)) for item in items])
 
 
-def folds_of(items: list[Item], count: int) -> list[list[Item]]:
+def make_folds(items: list[Item], count: int) -> list[list[Item]]:
     """Deal the units out into folds, class by class."""
     units = sorted(_units(items), key=lambda unit: (unit[0].label, min(item.content for item in unit)))
     return [[item for unit in units[fold::count] for item in unit] for fold in range(count)]
@@ -67,13 +67,15 @@ def announce_splits(dataset: Dataset, hold_out: HoldOut) -> None:
         return
     sizes = ", ".join(f"{size:,} {split}" for split, size in dataset.split_sizes.items())
     kinds = (
-        f"for {some_of(dataset.quantities)}" if dataset.quantities else f"in {len(dataset.classes):,} classes"
+        f"for {shortlist(dataset.quantities)}"
+        if dataset.quantities
+        else f"in {len(dataset.classes):,} classes"
     )
     log.info("Layout: %s.", dataset.layout)
     log.info("Found %s %s %s: %s.", f"{len(dataset.items):,}", dataset.noun, kinds, sizes)
     if dataset.task.has_classes:
         counts = dataset.class_sizes()
-        log.info("Classes: %s.", some_of([f"{name} ({counts[name]:,})" for name in dataset.classes], 8))
+        log.info("Classes: %s.", shortlist([f"{name} ({counts[name]:,})" for name in dataset.classes], 8))
     if held_out := sum(item.auto_split and item.split == "val" for item in dataset.items):
         log.warning(
             "No validation split: %s training %s are held out as one (stratified, seed %d).",
@@ -130,7 +132,8 @@ def _choose_validation(pool: list[Item], hold_out: HoldOut, earlier: list[Item])
         labels = Counter(item.label for item in unit)
         return sum(abs(wanted[c] - taken[c]) - abs(wanted[c] - taken[c] - n) for c, n in labels.items())
 
-    new, moved = [], 0
+    new = []
+    moved = 0
     for unit in units:
         sides = [by_content.get(item.content) or by_path.get(item.path) for item in unit]
         if not any(sides):

@@ -10,20 +10,19 @@ import torch
 from torch import Tensor
 
 from mpcache.backbones.backbone import Backbone
-from mpcache.backbones.blocks import blocks_of
+from mpcache.backbones.blocks import find_blocks
 from mpcache.backbones.loading import with_given_settings
 from mpcache.config.inputs import BackboneConfig
 from mpcache.data.dataset import Dataset, Item
 from mpcache.data.formats import pillow_settings
-from mpcache.data.geometry import fit
-from mpcache.data.intensity import window_for
-from mpcache.data.survey import with_any_window
-from mpcache.devices import backbone_batch_size, computing_in, resolve_precision
+from mpcache.data.images.loader import fit
+from mpcache.data.images.rgb import window_for
+from mpcache.data.scan import with_any_window
 from mpcache.errors import MpcacheError
-from mpcache.evaluation.leave_one_out import LeaveOneOut
-from mpcache.progress import log, progress
-from mpcache.sizes import size_text
-from mpcache.specs import WHOLE_FRAME, Json, Preprocessing
+from mpcache.metrics.linalg import LeaveOneOut
+from mpcache.runtime.devices import backbone_batch_size, computing_in, resolve_precision
+from mpcache.runtime.progress import log, progress
+from mpcache.specs import WHOLE_FRAME, Json, Preprocessing, size_text
 
 SKIPS_THE_PILOT = ("resize_mode", "crop_pct", "recipe")
 IMAGES_FOR_A_WINDOW = 200
@@ -122,7 +121,7 @@ def _lead_of_crop(
     """By how many standard errors the crop's leave-one-out error is below that of the whole frame."""
     if not sample:
         return 0.0
-    blocks = blocks_of(backbone.model, cropped.crop)
+    blocks = find_blocks(backbone.model, cropped.crop)
     block = None
     if blocks is None:
         del sample[PILOT_BUDGET:]

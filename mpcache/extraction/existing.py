@@ -11,18 +11,22 @@ from mpcache.cache.catalog import Catalog
 from mpcache.cache.store import Store
 from mpcache.config.inputs import RANDOM_WEIGHTS, SourceConfig
 from mpcache.config.jobs import ExtractConfig
-from mpcache.data.columns import USUAL_NAMES, Columns, MissingColumnError, NoLabelTableError
 from mpcache.data.containers import is_container, resolved
 from mpcache.data.dataset import Dataset
 from mpcache.data.layouts.choosing import FIRST_RELEASE
-from mpcache.data.records import UNNAMED_LABEL
 from mpcache.data.sources import UNLABELLED, Source
-from mpcache.data.table_rows import open_tables
+from mpcache.data.tables.columns import (
+    UNNAMED_LABEL,
+    USUAL_NAMES,
+    Columns,
+    MissingColumnError,
+    NoLabelTableError,
+)
+from mpcache.data.tables.reading import open_tables
 from mpcache.errors import MpcacheError, flag
 from mpcache.extraction.update import refuse_other_settings
-from mpcache.progress import log
-from mpcache.sizes import size_text
-from mpcache.specs import Json, differences
+from mpcache.runtime.progress import log
+from mpcache.specs import Json, differences, size_text
 
 OPTIONS_OF_A_TASK = ("label_column", "label_separator", "decimal_mark")
 
@@ -46,7 +50,9 @@ class ExistingCache(NamedTuple):
 
     def complete(self, config: ExtractConfig, source: Source) -> ExtractConfig:
         """Fill in the storage settings that the user left out with those of this cache."""
-        layout, views, hold_out = self.catalog.layout, self.catalog.views, self.catalog.hold_out
+        layout = self.catalog.layout
+        views = self.catalog.views
+        hold_out = self.catalog.hold_out
         recorded = {
             "dtype": layout.dtype,
             "summary_only": layout.summary_only,
@@ -99,7 +105,8 @@ class ExistingCache(NamedTuple):
 
     def backbone(self, config: ExtractConfig) -> Backbone:
         """Load the cache's backbone. Refuse settings that would change its features."""
-        recorded, given = self.catalog.layout.backbone, config.backbone
+        recorded = self.catalog.layout.backbone
+        given = config.backbone
         name = config.requested.get("backbone", recorded.name)
         is_same_name = name == recorded.name
         # Weights that the user points to are loaded and compared, since they may have changed.

@@ -8,32 +8,31 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from mpcache import files
 from mpcache.backbones.loading import load_backbone, restore_backbone
 from mpcache.cache.catalog import Catalog, Views
-from mpcache.cache.formats import store_at
 from mpcache.cache.layout import Layout
-from mpcache.cache.row_files import RowFiles
+from mpcache.cache.reader import store_at
+from mpcache.cache.rows import RowFiles
 from mpcache.cache.store import Store
 from mpcache.config.jobs import ExtractConfig
-from mpcache.data.checks import dataset_warnings
+from mpcache.data.checks import dataset_warnings, refuse_lost_classes, refuse_skipped, report_skipped
 from mpcache.data.dataset import Dataset
-from mpcache.data.loader import Flaws
-from mpcache.data.skipped import refuse_lost_classes, refuse_skipped, report_skipped
+from mpcache.data.images.loader import Flaws
+from mpcache.data.images.workers import Decoders
+from mpcache.data.scan import scan
 from mpcache.data.sources import Source
 from mpcache.data.splits import HoldOut
-from mpcache.data.survey import survey
-from mpcache.data.workers import Decoders
-from mpcache.devices import Hardware, resolve_precision
 from mpcache.errors import MpcacheError
 from mpcache.extraction.defaults import apply_settings, choose_settings
 from mpcache.extraction.existing import ExistingCache, read_source
 from mpcache.extraction.rows import fill_rows
 from mpcache.extraction.update import Work, begin_update, catalog_to_resume, finish_update
-from mpcache.figures import blocks_text
-from mpcache.progress import warn
-from mpcache.ranks import launched_ranks
 from mpcache.runs.run import Run
+from mpcache.runtime import files
+from mpcache.runtime.devices import Hardware, resolve_precision
+from mpcache.runtime.display import blocks_text
+from mpcache.runtime.progress import warn
+from mpcache.runtime.ranks import launched_ranks
 from mpcache.specs import BackboneSpec, Json, require_blocks
 
 
@@ -101,7 +100,7 @@ class Extraction:
     def readable(self) -> Dataset:
         """The images whose headers can be read, with their hashes."""
         earlier = self._earlier.dataset if self._earlier else None
-        dataset = survey(self.dataset, self.backbone.spec.preprocessing, self._decoders, earlier)
+        dataset = scan(self.dataset, self.backbone.spec.preprocessing, self._decoders, earlier)
         refuse_skipped(
             dataset, dataset.skipped, strict=self.config.execution.strict, any_left=bool(dataset.items)
         )

@@ -9,22 +9,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mpcache import files
 from mpcache.backbones import checkpoints
 from mpcache.backbones.backbone import Backbone
-from mpcache.cache import planning
-from mpcache.cache.catalog import Catalog
+from mpcache.cache.catalog import Catalog, plan, without_images
 from mpcache.cache.layout import Layout
-from mpcache.cache.row_files import RowFiles
+from mpcache.cache.rows import RowFiles
 from mpcache.cache.store import Store, weights_checksum
-from mpcache.data.checks import dataset_warnings
+from mpcache.data.checks import dataset_warnings, refuse_lost_classes, refuse_skipped
 from mpcache.data.dataset import Dataset
-from mpcache.data.skipped import refuse_lost_classes, refuse_skipped
 from mpcache.data.splits import announce_splits
-from mpcache.errors import MpcacheError, some_of
-from mpcache.figures import blocks_text
-from mpcache.outputs import refuse_to_delete
-from mpcache.progress import log, warn
+from mpcache.errors import MpcacheError, shortlist
+from mpcache.runtime import files
+from mpcache.runtime.display import blocks_text
+from mpcache.runtime.outputs import refuse_to_delete
+from mpcache.runtime.progress import log, warn
 from mpcache.specs import BackboneSpec
 
 TABLE_BYTES_PER_IMAGE = 200
@@ -63,7 +61,7 @@ def begin_update(
     if blank.layout.backbone.needs_embedding and not (earlier and store.intact_weights(earlier)):
         weights = checkpoints.serialise(backbone.model)
         blank = replace(blank, weights_checksum=weights_checksum(weights))
-    catalog = planning.plan(blank, dataset, earlier)
+    catalog = plan(blank, dataset, earlier)
 
     missing = catalog.used_rows()
     if earlier:
@@ -93,7 +91,7 @@ def finish_update(store: Store, catalog: Catalog, listed: Dataset, unreadable: d
     """Take the images that could not be decoded out of the catalog. A refusal leaves the cache incomplete."""
     if not unreadable:
         return catalog
-    catalog = planning.without_images(catalog, unreadable)
+    catalog = without_images(catalog, unreadable)
     dataset = catalog.dataset
     refuse_skipped(dataset, dataset.skipped, strict=False, any_left=bool(dataset.items))
     refuse_lost_classes(listed, dataset)
@@ -161,7 +159,7 @@ def _report_changes(earlier: Dataset, dataset: Dataset) -> None:
             )
     labels = {item.path: item.label for item in earlier.items if item.label}
     if changed := [item.path for item in dataset.items if labels.get(item.path, item.label) != item.label]:
-        log.warning("These images now have another label than the cache had: %s.", some_of(changed, 3))
+        log.warning("These images now have another label than the cache had: %s.", shortlist(changed, 3))
 
 
 def _is_unrelated(earlier: Catalog, dataset: Dataset) -> bool:
@@ -169,7 +167,7 @@ def _is_unrelated(earlier: Catalog, dataset: Dataset) -> bool:
         earlier.dataset.root == dataset.root and not dataset.memory
     )  # an index says nothing about an image
     paths = {item.path for item in earlier.dataset.items} if same_root else set()
-    return not any(item.path in paths or (item.content, 0) in earlier.row_of for item in dataset.items)
+    return not any(item.path in paths or (item.content, 0) in earlier.row_by_key for item in dataset.items)
 
 
 def _announce(store: Store, catalog: Catalog, missing: np.ndarray) -> None:

@@ -1,16 +1,12 @@
 """Features → logits. A head knows nothing of storage or timm. docs/new-head.md shows how to add one."""
 
 from mpcache.heads.attentive import AttentiveProbe
-from mpcache.heads.bcnn import BilinearPooling
-from mpcache.heads.gap import AveragePooling
-from mpcache.heads.gcp import CovariancePooling
 from mpcache.heads.head import Head
-from mpcache.heads.isqrt_cov import RootCovariancePooling
 from mpcache.heads.knn import NearestNeighbours
 from mpcache.heads.linear import LinearProbe
-from mpcache.heads.mhc3 import Mhc3
 from mpcache.heads.mlp import Perceptron
-from mpcache.heads.mp import MomentProbe
+from mpcache.heads.mp import Mhc3, MomentProbe
+from mpcache.heads.pooling import AveragePooling, BilinearPooling, CovariancePooling, RootCovariancePooling
 from mpcache.heads.ridge import RidgeProbe
 
 HEADS: dict[str, type[Head]] = {

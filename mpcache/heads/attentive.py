@@ -23,8 +23,10 @@ class AttentiveProbe(Head):
 
     def __init__(self, shape: FeatureShape, classes: int) -> None:
         super().__init__()
-        self.options, width = {}, shape.token_width
-        sliced, bound = math.ceil(width / QUERIES), 1 / math.sqrt(width)
+        self.options = {}
+        width = shape.token_width
+        sliced = math.ceil(width / QUERIES)
+        bound = 1 / math.sqrt(width)
         self.queries = nn.Parameter(0.02 * torch.randn(QUERIES, width))
         self.values = nn.Parameter(torch.empty(QUERIES, width, sliced).uniform_(-bound, bound))
         self.norm = nn.BatchNorm1d(QUERIES * sliced, affine=False)

@@ -1,18 +1,14 @@
-"""What the rest of mpcache expects of a head."""
+""""""
 
 from collections.abc import Iterator
-from typing import ClassVar, NamedTuple, Protocol
+from typing import ClassVar, Protocol
 
+import torch
 from torch import Tensor, nn
 
-from mpcache.features import Batch
+from mpcache.features import Batch, Features, Labelled
 from mpcache.heads.objectives import Objective
 from mpcache.specs import Json
-
-
-class Labelled(NamedTuple):
-    summary: Tensor  # [images, summary width]
-    targets: Tensor
 
 
 class Examples(Protocol):
@@ -70,3 +66,19 @@ class SolvedHead(Head):
     def solve(self, train: Examples, validation: Examples | None, objective: Objective, chosen: Json) -> Json:
         """Fit the parameters and return the chosen settings. A refit passes them back as `chosen`."""
         raise NotImplementedError
+
+
+class CalibratedHead(nn.Module):
+    """Scales a head's outputs by its temperature or, for regression, back to the targets' units."""
+
+    scale: Tensor
+    shift: Tensor
+
+    def __init__(self, head: Head, scale: list[float], shift: list[float]) -> None:
+        super().__init__()
+        self.head = head
+        self.register_buffer("scale", torch.tensor(scale))
+        self.register_buffer("shift", torch.tensor(shift))
+
+    def forward(self, features: Features) -> Tensor:
+        return self.head(features) * self.scale + self.shift

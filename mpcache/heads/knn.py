@@ -32,7 +32,8 @@ class NearestNeighbours(SolvedHead):
 
     def __init__(self, shape: FeatureShape, classes: int) -> None:
         super().__init__()
-        self.options, self._count = {}, 0
+        self.options = {}
+        self._count = 0
         self.register_buffer("examples", torch.zeros(0, shape.summary_width))
         self.register_buffer("labels", torch.zeros(0, dtype=torch.int64))
         self.register_buffer("class_weights", torch.ones(classes))
@@ -66,7 +67,8 @@ class NearestNeighbours(SolvedHead):
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *arguments: Any, **options: Any) -> Any:
         """Resize the buffers, whose sizes depend on the training split, and then load them."""
-        images, self._count = len(state_dict["labels"]), int(state_dict["neighbours"])
+        images = len(state_dict["labels"])
+        self._count = int(state_dict["neighbours"])
         self.examples = self.examples.new_empty(images, self.examples.shape[1])
         self.labels = self.labels.new_empty(images)
         return super().load_state_dict(state_dict, *arguments, **options)

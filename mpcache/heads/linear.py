@@ -5,6 +5,7 @@ It minimises the summed cross-entropy plus penalty/2 times the squared weights (
 improving. For other targets, the loss is that of their task.
 """
 
+from collections import deque
 from collections.abc import Callable
 
 import numpy as np
@@ -12,21 +13,72 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mpcache.features import Features
-from mpcache.heads.head import Examples, Labelled, SolvedHead
+from mpcache.features import Features, Labelled
+from mpcache.heads.head import Examples, SolvedHead
 from mpcache.heads.layers import standardiser, zero_classifier
-from mpcache.heads.lbfgs import minimise
 from mpcache.heads.objectives import Objective
-from mpcache.linalg import eigh
-from mpcache.progress import progress
+from mpcache.metrics.linalg import eigh
+from mpcache.runtime.progress import progress
 from mpcache.specs import TASK_NAMES, FeatureShape, Json
 
+HISTORY = 8
+MAX_STEPS = 1000
+MAX_HALVINGS = 20
+TOLERANCE = 1e-5  # of the decrease still expected, relative to the loss
+SUFFICIENT_DECREASE = 1e-4
 # Times the features' mean variance, so that the search does not depend on their scale.
 PENALTIES = (1000, 100, 30, 10, 3, 1, 0.3, 0.1, 0.01)
 PATIENCE = 2
 PENALTY_WITHOUT_VALIDATION = 10
 LOGITS_AT_A_TIME = 2**24
 NEGLIGIBLE = 1e-17  # smaller errors would give subnormal products, which are very slow
+
+
+def minimise(objective: Callable[[Tensor], tuple[float, Tensor]], start: Tensor, scaling: Tensor) -> Tensor:
+    """Minimise a loss-and-gradient function. `scaling` estimates the inverse Hessian's diagonal."""
+    point = start
+    loss, gradient = objective(point)
+    history: deque[tuple[Tensor, Tensor, float]] = deque(maxlen=HISTORY)
+    for _ in range(MAX_STEPS):
+        direction = _inverse_hessian_times(gradient, history, scaling)
+        expected = _dot(gradient, direction)
+        if not expected > TOLERANCE * loss:
+            break
+        for halvings in range(MAX_HALVINGS):
+            move = direction * -(0.5**halvings)
+            new_loss, new_gradient = objective(point + move)
+            if new_loss <= loss - SUFFICIENT_DECREASE * 0.5**halvings * expected:
+                break
+        else:
+            break  # no lower loss can be resolved in float32
+        change = new_gradient - gradient
+        if (curvature := _dot(move, change)) > 0:
+            history.append((move, change, curvature))
+        point = point + move
+        loss = new_loss
+        gradient = new_gradient
+    return point
+
+
+def _inverse_hessian_times(
+    gradient: Tensor, history: deque[tuple[Tensor, Tensor, float]], scaling: Tensor
+) -> Tensor:
+    result = gradient.clone()
+    shares = []
+    for move, change, curvature in reversed(history):
+        shares.append(_dot(move, result) / curvature)
+        result.sub_(change, alpha=shares[-1])
+    result *= scaling
+    if history:
+        _, change, curvature = history[-1]
+        result *= curvature / _dot(change, change * scaling)
+    for (move, change, curvature), share in zip(history, reversed(shares), strict=True):
+        result.add_(move, alpha=share - _dot(change, result) / curvature)
+    return result
+
+
+def _dot(a: Tensor, b: Tensor) -> float:
+    return torch.dot(a.flatten(), b.flatten()).item()
 
 
 class LinearProbe(SolvedHead):
@@ -69,7 +121,9 @@ class _Regression:
     """Solves the probe in the features' principal axes, where scaling each axis preconditions well."""
 
     def __init__(self, train: Labelled, objective: Objective) -> None:
-        self.targets, self.objective, classes = train.targets, objective, objective.outputs
+        self.targets = train.targets
+        self.objective = objective
+        classes = objective.outputs
         self.mean = train.summary.mean(0)
         images, width = train.summary.shape
         self.rows_at_a_time = max(1, LOGITS_AT_A_TIME // max(classes, width))

@@ -18,7 +18,8 @@ class Perceptron(Head):
     def __init__(self, shape: FeatureShape, classes: int, *, layers: int = 3) -> None:
         super().__init__()
         require_between(1, MAX_LAYERS, layers=layers)
-        self.options, width = {"layers": layers}, shape.summary_width
+        self.options = {"layers": layers}
+        width = shape.summary_width
         self.hidden = nn.Sequential()
         for _ in range(layers - 1):
             self.hidden.extend(

@@ -30,7 +30,8 @@ class Objective:
     """A task's loss, built from the training targets. `balanced` weights rare and common classes alike."""
 
     def __init__(self, targets: Tensor, outputs: int, balanced: bool) -> None:
-        self.outputs, self.balanced = outputs, balanced
+        self.outputs = outputs
+        self.balanced = balanced
         self.weights = self.class_weights(targets)
         self.learned = self._learned_outputs(targets)
 
@@ -71,7 +72,8 @@ class Objective:
         kept_targets = learned_targets[is_kept]
         if not kept_targets.numel():
             return self._without_calibration(outputs, targets)
-        weights, smoothing = self.class_weights(kept_targets), 2 / (len(kept_targets) + 2)
+        weights = self.class_weights(kept_targets)
+        smoothing = 2 / (len(kept_targets) + 2)
         is_whole = len(kept_targets) == len(targets) and len(self.learned) == self.outputs
 
         def parts() -> Iterator[tuple[Tensor, Tensor]]:

@@ -10,16 +10,15 @@ import numpy as np
 from mpcache.config.inputs import SourceConfig
 from mpcache.data.dataset import Dataset, Item, short_hashes
 from mpcache.data.formats import UnreadableImageError
-from mpcache.data.loader import Loader, Request
-from mpcache.data.samples import content_hash
+from mpcache.data.images.loader import Loader, Request
+from mpcache.data.images.samples import content_hash
 from mpcache.data.sources import Source
 from mpcache.errors import MpcacheError
-from mpcache.figures import TITLES, figure_text
-from mpcache.model.onnx_model import OnnxModel
-from mpcache.model.opening import open_labelled
+from mpcache.model.opening import OnnxModel, open_labelled
 from mpcache.model.torch_model import TorchModel
-from mpcache.progress import log, silenced
 from mpcache.runs.run import Run
+from mpcache.runtime.display import TITLES, metric_text
+from mpcache.runtime.progress import log, silenced
 from mpcache.specs import Json
 
 MOST_IMAGES = 2_000
@@ -52,7 +51,7 @@ class AccuracyCheck:
 
     def calibration_images(self) -> np.ndarray:
         """Load a few training images or, if the source has none, some of the others."""
-        loader = Loader(self._dataset.reader, self._model.run.backbone.preprocessing, rule_is_fixed=True)
+        loader = Loader(self._dataset.reader, self._model.run.backbone.preprocessing, window_is_fixed=True)
         for items in (random.Random(0).sample(self._training, len(self._training)), self._dataset.items):
             pixels = loader.load([Request(item.path) for item in items[:CALIBRATION_IMAGES]]).pixels
             if len(pixels):
@@ -76,8 +75,8 @@ class AccuracyCheck:
         if round(before - after - allowed, 9) > 0:
             raise MpcacheError(
                 f"The accuracy check failed, so nothing was written: on {count:,} images of "
-                f"{self._source}, int8 lowers {TITLES[metric]} from {figure_text(metric, before)} to "
-                f"{figure_text(metric, after)}, and {figure_text(metric, allowed)} may be lost. "
+                f"{self._source}, int8 lowers {TITLES[metric]} from {metric_text(metric, before)} to "
+                f"{metric_text(metric, after)}, and {metric_text(metric, allowed)} may be lost. "
                 "Export without --int8."
             )
         if count < 1 / ALLOWED_LOSS:

@@ -9,16 +9,15 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from mpcache.data.dataset import Dataset, Item, Skipped
-from mpcache.data.in_memory import IN_MEMORY, MemoryReader
-from mpcache.data.loader import Flaws, Loader, Request
-from mpcache.data.workers import Decoders
+from mpcache.data.dataset import Dataset, Item, Skipped, Text, TextDataset, valid_text
+from mpcache.data.images.loader import Flaws, Loader, Request
+from mpcache.data.images.samples import IN_MEMORY, MemoryReader
+from mpcache.data.images.workers import Decoders
+from mpcache.data.tokenising import Tokenised, truncation_warnings
 from mpcache.errors import MpcacheError
 from mpcache.export.metadata import Metadata
-from mpcache.progress import warn
+from mpcache.runtime.progress import warn
 from mpcache.specs import Preprocessing, TextSpec
-from mpcache.text.dataset import Text, TextDataset, valid_text
-from mpcache.text.tokenising import Tokenised, truncation_warnings
 
 TEXTS_FOR_AN_IMAGE = 4  # in a batch
 BATCHES_SORTED_TOGETHER = 16
@@ -104,7 +103,7 @@ def _image_batches(
     requests = (
         [Request(item.path, item.content) for item in items[start : start + size]] for start in starts
     )
-    loader = Loader(dataset.reader, preprocessing, rule_is_fixed=True)
+    loader = Loader(dataset.reader, preprocessing, window_is_fixed=True)
     flaws = Flaws()
     with Decoders(None, accelerated) as decoders:
         for start, batch in zip(starts, decoders.load_ahead(loader, requests), strict=True):

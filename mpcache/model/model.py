@@ -11,22 +11,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpcache.allocator import keep_freed_memory
 from mpcache.cache.reader import Cache
 from mpcache.config.inputs import SourceConfig
-from mpcache.data.dataset import SPLITS, Dataset, Item, Skipped
-from mpcache.data.skipped import refuse_skipped, report_skipped
+from mpcache.data.checks import refuse_skipped, report_skipped
+from mpcache.data.dataset import SPLITS, Dataset, Item, Skipped, TextDataset
 from mpcache.errors import MpcacheError, require_at_least
-from mpcache.evaluation.abstention import require_usable_threshold
-from mpcache.evaluation.matching import match_targets
-from mpcache.evaluation.scored import Scored
 from mpcache.export.metadata import Metadata
-from mpcache.isolation import default_settings
+from mpcache.metrics.abstention import require_usable_threshold
+from mpcache.metrics.scores import Scored
 from mpcache.model.batches import given_dataset, input_batches
-from mpcache.model.prediction import Outputs, Prediction, make_predictions
-from mpcache.progress import progress, warn
+from mpcache.model.matching import match_targets
+from mpcache.model.predictions import Outputs, Prediction, make_predictions
+from mpcache.runtime.host import keep_freed_memory
+from mpcache.runtime.isolation import default_settings
+from mpcache.runtime.progress import progress, warn
 from mpcache.specs import LARGE_JPEG_PIXELS, Json
-from mpcache.text.dataset import TextDataset
 
 BATCH_ON_GPU = 64  # `devices` would import torch, which an ONNX file does not need
 BATCH_ON_CPU = 8

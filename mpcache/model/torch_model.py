@@ -10,18 +10,17 @@ from torch import Tensor, nn
 
 from mpcache.cache.reader import Cache
 from mpcache.data.dataset import Item
-from mpcache.devices import computing_in, resolve_device, resolve_precision
 from mpcache.export.metadata import Metadata
 from mpcache.features import BlockOutput, Features
-from mpcache.isolation import default_settings, isolated
 from mpcache.model.batches import given_dataset
 from mpcache.model.model import Model
-from mpcache.model.prediction import Outputs
-from mpcache.ranks import Ranks
+from mpcache.model.predictions import Outputs
 from mpcache.runs.restoring import restore_features, restore_frozen_backbone, restore_head, restore_novelty
 from mpcache.runs.run import Run
-from mpcache.training.cached_inputs import cached_inputs
-from mpcache.training.cached_split import CachedSplit
+from mpcache.runtime.devices import computing_in, resolve_device, resolve_precision
+from mpcache.runtime.isolation import default_settings, isolated
+from mpcache.runtime.ranks import Ranks
+from mpcache.training.cached_split import CachedSplit, cached_inputs
 from mpcache.training.network import Network
 
 if TYPE_CHECKING:  # scoring a cache does without timm

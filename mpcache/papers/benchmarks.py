@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from mpcache.config.inputs import SourceConfig
-from mpcache.data.in_memory import IN_MEMORY, MemoryReader
-from mpcache.data.published import read_published, vtab
+from mpcache.data.images.samples import IN_MEMORY, MemoryReader
 from mpcache.data.sources import Source
+from mpcache.data.text_sources import TextSource
 from mpcache.errors import MpcacheError
+from mpcache.papers import datasets, superglue
+from mpcache.papers.datasets import read_published
 from mpcache.runs.run import Run
 from mpcache.specs import Json
-from mpcache.text import superglue
-from mpcache.text.sources import TextSource
 
 
 def open_source(given: Any, options: Json, is_text: bool = False) -> Source:
@@ -67,5 +67,5 @@ def benchmark_tasks(source: Source) -> list[Source]:
     """The tasks of VTAB-1k or SuperGLUE, if the source is a folder of them."""
     if source.is_cache or not source.path.is_dir():
         return []
-    tasks_in = superglue.tasks_in if source.is_text else vtab.tasks_in
+    tasks_in = superglue.tasks_in if source.is_text else datasets.tasks_in
     return [replace(source, path=path) for path in tasks_in(source.path)]

@@ -1,33 +1,168 @@
-"""Measuring Recall@K: how often an image's nearest neighbours by summary include its own class."""
+"""Measuring Recall@K: how often an image's nearest neighbours by summary include its own class.
 
+Recall@K by cosine distance, and in the Poincaré ball of Ermolov et al. (CVPR 2022).
+"""
+
+import math
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from sklearn.manifold import TSNE
+from torch import Tensor, nn
 
 from mpcache.config.inputs import SourceConfig
 from mpcache.config.jobs import ExecutionConfig
-from mpcache.data.checks import dataset_warnings
+from mpcache.data.checks import dataset_warnings, refuse_skipped, report_skipped
 from mpcache.data.dataset import Dataset, Item
-from mpcache.data.skipped import refuse_skipped, report_skipped
 from mpcache.data.sources import Source
-from mpcache.devices import resolve_device
 from mpcache.errors import MpcacheError, require_choice
-from mpcache.evaluation import retrieval
-from mpcache.files import StrPath
 from mpcache.model.opening import leak_warnings, open_labelled, with_splits
 from mpcache.model.torch_model import TorchModel
-from mpcache.outputs import DIGEST_NAME, FileKind, Output
-from mpcache.progress import warn
-from mpcache.report.embeddings import embeddings_page
+from mpcache.report import charts
+from mpcache.report.cells import SPACES, recall_cells
+from mpcache.report.templates import TEMPLATES
 from mpcache.runs.run import Run
+from mpcache.runtime.devices import resolve_device
+from mpcache.runtime.files import StrPath
+from mpcache.runtime.outputs import DIGEST_NAME, FileKind, Output
+from mpcache.runtime.progress import progress, warn
 from mpcache.specs import Json
 
+KS = (1, 2, 4, 8)
+DISTANCES_AT_A_TIME = 2**22
+WIDTH = 128
+CURVATURE = 0.1
+CLIP = 2.3
+TEMPERATURE = 0.2
+STEPS = 300
+RATE = 1e-3
+CLASSES_IN_A_BATCH = 128
+DRAWN_CLASSES = 10
+DRAWN_OF_A_CLASS = 60
 RECALL_PAGE = FileKind(
     "a report", b"<footer>Written by mpcache ", lambda digest: f"<!-- {DIGEST_NAME} {digest} -->\n".encode()
 )
+
+
+class Space(NamedTuple):
+    points: Tensor
+    distances: Callable[[Tensor, Tensor], Tensor]  # [m, width], [n, width] → [m, n]
+
+
+class PoincareMap(nn.Module):
+    def __init__(self, inputs: int) -> None:
+        super().__init__()
+        self.linear = nn.Linear(inputs, WIDTH)
+        nn.init.orthogonal_(self.linear.weight)
+        nn.init.zeros_(self.linear.bias)
+
+    def forward(self, summaries: Tensor) -> Tensor:
+        """Map summaries into the ball. Clipping keeps points well inside, so they need no cap at its edge."""
+        tangent = self.linear(summaries)
+        tangent = tangent * (CLIP / (tangent.norm(dim=1, keepdim=True) + 1e-5)).clamp_max(1)
+        length = (math.sqrt(CURVATURE) * tangent.norm(dim=1, keepdim=True)).clamp_min(1e-12)
+        return tangent * length.tanh() / length
+
+
+def cosine_distances(unit_rows: Tensor, unit_columns: Tensor) -> Tensor:
+    return 1 - unit_rows @ unit_columns.T
+
+
+def poincare_distances(rows: Tensor, columns: Tensor) -> Tensor:
+    """Compute pairwise distances from inner products, so that no [m, n, width] array is formed."""
+    products = rows @ columns.T
+    x2 = rows.square().sum(1, keepdim=True)
+    y2 = columns.square().sum(1)
+    squared = (x2 + y2 - 2 * products) / (1 - 2 * CURVATURE * products + CURVATURE**2 * x2 * y2)
+    return 2 / math.sqrt(CURVATURE) * (CURVATURE * squared).clamp_min(1e-12).sqrt().atanh()
+
+
+def trained_map(summaries: Tensor, labels: np.ndarray, seed: int) -> PoincareMap | None:
+    """Train the map on batches of two images per class. Return None unless two classes have two images."""
+    _, counts = np.unique(labels, return_counts=True)
+    order = np.argsort(labels, kind="stable")
+    starts = counts.cumsum() - counts
+    starts = starts[counts > 1]
+    counts = counts[counts > 1]
+    if len(counts) < 2:
+        return None
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        model = PoincareMap(summaries.shape[1]).to(summaries.device)
+    random = np.random.default_rng(seed)
+    size = min(CLASSES_IN_A_BATCH, len(counts))
+    partners = torch.arange(2 * size, device=summaries.device).roll(size)
+    optimiser = torch.optim.AdamW(model.parameters(), RATE)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, STEPS)
+    for _ in range(STEPS):
+        drawn = random.choice(len(counts), size, replace=False)
+        first = random.integers(counts[drawn])
+        second = (first + random.integers(1, counts[drawn])) % counts[drawn]
+        points = model(summaries[order[np.concatenate([starts[drawn] + first, starts[drawn] + second])]])
+        scores = (-poincare_distances(points, points) / TEMPERATURE).fill_diagonal_(-math.inf)
+        optimiser.zero_grad()
+        F.cross_entropy(scores, partners).backward()
+        optimiser.step()
+        schedule.step()
+    return model.requires_grad_(False)
+
+
+def recall_at_k(space: Space, labels: np.ndarray) -> dict[str, float]:
+    """The share of the points that have one of their class among their K nearest others."""
+    points, distances = space
+    classes = torch.from_numpy(labels).to(points.device)
+    hits = np.zeros(len(KS))
+    step = max(1, DISTANCES_AT_A_TIME // len(points))
+    nearest = min(KS[-1], len(points) - 1)
+    with progress("Searching", len(points)) as advance:
+        for start in range(0, len(points), step):
+            block = distances(points[start : start + step], points)
+            block.diagonal(start).fill_(math.inf)
+            is_kin = (
+                classes[block.topk(nearest, largest=False).indices] == classes[start : start + step, None]
+            )
+            hits += [is_kin[:, :k].any(1).sum().item() for k in KS]
+            advance(len(block))
+    return {f"recall_at_{k}": float(found / len(points)) for k, found in zip(KS, hits, strict=True)}
+
+
+def embeddings_page(
+    results: Json,
+    name: str,
+    spaces: dict[str, Space],
+    labels: np.ndarray,
+    classes: list[str],
+) -> bytes:
+    counts = np.bincount(labels)
+    largest = [label for label in np.argsort(-counts, kind="stable")[:DRAWN_CLASSES] if counts[label]]
+    random = np.random.default_rng(0)
+    members = [random.permutation(np.flatnonzero(labels == label))[:DRAWN_OF_A_CLASS] for label in largest]
+    drawn = np.concatenate(members)
+    colours = np.repeat(charts.PALETTE[: len(members)], [len(some) for some in members])
+    pictures = {
+        SPACES[space]: charts.points(_flattened(distances(points[drawn], points[drawn])), colours)
+        for space, (points, distances) in spaces.items()
+    }
+    html = TEMPLATES.get_template("embeddings.html").render(
+        **results,
+        name=name,
+        table=recall_cells(results),
+        pictures=pictures,
+        legend=[(classes[label], colour) for label, colour in zip(largest, charts.PALETTE, strict=False)],
+    )
+    return html.encode()
+
+
+def _flattened(distances: Tensor) -> np.ndarray:
+    layout = TSNE(
+        metric="precomputed", init="random", perplexity=min(30, (len(distances) - 1) / 3), random_state=0
+    )
+    return layout.fit_transform(distances.clamp_min(0).cpu().numpy())
 
 
 def measure_recall(
@@ -40,7 +175,9 @@ def measure_recall(
     page: Output,
 ) -> Json:
     """Measure Recall@K, and write its page."""
-    device, strict, processor = execution.device, execution.strict, resolve_device(execution.device)
+    device = execution.device
+    strict = execution.strict
+    processor = resolve_device(execution.device)
     if not (source.is_cache or run):
         raise MpcacheError(f"{source} is not a cache. Run `mpcache extract` on it, or give --run.")
     dataset, cache = open_labelled(source, config)
@@ -65,10 +202,11 @@ def measure_recall(
     summaries = torch.from_numpy(values).to(processor)
     labels = dataset.targets(items)
     is_train = np.array([item.split == "train" for item in items])
-    searched, kinds = summaries[~is_train], labels[~is_train]
-    spaces = {"cosine": retrieval.Space(F.normalize(searched), retrieval.cosine_distances)}
-    if to_ball := retrieval.trained_map(summaries[is_train], labels[is_train], seed):
-        spaces["poincare"] = retrieval.Space(to_ball(searched), retrieval.poincare_distances)
+    searched = summaries[~is_train]
+    kinds = labels[~is_train]
+    spaces = {"cosine": Space(F.normalize(searched), cosine_distances)}
+    if to_ball := trained_map(summaries[is_train], labels[is_train], seed):
+        spaces["poincare"] = Space(to_ball(searched), poincare_distances)
     else:
         warnings.append("The map into the Poincaré ball needs two classes with two training images each.")
     if alone := int((np.bincount(kinds) == 1).sum()):
@@ -78,7 +216,7 @@ def measure_recall(
         "report": str(page.path),
         "split": split,
         "images": len(kinds),
-        "recall": {name: retrieval.recall_at_k(space, kinds) for name, space in spaces.items()},
+        "recall": {name: recall_at_k(space, kinds) for name, space in spaces.items()},
         "warnings": warnings,
         "skipped": [skip._asdict() for skip in dataset.skipped],
     }

@@ -2,15 +2,14 @@
 
 import numpy as np
 
-from mpcache.data.published.vtab import GROUPS, groups_of
 from mpcache.data.sources import Source
-from mpcache.paths import without_absolute_paths
-from mpcache.report.cells import model_name, series_cells
+from mpcache.papers.datasets import VTAB_GROUPS, vtab_groups
+from mpcache.report.cells import as_csv, by_split, model_name, series_cells
 from mpcache.report.documents import versioned_json
 from mpcache.report.rows import reduced
-from mpcache.report.spreadsheets import as_csv, by_split
 from mpcache.report.templates import TEMPLATES
 from mpcache.runs.run import PAGE, RESULTS_CSV, SERIES, Run
+from mpcache.runtime.paths import without_absolute_paths
 from mpcache.specs import Json
 
 OF_THE_RECORD = ("seed", "mode", "trainable_parameters", "metrics", "choices", "warnings", "seconds")
@@ -18,7 +17,7 @@ OF_THE_RECORD = ("seed", "mode", "trainable_parameters", "metrics", "choices", "
 
 def task_groups(sources: dict[str | None, Source]) -> dict[str, str | None]:
     """The group of each of VTAB-1k's tasks."""
-    return groups_of([task for task, source in sources.items() if task and not source.is_text])
+    return vtab_groups([task for task, source in sources.items() if task and not source.is_text])
 
 
 def make_row(dataset: str | None, group: str | None, shots: int | None, runs: list[Run]) -> Json:
@@ -39,14 +38,14 @@ def make_row(dataset: str | None, group: str | None, shots: int | None, runs: li
 def summarise(rows: list[Json]) -> Json:
     """Summarise a series. `metrics` is the mean over the tasks, or the result with the most shots."""
     trials = [trial for row in rows for trial in row["seeds"]]
-    members = {group: [row["metrics"] for row in rows if row["group"] == group] for group in GROUPS}
+    members = {group: [row["metrics"] for row in rows if row["group"] == group] for group in VTAB_GROUPS}
     return {
         "mode": trials[-1]["mode"],
         "trainable_parameters": trials[-1]["trainable_parameters"],
         "metrics": reduced([row["metrics"] for row in rows if row["shots"] == rows[-1]["shots"]], np.mean),
         "results": rows,
         "groups": {
-            group: {"metrics": reduced(found, np.mean), "tasks": len(found), "of": len(GROUPS[group])}
+            group: {"metrics": reduced(found, np.mean), "tasks": len(found), "of": len(VTAB_GROUPS[group])}
             for group, found in members.items()
             if found
         },

@@ -1,12 +1,68 @@
-"""The table of results as text, for the terminal and the page alike."""
+"""The table of results as text, for the terminal, the page and CSV."""
 
+import csv
+import io
+import re
 from itertools import starmap
 
-from mpcache.figures import HEADLINES, TITLES, blocks_text, figure_text
+from mpcache.runtime.display import HEADLINES, TITLES, blocks_text, metric_text
 from mpcache.specs import SUPERGLUE_TASKS, Json
 
+FORMULA_STARTS = ("=", "+", "-", "@")
+SIGNED_NUMBER = re.compile(r"[+-]\d+(\.\d+)?")  # such as the labels -1 and +1
 SKEW = 0.08  # a larger gap between top-1 and balanced accuracy makes top-1 alone misleading
 SPACES = {"cosine": "Cosine", "poincare": "Poincaré ball"}
+
+
+def results_csv(results: Json) -> bytes:
+    return as_csv([_flat(row, row == results["best"]) for row in results["results"]])
+
+
+def as_csv(rows: list[Json], with_header: bool = True) -> bytes:
+    file = io.StringIO()
+    writer = csv.DictWriter(
+        file, list(dict.fromkeys(name for row in rows for name in row)), quoting=csv.QUOTE_NONNUMERIC
+    )
+    if with_header:
+        writer.writeheader()
+    writer.writerows({name: _inert(value) for name, value in row.items()} for row in rows)
+    return file.getvalue().encode(errors="backslashreplace")  # file names need not be text
+
+
+def by_split(metrics: Json) -> Json:
+    """Flatten the metrics into columns such as test_top1."""
+    return {f"{split}_{name}": value for split, figures in metrics.items() for name, value in figures.items()}
+
+
+def inert_path(path: str) -> str:
+    """With ./ in front, a spreadsheet does not read a path as a formula, and the path stays valid."""
+    return f"./{path}" if starts_like_formula(path) else path
+
+
+def is_formula(text: str) -> bool:
+    return starts_like_formula(text) and not SIGNED_NUMBER.fullmatch(text)
+
+
+def starts_like_formula(text: str) -> bool:
+    return text.lstrip().startswith(FORMULA_STARTS)
+
+
+def _flat(row: Json, is_best: bool) -> Json:
+    flat = {name: row[name] for name in ("cache", "backbone", "head", "tuning", "run")} | {"best": is_best}
+    flat |= by_split(row["metrics"])
+    flat["low"], flat["high"] = row["interval"] or (None, None)
+    for name in ("versus_linear", "versus_best"):
+        versus = row[name] or {}
+        flat[name] = versus.get("difference")
+        flat[f"{name}_low"], flat[f"{name}_high"] = versus.get("interval") or (None, None)
+        flat[f"{name}_verdict"] = versus.get("verdict")
+    flat |= {name: row[name] for name in ("validation_error", "trainable_parameters", "seconds")}
+    flat["blocks"] = " ".join(map(str, row["blocks"]))
+    return flat | {name: row[name] for name in ("from_block", "model_bytes", "latency_ms")}
+
+
+def _inert(value: object) -> object:
+    return f"'{value}" if isinstance(value, str) and is_formula(value) else value
 
 
 def model_name(result: Json) -> str:
@@ -18,7 +74,9 @@ def model_name(result: Json) -> str:
 
 def table_cells(results: Json) -> list[list[str]]:
     """The header, and then each row. Columns that would be empty are left out."""
-    split, metric, rows = results["split"], HEADLINES[results["task"]], results["results"]
+    split = results["split"]
+    metric = HEADLINES[results["task"]]
+    rows = results["results"]
     has_caches = len({row["cache"] for row in rows}) > 1
 
     figures = [row["metrics"].get(split, {}) for row in rows]
@@ -26,16 +84,16 @@ def table_cells(results: Json) -> list[list[str]]:
     is_skewed = any(abs(one.get("top1", 0) - one.get("balanced_accuracy", 0)) > SKEW for one in figures)
 
     def bounds(interval: list[float] | None, signed: bool = False) -> str:
-        return " to ".join(figure_text(metric, bound, signed) for bound in interval or ())
+        return " to ".join(metric_text(metric, bound, signed) for bound in interval or ())
 
     def figure(row: Json, name: str | None) -> str:
-        return figure_text(metric, row["metrics"][name][metric]) if name in row["metrics"] else ""
+        return metric_text(metric, row["metrics"][name][metric]) if name in row["metrics"] else ""
 
     def difference(versus: Json | None) -> str:
         if not versus:
             return ""
         interval = f" ({bounds(versus['interval'], True)})" if versus["interval"] else ""
-        return f"{figure_text(metric, versus['difference'], True)}{interval} {versus['verdict']}"
+        return f"{metric_text(metric, versus['difference'], True)}{interval} {versus['verdict']}"
 
     def is_best(row: Json) -> bool:
         return len(rows) > 1 and row == results["best"]
@@ -54,11 +112,11 @@ def table_cells(results: Json) -> list[list[str]]:
         ("95% interval", [bounds(row["interval"]) for row in rows]),
         (
             "balanced",
-            [figure_text("top1", value) if is_skewed and value is not None else "" for value in balanced],
+            [metric_text("top1", value) if is_skewed and value is not None else "" for value in balanced],
         ),
         ("versus linear", [difference(row["versus_linear"]) for row in rows]),
         ("versus best", [versus_best(row) for row in rows]),
-        (f"{split} score", [figure_text("score", one["score"]) if "score" in one else "" for one in figures]),
+        (f"{split} score", [metric_text("score", one["score"]) if "score" in one else "" for one in figures]),
         ("parameters", [f"{row['trainable_parameters']:,}" for row in rows]),
         ("MB", [f"{row['model_bytes'] / 1e6:,.1f}" if row["model_bytes"] else "" for row in rows]),
         ("ms an image", [f"{row['latency_ms']:,.1f}" if row["latency_ms"] else "" for row in rows]),
@@ -69,13 +127,14 @@ def table_cells(results: Json) -> list[list[str]]:
 
 def series_cells(results: Json) -> list[list[str]]:
     """A line for each task or number of shots, and then one for each group of tasks."""
-    rows, groups = results["results"], results["groups"]
+    rows = results["results"]
+    groups = results["groups"]
     if rows[0]["dataset"] and "score" in results["metrics"].get("test", {}):
         return _superglue_cells(results)
 
     def figure(row: Json, split: str, metric: str) -> str:
-        spread = f" ± {figure_text(metric, row['spread'][split][metric])}" if row.get("spread") else ""
-        return figure_text(metric, row["metrics"][split][metric]) + spread
+        spread = f" ± {metric_text(metric, row['spread'][split][metric])}" if row.get("spread") else ""
+        return metric_text(metric, row["metrics"][split][metric]) + spread
 
     means = [f"Mean of {group['tasks']} of the {group['of']} {name} tasks" for name, group in groups.items()]
     columns = [
@@ -94,18 +153,18 @@ def _superglue_cells(results: Json) -> list[list[str]]:
     """The E²VPT paper's table: each task's own metric on its val.jsonl, and their mean."""
     rows = results["results"]
     mean = "mean" if len(rows) == len(SUPERGLUE_TASKS) else f"mean of {len(rows)}"
-    figures = [figure_text("score", one["metrics"]["test"]["score"]) for one in (*rows, results)]
+    figures = [metric_text("score", one["metrics"]["test"]["score"]) for one in (*rows, results)]
     table = [["model", *(row["dataset"] for row in rows), mean], [model_name(results), *figures]]
     if rows[0]["spread"]:
         table.append(
-            ["± over seeds", *(figure_text("score", row["spread"]["test"]["score"]) for row in rows), ""]
+            ["± over seeds", *(metric_text("score", row["spread"]["test"]["score"]) for row in rows), ""]
         )
     return table
 
 
 def recall_cells(results: Json) -> list[list[str]]:
     titles = [name.replace("recall_at_", "Recall@") for name in results["recall"]["cosine"]]
-    lines = ([SPACES[space], *starmap(figure_text, row.items())] for space, row in results["recall"].items())
+    lines = ([SPACES[space], *starmap(metric_text, row.items())] for space, row in results["recall"].items())
     return [["distance", *titles], *lines]
 
 

@@ -12,11 +12,11 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter, PercentFormatter
 
-from mpcache.evaluation.abstention import curve_of
-from mpcache.evaluation.scored import Scored, calibration_error
-from mpcache.figures import HEADLINES, PLAIN_NUMBERS, TITLES
 from mpcache.heads import HEADS
+from mpcache.metrics.abstention import abstention_curve
+from mpcache.metrics.scores import Scored, calibration_error
 from mpcache.report.rows import ResultRow
+from mpcache.runtime.display import HEADLINES, PLAIN_NUMBERS, TITLES
 from mpcache.specs import Json
 
 STYLE: Any = {
@@ -46,8 +46,11 @@ PALETTE = [
     "#000000",
 ]
 COLOURS = dict(zip(HEADS, cycle(PALETTE)))
-BLUE, ORANGE, GREY = "#0072b2", "#e69f00", "#9ca3af"
-MARKERS, DASHES = "os^DvP", ("-", "--", ":", "-.")
+BLUE = "#0072b2"
+ORANGE = "#e69f00"
+GREY = "#9ca3af"
+MARKERS = "os^DvP"
+DASHES = ("-", "--", ":", "-.")
 MOST_POINTS = 2000
 
 Options = ParamSpec("Options")
@@ -67,12 +70,15 @@ def chart(draw: Callable[Concatenate[Any, Options], None]) -> Callable[Options, 
 
 
 @chart
-def figure_against_seconds(axes: Any, results: Json) -> None:
-    split, metric, rows = results["split"], HEADLINES[results["task"]], results["results"]
+def metric_against_seconds(axes: Any, results: Json) -> None:
+    split = results["split"]
+    metric = HEADLINES[results["task"]]
+    rows = results["results"]
     caches = list(dict.fromkeys(row["cache"] for row in rows))
     colours = _colours(map(_short_name, rows))
     for row in (row for row in rows if split in row["metrics"]):
-        seconds, colour = max(row["seconds"], 0.01), colours[_short_name(row)]
+        seconds = max(row["seconds"], 0.01)
+        colour = colours[_short_name(row)]
         marker = MARKERS[caches.index(row["cache"]) % len(MARKERS)]
         axes.plot(seconds, row["metrics"][split][metric], marker, color=colour, label=_short_name(row))
         if row["interval"]:
@@ -112,7 +118,8 @@ def validation_curve(axes: Any, history: list[Json], metric: str) -> None:
 
 @chart
 def against_shots(axes: Any, rows: list[Json]) -> None:
-    split, shots = list(rows[0]["metrics"])[-1], [row["shots"] for row in rows]
+    split = list(rows[0]["metrics"])[-1]
+    shots = [row["shots"] for row in rows]
     axes.plot(shots, [row["metrics"][split]["top1"] for row in rows], color=BLUE)
     for row in rows:
         figures = [trial["metrics"][split]["top1"] for trial in row["seeds"]]
@@ -140,9 +147,9 @@ def reliability(axes: Any, scored: Scored) -> None:
 
 
 @chart
-def accuracy_against_share(axes: Any, splits: dict[str, Scored]) -> None:
+def accuracy_against_coverage(axes: Any, splits: dict[str, Scored]) -> None:
     for (name, scored), colour in zip(reversed(splits.items()), (BLUE, ORANGE), strict=False):
-        _, shares, accuracies = curve_of(scored.answers)
+        _, shares, accuracies = abstention_curve(scored.answers)
         step = -(-len(shares) // MOST_POINTS)
         marker = "." if len(shares) < 40 else None
         axes.plot(shares[::step], accuracies[::step], color=colour, linewidth=1.2, marker=marker, label=name)
@@ -156,7 +163,8 @@ def accuracy_against_share(axes: Any, splits: dict[str, Scored]) -> None:
 @chart
 def predicted_against_true(axes: Any, scored: Scored, column: int) -> None:
     step = -(-len(scored.targets) // MOST_POINTS)
-    true, predicted = scored.targets[::step, column], scored.outcomes[::step, column]
+    true = scored.targets[::step, column]
+    predicted = scored.outcomes[::step, column]
     axes.plot([true.min(), true.max()], [true.min(), true.max()], color=GREY, linewidth=1)
     axes.plot(true, predicted, ".", color=BLUE, alpha=0.5)
     axes.set(xlabel="true", ylabel="predicted")

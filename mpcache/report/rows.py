@@ -9,7 +9,7 @@ import numpy as np
 
 from mpcache.data.dataset import Dataset, Item
 from mpcache.data.splits import group_numbers
-from mpcache.evaluation.intervals import Estimate, difference_interval, estimate, interval
+from mpcache.metrics.scores import Estimate, difference_interval, estimate, interval
 from mpcache.runs.run import Run
 from mpcache.specs import Json
 

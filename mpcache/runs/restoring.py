@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 import torch
 from torch import nn
 
-from mpcache.errors import MpcacheError, some_of
-from mpcache.evaluation.novelty import Novelty
+from mpcache.errors import MpcacheError, shortlist
 from mpcache.heads.building import build_head
-from mpcache.heads.calibrated import CalibratedHead
+from mpcache.heads.head import CalibratedHead
+from mpcache.metrics.novelty import Novelty
 from mpcache.runs.run import BACKBONE_PREFIX, Run
 from mpcache.specs import TextSpec, require_blocks
 
@@ -39,7 +39,7 @@ def restore_frozen_backbone(run: Run) -> "Backbone":
     """Rebuild the pretrained backbone. Its hash is checked."""
     # Imported here, so that evaluating a cache does not import timm.
     from mpcache.backbones.loading import restore_backbone
-    from mpcache.text.loading import restore_text_backbone
+    from mpcache.backbones.text_encoder import restore_text_backbone
 
     if isinstance(run.backbone, TextSpec):
         return restore_text_backbone(run.backbone, run.embedded_backbone)
@@ -48,7 +48,7 @@ def restore_frozen_backbone(run: Run) -> "Backbone":
 
 def restore_features(run: Run, backbone: "Backbone | None" = None) -> nn.Module:
     """Rebuild what gives the head its Features. A tuning changes the frozen `backbone`, if that is given."""
-    from mpcache.backbones.partial_backbones import MiddleBlocks
+    from mpcache.backbones.backbone import MiddleBlocks
     from mpcache.tuning.tuned import Tuned, tuning_named
     from mpcache.tuning.tuning import Start
 
@@ -71,6 +71,6 @@ def load_tuning(run: Run, tuned: "Tuned") -> None:
     stored = {name: values for name, values in run.weights.items() if name.startswith(BACKBONE_PREFIX)}
     odd = own.keys() ^ (stored.keys() | {BACKBONE_PREFIX + name for name in run.unreached})
     if odd := odd or {name for name, values in stored.items() if own[name].shape != values.shape}:
-        raise MpcacheError(f"{MISFIT} These differ: {some_of(sorted(odd))}.")
+        raise MpcacheError(f"{MISFIT} These differ: {shortlist(sorted(odd))}.")
     for name, values in stored.items():
         own[name].copy_(torch.tensor(values))

@@ -10,12 +10,12 @@ from typing import Self
 import numpy as np
 import safetensors.numpy
 
-from mpcache import paths
 from mpcache.data.dataset import Dataset, Skipped
-from mpcache.errors import MpcacheError, some_of
-from mpcache.evaluation.abstention import thresholds_of
-from mpcache.evaluation.scored import Scored, calibration_error
-from mpcache.outputs import FolderKind, Output, json_record
+from mpcache.errors import MpcacheError, shortlist
+from mpcache.metrics.abstention import confidence_thresholds
+from mpcache.metrics.scores import Scored, calibration_error
+from mpcache.runtime import paths
+from mpcache.runtime.outputs import FolderKind, Output, json_record
 from mpcache.specs import (
     RUN_RECORD,
     BackboneSpec,
@@ -156,7 +156,7 @@ class Run:
             for name, scored in splits.items()
         }
         record.calibration = {"temperature": temperature, "error": errors}
-        record.thresholds = thresholds_of({name: scored.answers for name, scored in splits.items()})
+        record.thresholds = confidence_thresholds({name: scored.answers for name, scored in splits.items()})
 
     def save(self, output: Output, report: dict[str, bytes] | None = None) -> None:
         self.path = output.path
@@ -310,6 +310,6 @@ def _require_run(path: Path) -> None:
     if unfinished_folder(path).is_dir():
         raise MpcacheError(f"{path} is unfinished. Run the same `mpcache probe` command again.")
     if runs := sorted(str(record.parent) for record in path.glob(f"[!.]*/{RUN_RECORD}")):
-        raise MpcacheError(f"{path} is a series or a comparison. Give one of its runs: {some_of(runs, 3)}.")
+        raise MpcacheError(f"{path} is a series or a comparison. Give one of its runs: {shortlist(runs, 3)}.")
     problem = f"is not a run: it has no {RUN_RECORD}" if path.exists() else "does not exist"
     raise MpcacheError(f"{path} {problem}. Make a run with `mpcache probe`.")

@@ -8,21 +8,21 @@ from pathlib import Path
 
 import xxhash
 
-from mpcache import files
-from mpcache.cache.formats import store_at
+from mpcache.cache.reader import store_at
 from mpcache.config.inputs import FIXED_BY_EXTRACT
 from mpcache.config.jobs import RECIPE_SETTINGS, ExtractConfig, ProbeConfig
 from mpcache.data.dataset import Dataset
-from mpcache.data.few_shot import few_shots
 from mpcache.data.formats import UnreadableImageError
-from mpcache.data.samples import checked_status
+from mpcache.data.images.samples import checked_status
 from mpcache.data.sources import Source
-from mpcache.devices import Hardware, resolve_precision
-from mpcache.progress import silenced
+from mpcache.papers.few_shot import few_shots
 from mpcache.runs.run import Run
+from mpcache.runtime import files
+from mpcache.runtime.devices import Hardware, resolve_precision
+from mpcache.runtime.progress import silenced
+from mpcache.runtime.version import __version__
 from mpcache.specs import Json, to_json
 from mpcache.training.data import TrainingData
-from mpcache.version import __version__
 
 # A run records the model, the rates and the seed that these settings came to.
 RECORDED_AS_RESOLVED = ("head", "tune", "base_lr", "seeds")
@@ -97,7 +97,7 @@ class Inputs:
         if config.train.tune:
             configured_tuning(config.train, earlier)
         if source.is_text:
-            from mpcache.training.text_data import load_texts
+            from mpcache.training.texts import load_texts
 
             return load_texts(source, config, earlier, self._hardware.ranks)
         if not source.is_cache:

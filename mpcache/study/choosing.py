@@ -13,10 +13,10 @@ import numpy as np
 
 from mpcache.config.training import LIVE, TrainConfig
 from mpcache.data.dataset import Dataset, Item
-from mpcache.data.splits import folds_of, group_numbers
-from mpcache.devices import Hardware
-from mpcache.evaluation.intervals import variance_of_mean
+from mpcache.data.splits import group_numbers, make_folds
+from mpcache.metrics.scores import variance_of_mean
 from mpcache.report.rows import ResultRow
+from mpcache.runtime.devices import Hardware
 from mpcache.training.data import TrainingData
 from mpcache.training.trainer import Trainer
 
@@ -67,7 +67,7 @@ def cross_validate(config: TrainConfig, data: TrainingData, hardware: Hardware) 
     """Each training image's error, from a model that was trained on the other folds."""
     training = data.dataset.split("train")
     errors: dict[Item, float] = {}
-    for fold in map(set, filter(None, folds_of(training, FOLDS))):
+    for fold in map(set, filter(None, make_folds(training, FOLDS))):
         run = Trainer(config, data.with_dataset(_with_test_split(data.dataset, fold)), hardware).trial(
             with_test=True
         )

@@ -9,25 +9,24 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mpcache import files
 from mpcache.config.inputs import SourceConfig
-from mpcache.data.checks import require_validation
+from mpcache.data.checks import refuse_skipped, report_skipped, require_validation
 from mpcache.data.dataset import Dataset, short_hashes
-from mpcache.data.skipped import refuse_skipped, report_skipped
+from mpcache.data.images.workers import Decoders
+from mpcache.data.scan import scan
 from mpcache.data.sources import Source
 from mpcache.data.splits import group_key
-from mpcache.data.survey import survey
-from mpcache.data.workers import Decoders
-from mpcache.devices import Hardware
-from mpcache.errors import MpcacheError, some_of
+from mpcache.errors import MpcacheError, shortlist
 from mpcache.heads import HEADS
 from mpcache.model.opening import open_labelled
 from mpcache.model.torch_model import TorchModel
-from mpcache.outputs import FolderKind, claim
-from mpcache.progress import log, silenced, warn
 from mpcache.report.documents import REFERENCE, report_on
 from mpcache.report.rows import ResultRow
 from mpcache.runs.run import PAGE, REPORT_FILES, RESULTS_JSON, Run
+from mpcache.runtime import files
+from mpcache.runtime.devices import Hardware
+from mpcache.runtime.outputs import FolderKind, claim
+from mpcache.runtime.progress import log, silenced, warn
 from mpcache.specs import Json, TextSpec
 from mpcache.study.candidates import Candidate, hash_values
 from mpcache.study.choosing import choose
@@ -168,9 +167,9 @@ def _difference(first: Dataset, other: Dataset) -> str | None:
         theirs = Counter(map(key, other.items))
         if odd := (ours - theirs) + (theirs - ours):
             paths = {item.path for item in first.items + other.items if key(item) in odd}
-            return f"{aspect} differ ({some_of(sorted(paths), 3)})"
+            return f"{aspect} differ ({shortlist(sorted(paths), 3)})"
     if (first.task, first.classes) != (other.task, other.classes):
-        return f"targets differ ({some_of(first.classes, 3)} against {some_of(other.classes, 3)})"
+        return f"targets differ ({shortlist(first.classes, 3)} against {shortlist(other.classes, 3)})"
     return None
 
 
@@ -204,7 +203,7 @@ def compare_runs(
             missing = row.missing_classes(classes)
             if len(missing) > len(best.missing_classes(classes)):
                 warnings.append(
-                    f"{row.run.path} cannot be the best, since it cannot predict {some_of(missing)}."
+                    f"{row.run.path} cannot be the best, since it cannot predict {shortlist(missing)}."
                 )
         warn(warnings)
         results, report = report_on(rows, best, warnings, entries={"dataset": str(source)})
@@ -244,7 +243,7 @@ def _held_out(
         dataset = replace(dataset, items=[item for item in dataset.items if item.split != "train"])
     if not all(item.content for item in dataset.items):  # results are paired by the images' hashes
         with Decoders(None, model.is_accelerated) as decoders:
-            dataset = survey(dataset, model.run.backbone.preprocessing, decoders, decodes=True)
+            dataset = scan(dataset, model.run.backbone.preprocessing, decoders, decodes=True)
         refuse_skipped(dataset, dataset.skipped, strict=False, any_left=bool(dataset.items))
         report_skipped(dataset.skipped)
     hashes = short_hashes(item.content for item in dataset.items)

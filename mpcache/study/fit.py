@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from mpcache import files
 from mpcache.backbones.backbone import Backbone
 from mpcache.backbones.loading import restore_backbone
 from mpcache.cache.layout import Layout
@@ -17,17 +16,17 @@ from mpcache.data.checks import dataset_warnings, require_validation
 from mpcache.data.dataset import Dataset
 from mpcache.data.sources import Source
 from mpcache.data.splits import HoldOut, assign_splits
-from mpcache.deadline import OutOfTimeError, time_limit
-from mpcache.devices import Hardware
 from mpcache.errors import MpcacheError, flag
 from mpcache.export.exporter import export_run
 from mpcache.extraction.extractor import Extraction, start_extraction
 from mpcache.heads import HEADS
-from mpcache.progress import log, silenced, warn
-from mpcache.ranks import Ranks
 from mpcache.report.documents import REFERENCE, report_on
 from mpcache.report.rows import ResultRow
 from mpcache.runs.run import PAGE
+from mpcache.runtime import files
+from mpcache.runtime.devices import Hardware
+from mpcache.runtime.progress import OutOfTimeError, log, silenced, time_limit, warn
+from mpcache.runtime.ranks import Ranks
 from mpcache.specs import Json
 from mpcache.study.candidates import Candidate, hash_items, hash_values
 from mpcache.study.fit_folder import CACHE, MODEL, FitFolder, class_warnings

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from mpcache import files
 from mpcache.data.dataset import Dataset, short_hashes
-from mpcache.errors import MpcacheError, some_of
-from mpcache.outputs import FolderKind, Output, Receipt, file_digest, json_record
-from mpcache.progress import log
+from mpcache.errors import MpcacheError, shortlist
 from mpcache.report.documents import versioned_json
 from mpcache.runs.run import FIT_RECORD, FIT_RUNS, OUTCOMES, REPORT_FILES, RUN, Run, shipped_run
+from mpcache.runtime import files
+from mpcache.runtime.outputs import FolderKind, Output, Receipt, file_digest, json_record
+from mpcache.runtime.progress import log
 from mpcache.specs import Json
 from mpcache.study.folder import StudyFolder
 from mpcache.training.checkpointer import is_only_checkpoints
@@ -145,13 +145,13 @@ def class_warnings(previous: Path | None, classes: list[str]) -> list[str]:
         return []
     changes = []
     if added := [name for name in classes if name not in earlier.classes]:
-        changes.append(f"adds {some_of(added)}")
+        changes.append(f"adds {shortlist(added)}")
     if removed := [name for name in earlier.classes if name not in classes]:
-        changes.append(f"lacks {some_of(removed)}")
+        changes.append(f"lacks {shortlist(removed)}")
     if moved := [
         name for name, old in zip(classes, earlier.classes, strict=False) if name != old and name not in added
     ]:
-        changes.append(f"has {some_of(moved)} in another order")
+        changes.append(f"has {shortlist(moved)} in another order")
     return [
         f"The classes differ from those of the model in {previous}: the new one {' and '.join(changes)}. "
         "A server that picks outputs by their index must read the new list."

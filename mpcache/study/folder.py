@@ -7,12 +7,20 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Self
 
-from mpcache import files
-from mpcache.errors import MpcacheError, some_of
-from mpcache.interrupts import ctrl_c_deferred
-from mpcache.outputs import RECEIPT, FolderKind, Output, Receipt, file_digest, json_record, refuse_to_delete
+from mpcache.errors import MpcacheError, shortlist
 from mpcache.report.documents import require_known_format
 from mpcache.runs.run import RUN
+from mpcache.runtime import files
+from mpcache.runtime.host import ctrl_c_deferred
+from mpcache.runtime.outputs import (
+    RECEIPT,
+    FolderKind,
+    Output,
+    Receipt,
+    file_digest,
+    json_record,
+    refuse_to_delete,
+)
 from mpcache.specs import RUN_RECORD
 
 
@@ -49,7 +57,7 @@ class StudyFolder:
         others = sorted({record.parent.name for record in self.path.glob(f"[!.]*/{RUN_RECORD}")} - set(names))
         if others and not self.force:
             raise MpcacheError(
-                f"{self.path} holds {self.kind.noun} with other runs: {some_of(others, 3)}. "
+                f"{self.path} holds {self.kind.noun} with other runs: {shortlist(others, 3)}. "
                 f"Choose another output "
                 "with -o, or replace its report with --force."
             )

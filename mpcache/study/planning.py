@@ -9,33 +9,36 @@ from typing import NamedTuple, Self
 
 import torch
 
-from mpcache import files
 from mpcache.backbones.backbone import Backbone
-from mpcache.backbones.blocks import blocks_of
+from mpcache.backbones.blocks import find_blocks
 from mpcache.backbones.loading import load_backbone
-from mpcache.cache.formats import store_at
-from mpcache.cache.row_files import RowFiles
+from mpcache.cache.reader import store_at
+from mpcache.cache.rows import RowFiles
 from mpcache.config.inputs import RANDOM_WEIGHTS, BackboneConfig
 from mpcache.config.jobs import ExtractConfig
-from mpcache.data.loader import Loader, Request
-from mpcache.data.survey import with_any_window
-from mpcache.data.workers import default_workers
-from mpcache.devices import backbone_batch_size, computing_in, resolve_precision
+from mpcache.data.images.loader import Loader, Request
+from mpcache.data.images.workers import default_workers
+from mpcache.data.scan import with_any_window
 from mpcache.extraction.defaults import PILOT_BUDGET, runs_pilot
 from mpcache.extraction.extractor import Extraction
-from mpcache.progress import log
-from mpcache.sizes import sides, size_of, size_text
+from mpcache.runtime import files
+from mpcache.runtime.devices import backbone_batch_size, computing_in, resolve_precision
+from mpcache.runtime.progress import log
+from mpcache.specs import make_size, sides, size_text
 from mpcache.training.stopwatch import Stopwatch
 from mpcache.tuning.tuned import supported_tunings
 
 # An export traces each module and then passes images through the model, to check it.
-EXPORT_SECONDS, SECONDS_PER_MODULE, CHECKED_IMAGES = 4.0, 0.03, 25
+EXPORT_SECONDS = 4.0
+SECONDS_PER_MODULE = 0.03
+CHECKED_IMAGES = 25
 FEWEST_BLOCKS_FOR_TWO = 6
 DECODED_IMAGES = 8
-DISK_SHARE = 0.8
-SMALLEST_SIDE, USUAL_STRIDE = 56, 32
+DISK_FRACTION = 0.8
+SMALLEST_SIDE = 56
+USUAL_STRIDE = 32
 SMALL_BACKBONE = "mobilenetv3_small_100"
-SHARE_FOR_EXTRACTION = 0.7  # of the time, in what a refusal suggests; the rest is for training
+FRACTION_FOR_EXTRACTION = 0.7  # of the time, in what a refusal suggests; the rest is for training
 
 
 class BackboneCost(NamedTuple):
@@ -45,10 +48,12 @@ class BackboneCost(NamedTuple):
 
     @classmethod
     def measure(cls, backbone: Backbone, precision: str, device: torch.device) -> Self:
-        shape, count = backbone.spec.preprocessing.shape, backbone_batch_size(device)
+        shape = backbone.spec.preprocessing.shape
+        count = backbone_batch_size(device)
         images = torch.zeros(count, *shape, dtype=torch.uint8, device=device)
         backbone.measure()  # it refuses a size that the model cannot take
-        stopwatch, seconds = Stopwatch(device), []
+        stopwatch = Stopwatch(device)
+        seconds = []
         with torch.no_grad(), computing_in(resolve_precision(precision, device), device):
             for _ in range(2):  # the first pass may choose its kernels
                 with stopwatch.running():
@@ -61,7 +66,7 @@ class BackboneCost(NamedTuple):
 
 def with_middle_blocks(config: ExtractConfig, backbone: Backbone, images: int, cache: Path) -> ExtractConfig:
     """By default, keep the blocks at one and two thirds of the depth, or the last stage but one."""
-    blocks = blocks_of(backbone.model, backbone.spec.preprocessing.crop)
+    blocks = find_blocks(backbone.model, backbone.spec.preprocessing.crop)
     if config.cache.blocks or blocks is None or (depth := len(blocks)) < 2:
         return config
     numbers = (round(depth / 3), round(2 * depth / 3)) if depth >= FEWEST_BLOCKS_FOR_TWO else (depth - 1,)
@@ -75,7 +80,7 @@ def with_middle_blocks(config: ExtractConfig, backbone: Backbone, images: int, c
         b.tokens * b.width for b in backbone.measure_blocks(numbers)
     )
     needed = images * (1 + config.cache.views) * values * (4 if config.cache.dtype == "float32" else 2)
-    if needed > DISK_SHARE * shutil.disk_usage(cache.parent).free + files.size_on_disk(cache):
+    if needed > DISK_FRACTION * shutil.disk_usage(cache.parent).free + files.size_on_disk(cache):
         log.warning("No middle block is tried, since the cache would then take %s.", files.size_text(needed))
         return config
     return replace(config, cache=replace(config.cache, blocks=numbers))
@@ -105,7 +110,7 @@ class Workload(NamedTuple):
             pilot = 2 * min(PILOT_BUDGET, sum(item.split != "test" for item in dataset.items))
             rows += pilot
             missing += pilot
-        loader = Loader(dataset.reader, with_any_window(backbone.spec.preprocessing), rule_is_fixed=True)
+        loader = Loader(dataset.reader, with_any_window(backbone.spec.preprocessing), window_is_fixed=True)
         sample = [
             Request(item.path) for item in dataset.items[:: math.ceil(len(dataset.items) / DECODED_IMAGES)]
         ]
@@ -123,7 +128,8 @@ def faster_extraction(
     workload: Workload, backbone: Backbone, cost: BackboneCost, available: float, device: torch.device
 ) -> str:
     """Name a smaller image size, or else a smaller backbone, that would fit in `available` seconds."""
-    size, budget = backbone.spec.preprocessing.crop, SHARE_FOR_EXTRACTION * available
+    size = backbone.spec.preprocessing.crop
+    budget = FRACTION_FOR_EXTRACTION * available
     side = min(sides(size))
     stride = getattr(getattr(backbone.model, "patch_embed", None), "patch_size", [USUAL_STRIDE])[0]
     for smaller in range((side - 1) // stride * stride, SMALLEST_SIDE - 1, -stride):
@@ -131,7 +137,7 @@ def faster_extraction(
         seconds = workload.seconds(workload.rows, cost.seconds_per_image * (smaller / side) ** 2)
         if seconds <= budget:
             height, width = (length * smaller // side // stride * stride for length in sides(size))
-            advised = size_text(size_of(height, width))
+            advised = size_text(make_size(height, width))
             return f"With --img-size {advised}, extraction would take about {seconds:,.0f} s."
     small = load_backbone(BackboneConfig(backbone=SMALL_BACKBONE, weights=RANDOM_WEIGHTS))
     seconds = workload.seconds(workload.rows, BackboneCost.measure(small, "auto", device).seconds_per_image)

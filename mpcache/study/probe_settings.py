@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from dataclasses import fields
 from pathlib import Path
 
-from mpcache.cache.formats import store_at
+from mpcache.cache.reader import store_at
 from mpcache.config.inputs import FIXED_BY_EXTRACT, BackboneConfig
 from mpcache.config.jobs import ProbeConfig, head_and_tuning, training_mode
-from mpcache.config.recipe_layers import apply_recipe, has_rate_of_another_model
+from mpcache.config.recipes import apply_recipe, has_lr_of_another_model
 from mpcache.config.training import (
     LIVE,
     AugmentationConfig,
@@ -23,7 +23,7 @@ from mpcache.data.sources import Source
 from mpcache.errors import MpcacheError, flag, require_choice, require_known_options
 from mpcache.heads import HEADS
 from mpcache.heads.building import option_names
-from mpcache.progress import log
+from mpcache.runtime.progress import log
 from mpcache.specs import DEFAULT_TEXT_BACKBONE, Json
 
 PLAIN_IMAGES = {"crop": "none", "flip": False}
@@ -45,7 +45,7 @@ def probe_config(source: Source, given: Json) -> ProbeConfig:
         settings.refuse(["max_length"], "is for text", "Name a table's column of texts with --text-column.")
     require_choice("head", settings.values.get("head", "mp"), [*HEADS, "mp+"])
     head, tuning = head_and_tuning(settings.values)
-    settings.keep_own_options(f"--head {head}", HeadOptions.settings(), option_names(head))
+    settings.keep_known_options(f"--head {head}", HeadOptions.settings(), option_names(head))
     if tuning:
         _check_tuning(settings, head, tuning)
     else:
@@ -64,7 +64,7 @@ def probe_config(source: Source, given: Json) -> ProbeConfig:
         settings.refuse(["refit"], "would train on more than the --shots", "Leave one of them out.")
     if values.get("optimiser") in ("sgd", "lars"):
         settings.refuse(["betas"], "is for AdamW", "SGD and LARS have a momentum of 0.9.")
-    if "lr" in settings.of_recipe and "lr" in values and has_rate_of_another_model(values):
+    if "lr" in settings.of_recipe and "lr" in values and has_lr_of_another_model(values):
         settings.notify(
             f"The learning rate {values['lr']} comes from the run {values['recipe']}, which has another head "
             "or tuning. It may not suit this one: give --lr, or leave out --recipe for the default."
@@ -115,7 +115,7 @@ class _Settings:
             spelling = flag(f"no_{name}" if self.values[name] is False else name)
             raise MpcacheError(f"{spelling} {reason}. {remedy}")
 
-    def keep_own_options(self, owner: str, every: Iterable[str], own: list[str]) -> None:
+    def keep_known_options(self, owner: str, every: Iterable[str], own: list[str]) -> None:
         self.leave_out([name for name in every if name not in own], f"is no option of {owner}")
         require_known_options(owner, self.among(every), own)
 
@@ -145,7 +145,7 @@ def _check_tuning(settings: _Settings, head: str, tuning: str) -> None:
 
     require_choice("tuning", tuning, TUNINGS)
     own = [field.name for field in fields(TUNINGS[tuning])]
-    settings.keep_own_options(f"--tune {tuning}", TuningOptions.settings(), own)
+    settings.keep_known_options(f"--tune {tuning}", TuningOptions.settings(), own)
     settings.refuse(["blocks"], "is for a frozen backbone", "To tune the last blocks, give --from-block.")
     if "from_block" not in settings.values:
         settings.refuse(
@@ -163,10 +163,8 @@ def _check_tuning(settings: _Settings, head: str, tuning: str) -> None:
 def _check_solved_head(settings: _Settings, head: str) -> None:
     if not HEADS[head].is_solved_with(settings.values.get("optimiser")):
         return
-    reason, for_steps = (
-        f"is for gradient steps, and {head} is solved exactly",
-        [*OptimisationConfig.settings(), "init_std"],
-    )
+    reason = f"is for gradient steps, and {head} is solved exactly"
+    for_steps = [*OptimisationConfig.settings(), "init_std"]
     settings.leave_out(for_steps, reason)
     if settings.values.get("batch_norm"):
         settings.refuse(["batch_norm"], reason, "Give --optimiser.")

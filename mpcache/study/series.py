@@ -8,12 +8,12 @@ from typing import Self
 
 from mpcache.config.jobs import ProbeConfig
 from mpcache.data.sources import Source
-from mpcache.devices import Hardware
 from mpcache.errors import MpcacheError, require_seed
-from mpcache.outputs import FolderKind
 from mpcache.papers import series_report
 from mpcache.papers.benchmarks import benchmark_tasks
 from mpcache.runs.run import PAGE, RESULTS_CSV, SERIES, Run
+from mpcache.runtime.devices import Hardware
+from mpcache.runtime.outputs import FolderKind
 from mpcache.specs import Json
 from mpcache.study.candidates import Candidate, hash_values
 from mpcache.study.folder import StudyFolder

@@ -9,9 +9,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from mpcache.errors import MpcacheError
-from mpcache.progress import log
 from mpcache.runs.restoring import restore_features, restore_head
 from mpcache.runs.run import Run
+from mpcache.runtime.progress import log
 from mpcache.training.stopwatch import Stopwatch
 
 TIMED_PASSES = 5  # the fastest counts, since other work on the machine only ever adds time
@@ -55,7 +55,8 @@ class ServingCosts:
         with _TensorsInUse() as used:
             outputs = model(inputs)
         weights = [*model.parameters(), *model.buffers()]
-        stopwatch, seconds = Stopwatch(self.device), []
+        stopwatch = Stopwatch(self.device)
+        seconds = []
         for _ in range(TIMED_PASSES):
             with stopwatch.running():
                 model(inputs)

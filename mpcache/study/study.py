@@ -11,19 +11,18 @@ from dataclasses import replace
 from pathlib import Path
 from zipfile import BadZipFile
 
-from mpcache import files
 from mpcache.data.dataset import Item
-from mpcache.deadline import OutOfTimeError, require_time, time_limit
-from mpcache.devices import Hardware
 from mpcache.errors import MpcacheError
-from mpcache.evaluation.scored import Scored
-from mpcache.figures import TITLES, figure_text
+from mpcache.metrics.scores import Scored
 from mpcache.model.torch_model import TorchModel
-from mpcache.outputs import Output
-from mpcache.progress import log, silenced, warn
 from mpcache.report.documents import report_on
 from mpcache.report.rows import ResultRow
 from mpcache.runs.run import RUN, Run
+from mpcache.runtime import files
+from mpcache.runtime.devices import Hardware
+from mpcache.runtime.display import TITLES, metric_text
+from mpcache.runtime.outputs import Output
+from mpcache.runtime.progress import OutOfTimeError, log, require_time, silenced, time_limit, warn
 from mpcache.specs import RUN_RECORD, Json
 from mpcache.study import choosing
 from mpcache.study.candidates import Candidate, Inputs
@@ -211,7 +210,7 @@ class Study:
             self._candidates[self.rows[name]] = candidate
         self.rows[name].runs.append(run)
         metric = run.task.headline
-        figure = figure_text(metric, run.record.metrics["val"][metric])
+        figure = metric_text(metric, run.record.metrics["val"][metric])
         log.info("%s has a validation %s of %s.", candidate.name, TITLES[metric], figure)
 
     def _trainer(self, candidate: Candidate, path: Path) -> Trainer:

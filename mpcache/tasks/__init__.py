@@ -5,5 +5,7 @@ from mpcache.tasks.multilabel import Multilabel
 from mpcache.tasks.regression import Regression
 from mpcache.tasks.task import Task
 
-CLASSIFICATION, MULTILABEL, REGRESSION = Classification(), Multilabel(), Regression()
+CLASSIFICATION = Classification()
+MULTILABEL = Multilabel()
+REGRESSION = Regression()
 TASKS: dict[str, Task] = {task.name: task for task in (CLASSIFICATION, MULTILABEL, REGRESSION)}

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from mpcache.tasks.task import Answers, Figures, Task, require_finite
+from mpcache.tasks.task import Answers, Metrics, Task, require_finite
 
 UNKNOWN_CLASS = -1  # indices at or below this are classes that the model lacks; they count as wrong
 # Only this much is kept of an image's logits, so that memory does not grow with the number of classes.
@@ -26,7 +26,7 @@ class Classification(Task):
     def names_in(self, label: str) -> list[str]:
         return [label]
 
-    def label_of(self, names: Iterable[str]) -> str:
+    def make_label(self, names: Iterable[str]) -> str:
         return next(iter(names))
 
     def encode(self, labels: Sequence[str], names: list[str]) -> np.ndarray:
@@ -36,8 +36,10 @@ class Classification(Task):
 
     def outcomes(self, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
         require_finite(outputs)
-        own, is_known = (np.arange(len(targets)), targets.clip(0)), targets > UNKNOWN_CLASS
-        true, probabilities = outputs[own][:, None], self.probabilities(outputs)
+        own = (np.arange(len(targets)), targets.clip(0))
+        is_known = targets > UNKNOWN_CLASS
+        true = outputs[own][:, None]
+        probabilities = self.probabilities(outputs)
         # Of equal logits the first wins, as in argmax.
         ahead = (outputs > true) | ((outputs == true) & (np.arange(outputs.shape[1]) < targets[:, None]))
         outcomes = np.empty(len(targets), OUTCOME)
@@ -48,7 +50,7 @@ class Classification(Task):
         outcomes["margin"] = outputs[:, 1] - outputs[:, 0] if outputs.shape[1] == 2 else np.nan
         return outcomes
 
-    def metrics(self, outcomes: np.ndarray, targets: np.ndarray) -> Figures:
+    def metrics(self, outcomes: np.ndarray, targets: np.ndarray) -> Metrics:
         """Balanced accuracy is the mean recall of the classes that the split has."""
         _, hits, true, predicted = self.class_counts(outcomes, targets)
         figures = {
@@ -59,14 +61,12 @@ class Classification(Task):
         }
         negatives, positives = (np.sort(outcomes["margin"][targets == label]) for label in (0, 1))
         if len(negatives) and len(positives) and not np.isnan(positives[0]):
-            below, at_most = (
-                np.searchsorted(negatives, positives),
-                np.searchsorted(negatives, positives, "right"),
-            )
+            below = np.searchsorted(negatives, positives)
+            at_most = np.searchsorted(negatives, positives, "right")
             figures["auroc"] = ((below + at_most) / 2).mean() / len(negatives)
         return {name: float(value) for name, value in figures.items()}
 
-    def image_figures(self, outcomes: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    def image_metrics(self, outcomes: np.ndarray, targets: np.ndarray) -> np.ndarray:
         return outcomes["place"] == 0
 
     def squared_errors(self, outcomes: np.ndarray, targets: np.ndarray, balanced: bool = False) -> np.ndarray:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from mpcache.tasks.task import Answers, Figures, Task
+from mpcache.tasks.task import Answers, Metrics, Task
 
 
 class Multilabel(Task):
@@ -14,7 +14,7 @@ class Multilabel(Task):
     def names_in(self, label: str) -> list[str]:
         return json.loads(label)
 
-    def label_of(self, names: Iterable[str]) -> str:
+    def make_label(self, names: Iterable[str]) -> str:
         return json.dumps(sorted(set(names)), ensure_ascii=False)
 
     def encode(self, labels: Sequence[str], names: list[str]) -> np.ndarray:
@@ -25,7 +25,7 @@ class Multilabel(Task):
             row[[index[name] for name in self.names_in(label) if name in index]] = 1
         return targets
 
-    def metrics(self, outcomes: np.ndarray, targets: np.ndarray) -> Figures:
+    def metrics(self, outcomes: np.ndarray, targets: np.ndarray) -> Metrics:
         """A label that no image of the split has is left out of mAP."""
         _, hits, true, predicted = self.class_counts(outcomes, targets)
         precisions = [
@@ -65,7 +65,8 @@ class Multilabel(Task):
         return Answers(self.confidence(self.probabilities(outcomes)), is_right)
 
     def class_counts(self, outcomes: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, ...]:
-        true, predicted = targets > 0, outcomes > 0
+        true = targets > 0
+        predicted = outcomes > 0
         seen = np.flatnonzero((true | predicted).any(axis=0))
         return seen, *(marks.sum(axis=0)[seen] for marks in (true & predicted, true, predicted))
 
@@ -75,6 +76,7 @@ class Multilabel(Task):
 
 def _average_precision(scores: np.ndarray, truth: np.ndarray) -> float:
     """The mean, over the positives, of the precision among all images that score at least as much."""
-    ranked, positives = np.sort(scores), np.sort(scores[truth > 0])
+    ranked = np.sort(scores)
+    positives = np.sort(scores[truth > 0])
     found = len(positives) - np.searchsorted(positives, positives)
     return float(np.mean(found / (len(ranked) - np.searchsorted(ranked, positives))))

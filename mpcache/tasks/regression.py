@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mpcache.tasks.task import Figures, Task
+from mpcache.tasks.task import Metrics, Task
 
 
 class Regression(Task):
@@ -20,10 +20,11 @@ class Regression(Task):
     def encode(self, labels: Sequence[str], names: list[str]) -> np.ndarray:
         return np.array([json.loads(label) for label in labels], np.float32).reshape(len(labels), len(names))
 
-    def metrics(self, outcomes: np.ndarray, targets: np.ndarray) -> Figures:
+    def metrics(self, outcomes: np.ndarray, targets: np.ndarray) -> Metrics:
         """Means over the targets. R² of a target that does not vary is 0, unless it is predicted exactly."""
         errors = outcomes.astype(np.float64) - targets
-        squared, variance = np.square(errors).mean(axis=0), targets.astype(np.float64).var(axis=0)
+        squared = np.square(errors).mean(axis=0)
+        variance = targets.astype(np.float64).var(axis=0)
         unexplained = np.divide(squared, variance, out=(squared > 0).astype(float), where=variance > 0)
         figures = {
             "mae": np.abs(errors).mean(),
@@ -34,10 +35,10 @@ class Regression(Task):
 
     def metrics_by_target(
         self, names: list[str], outcomes: np.ndarray, targets: np.ndarray
-    ) -> dict[str, Figures]:
+    ) -> dict[str, Metrics]:
         return {name: self.metrics(outcomes[:, [i]], targets[:, [i]]) for i, name in enumerate(names)}
 
-    def image_figures(self, outcomes: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    def image_metrics(self, outcomes: np.ndarray, targets: np.ndarray) -> np.ndarray:
         return np.abs(outcomes - targets.astype(float)).mean(axis=1)
 
     def squared_errors(self, outcomes: np.ndarray, targets: np.ndarray, balanced: bool = False) -> np.ndarray:

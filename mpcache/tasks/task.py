@@ -11,9 +11,9 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from mpcache.errors import MpcacheError
-from mpcache.figures import HEADLINES
+from mpcache.runtime.display import HEADLINES
 
-Figures = dict[str, float]
+Metrics = dict[str, float]
 CALIBRATION_BINS = 15
 
 
@@ -44,14 +44,14 @@ class Task:
         """In other tasks, a sample of an image's tokens would miss small objects and bias counts or areas."""
         return self.has_one_label
 
-    def merit(self, headline_figure: float) -> float:
-        return headline_figure if self.higher_is_better else -headline_figure
+    def merit(self, headline_metric: float) -> float:
+        return headline_metric if self.higher_is_better else -headline_metric
 
     def names_in(self, label: str) -> list[str]:
         """The classes that a label names."""
         raise NotImplementedError
 
-    def label_of(self, names: Iterable[str]) -> str:
+    def make_label(self, names: Iterable[str]) -> str:
         raise NotImplementedError
 
     def encode(self, labels: Sequence[str], names: list[str]) -> np.ndarray:
@@ -62,16 +62,16 @@ class Task:
         require_finite(outputs)
         return outputs
 
-    def metrics(self, outcomes: np.ndarray, targets: np.ndarray) -> Figures:
+    def metrics(self, outcomes: np.ndarray, targets: np.ndarray) -> Metrics:
         raise NotImplementedError
 
     def metrics_by_target(
         self, names: list[str], outcomes: np.ndarray, targets: np.ndarray
-    ) -> dict[str, Figures] | None:
+    ) -> dict[str, Metrics] | None:
         """Separate figures for each output, where their units differ."""
         return None
 
-    def image_figures(self, outcomes: np.ndarray, targets: np.ndarray) -> np.ndarray | None:
+    def image_metrics(self, outcomes: np.ndarray, targets: np.ndarray) -> np.ndarray | None:
         """Each image's part in the headline figure, if that figure is their mean."""
         return None
 

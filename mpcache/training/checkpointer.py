@@ -10,11 +10,11 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from mpcache import files
 from mpcache.errors import MpcacheError
-from mpcache.outputs import foreign_files, refuse_to_delete
-from mpcache.ranks import Ranks
 from mpcache.runs.run import unfinished_folder
+from mpcache.runtime import files
+from mpcache.runtime.outputs import foreign_files, refuse_to_delete
+from mpcache.runtime.ranks import Ranks
 from mpcache.specs import Json, differences
 
 SETTINGS = "mpcache-settings.json"
@@ -25,7 +25,9 @@ class Checkpointer:
     """Saves and restores the stages of one training. Only the first rank touches the folder."""
 
     def __init__(self, run: Path, ranks: Ranks, force: bool) -> None:
-        self.path, self.ranks, self.force = unfinished_folder(run), ranks, force
+        self.path = unfinished_folder(run)
+        self.ranks = ranks
+        self.force = force
         self.settings: Json = {}
 
     def claim(self, settings: Json) -> None:

@@ -12,15 +12,15 @@ from mpcache.cache.reader import Cache
 from mpcache.config.training import TrainConfig
 from mpcache.data.checks import dataset_warnings, seen_before
 from mpcache.data.dataset import Dataset, Item, short_hashes
-from mpcache.devices import Hardware
-from mpcache.errors import MpcacheError, some_of
-from mpcache.figures import blocks_text
+from mpcache.errors import MpcacheError, shortlist
 from mpcache.heads.building import build_head, require_task
 from mpcache.heads.head import Head
 from mpcache.runs.run import Run
+from mpcache.runtime.devices import Hardware
+from mpcache.runtime.display import blocks_text
 from mpcache.specs import BackboneSpec, FeatureShape, require_blocks
-from mpcache.training.cached_inputs import JoinedBlocks
-from mpcache.training.splits import Split
+from mpcache.training.cached_split import JoinedBlocks
+from mpcache.training.scoring import Split
 
 if TYPE_CHECKING:  # training from a cache does without timm, which is slow to import
     from mpcache.backbones.backbone import Backbone
@@ -28,7 +28,8 @@ if TYPE_CHECKING:  # training from a cache does without timm, which is slow to i
 SMALLEST_RELATIVE_SPREAD = 1e-5  # of a regression's target; float32 resolves a hundredth of that
 
 
-FEWEST_FOR_NOVELTY, PER_CLASS_FOR_NOVELTY = 500, 20
+FEWEST_FOR_NOVELTY = 500
+PER_CLASS_FOR_NOVELTY = 20
 
 Result = TypeVar("Result")
 
@@ -107,7 +108,8 @@ class TrainingData:
     def with_blocks(self, numbers: Sequence[int]) -> Self:
         """The same images, with the features of these cached blocks."""
         assert self.cache
-        layout, wanted = self.cache.layout, tuple(sorted(set(numbers)))
+        layout = self.cache.layout
+        wanted = tuple(sorted(set(numbers)))
         depth = layout.depth or self._depth()
         require_blocks(wanted, depth, self.backbone.name)
         if missing := [number for number in wanted if number not in (*layout.block_numbers, depth)]:
@@ -159,7 +161,7 @@ class TrainingData:
         """The report also lists the skipped files, which the terminal showed when they were found."""
         skipped = [f"{skip.path} ({skip.reason})" for skip in self.dataset.skipped]
         return self.warnings(is_balanced) + (
-            [f"Files that were skipped: {some_of(skipped)}."] if skipped else []
+            [f"Files that were skipped: {shortlist(skipped)}."] if skipped else []
         )
 
     def _depth(self) -> int:

@@ -5,13 +5,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mpcache import files
-from mpcache.devices import backbone_batch_size, computing_in, own_random_numbers
 from mpcache.errors import MpcacheError
 from mpcache.features import BlockOutput
-from mpcache.training.memory import free_host_memory
+from mpcache.runtime import files
+from mpcache.runtime.devices import backbone_batch_size, computing_in, forked_rng
 from mpcache.training.network import Network, clone, trainable
 from mpcache.training.stopwatch import Stopwatch
+from mpcache.training.token_stores import free_host_memory
 
 LESS_MEMORY = (
     "Use --accumulate 4, a smaller --batch-size or --img-size or, with a tuning, --grad-checkpointing."
@@ -57,7 +57,7 @@ def dry_run(
             run(count)
         return sum(sizes.values())
 
-    with own_random_numbers(device):
+    with forked_rng(device):
         if device.type == "cpu":  # the difference leaves out the weights
             _require_memory((saved_bytes(FEW + 1) - saved_bytes(FEW)) * batch, batch)
             batch = min(batch, backbone_batch_size(device))

@@ -12,17 +12,16 @@ from torch import Tensor, nn
 from mpcache.errors import DivergedError
 from mpcache.heads.head import Head, SolvedHead
 from mpcache.heads.objectives import LazyOutputs, Objective, in_parts
-from mpcache.progress import log, progress
+from mpcache.runtime.progress import log, progress
 from mpcache.specs import Json
 from mpcache.tasks import Task
 from mpcache.training.checkpointer import Checkpointer
 from mpcache.training.loop import Candidate, Loop
 from mpcache.training.network import clone
 from mpcache.training.schedule import Schedule
-from mpcache.training.scoring import Fitted, outputs_of, served_outcomes
-from mpcache.training.splits import Split
+from mpcache.training.scoring import Fitted, Split, compute_outputs, served_outcomes
 
-LINEAR_SHARES = tuple(step / 10 for step in range(11))
+LINEAR_WEIGHTS = tuple(step / 10 for step in range(11))
 
 
 Listener = Callable[[Json], object]  # is told of each finished epoch
@@ -45,14 +44,15 @@ class Fitter:
 
     def announce(self, what: str) -> None:
         epochs = "1 epoch" if self.schedule.all_epochs == 1 else f"{self.schedule.all_epochs} epochs"
-        images, device = f"{len(self.training):,} {self.training.noun}", self.training.device
+        images = f"{len(self.training):,} {self.training.noun}"
+        device = self.training.device
         log.info("Training %s on %s for %s, on %s in %s.", what, images, epochs, device, self.precision)
 
     def solve(self, head: SolvedHead) -> Fitted:
         started = time.perf_counter()
         head.to(self.training.device).eval()
         choices = head.solve(self.training, self.validation, self.objective, self.chosen)
-        outputs = outputs_of([head], self.validation)[0] if self.validation else None
+        outputs = compute_outputs([head], self.validation)[0] if self.validation else None
         seconds = time.perf_counter() - started
         return Fitted(model=head, seconds=seconds, validation_outputs=outputs, choices=choices)
 
@@ -61,10 +61,12 @@ class Fitter:
 
         A `linear` probe is mixed into it. `stage` names the checkpoint.
         """
-        rates, decays = self.schedule.lr, self.schedule.config.weight_decay
+        rates = self.schedule.lr
+        decays = self.schedule.config.weight_decay
         name = "refit" if self.chosen else stage
         if self.chosen:
-            rates, decays = (self.chosen["lr"],), (self.chosen["weight_decay"],)
+            rates = (self.chosen["lr"],)
+            decays = (self.chosen["weight_decay"],)
             stage += f"-again-{rates[0]}-{decays[0]}"
         model = model.to(self.training.device)
         grid = product(rates or [model.learning_rate], decays)
@@ -90,10 +92,11 @@ class Fitter:
         ).train(candidates)
         return self._best(candidates, linear)
 
-    def validation_figure(self, outputs: Tensor | LazyOutputs) -> float:
+    def validation_metric(self, outputs: Tensor | LazyOutputs) -> float:
         """The task's headline figure, such as top-1 accuracy."""
         assert self.validation
-        targets, rescaling = self.validation.targets.cpu().numpy(), self.objective.rescaling(1)
+        targets = self.validation.targets.cpu().numpy()
+        rescaling = self.objective.rescaling(1)
         outcomes = [
             served_outcomes(self.task, values.cpu().numpy(), targets[rows], *rescaling)
             for rows, values in in_parts(outputs, len(targets), self.objective.outputs)
@@ -102,14 +105,17 @@ class Fitter:
 
     def _watch(self, model: nn.Module) -> Json:
         assert self.validation
-        [outputs] = outputs_of([model], self.validation)
+        [outputs] = compute_outputs([model], self.validation)
         if not _is_finite(outputs):  # the next epoch will detect the divergence
             return {}
-        return {f"val_{self.task.headline}": self.validation_figure(outputs)}
+        return {f"val_{self.task.headline}": self.validation_metric(outputs)}
 
     def _best(self, candidates: list[Candidate], linear: Fitted | None) -> Fitted:
-        started, alive = time.perf_counter(), self._survivors(candidates)
-        best, share, outputs = alive[0], self.chosen.get("linear_share", 0.0), None
+        started = time.perf_counter()
+        alive = self._survivors(candidates)
+        best = alive[0]
+        share = self.chosen.get("linear_share", 0.0)
+        outputs = None
         if self.validation:
             best, share, outputs = self._choose(alive, linear.validation_outputs if linear else None)
         seconds = time.perf_counter() - started + max(candidate.reading_seconds for candidate in candidates)
@@ -133,7 +139,7 @@ class Fitter:
         """The best candidate, the linear probe's share in it, and their outputs on validation."""
         assert self.validation
         targets = self.validation.targets
-        outputs = outputs_of([candidate.model for candidate in candidates], self.validation)
+        outputs = compute_outputs([candidate.model for candidate in candidates], self.validation)
         finite = [index for index, values in enumerate(outputs) if _is_finite(values)]
         if not finite:
             raise DivergedError("The trained model's outputs are not finite. Use a lower --lr.")
@@ -145,9 +151,10 @@ class Fitter:
 
             if self.schedule.config.choose_by == "loss":
                 return (self.objective.calibrate(mixed, targets).loss,)
-            return -self.task.merit(self.validation_figure(mixed)), candidates[index].learning_rate
+            return -self.task.merit(self.validation_metric(mixed)), candidates[index].learning_rate
 
-        pairs, ranking = list(product(finite, (0.0,) if of_linear is None else LINEAR_SHARES)), {}
+        pairs = list(product(finite, (0.0,) if of_linear is None else LINEAR_WEIGHTS))
+        ranking = {}
         with progress("Choosing", len(pairs), "candidates") as advance:
             for pair in pairs:
                 ranking[pair] = badness(*pair) if len(pairs) > 1 else ()

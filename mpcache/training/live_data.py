@@ -4,24 +4,23 @@ import logging
 from dataclasses import replace
 
 from mpcache.backbones import checkpoints
-from mpcache.backbones.backbone import Backbone
+from mpcache.backbones.backbone import Backbone, add_drop_path
 from mpcache.backbones.loading import load_backbone, restore_backbone
-from mpcache.backbones.training_mode import add_drop_path
 from mpcache.config.jobs import ProbeConfig
 from mpcache.config.training import TrainConfig
+from mpcache.data.checks import refuse_lost_classes, refuse_skipped, report_skipped
 from mpcache.data.containers import is_folder
 from mpcache.data.dataset import Dataset
-from mpcache.data.skipped import refuse_lost_classes, refuse_skipped, report_skipped
+from mpcache.data.images.workers import Decoders
+from mpcache.data.scan import scan
 from mpcache.data.sources import Source
 from mpcache.data.splits import HoldOut, announce_splits, assign_splits
-from mpcache.data.survey import survey
-from mpcache.data.workers import Decoders
-from mpcache.devices import Hardware
-from mpcache.errors import MpcacheError, some_of
+from mpcache.errors import MpcacheError, shortlist
 from mpcache.extraction.defaults import apply_settings, choose_settings
-from mpcache.progress import log
-from mpcache.ranks import Ranks
 from mpcache.runs.run import Run
+from mpcache.runtime.devices import Hardware
+from mpcache.runtime.progress import log
+from mpcache.runtime.ranks import Ranks
 from mpcache.training.data import TrainingData
 from mpcache.tuning.tuned import require_supported
 
@@ -37,7 +36,7 @@ def load_images(source: Source, config: ProbeConfig, earlier: Run | None, hardwa
 
     def checked() -> Dataset:
         with _checkers(config) as decoders:  # they decode each file, so that no epoch meets a broken one
-            dataset = survey(listed, backbone.spec.preprocessing, decoders, decodes=True)
+            dataset = scan(listed, backbone.spec.preprocessing, decoders, decodes=True)
         refuse_skipped(dataset, dataset.skipped, strict=config.execution.strict, any_left=bool(dataset.items))
         refuse_lost_classes(listed, dataset)
         report_skipped(dataset.skipped)
@@ -111,13 +110,13 @@ def _require_unchanged(data: TrainingData, config: ProbeConfig) -> None:
             "If they have moved, give their folder with --root."
         )
     with _checkers(config) as decoders:
-        found = survey(replace(dataset, skipped=[]), data.backbone.preprocessing, decoders, dataset)
+        found = scan(replace(dataset, skipped=[]), data.backbone.preprocessing, decoders, dataset)
     recorded = {item.path: item.content for item in dataset.items}
     faults = {
         "Missing or unreadable": [skip.path for skip in found.skipped],
         "Edited": [item.path for item in found.items if item.content != recorded[item.path]],
     }
-    if problems := [f"{kind}: {some_of(paths, 10)}" for kind, paths in faults.items() if paths]:
+    if problems := [f"{kind}: {shortlist(paths, 10)}" for kind, paths in faults.items() if paths]:
         raise MpcacheError(
             f"The images in {dataset.root} are not those of {data.path}. {'. '.join(problems)}. If they "
             "have moved, give their folder with --root; if they were meant to change, run "

@@ -1,24 +1,103 @@
-"""Batches straight from the image files."""
+"""Batches straight from the image files. Every draw of their augmentation follows from a seed."""
 
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+import random
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property, partial
 
 import numpy as np
 import torch
+from PIL import Image
+from timm.data import Mixup, RandomResizedCropAndInterpolation, rand_augment_transform
+from timm.data.random_erasing import RandomErasing
 from torch import Tensor
 
-from mpcache.config.training import TrainConfig
+from mpcache.config.training import CACHED, AugmentationConfig, TrainConfig
 from mpcache.data.dataset import Item
-from mpcache.data.loader import Loader, Request
-from mpcache.data.workers import Decoders
-from mpcache.devices import Hardware, backbone_batch_size, computing_in, training_precision, upload
+from mpcache.data.images.loader import VIEW_ASPECT, Augment, Loader, Request, augment, mirror
+from mpcache.data.images.workers import Decoders
 from mpcache.errors import MpcacheError
-from mpcache.features import Batch, Features
-from mpcache.heads.head import Labelled
+from mpcache.features import Batch, Features, Labelled
 from mpcache.heads.objectives import OBJECTIVES
-from mpcache.progress import progress
-from mpcache.training.augmentation import BatchAugmenter, image_augmenter
+from mpcache.runtime.devices import Hardware, backbone_batch_size, computing_in, training_precision, upload
+from mpcache.runtime.progress import progress
+from mpcache.specs import Preprocessing
 from mpcache.training.data import TrainingData
+
+RANDAUGMENT = "rand-m9-mstd0.5-inc1"
+TRANSLATION = 0.45  # of the side, at most
+
+
+def image_augmenter(settings: AugmentationConfig) -> Augment:
+    """Choose the function that augments one image. The usual one spares the decoders from importing timm."""
+    if settings.crop == "paper" or settings.randaugment:
+        return partial(_strong_view, settings)
+    return partial(augment if settings.crop == "mild" else mirror, flip=settings.flip)
+
+
+def _strong_view(
+    settings: AugmentationConfig, image: Image.Image, spec: Preprocessing, seed: int
+) -> np.ndarray:
+    with _seeded([seed]):
+        height, width, _ = spec.shape
+        if settings.crop == "paper":
+            shapes = [width / height * aspect for aspect in VIEW_ASPECT]
+            image = RandomResizedCropAndInterpolation(
+                spec.crop, ratio=shapes, interpolation=spec.interpolation
+            )(image)
+            if settings.flip and random.random() < 0.5:
+                image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+        else:
+            view = augment if settings.crop == "mild" else mirror
+            image = Image.fromarray(view(image, spec, seed, settings.flip))
+        if settings.randaugment:
+            limits = {"translate_const": int(TRANSLATION * min(height, width)), "img_mean": spec.mean_colour}
+            image = rand_augment_transform(RANDAUGMENT, limits)(image)
+    return np.asarray(image)
+
+
+@dataclass(frozen=True)
+class BatchAugmenter:
+    """Applies random erasing, mixup and CutMix to a batch. Pixels become floats, still from 0 to 255."""
+
+    settings: AugmentationConfig
+    preprocessing: Preprocessing
+    dense: Callable[[Tensor], Tensor]
+
+    def __call__(self, batch: Batch, seeds: Sequence[int]) -> Batch:
+        settings = self.settings
+        targets = batch.targets
+        if not (settings.erasing or settings.mixes):
+            return batch
+        images = batch.inputs.permute(0, 3, 1, 2).float()
+        with _seeded(seeds):
+            if settings.erasing:  # it fills with standard normal noise
+                spec = self.preprocessing
+                mean, std = (
+                    255 * images.new_tensor(values).view(3, 1, 1) for values in (spec.mean, spec.std)
+                )
+                erase = RandomErasing(settings.erasing, mode="pixel", device=images.device)
+                images = erase((images - mean) / std) * std + mean
+            if settings.mixes:  # with each image as a class of its own, the "labels" are the mixing shares
+                mix = Mixup(settings.mixup, settings.cutmix, label_smoothing=0, num_classes=len(images))
+                images, shares = mix(images, torch.arange(len(images), device=images.device))
+                targets = shares @ self.dense(targets)
+        return Batch(images.permute(0, 2, 3, 1), targets)
+
+
+@contextmanager
+def _seeded(seeds: Sequence[int]) -> Iterator[None]:
+    """Seed Python's and NumPy's global generators, which timm draws from, and restore them afterwards."""
+    before = random.getstate(), np.random.get_state()
+    seed = int(np.random.SeedSequence(seeds).generate_state(1)[0])
+    random.seed(seed)
+    np.random.seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(before[0])
+        np.random.set_state(before[1])
 
 
 class LiveSplit:
@@ -36,15 +115,20 @@ class LiveSplit:
         images_in_a_pass: int,
     ) -> None:
         assert data.model
-        dataset, preprocessing, device = data.dataset, data.backbone.preprocessing, hardware.device
-        self.items, self.device, self.ranks, self.decoders = items, device, hardware.ranks, decoders
+        dataset = data.dataset
+        preprocessing = data.backbone.preprocessing
+        device = hardware.device
+        self.items = items
+        self.device = device
+        self.ranks = hardware.ranks
+        self.decoders = decoders
         self.targets = torch.from_numpy(dataset.targets(items)).to(device)
         self.loader = Loader(dataset.reader, preprocessing, augment=image_augmenter(config.augmentation))
         dense = OBJECTIVES[dataset.task](self.targets, len(dataset.classes), False).dense
         self.augmenter = BatchAugmenter(config.augmentation, preprocessing, dense)
         self.frozen = None if config.tune else data.model.to(device)
         # Only training uses this precision. Plain images pass through the frozen backbone in float32.
-        self.precision = training_precision(config.precision, device, config.mode)
+        self.precision = training_precision(config.precision, device, config.mode == CACHED)
         self.scoring_batch = min(backbone_batch_size(device), 4 * images_in_a_pass)
 
     def __len__(self) -> int:
@@ -62,7 +146,8 @@ class LiveSplit:
             yield self._encoded(self.augmenter(batch, [seed, index, self.ranks.rank]), training=True)
 
     def in_order(self, whole: bool = False) -> Iterator[Batch]:
-        own, size = self.ranks.share(len(self), whole), self.scoring_batch
+        own = self.ranks.share(len(self), whole)
+        size = self.scoring_batch
         batches = [own[start : start + size] for start in range(0, len(own), size)]
         for batch in self._images(self.loader, batches, view=0):
             yield self._encoded(batch, training=False)

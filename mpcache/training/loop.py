@@ -3,27 +3,106 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mpcache.allocator import keep_freed_memory
-from mpcache.devices import own_random_numbers
+from mpcache.config.training import OptimisationConfig
+from mpcache.features import Batch, Features
 from mpcache.heads.objectives import Objective
-from mpcache.progress import log, progress
-from mpcache.scoped_settings import attributes_set
+from mpcache.runtime.devices import computing_in, forked_rng
+from mpcache.runtime.host import attributes_set, keep_freed_memory
+from mpcache.runtime.progress import log, progress
+from mpcache.runtime.ranks import Ranks
 from mpcache.specs import Json
 from mpcache.training.checkpointer import Checkpoint
 from mpcache.training.network import trainable
+from mpcache.training.optimiser import Optimiser
 from mpcache.training.schedule import Schedule
-from mpcache.training.splits import Split
-from mpcache.training.step import GraphedStep, Step
+from mpcache.training.scoring import Split
 from mpcache.training.stopwatch import Stopwatch
 
+STEPS_BEFORE_CAPTURE = 3
 LIVE_STEPS_BETWEEN_CHECKS = 20  # a live epoch can take hours, too long to spend on a loss that is not finite
+
+
+class Step:
+    def __init__(
+        self,
+        model: nn.Module,
+        objective: Objective,
+        config: OptimisationConfig,
+        decay: float,
+        precision: str,
+        ranks: Ranks,
+    ) -> None:
+        self.model = model
+        self.objective = objective
+        self.config = config
+        self.precision = precision
+        self.optimiser = Optimiser(trainable(model), config, decay, scales_loss=precision == "fp16")
+        self.device = self.optimiser.device
+        self.summed_loss = torch.zeros((), device=self.device)
+        self._ranks = ranks
+        self._parallel = ranks.data_parallel(model, self.device)
+
+    def __call__(self, batch: Batch) -> None:
+        parts = batch.parts(self.config.accumulate)
+        scale = self.optimiser.loss_scale
+        for part in parts:
+            is_quiet = self._ranks.count > 1 and part is not parts[-1]
+            with self._ranks.together(), self._parallel.no_sync() if is_quiet else nullcontext():
+                with computing_in(self.precision, self.device):
+                    outputs = self._parallel(part.inputs)
+                losses = self.objective.losses(outputs.float(), part.targets, self.config.label_smoothing)
+                loss = losses.sum() / len(batch.targets)
+                (loss if scale is None else loss * scale).backward()
+            self.summed_loss += loss.detach()
+        self.optimiser.update()
+
+    def state(self) -> dict[str, Tensor]:
+        """Return the tensors that a checkpoint needs: trainable weights, buffers and optimiser state."""
+        own = {**trainable(self.model), **dict(self.model.named_buffers())}
+        return {f"model/{name}": values for name, values in own.items()} | self.optimiser.state()
+
+
+class GraphedStep(Step):
+    """Replays a step as a CUDA graph: launching a head's hundred tiny kernels costs more than running them.
+
+    The first steps run as usual, on a side stream as capture requires; later ones replay a CUDA graph.
+    All batches must have one shape.
+    """
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._stream = torch.cuda.Stream(self.device)
+        self._graph = torch.cuda.CUDAGraph()
+        self._fixed: list[Tensor] = []
+        self._calls = 0
+
+    def __call__(self, batch: Batch) -> None:
+        self._calls += 1
+        tensors = (*batch.inputs, batch.targets)
+        self._fixed = self._fixed or [torch.empty_like(values) for values in tensors]
+        for fixed, values in zip(self._fixed, tensors, strict=True):
+            fixed.copy_(values)
+        batch = Batch(Features(*self._fixed[:2]), self._fixed[2])
+        if self._calls <= STEPS_BEFORE_CAPTURE:
+            main = torch.cuda.current_stream(self.device)
+            self._stream.wait_stream(main)
+            with torch.cuda.stream(self._stream):
+                super().__call__(batch)
+            main.wait_stream(self._stream)
+            return
+        if self._calls == STEPS_BEFORE_CAPTURE + 1:
+            # thread_local lets the thread that prefetches tokens go on using CUDA during the capture.
+            with torch.cuda.graph(self._graph, stream=self._stream, capture_error_mode="thread_local"):
+                super().__call__(batch)
+        self._graph.replay()
 
 
 @dataclass
@@ -52,7 +131,9 @@ class Loop:
     def train(self, candidates: list[Candidate]) -> None:
         """Train the models in place. One that diverges is marked and stops training."""
         keep_freed_memory()
-        source, schedule, ranks = self.source, self.schedule, self.source.ranks
+        source = self.source
+        schedule = self.schedule
+        ranks = self.source.ranks
         is_graphed = source.device.type == "cuda" and ranks.count == 1 and not self.runs_backbone
         kind = GraphedStep if is_graphed else Step
         steps = [
@@ -105,7 +186,9 @@ class Loop:
         random: np.random.Generator,
         advance: Callable[[int], None],
     ) -> None:
-        source, schedule, started = self.source, self.schedule, time.perf_counter()
+        source = self.source
+        schedule = self.schedule
+        started = time.perf_counter()
         _seed_dropout(source.device, [self.seed, epoch, source.ranks.rank])
         stopwatches = [Stopwatch(source.device) for _ in running]
         for candidate, _ in running:
@@ -159,5 +242,5 @@ def _seed_dropout(device: torch.device, seeds: list[int]) -> None:
 @contextmanager
 def _repeatable(device: torch.device) -> Iterator[None]:
     """Make cuDNN's gradients deterministic for the block, and restore the caller's random state after it."""
-    with attributes_set(torch.backends.cudnn, deterministic=True), own_random_numbers(device):
+    with attributes_set(torch.backends.cudnn, deterministic=True), forked_rng(device):
         yield

@@ -3,7 +3,7 @@
 from mpcache.config.training import LIVE, TrainConfig
 from mpcache.heads.head import Head, SolvedHead
 from mpcache.heads.linear import LinearProbe
-from mpcache.progress import log
+from mpcache.runtime.progress import log
 from mpcache.specs import Json
 from mpcache.training.data import TrainingData
 from mpcache.training.dry_run import Cost

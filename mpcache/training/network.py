@@ -13,7 +13,8 @@ Model = TypeVar("Model", bound=nn.Module)
 class Network(nn.Module):
     def __init__(self, backbone: Any, head: Any) -> None:
         super().__init__()
-        self.backbone, self.head = backbone, head
+        self.backbone = backbone
+        self.head = head
 
     def forward(self, inputs: Tensor | BlockOutput) -> Tensor:
         return self.head(self.backbone(inputs).in_float32())

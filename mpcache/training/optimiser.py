@@ -9,14 +9,15 @@ from mpcache.config.training import OptimisationConfig
 from mpcache.runs.run import BACKBONE_PREFIX
 from mpcache.specs import Json
 
-MOMENTUM, LARS_TRUST = 0.9, 0.001
+MOMENTUM = 0.9
+LARS_TRUST = 0.001
 FIRST_LOSS_SCALE = 2.0**12
 LOSS_SCALE_GROWTH = 2 ** (1 / 2000)  # each good step; an overflow halves the scale and skips the step
 
 
-def lars_reach(peak_rate: float, steps: int) -> float:
+def lars_reach(peak_lr: float, steps: int) -> float:
     """Estimate how many times its own size LARS can move a matrix, at a mean rate of half the peak."""
-    return peak_rate / 2 * steps * LARS_TRUST / (1 - MOMENTUM)
+    return peak_lr / 2 * steps * LARS_TRUST / (1 - MOMENTUM)
 
 
 class Optimiser:
@@ -25,7 +26,9 @@ class Optimiser:
     def __init__(
         self, parameters: dict[str, Tensor], config: OptimisationConfig, decay: float, scales_loss: bool
     ) -> None:
-        self.parameters, self.config, self.decay = parameters, config, decay
+        self.parameters = parameters
+        self.config = config
+        self.decay = decay
         self._is_adamw = config.optimiser in (None, "adamw")
         self.device = next(iter(parameters.values())).device
         self.means = {name: torch.zeros_like(values) for name, values in parameters.items()}
@@ -103,5 +106,6 @@ class Optimiser:
         direction = (
             gradient if self.loss_scale is None else gradient / self.loss_scale
         ) + self.decay * weights
-        size, length = weights.norm(), direction.norm()
+        size = weights.norm()
+        length = direction.norm()
         return direction * torch.where((size > 0) & (length > 0), LARS_TRUST * size / length, 1.0)

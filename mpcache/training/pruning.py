@@ -8,21 +8,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mpcache.backbones.prompts import SEGMENTS, VisualPrompts
 from mpcache.config.training import TuningConfig
-from mpcache.devices import computing_in
 from mpcache.errors import DivergedError, MpcacheError
 from mpcache.heads.objectives import Objective
-from mpcache.progress import log, progress
+from mpcache.runtime.devices import computing_in
+from mpcache.runtime.progress import log, progress
 from mpcache.specs import Json
 from mpcache.training.fitting import Fitter
 from mpcache.training.network import Network, clone, parameter_count
-from mpcache.training.scoring import Fitted
-from mpcache.training.splits import Split
-from mpcache.tuning.prompts.visual import SEGMENTS, VisualPrompts
+from mpcache.training.scoring import Fitted, Split
+from mpcache.tuning.prompting import VptDeep
 from mpcache.tuning.tuning import Tuning
-from mpcache.tuning.vpt import VptDeep
 
-FEWEST_TOKENS, FEWEST_SEGMENTS = 1, 4
+FEWEST_TOKENS = 1
+FEWEST_SEGMENTS = 4
 
 
 def require_prunable(tuning: Tuning) -> None:
@@ -36,13 +36,14 @@ class PruningSearch:
     """Tries each pruning ratio and keeps the best. Each retraining starts from the untrained `initial`."""
 
     def __init__(self, initial: Network, config: TuningConfig, has_validation: bool) -> None:
-        self.initial, self.report = initial, Json()
+        self.initial = initial
+        self.report = Json()
         # Ratios that round to the same counts are one candidate.
-        self.tokens = _counts(config.prune_tokens or (0.0,), prompts_of(initial).length, FEWEST_TOKENS)
+        self.tokens = _counts(config.prune_tokens or (0.0,), find_prompts(initial).length, FEWEST_TOKENS)
         self.segments = _counts(config.prune_segments or (0.0,), SEGMENTS, FEWEST_SEGMENTS)
         if self.tokens == self.segments == [0]:
             raise MpcacheError(
-                f"These shares round down to none of {prompts_of(initial).length} prompts and none of "
+                f"These shares round down to none of {find_prompts(initial).length} prompts and none of "
                 f"{SEGMENTS} segments. Give a larger --prune-tokens or --prune-segments."
             )
         self.retrainings = len(self.tokens) * len(self.segments)
@@ -51,16 +52,18 @@ class PruningSearch:
             raise MpcacheError("There is no validation split to choose by. Give each --prune-* one value.")
 
     def run(self, fitter: Fitter, first: Fitted) -> Fitted:
-        started, headline = time.perf_counter(), f"val_{fitter.task.headline}"
+        started = time.perf_counter()
+        headline = f"val_{fitter.task.headline}"
         masks = self._masks(fitter, first.model)
         seconds = first.seconds + time.perf_counter() - started
         fitter = replace(fitter, chosen=first.choices)
 
         def figure(fitted: Fitted) -> float | None:
             outputs = fitted.validation_outputs
-            return None if outputs is None else fitter.validation_figure(outputs)
+            return None if outputs is None else fitter.validation_metric(outputs)
 
-        tried, leader = [], None
+        tried = []
+        leader = None
         for (tokens, segments), mask in masks.items():
             log.info("Retraining without %d tokens, and %d segments of each of the others.", tokens, segments)
             try:
@@ -71,11 +74,14 @@ class PruningSearch:
                 log.warning("This retraining diverged and is dropped.")
                 continue
             seconds += fitted.seconds
-            share, merit = _pruned_share(mask), figure(fitted)
+            share = _pruned_fraction(mask)
+            merit = figure(fitted)
             tried.append({"tokens": tokens, "segments": segments, "share": share, headline: merit})
             rank = (fitter.task.merit(merit or 0), share)  # ties go to more pruning
             if leader is None or rank > leader:
-                leader, best, self._best_mask = rank, fitted, mask
+                leader = rank
+                best = fitted
+                self._best_mask = mask
         self.report = {
             **_mask_facts(best.model),
             headline: figure(best),
@@ -91,7 +97,7 @@ class PruningSearch:
 
     def _rewound(self, mask: Tensor) -> Network:
         network = clone(self.initial)
-        prompts_of(network).prune(mask)
+        find_prompts(network).prune(mask)
         return network
 
     def _masks(self, fitter: Fitter, trained: Network) -> dict[tuple[int, int], Tensor]:
@@ -111,7 +117,7 @@ class PruningSearch:
                     stage.save(found, {})
             return found
 
-        whole = prompts_of(self.initial).mask
+        whole = find_prompts(self.initial).mask
         unpruned = scores(0, whole)
         masks = {}
         for tokens in self.tokens:
@@ -128,7 +134,8 @@ def importance(
 ) -> dict[str, Tensor]:
     """Score each token and segment by the mean absolute gradient of an image's loss for its mask."""
     network = clone(network).eval().requires_grad_(False)
-    prompts, sums = prompts_of(network), np.zeros((len(mask), 1 + SEGMENTS))
+    prompts = find_prompts(network)
+    sums = np.zeros((len(mask), 1 + SEGMENTS))
     with progress("Scoring prompts", len(split.ranks.share(len(split)))) as advance:
         for whole in split.in_order():
             for images, targets in whole.parts(math.ceil(len(whole.targets) / batch)):
@@ -144,29 +151,30 @@ def importance(
     return {"tokens": means[:, 0], "segments": means[:, 1:]}
 
 
-def prompts_of(network: Network) -> VisualPrompts:
+def find_prompts(network: Network) -> VisualPrompts:
     return next(module for module in network.modules() if isinstance(module, VisualPrompts))
 
 
-def pruning_of(network: Network) -> Json | None:
+def describe_pruning(network: Network) -> Json | None:
     """Describe a mask that was inherited from the run that training continued, or return None."""
     masks = [module.mask for module in network.modules() if isinstance(module, VisualPrompts)]
     return _mask_facts(network) | {"tried": []} if masks and not masks[0].all() else None
 
 
 def _mask_facts(network: Network) -> Json:
-    prompts = prompts_of(network)
-    mask, is_kept = prompts.mask, prompts.mask.any(1).bool()
+    prompts = find_prompts(network)
+    mask = prompts.mask
+    is_kept = prompts.mask.any(1).bool()
     return {
         "tokens": int((~is_kept).sum()),
         "segments": int((mask[is_kept][0] == 0).sum()),
-        "share": _pruned_share(mask),
+        "share": _pruned_fraction(mask),
         "parameters_left": parameter_count(network) - prompts.pruned_entries(),
         "mask": mask.int().tolist(),
     }
 
 
-def _pruned_share(mask: Tensor) -> float:
+def _pruned_fraction(mask: Tensor) -> float:
     return 1 - int(mask.count_nonzero()) / mask.numel()
 
 

@@ -6,13 +6,13 @@ import torch
 
 from mpcache.config.training import LIVE, OptimisationConfig, TrainConfig
 from mpcache.runs.run import BACKBONE_PREFIX, Record, Run
+from mpcache.runtime.version import __version__
 from mpcache.specs import Json
 from mpcache.training.data import TrainingData
 from mpcache.training.methods import Method
 from mpcache.training.network import Network, parameter_count
 from mpcache.training.optimiser import lars_reach
 from mpcache.training.scoring import Fitted
-from mpcache.version import __version__
 
 LEAST_REACH = 2  # on EuroSAT, validation accuracy falls steeply below this, and peaks near twice this
 

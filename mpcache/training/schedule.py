@@ -7,13 +7,18 @@ from typing import Self
 from mpcache.config.training import OptimisationConfig
 from mpcache.specs import Json, to_json
 
-EPOCHS, EPOCHS_FROM_A_BLOCK = 8, 6
+EPOCHS = 8
+EPOCHS_FROM_A_BLOCK = 6
 FEWEST_STEPS = 150  # small datasets get more epochs, to reach this
-FEWEST_EPOCHS, ENOUGH_IMAGES_SEEN = 4, 2_000_000  # very large ones get fewer
+FEWEST_EPOCHS = 4
+ENOUGH_IMAGES_SEEN = 2_000_000  # very large ones get fewer
 BATCH_SIZES = {0: 32, 4_000: 64, 16_000: 128, 64_000: 256}  # from this many training images on
-TOKEN_SHARE, FEWEST_TOKENS, MOST_TOKENS = 1 / 12, 24, 96
+TOKEN_FRACTION = 1 / 12
+FEWEST_TOKENS = 24
+MOST_TOKENS = 96
 BASE_BATCH = 256  # the batch that --base-lr is the rate for
-FIRST_RATE, LOWEST_RATE = 1e-7, 1e-8
+FIRST_LR = 1e-7
+LOWEST_LR = 1e-8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +40,7 @@ class Schedule:
         batch_size = math.ceil(min(config.batch_size or usual_batch, images) / multiple) * multiple
         epochs = min(epochs, max(FEWEST_EPOCHS, ENOUGH_IMAGES_SEEN // images))
         epochs = max(epochs, math.ceil(FEWEST_STEPS / math.ceil(images / batch_size)))
-        usual_tokens = min(MOST_TOKENS, max(FEWEST_TOKENS, round(tokens * TOKEN_SHARE)))
+        usual_tokens = min(MOST_TOKENS, max(FEWEST_TOKENS, round(tokens * TOKEN_FRACTION)))
         return cls(
             config=config,
             epochs=epochs if config.epochs is None else config.epochs,
@@ -60,12 +65,13 @@ class Schedule:
 
     def rate(self, peak: float, epoch: int, batch: int, batches: int) -> float:
         if epoch >= self.epochs:
-            return LOWEST_RATE
+            return LOWEST_LR
         if self.config.schedule == "epoch":  # as in timm, the warm-up hides the start of the cosine
             if epoch < (warm := round(self.config.warmup * self.epochs)):
-                return FIRST_RATE + (peak - FIRST_RATE) * epoch / warm
-            return LOWEST_RATE + (peak - LOWEST_RATE) * _cosine(epoch / self.epochs)
-        step, steps = epoch * batches + batch, self.epochs * batches
+                return FIRST_LR + (peak - FIRST_LR) * epoch / warm
+            return LOWEST_LR + (peak - LOWEST_LR) * _cosine(epoch / self.epochs)
+        step = epoch * batches + batch
+        steps = self.epochs * batches
         if step < (warm := math.ceil(self.config.warmup * steps)):
             return peak * ((step + 1) / warm)
         return peak * _cosine((step - warm + 1) / (steps - warm + 1))

@@ -1,23 +1,37 @@
-"""Models' outputs on a split, in float32 and with all tokens, as they will be served."""
+"""A split as training sees it, and models' outputs on it, in float32 and with all tokens."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mpcache.devices import computing_in
-from mpcache.evaluation.scored import Scored
 from mpcache.features import Batch, Features
+from mpcache.heads.head import Examples
 from mpcache.heads.objectives import Objective, in_parts
-from mpcache.progress import progress
+from mpcache.metrics.scores import Scored
+from mpcache.runtime.devices import computing_in
+from mpcache.runtime.progress import progress
+from mpcache.runtime.ranks import Ranks
 from mpcache.specs import Json
 from mpcache.tasks import Task
-from mpcache.training.splits import Split
 
 SUMMARIES_AT_A_TIME = 256
+
+
+class Split(Examples, Protocol):
+    """What training expects of a split, whether its features are cached or computed as needed."""
+
+    noun: str  # what messages call its examples
+    device: torch.device
+    ranks: Ranks
+    targets: Tensor
+
+    def shuffled(self, batch_size: int, kept_tokens: int, random: np.random.Generator) -> Iterator[Batch]:
+        """Yield this rank's part of each batch for one epoch. The last batch is filled with repeats."""
+        ...
 
 
 @dataclass(kw_only=True)
@@ -52,7 +66,7 @@ def calibrate_and_score(
     return temperature, splits
 
 
-def outputs_of(models: Sequence[nn.Module], split: Split) -> list[Tensor]:
+def compute_outputs(models: Sequence[nn.Module], split: Split) -> list[Tensor]:
     joined = collect(models, split, lambda outputs, targets: outputs)
     return [torch.from_numpy(outputs).to(split.device) for outputs in joined]
 
@@ -62,7 +76,8 @@ def collect(
     models: Sequence[nn.Module], split: Split, keep: Callable[[np.ndarray, np.ndarray], np.ndarray]
 ) -> list[np.ndarray]:
     """Run the models on a split, and gather what `keep` returns. Every rank gets each image's row once."""
-    count, done = len(split.ranks.share(len(split))), 0
+    count = len(split.ranks.share(len(split)))
+    done = 0
     kept: dict[int, np.ndarray] = {}  # filled in place: joining batches would double the memory
     with progress("Scoring", count, split.noun) as advance:
         for inputs, targets in _batches(models, split):

@@ -31,5 +31,6 @@ class Stopwatch:
         if self._events:
             self._events[-1][1].synchronize()
         seconds = self._seconds + sum(start.elapsed_time(stop) for start, stop in self._events) / 1000
-        self._seconds, self._events = 0.0, []
+        self._seconds = 0.0
+        self._events = []
         return seconds

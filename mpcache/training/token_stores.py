@@ -7,24 +7,58 @@ gathers a slice of that list, as stored, on the device.
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
+import psutil
 import torch
 from torch import Tensor
 
 from mpcache.cache.reader import Cache
-from mpcache.devices import upload
-from mpcache.progress import log
-from mpcache.ranks import Ranks
-from mpcache.training.memory import free_host_memory, token_budget
+from mpcache.runtime.devices import upload
+from mpcache.runtime.progress import log
+from mpcache.runtime.ranks import Ranks
 
+CGROUPS = Path("/sys/fs/cgroup")
+FRACTION_FOR_TOKENS = 0.75
 MAX_WINDOW_BYTES = 256 * 2**20
 READ_BYTES = 2**20  # reads of this size run at nearly a disk's sequential rate
 READERS = 4
-
 Stored = dict[str, Tensor]  # by the name of the cache's array
 Gather = Callable[[slice, str, Tensor | None], Tensor]  # of that array; the last argument picks tokens
+
+
+def token_budget(device: torch.device) -> int:
+    free = _free_gpu_memory(device) if device.type == "cuda" else free_host_memory()
+    return int(free * FRACTION_FOR_TOKENS)
+
+
+def _free_gpu_memory(device: torch.device) -> int:
+    """Return the free GPU memory plus PyTorch's cached blocks, which the driver counts as used."""
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def free_host_memory() -> int:
+    """Return the free memory within the limits of a container or cluster job, which psutil ignores."""
+    memory = psutil.Process().memory_info()
+    own = memory.rss - getattr(memory, "shared", 0)
+    return max(0, min([psutil.virtual_memory().available, *(limit - own for limit in _cgroup_limits())]))
+
+
+def _cgroup_limits() -> list[int]:
+    membership = Path("/proc/self/cgroup")
+    limits = []
+    for line in membership.read_text().splitlines() if membership.exists() else []:
+        _, controllers, group = line.split(":", 2)
+        if controllers in ("", "memory"):  # version 2, version 1
+            name = "memory.limit_in_bytes" if controllers else "memory.max"
+            own = Path(group.lstrip("/"))
+            for file in (CGROUPS / controllers / level / name for level in (own, *own.parents)):
+                if file.exists() and (text := file.read_text().strip()).isdigit():
+                    limits.append(int(text))
+    return limits
 
 
 class TokenStore(Protocol):
@@ -66,7 +100,8 @@ class Mapped:
     window_rows: int | None = None
 
     def __init__(self, cache: Cache, device: torch.device) -> None:
-        self.cache, self.device = cache, device
+        self.cache = cache
+        self.device = device
 
     def open(self, windows: Iterable[np.ndarray]) -> Iterator[Gather]:
         for rows in windows:
@@ -86,7 +121,8 @@ class Resident:
     def __init__(
         self, cache: Cache, arrays: list[str], rows: np.ndarray, device: torch.device, window_bytes: int
     ) -> None:
-        self.rows, self.device = rows, device
+        self.rows = rows
+        self.device = device
         self.stored = {name: _allocate(cache, name, len(rows), device) for name in arrays}
         source = Streamed(cache, arrays, device, window_bytes)
         starts = range(0, len(rows), source.window_rows)
@@ -104,7 +140,9 @@ class Streamed:
     """Reads the next window from disk while this one trains, and on CUDA uploads it on a second stream."""
 
     def __init__(self, cache: Cache, arrays: list[str], device: torch.device, window_bytes: int) -> None:
-        self.cache, self.arrays, self.device = cache, arrays, device
+        self.cache = cache
+        self.arrays = arrays
+        self.device = device
         self.window_rows = max(1, window_bytes // cache.layout.bytes_with(arrays))
         # Streams of one priority come from a pool of 32, in turn. A higher priority keeps this one apart
         # from those on which steps are captured as graphs, which would record the copies.
@@ -115,7 +153,8 @@ class Streamed:
         with ThreadPoolExecutor(READERS) as readers, ThreadPoolExecutor(1) as ahead:
             coming: Future[tuple[Stored, Tensor]] | None = None
             for rows in windows:
-                current, coming = coming, ahead.submit(self._load, rows, readers)
+                current = coming
+                coming = ahead.submit(self._load, rows, readers)
                 if current:
                     yield self._hand_over(*current.result())
             if coming:
@@ -125,7 +164,8 @@ class Streamed:
         if self._copies is not None:
             torch.cuda.set_device(self._copies.device)  # a new thread starts on the first GPU
         distinct, positions = np.unique(rows, return_inverse=True)
-        stored, share = self._next_buffer(len(distinct)), -(-len(distinct) // READERS)
+        stored = self._next_buffer(len(distinct))
+        share = -(-len(distinct) // READERS)
         reads = [
             readers.submit(self.cache.read_into, name, distinct[i : i + share], values.numpy()[i : i + share])
             for name, values in stored.items()

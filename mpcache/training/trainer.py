@@ -20,18 +20,17 @@ from torch import Tensor
 
 from mpcache.config.training import CACHED, LIVE, HeadOptions, TrainConfig
 from mpcache.data.dataset import Item
-from mpcache.data.workers import Decoders
-from mpcache.devices import Hardware, training_precision
+from mpcache.data.images.workers import Decoders
 from mpcache.errors import DivergedError, MpcacheError, is_out_of_memory
-from mpcache.evaluation.novelty import fit_novelty
-from mpcache.figures import short_name
-from mpcache.heads.head import Labelled
+from mpcache.features import Labelled
 from mpcache.heads.objectives import OBJECTIVES, Objective
-from mpcache.progress import log
+from mpcache.metrics.novelty import fit_novelty
 from mpcache.runs.run import Run
+from mpcache.runtime.devices import Hardware, training_precision
+from mpcache.runtime.display import short_name
+from mpcache.runtime.progress import log
 from mpcache.specs import Json, to_json
-from mpcache.training.cached_inputs import cached_inputs
-from mpcache.training.cached_split import CachedSplit
+from mpcache.training.cached_split import CachedSplit, cached_inputs
 from mpcache.training.checkpointer import Checkpointer
 from mpcache.training.data import TrainingData
 from mpcache.training.dry_run import LESS_MEMORY, Cost
@@ -40,8 +39,7 @@ from mpcache.training.methods import Method
 from mpcache.training.network import SummaryOf
 from mpcache.training.recording import make_run
 from mpcache.training.schedule import EPOCHS, EPOCHS_FROM_A_BLOCK, Schedule
-from mpcache.training.scoring import Fitted, calibrate_and_score, outputs_of
-from mpcache.training.splits import Split
+from mpcache.training.scoring import Fitted, Split, calibrate_and_score, compute_outputs
 
 
 class Search(NamedTuple):
@@ -79,7 +77,7 @@ class Trainer:
         else:
             self.method = Method(config, self.data, self.data.new_head(config))
         self.config = self.method.config  # a tuning has filled in its own default rates
-        self.precision = training_precision(config.precision, hardware.device, config.mode)
+        self.precision = training_precision(config.precision, hardware.device, config.mode == CACHED)
         cache = data.cache if config.mode == CACHED else None
         self._inputs = cached_inputs(cache, self.data.blocks, config.cached_block) if cache else None
         self.schedule = self._schedule()
@@ -183,7 +181,7 @@ class Trainer:
         for items in filter(None, map(self.data.dataset.split, ("train", "val"))):
             rows = random.Random(0).sample(range(len(items)), min(len(items), self.data.novelty_sample))
             split = self._open([items[row] for row in sorted(rows)])
-            summaries.append(Labelled(outputs_of([SummaryOf(fitted.model)], split)[0], split.targets))
+            summaries.append(Labelled(compute_outputs([SummaryOf(fitted.model)], split)[0], split.targets))
         return fit_novelty(*summaries)
 
     def _fitter(

@@ -6,28 +6,67 @@ import torch
 from torch import Tensor
 
 from mpcache.config.training import TrainConfig
-from mpcache.devices import Hardware
-from mpcache.errors import MpcacheError
+from mpcache.errors import MpcacheError, shortlist
 from mpcache.features import BlockOutput
-from mpcache.progress import log
-from mpcache.runs.restoring import load_tuning
+from mpcache.heads.head import Head
+from mpcache.runs.restoring import load_tuning, restore_head
 from mpcache.runs.run import Run
-from mpcache.specs import Json, to_json
-from mpcache.training.cached_inputs import StartingBlock
+from mpcache.runtime.devices import Hardware
+from mpcache.runtime.display import blocks_text
+from mpcache.runtime.progress import log
+from mpcache.specs import Json, differences, to_json
+from mpcache.training.cached_split import StartingBlock
 from mpcache.training.data import TrainingData
 from mpcache.training.dry_run import Cost, dry_run
 from mpcache.training.fitting import Fitter
 from mpcache.training.methods import Method
 from mpcache.training.network import Network, trainable
-from mpcache.training.pruning import PruningSearch, pruning_of, require_prunable
+from mpcache.training.pruning import PruningSearch, describe_pruning, require_prunable
 from mpcache.training.schedule import Schedule
 from mpcache.training.scoring import Fitted
-from mpcache.training.warm_start import continued_head, require_same_model
 from mpcache.tuning.tuned import Tuned, tuning_named
 from mpcache.tuning.tuning import Start, Tuning
 
-WARM_HEAD_RATE = 1e-4
-TOKEN_SHARE, FEWEST_TOKENS = 1 / 4, 48  # of a cached block, in a step
+WARM_HEAD_LR = 1e-4
+TOKEN_FRACTION = 1 / 4
+FEWEST_TOKENS = 48  # of a cached block, in a step
+
+
+def require_same_model(earlier: Run, config: TrainConfig) -> None:
+    """Options that the user leaves out are taken from the earlier run."""
+    if earlier.blocks:
+        raise MpcacheError(
+            f"Training cannot continue from {config.tuning.init}: its head reads "
+            f"{blocks_text(earlier.blocks)}, and a tuning's head reads the last. Make that run with --blocks "
+            "set to the last block, or leave out --init."
+        )
+    recorded: Json = {"head": earlier.head, **earlier.head_options}
+    wanted: Json = {"head": config.head, **config.head_options.given()}
+    if earlier.tuning:
+        recorded |= {"tuning": earlier.tuning, "--from-block": earlier.from_block, **earlier.tuning_options}
+        wanted |= {
+            "tuning": config.tune,
+            "--from-block": config.tuning.from_block,
+            **config.tuning.options.given(),
+        }
+    _refuse(differences(recorded, recorded | wanted), config)
+
+
+def continued_head(earlier: Run, data: TrainingData, config: TrainConfig) -> Head:
+    _refuse(earlier.backbone.conflicts_with(data.backbone), config)
+    _refuse(differences({"task": earlier.task}, {"task": data.dataset.task}), config)
+    if earlier.classes != data.dataset.classes:
+        odd = sorted(set(earlier.classes) ^ set(data.dataset.classes))
+        _refuse([f"classes differ, in {shortlist(odd) or 'their order'}"], config)
+    return restore_head(earlier).head.requires_grad_()
+
+
+def _refuse(differing: list[str], config: TrainConfig) -> None:
+    if differing:
+        raise MpcacheError(
+            f"Training cannot continue from {config.tuning.init}: its {'; '.join(differing[:5])}. "
+            "Use the same settings and data, or leave out --init."
+        )
 
 
 def configured_tuning(config: TrainConfig, earlier: Run | None) -> Tuning:
@@ -60,7 +99,7 @@ class TunedNetwork(Method):
 
         rates = config.optimisation
         if not (rates.lr or rates.base_lr):  # the user's --lr holds for both; by default, each has its own
-            head_lr = rates.head_lr or (WARM_HEAD_RATE if earlier else data.head_rate(head))
+            head_lr = rates.head_lr or (WARM_HEAD_LR if earlier else data.head_rate(head))
             rates = replace(rates, lr=(tuning.learning_rate,), head_lr=head_lr)
         if config.cached_block:
             rates = replace(rates, train_tokens=_tokens_in_a_step(config, tuning, data, config.cached_block))
@@ -69,7 +108,8 @@ class TunedNetwork(Method):
 
     def prepare(self, schedule: Schedule, precision: str) -> Cost:
         """Try one pass, to refuse what cannot train and to measure the rates of all ranks together."""
-        config, ranks = self.config, self.hardware.ranks.count
+        config = self.config
+        ranks = self.hardware.ranks.count
         if config.tuning.prunes:
             self.search = PruningSearch(self.network, config.tuning, "val" in self.data.dataset.split_sizes)
         batch = schedule.images_in_a_pass(ranks)
@@ -92,11 +132,12 @@ class TunedNetwork(Method):
         return self.search.run(fitter, fitted) if self.search else fitted
 
     def pruning(self, fitted: Fitted) -> Json | None:
-        return self.search.report if self.search else pruning_of(fitted.model)
+        return self.search.report if self.search else describe_pruning(fitted.model)
 
     def expected_seconds(self, schedule: Schedule, cost: Cost, with_test: bool) -> float:
         train, val, test = (len(self.data.dataset.split(name)) for name in ("train", "val", "test"))
-        epochs, search = schedule.all_epochs, self.search
+        epochs = schedule.all_epochs
+        search = self.search
         validations = 1 if self.config.cached_block else epochs + 1
         one_training = epochs * train * cost.training + validations * val * cost.scoring
         seconds = schedule.candidates * one_training + with_test * test * cost.scoring
@@ -117,7 +158,8 @@ class TunedNetwork(Method):
     def _block_examples(self, image: Tensor, kept: int) -> tuple[BlockOutput, BlockOutput]:
         """An image as the cache gives it for scoring, and as it gives it for a step."""
         cut = self.network.backbone.inner
-        whole, prefix = cut.frozen_output(image), cut.first.blocks.prefix
+        whole = cut.frozen_output(image)
+        prefix = cut.first.blocks.prefix
         if prefix + kept == whole.tokens.shape[1]:
             return whole, whole
         return whole, BlockOutput(
@@ -129,10 +171,11 @@ def _tokens_in_a_step(config: TrainConfig, tuning: Tuning, data: TrainingData, b
     """How many of the cached block's patches a step takes."""
     assert data.model
     assert data.cache
-    tokens, wanted = StartingBlock(data.cache, block).tokens, config.optimisation.train_tokens
+    tokens = StartingBlock(data.cache, block).tokens
+    wanted = config.optimisation.train_tokens
     # Pooling averages neighbours, which a sample does not have.
     if data.model.blocks.can_drop_tokens and tuning.can_drop_tokens and data.backbone.pool == 1:
-        usual = max(FEWEST_TOKENS, round(tokens * TOKEN_SHARE))
+        usual = max(FEWEST_TOKENS, round(tokens * TOKEN_FRACTION))
         return wanted or (usual if data.dataset.task.can_sample_tokens else tokens)
     if wanted and wanted < tokens:
         raise MpcacheError(

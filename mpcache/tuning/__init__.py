@@ -1,18 +1,11 @@
 """Ways to add or unfreeze parameters in a backbone. A tuning knows nothing of heads or training."""
 
-from mpcache.tuning.adapter import Adapter
-from mpcache.tuning.adaptformer import AdaptFormer
-from mpcache.tuning.bias import Bias
-from mpcache.tuning.e2vpt import E2vpt
-from mpcache.tuning.full import Full
-from mpcache.tuning.lora import Lora
-from mpcache.tuning.partial import Partial
-from mpcache.tuning.psrp import Psrp
+from mpcache.tuning.adapters import Adapter, AdaptFormer, Lora
+from mpcache.tuning.prompting import E2vpt, PromptTuning, PTuningV2, VptDeep, VptShallow
+from mpcache.tuning.recalibration import Psrp, Ssf
 from mpcache.tuning.sidetune import Sidetune
-from mpcache.tuning.ssf import Ssf
-from mpcache.tuning.text_baselines import PromptTuning, PTuningV2
 from mpcache.tuning.tuning import Tuning
-from mpcache.tuning.vpt import VptDeep, VptShallow
+from mpcache.tuning.unfreezing import Bias, Full, Partial
 
 TUNINGS: dict[str, type[Tuning]] = {
     "psrp": Psrp,

@@ -11,9 +11,9 @@ from mpcache.backbones.loading import load_backbone
 from mpcache.config.inputs import RANDOM_WEIGHTS, BackboneConfig
 from mpcache.errors import MpcacheError
 from mpcache.features import Features
-from mpcache.sizes import size_text
-from mpcache.tuning.full import Full
+from mpcache.specs import size_text
 from mpcache.tuning.tuning import Start, Tuning
+from mpcache.tuning.unfreezing import Full
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +45,8 @@ class Sidetune(Tuning):
 class Blended(nn.Module):
     def __init__(self, main: Backbone, side: Backbone) -> None:
         super().__init__()
-        self.main, self.side = main, side
+        self.main = main
+        self.side = side
         self.projection = nn.Linear(side.measure().summary_width, main.measure().summary_width, bias=False)
         self.blend = nn.Parameter(torch.zeros(1))
 

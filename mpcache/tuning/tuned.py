@@ -1,20 +1,48 @@
-"""A backbone with a tuning applied."""
+"""A backbone with a tuning applied.
+
+Rewriting the attention of EVA-02 and BEiT as a ViT has it, with the same outputs, so that tunings fit.
+
+These models bypass their `qkv` layer to leave out the keys' bias, or have three layers in its place.
+"""
 
 from dataclasses import fields
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from mpcache.backbones.backbone import Backbone
-from mpcache.backbones.partial_backbones import CutBackbone, require_later_blocks
+from mpcache.backbones.backbone import Backbone, CutBackbone, require_later_blocks
+from mpcache.backbones.prompts import Foldable
 from mpcache.config.training import TuningOptions
 from mpcache.errors import MpcacheError, require_choice, require_known_options
 from mpcache.features import BlockOutput, Features
 from mpcache.specs import Json
 from mpcache.tuning import TUNINGS
-from mpcache.tuning.families import BEIT, EVA, family_of
-from mpcache.tuning.plain_blocks import join_projections
-from mpcache.tuning.tuning import Foldable, Start, Tuning
+from mpcache.tuning.tuning import BEIT, EVA, Start, Tuning, find_family
+
+
+def join_projections(model: Any) -> None:
+    """Give each attention one `qkv` layer that holds its biases and is called as a module."""
+    for block in model.blocks:
+        attention = block.attn
+        if attention.qkv is None:
+            layers = [attention.q_proj, attention.k_proj, attention.v_proj]
+            biases = [
+                layer.weight.new_zeros(layer.out_features) if layer.bias is None else layer.bias
+                for layer in layers
+            ]
+            attention.qkv = _frozen_linear(torch.cat([layer.weight for layer in layers]), torch.cat(biases))
+            attention.q_proj = attention.k_proj = attention.v_proj = None
+        elif attention.q_bias is not None:
+            bias = torch.cat([attention.q_bias, attention.k_bias, attention.v_bias])
+            attention.qkv = _frozen_linear(attention.qkv.weight, bias)
+            attention.q_bias = attention.k_bias = attention.v_bias = None
+
+
+def _frozen_linear(weight: Tensor, bias: Tensor) -> nn.Linear:
+    layer = nn.Linear(weight.shape[1], weight.shape[0], device="meta")
+    layer.weight, layer.bias = (nn.Parameter(values, requires_grad=False) for values in (weight, bias))
+    return layer
 
 
 def tuning_named(name: str, options: Json) -> Tuning:
@@ -25,12 +53,13 @@ def tuning_named(name: str, options: Json) -> Tuning:
 
 
 def supported_tunings(backbone: Backbone) -> list[str]:
-    family = family_of(backbone.model)
+    family = find_family(backbone.model)
     return [name for name, kind in TUNINGS.items() if kind.families is None or family in kind.families]
 
 
 def require_supported(name: str, backbone: Backbone, from_block: int | None = None) -> None:
-    family, supported = family_of(backbone.model), supported_tunings(backbone)
+    family = find_family(backbone.model)
+    supported = supported_tunings(backbone)
     if name not in supported:
         raise MpcacheError(
             f"--tune {name} works on {', '.join(TUNINGS[name].families or ())}, and not on "
@@ -56,7 +85,7 @@ class Tuned(nn.Module):
     ) -> None:
         super().__init__()
         cut = CutBackbone(backbone, from_block) if from_block else None
-        self.has_joined_projections = bool(tuning.families) and family_of(backbone.model) in (EVA, BEIT)
+        self.has_joined_projections = bool(tuning.families) and find_family(backbone.model) in (EVA, BEIT)
         if self.has_joined_projections:
             join_projections(backbone.model)
         frozen = list((cut or backbone).buffers())

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from mpcache import MpcacheError
-from mpcache.backbones import repository, timm_models
+from mpcache.backbones import loading, repository
 from mpcache.backbones.repository import Repository
 
 COMMIT = "a" * 40
@@ -67,7 +67,7 @@ def test_a_dropped_download_gets_a_message(hub, monkeypatch):
         "timm.models._hub.hf_hub_download", lambda *_, **__: hub.download("me/model", "config.json")
     )
     with pytest.raises(MpcacheError, match="test_vit cannot be fetched"):
-        timm_models.create("test_vit", {}, pretrained=True)
+        loading.create("test_vit", {}, pretrained=True)
 
 
 @pytest.mark.parametrize("revision", [None, COMMIT])

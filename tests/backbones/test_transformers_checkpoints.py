@@ -14,7 +14,7 @@ from sklearn.datasets import load_sample_images
 
 import mpcache
 from mpcache.cache.reader import Cache
-from mpcache.data.loader import Loader, Request
+from mpcache.data.images.loader import Loader, Request
 
 pytestmark = pytest.mark.usefixtures("no_pilot")
 SMALL = {

@@ -11,7 +11,7 @@ import mpcache
 from mpcache import MpcacheError
 from mpcache.backbones.loading import load_backbone
 from mpcache.config.inputs import BackboneConfig
-from mpcache.data.geometry import fit
+from mpcache.data.images.loader import fit
 
 pytestmark = pytest.mark.usefixtures("shortcuts")
 

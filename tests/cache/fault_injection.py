@@ -20,7 +20,7 @@ import tiny
 import torch
 
 import mpcache
-import mpcache.jobs.extract
+import mpcache.api.extract
 from mpcache.cli.main import main
 
 PAGE = 4096

@@ -190,7 +190,7 @@ def test_a_moved_read_only_cache_needs_no_images(flat_images, cache_path, tmp_pa
 
 def test_a_second_writer_is_refused_until_the_first_dies(flat_images, cache_path):
     holder = (
-        "import sys, pathlib, mpcache.files as f\n"
+        "import sys, pathlib, mpcache.runtime.files as f\n"
         "with f.sole_writer(pathlib.Path(sys.argv[1])): print(flush=True); input()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

@@ -181,7 +181,7 @@ def test_the_wheel_holds_every_module_and_no_bare_names(tmp_path):
         for path in (project / top).rglob("*.py")
     }
     assert {name for name in names if name.endswith(".py")} == wanted
-    assert {"mpcache/report/frame.html", "mpcache/config/recipes/vtab.toml"} <= set(names)
+    assert {"mpcache/report/frame.html", "mpcache/papers/recipes/vtab.toml"} <= set(names)
 
 
 def test_on_a_terminal_predictions_are_printed_above_the_bar(model, images):

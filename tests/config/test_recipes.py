@@ -9,8 +9,7 @@ from sklearn.linear_model import LogisticRegression
 
 import mpcache
 from mpcache import MpcacheError
-from mpcache.config.recipe_layers import MODES
-from mpcache.config.recipes import BUILT_IN, read_recipe
+from mpcache.config.recipes import BUILT_IN, MODES, read_recipe
 from mpcache.data.sources import Source
 from mpcache.heads import HEADS
 from mpcache.specs import DEFAULT_BACKBONE

@@ -11,7 +11,7 @@ from click.testing import CliRunner
 import mpcache
 from mpcache import MpcacheError
 from mpcache.cache.reader import Cache
-from mpcache.cli.options import settings_of
+from mpcache.cli.options import from_config
 from mpcache.config.jobs import ExtractConfig, ProbeConfig
 from mpcache.config.setting import setting
 from mpcache.config.training import OptimisationConfig, TrainConfig
@@ -38,7 +38,7 @@ def test_a_new_field_gets_a_flag_a_check_and_an_entry_in_the_run():
         clip: float | None = setting(None, "Clip the gradient's length to this value.", at_least=0)
 
     @click.command()
-    @settings_of(WithClip)
+    @from_config(WithClip)
     def command(**values):
         click.echo(Schedule.of(WithClip.build(values), 100, 16).as_settings()["clip"])
 

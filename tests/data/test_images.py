@@ -18,7 +18,7 @@ from PIL import Image, ImageCms, PngImagePlugin
 
 import mpcache
 from mpcache import MpcacheError
-from mpcache.data.geometry import augment
+from mpcache.data.images.loader import augment
 from mpcache.specs import Preprocessing
 
 RGB = np.asarray(tiny.picture(0, size=(50, 30)))
@@ -321,11 +321,11 @@ def test_a_large_image_is_not_copied_over_and_over(mode, most_bytes_a_pixel):
     script = """
 import re, imagecodecs
 from pathlib import Path
-from mpcache.data.decoding import decode
-from mpcache.specs import PixelRule
+from mpcache.data.images.decoding import decode
+from mpcache.specs import Decoding
 peak = lambda: 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
 before = peak()
-decode(Path("large.png").read_bytes(), PixelRule())
+decode(Path("large.png").read_bytes(), Decoding())
 print((peak() - before) / 5000**2)
 """
     assert float(tiny.python("-c", script)) < most_bytes_a_pixel

@@ -12,7 +12,7 @@ from PIL import Image
 
 import mpcache
 from mpcache.cache.reader import Cache
-from mpcache.data.geometry import fit
+from mpcache.data.images.loader import fit
 
 OLD = tiny.REPOSITORY / "tests/fixtures/v1"
 LARGE, AT_THE_LIMIT = (2400, 1700), (2000, 2000)

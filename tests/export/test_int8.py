@@ -9,8 +9,8 @@ import torch
 
 import mpcache
 from mpcache import MpcacheError
-from mpcache.export import graph, int8_graph
-from mpcache.export.int8_rounding import compensated, nearest
+from mpcache.export import graph, int8
+from mpcache.export.int8 import compensated, nearest
 
 pytestmark = pytest.mark.usefixtures("shortcuts")
 
@@ -38,7 +38,7 @@ def test_the_file_is_smaller_and_states_its_true_accuracy(digits, cli):
 
 
 def test_sensitive_layers_compute_in_floats(run, images, cli, monkeypatch):
-    monkeypatch.setattr(int8_graph, "SENSITIVE_ERROR", 0)
+    monkeypatch.setattr(int8, "SENSITIVE_ERROR", 0)
     monkeypatch.setattr(graph, "MAX_INLINE_BYTES", 1000)
     output = cli("export-onnx", run, "-o", "m.onnx", "--int8", "--validation", images / "test").stdout
     for words in ("On 15 validation images", "100.0% in int8", "CPU provider", "m.onnx.data"):
@@ -47,7 +47,7 @@ def test_sensitive_layers_compute_in_floats(run, images, cli, monkeypatch):
 
 
 def test_a_file_that_loses_too_much_is_not_kept(run, tmp_path, monkeypatch):
-    monkeypatch.setattr(int8_graph, "nearest", lambda *a, **k: (-(both := nearest(*a, **k))[0], both[1]))
+    monkeypatch.setattr(int8, "nearest", lambda *a, **k: (-(both := nearest(*a, **k))[0], both[1]))
     with pytest.raises(MpcacheError, match=r"nothing was written: on 12 images .* lowers top-1 from 100"):
         mpcache.export_onnx(run, "m.onnx", int8=True)
     assert not tiny.contents(tmp_path)

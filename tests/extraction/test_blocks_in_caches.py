@@ -13,9 +13,9 @@ from mpcache import MpcacheError
 from mpcache.backbones.backbone import Backbone
 from mpcache.backbones.loading import load_backbone
 from mpcache.cache.reader import Cache
-from mpcache.cache.row_files import RowFiles
+from mpcache.cache.rows import RowFiles
 from mpcache.config.inputs import BackboneConfig
-from mpcache.data.loader import Loader, Request
+from mpcache.data.images.loader import Loader, Request
 
 ARRAYS = ("summary", "tokens", "blocks/1", "blocks/2")
 

@@ -17,8 +17,8 @@ from sklearn.utils.class_weight import compute_sample_weight
 
 import mpcache
 from mpcache.features import Features
-from mpcache.heads import HEADS, least_squares, ridge
-from mpcache.heads.matrix_root import unit_root
+from mpcache.heads import HEADS, ridge
+from mpcache.heads.pooling import unit_root
 from mpcache.runs.restoring import restore_head
 from mpcache.runs.run import Run
 from mpcache.specs import FeatureShape
@@ -169,9 +169,7 @@ def test_ridge_equals_scikit_learns(width, balance, digits):
 
     weights = compute_sample_weight("balanced", labels) if balance else None
     if not balance:  # with weights, scikit-learn scores its left-out errors differently
-        fits = {
-            s: RidgeCV(least_squares.PENALTIES).fit(inputs(train, s), one_hot) for s in least_squares.SHARES
-        }
+        fits = {s: RidgeCV(ridge.PENALTIES).fit(inputs(train, s), one_hot) for s in ridge.SHARES}
         share = max(fits, key=lambda s: fits[s].best_score_)
         assert choices == {"moment_share": share, "penalty": fits[share].alpha_}
     share = choices["moment_share"]

@@ -18,7 +18,7 @@ import mpcache
 from mpcache import MpcacheError
 from mpcache.config.inputs import SourceConfig
 from mpcache.data.dataset import Dataset, Item
-from mpcache.evaluation.matching import match_targets
+from mpcache.model.matching import match_targets
 from mpcache.tasks import MULTILABEL, REGRESSION
 
 CHANNELS = ["blue", "green", "red"]

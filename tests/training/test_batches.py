@@ -7,8 +7,8 @@ import torch
 
 import mpcache
 from mpcache.cache.reader import Cache
-from mpcache.ranks import Ranks
-from mpcache.training import memory, token_stores
+from mpcache.runtime.ranks import Ranks
+from mpcache.training import token_stores
 from mpcache.training.cached_split import CachedSplit
 
 DEVICES = ["cpu", pytest.param(tiny.GPU, marks=pytest.mark.cuda, id="gpu")]
@@ -42,7 +42,7 @@ def test_an_epoch_shows_one_view_of_each_image(device, store, viewed, monkeypatc
         max_bytes=limit,
     )
     assert split.is_streamed == (store == "streamed")
-    row_of = {summary.tobytes(): row for row, summary in enumerate(tiny.stock(viewed, "summary"))}
+    row_by_key = {summary.tobytes(): row for row, summary in enumerate(tiny.stock(viewed, "summary"))}
     tokens = tiny.stock(viewed, "tokens") * tiny.stock(viewed, "scales")[:, :, None]
     rows, places = [], set()
     for features, labels in split.shuffled(32, 5, np.random.default_rng(0)):
@@ -51,7 +51,7 @@ def test_an_epoch_shows_one_view_of_each_image(device, store, viewed, monkeypatc
         for summary, kept, label in zip(
             *(values.cpu().numpy() for values in (*features, labels)), strict=True
         ):
-            rows.append(row := row_of[summary.tobytes()])
+            rows.append(row := row_by_key[summary.tobytes()])
             assert label == row % 300 // 100
             matches = (kept[:, None] == tokens[row]).all(axis=2)
             assert matches.any(axis=1).all()
@@ -63,10 +63,10 @@ def test_an_epoch_shows_one_view_of_each_image(device, store, viewed, monkeypatc
     assert np.array_equal(torch.cat([b.inputs.tokens for b in split.in_order()]).cpu(), tokens[:300])
 
 
-@pytest.mark.skipif(not memory.Path("/proc/self/cgroup").exists(), reason="no control groups")
+@pytest.mark.skipif(not token_stores.Path("/proc/self/cgroup").exists(), reason="no control groups")
 def test_a_containers_limit_counts(tmp_path, monkeypatch):
     (tmp_path / "memory").mkdir()
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+    for name in ("memory.max", "memory/token_stores.limit_in_bytes"):
         (tmp_path / name).write_text("1000\n")
-    monkeypatch.setattr(memory, "CGROUPS", tmp_path)
-    assert memory.free_host_memory() == 0
+    monkeypatch.setattr(token_stores, "CGROUPS", tmp_path)
+    assert token_stores.free_host_memory() == 0

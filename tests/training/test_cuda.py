@@ -7,7 +7,7 @@ import tiny
 import torch
 
 import mpcache
-from mpcache.training import loop, step
+from mpcache.training import loop
 
 pytestmark = pytest.mark.cuda
 needs_a_real_gpu = pytest.mark.skipif(tiny.GPU == "cpu", reason="cannot be rehearsed on the CPU")
@@ -36,7 +36,7 @@ def test_the_graph_trains_like_plain_steps_and_like_the_cpu(cache, monkeypatch):
     options = {"epochs": 4, "batch_size": 8, "precision": "fp32", "mix": False}
     mpcache.probe(cache, "cpu", device="cpu", **options)
     mpcache.probe(cache, "graph", device=tiny.GPU, **options)
-    monkeypatch.setattr(loop, "GraphedStep", step.Step)
+    monkeypatch.setattr(loop, "GraphedStep", loop.Step)
     mpcache.probe(cache, "plain", device=tiny.GPU, **options)
     assert tiny.relative_error(projection("graph"), projection("plain")) < 1e-4
     assert tiny.relative_error(projection("graph"), projection("cpu")) < 2e-2

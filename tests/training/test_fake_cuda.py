@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import mpcache
-from mpcache import MpcacheError, devices
+from mpcache import MpcacheError
 from mpcache.backbones.loading import load_backbone
 from mpcache.cache.reader import Cache
 from mpcache.config.inputs import BackboneConfig
@@ -25,12 +25,12 @@ from mpcache.features import BlockOutput, Features
 from mpcache.heads import HEADS
 from mpcache.heads.building import build_head
 from mpcache.heads.objectives import OBJECTIVES
-from mpcache.ranks import Ranks
+from mpcache.runtime import devices
+from mpcache.runtime.ranks import Ranks
 from mpcache.specs import FeatureShape
 from mpcache.tasks import TASKS
-from mpcache.training import memory, pruning, token_stores
-from mpcache.training.cached_inputs import cached_inputs
-from mpcache.training.cached_split import CachedSplit
+from mpcache.training import pruning, token_stores
+from mpcache.training.cached_split import CachedSplit, cached_inputs
 from mpcache.training.network import Network, trainable
 from mpcache.training.optimiser import Optimiser
 from mpcache.tuning import TUNINGS
@@ -244,7 +244,7 @@ def test_batches_of_middle_blocks(reading, stored, stand_ins, monkeypatch):
 def test_memory_that_torch_has_cached_counts_as_free(monkeypatch):
     for name, value in {"mem_get_info": (100, 1000), "memory_reserved": 900, "memory_allocated": 200}.items():
         monkeypatch.setattr(torch.cuda, name, lambda device, value=value: value)
-    assert memory.token_budget(GPU) == 0.75 * 800
+    assert token_stores.token_budget(GPU) == 0.75 * 800
 
 
 def test_a_gpu_without_kernels_is_passed_over_or_refused(monkeypatch, caplog):

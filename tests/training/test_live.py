@@ -17,9 +17,9 @@ from mpcache import MpcacheError
 from mpcache.config.training import AugmentationConfig
 from mpcache.features import Batch
 from mpcache.training import dry_run
-from mpcache.training.augmentation import BatchAugmenter
+from mpcache.training.live_split import BatchAugmenter
+from mpcache.training.loop import Step
 from mpcache.training.optimiser import Optimiser
-from mpcache.training.step import Step
 
 pytestmark = pytest.mark.usefixtures("shortcuts")
 

@@ -210,5 +210,5 @@ print((peak() - before) / logits.nbytes)
 
 
 def test_a_long_linear_solve_shows_progress(cache, monkeypatch, cli):
-    monkeypatch.setattr("mpcache.progress.SECONDS_BETWEEN_LINES", 0)
+    monkeypatch.setattr("mpcache.runtime.progress.SECONDS_BETWEEN_LINES", 0)
     assert "Solving linear: 2 passes over the images" in cli("probe", cache, "--head", "linear").stderr

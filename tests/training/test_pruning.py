@@ -32,8 +32,8 @@ def test_scores_equal_finite_differences(images, monkeypatch):
         def slope(place):
             losses = []
             for step in (1e-5, -1e-5):
-                pruning.prompts_of(double).mask = mask.double()
-                pruning.prompts_of(double).mask[place] *= 1 + step
+                pruning.find_prompts(double).mask = mask.double()
+                pruning.find_prompts(double).mask[place] *= 1 + step
                 losses.append(objective.losses(double.head(double.backbone(pixels)), targets))
             return ((losses[0] - losses[1]) / 2e-5).abs().mean().item()
 

@@ -13,7 +13,7 @@ import tiny
 from forks import Fork
 
 import mpcache
-from mpcache.cli.launch import relaunch
+from mpcache.cli.process import relaunch
 
 EXTRACT = [*tiny.FLAGS, "--dtype", "float32", "--workers", "0"]
 

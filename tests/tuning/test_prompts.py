@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from mpcache.backbones.loading import load_backbone
+from mpcache.backbones.prompts import AttentionPrompting, PromptedAttention
 from mpcache.config.inputs import BackboneConfig
-from mpcache.tuning.prompts.attention import AttentionPrompting, PromptedAttention
 from mpcache.tuning.tuned import Tuned, tuning_named
 from mpcache.tuning.tuning import Start
 

@@ -9,8 +9,7 @@ from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 
-from mpcache.data.containers.archives import Tar, Zip
-from mpcache.data.containers.container import Container, require_size_within_limit
+from mpcache.data.containers.archives import Container, Tar, Zip, require_size_within_limit
 from mpcache.data.containers.parquet import Parquet
 from mpcache.data.formats import UnreadableImageError
 from mpcache.errors import MpcacheError
@@ -40,7 +39,7 @@ def open_container(path: Path) -> Container:
     return _opened(path.absolute(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
-def status_of(path: Path) -> os.stat_result:
+def file_status(path: Path) -> os.stat_result:
     """Return the status of the file, or of the container that holds it."""
     return _regular(_split(path)[0].stat())
 

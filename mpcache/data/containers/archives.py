@@ -6,16 +6,39 @@ import threading
 import zipfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Protocol
 
-from mpcache.data.containers.container import member_name, require_size_within_limit
+from mpcache.data.formats import UnreadableImageError
 from mpcache.errors import MpcacheError
 
+MAX_FILE_BYTES = 4_000_000_000
 UTF8_NAME = 0x800  # a flag of a zip file's member
 ZIP_SIGNATURE = b"PK\x03\x04"
 PADDING_BYTES = 2**16  # read at a time, between tar files that were joined
-
 Extent = tuple[int, int]  # offset and size
+
+
+class Container(Protocol):
+    """Its members' names are only ever looked up in it, and are never used as paths. It is thread-safe."""
+
+    def __init__(self, path: Path) -> None: ...
+
+    def names(self) -> Collection[str]:
+        """The members, in their stored order."""
+        ...
+
+    def read(self, name: str) -> bytes:
+        """Raise KeyError if there is no such member."""
+        ...
+
+
+def member_name(stored: str) -> str:
+    return "/".join(part for part in stored.replace("\\", "/").split("/") if part not in ("", "."))
+
+
+def require_size_within_limit(size: int) -> None:
+    if size > MAX_FILE_BYTES:
+        raise UnreadableImageError("too large: the limit is 4 GB")
 
 
 class Zip:

@@ -26,7 +26,8 @@ class Parquet:
     def __init__(self, path: Path) -> None:
         self._path = path
         with self._open() as file:
-            self._metadata, schema = file.metadata, file.schema_arrow
+            self._metadata = file.metadata
+            schema = file.schema_arrow
         groups = [self._metadata.row_group(n) for n in range(self._metadata.num_row_groups)]
         self._starts = list(accumulate((group.num_rows for group in groups), initial=0))
         self._batch_rows = [max(1, BATCH_BYTES * g.num_rows // max(1, g.total_byte_size)) for g in groups]
@@ -82,7 +83,8 @@ class Parquet:
         return _batches[*place, number]
 
     def _stream(self, column: str, group: int) -> Iterator[Any]:
-        rows, left = self._batch_rows[group], self._starts[group + 1] - self._starts[group]
+        rows = self._batch_rows[group]
+        left = self._starts[group + 1] - self._starts[group]
         with self._open(metadata=self._metadata) as file:
             for batch in file.iter_batches(rows, [group], [column], use_threads=False):
                 if len(batch) != min(rows, left):

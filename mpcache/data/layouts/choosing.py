@@ -7,22 +7,24 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from mpcache.config.inputs import SourceConfig
-from mpcache.data.annotations import Annotation, AnnotationError, find_annotations, refuse_unread
-from mpcache.data.columns import Columns, MissingColumnError, NoLabelTableError
 from mpcache.data.dataset import Dataset, Item
 from mpcache.data.labels import has_no_classes
-from mpcache.data.layouts.class_folders import read_class_folders, unplaced
-from mpcache.data.layouts.file_names import with_labels_from_names
+from mpcache.data.layouts.class_folders import read_class_folders, unplaced, with_labels_from_names
 from mpcache.data.layouts.found_tables import LISTS, TABLES, FoundTables
 from mpcache.data.layouts.masks import find_masks
 from mpcache.data.layouts.shards import read_shards
-from mpcache.data.listing import Listing, unread_archives
-from mpcache.data.unsupported import refuse_unsupported
-from mpcache.errors import MpcacheError, some_of
+from mpcache.data.listing import Listing, refuse_unsupported, unread_archives
+from mpcache.data.tables.annotations import Annotation, AnnotationError, find_annotations, refuse_unread
+from mpcache.data.tables.columns import Columns, MissingColumnError, NoLabelTableError
+from mpcache.errors import MpcacheError, shortlist
 from mpcache.tasks import TASKS
 
 # A cache records one of these, so that it is updated the way it was made.
-SHARDS, BY_TABLES, BY_FOLDERS, BY_NAMES, FIRST_RELEASE = "shards", "tables", "folders", "file names", "first"
+SHARDS = "shards"
+BY_TABLES = "tables"
+BY_FOLDERS = "folders"
+BY_NAMES = "file names"
+FIRST_RELEASE = "first"
 
 
 def read_listing(listing: Listing, config: SourceConfig, way: str | None = None) -> Dataset:
@@ -45,7 +47,7 @@ def read_listing(listing: Listing, config: SourceConfig, way: str | None = None)
             if not way and name in (BY_FOLDERS, BY_NAMES):
                 readers.refuse_other_labels(dataset)
             if masks:
-                dataset.warnings.append(f"{len(masks):,} masks are left out: {some_of(sorted(masks), 3)}.")
+                dataset.warnings.append(f"{len(masks):,} masks are left out: {shortlist(sorted(masks), 3)}.")
             return replace(readers.finished(dataset), reading=name)
     if way and way != FIRST_RELEASE and not readers.faults:
         raise MpcacheError(
@@ -59,7 +61,8 @@ class _Readers:
     """Each method reads the listing in one way, or returns None. An image may get an empty label."""
 
     def __init__(self, listing: Listing, config: SourceConfig) -> None:
-        self.listing, self.config = listing, config
+        self.listing = listing
+        self.config = config
         self.faults: list[MpcacheError] = []  # of the tables that were passed over, and that may have labels
         self._needs_table = Columns.of(config) != Columns() or not TASKS[config.task].has_one_label
 
@@ -99,7 +102,7 @@ class _Readers:
         if unlisted := [path for path in self.listing.images if path not in known]:
             dataset.warnings.append(
                 f"{len(unlisted):,} images are not in {dataset.layout}, and are left out: "
-                f"{some_of(unlisted, 3)}."
+                f"{shortlist(unlisted, 3)}."
             )
         return dataset
 
@@ -140,10 +143,10 @@ class _Readers:
         skipped = [unplaced(self.listing, item.path) for item in dataset.items if not item.label]
         warnings = dataset.warnings + [f"A table is passed over. {fault}" for fault in self.faults[:3]]
         if lost := sorted({item.split for item in dataset.items} - {item.split for item in items} - {""}):
-            warnings.append(f"The {some_of(lost)} images have no labels, and are left out.")
+            warnings.append(f"The {shortlist(lost)} images have no labels, and are left out.")
         if unread := unread_archives(self.listing, dataset):
             warnings.append(
-                f"No image is taken from {some_of(unread)}. Unpack it, or give it as a source of its own."
+                f"No image is taken from {shortlist(unread)}. Unpack it, or give it as a source of its own."
             )
         return replace(dataset, items=items, skipped=dataset.skipped + skipped, warnings=warnings)
 
@@ -171,7 +174,8 @@ def _with_class_folders(dataset: Dataset, in_folders: list[Item]) -> Dataset:
     """Add the class folders of the splits that have no table, and warn if the tables overrule others."""
     if not dataset.task.has_one_label:
         return dataset
-    labels, splits = {item.path: item.label for item in dataset.items}, {item.split for item in dataset.items}
+    labels = {item.path: item.label for item in dataset.items}
+    splits = {item.split for item in dataset.items}
     if overruled := [item for item in in_folders if labels.get(item.path, item.label) != item.label]:
         path, folder = overruled[0][:2]
         dataset.warnings.append(
@@ -193,6 +197,6 @@ def _no_classes(listing: Listing) -> MpcacheError:
         "such as cat/1.jpg or train/cat/1.jpg, or give a label table in place of the folder."
     )
     if folders:
-        names = some_of(folders, 3)
+        names = shortlist(folders, 3)
         message += f" Names such as {names} count as splits or batches; for classes, give --class-depth."
     return MpcacheError(message)

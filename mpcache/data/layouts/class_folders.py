@@ -1,23 +1,43 @@
-"""Class folders, with or without split folders above them."""
+"""Labels in the names of folders, with or without split folders above them, or in the names of files."""
 
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import PurePosixPath
 
 from mpcache.config.inputs import LAST
 from mpcache.data.containers import exists
 from mpcache.data.dataset import SPLIT_NAMES, SPLITS, Dataset, Item, Skipped
-from mpcache.data.listing import Listing
-from mpcache.data.split_names import (
+from mpcache.data.listing import (
     CONTAINER_SUFFIX,
     SPLIT_WORDS,
+    Listing,
     is_batch,
     split_mentioned,
     split_named,
-    words_of,
+    split_words,
 )
-from mpcache.errors import MpcacheError, some_of
+from mpcache.errors import MpcacheError, shortlist
 
 Folders = dict[str, list[str]]  # each image's folders, as far as they have not been accounted for
+NAME_AND_NUMBER = re.compile(r"([^\W\d_][^\d]*?)[\s._(-]*\d+\)?")
+CAMERAS = {
+    "dsc",
+    "dscn",
+    "dscf",
+    "pxl",
+    "dji",
+    "gopr",
+    "p",
+    "photo",
+    "pic",
+    "frame",
+    "screenshot",
+    "scan",
+    "mvimg",
+}
+FEWEST_IMAGES = 2  # of a class, on average
 
 
 def read_class_folders(listing: Listing, depth: int | str | None = None, literally: bool = False) -> Dataset:
@@ -53,7 +73,7 @@ def read_class_folders(listing: Listing, depth: int | str | None = None, literal
         for path, above in folders.items()
         if path in split_of
     ]
-    dataset.layout += f" at depth {depth}" * bool(depth) + f" in {some_of(splits)}" * bool(splits)
+    dataset.layout += f" at depth {depth}" * bool(depth) + f" in {shortlist(splits)}" * bool(splits)
     return dataset
 
 
@@ -96,29 +116,34 @@ def _repeats(folder: str, split: str, folders: int) -> bool:
 
 def _split_folders(dataset: Dataset, folders: Folders, literally: bool) -> dict[str, str]:
     """Map top folders to splits. Return {} if they are classes: `train` may be a kind of vehicle."""
-    tops, nested = _tops(folders.values()), _tops(above for above in folders.values() if len(above) > 1)
+    tops = _tops(folders.values())
+    nested = _tops(above for above in folders.values() if len(above) > 1)
     named = {top: SPLIT_NAMES.get(top.lower(), "") if literally else split_named(top) for top in sorted(tops)}
-    rests = {tuple(word for word in words_of(top) if word not in SPLIT_WORDS) for top in tops}
+    rests = {tuple(word for word in split_words(top) if word not in SPLIT_WORDS) for top in tops}
     if len(tops) > 1 and len(rests) == 1 and not literally:  # such as pets_train and pets_test
         named = {top: split_mentioned(top) for top in sorted(tops)}
     splits = {top: split for top, split in named.items() if split}
-    others, kinds = sorted(tops - splits.keys()), set(splits.values())
+    others = sorted(tops - splits.keys())
+    kinds = set(splits.values())
     if not splits:
         _refuse_unrecognised_splits(dataset, folders)
     if not nested & splits.keys():
         if ("train" in kinds and len(kinds) > 1) or not (others or literally):
             return splits
         # `test` may be a class, but `test_images` is none.
-        if unlike := [top for top in splits if words_of(top) != [top.lower()] and not literally]:
+        if unlike := [top for top in splits if split_words(top) != [top.lower()] and not literally]:
             folders.update((path, []) for path, above in folders.items() if above and above[0] in unlike)
-            dataset.warnings.append(f"{some_of(unlike)} is named like a split, so it is not read as a class.")
+            dataset.warnings.append(
+                f"{shortlist(unlike)} is named like a split, so it is not read as a class."
+            )
         if classes := [top for top in splits if top not in unlike]:
-            dataset.warnings.append(f"{some_of(classes)} holds no class folders, so it is read as a class.")
+            dataset.warnings.append(f"{shortlist(classes)} holds no class folders, so it is read as a class.")
         return {}
     if others and len(kinds) == 1:
         raise MpcacheError(
-            f"{dataset.root}: is {some_of(splits)} a split or a class? It holds folders, but "
-            f"{some_of(others)} lies beside it. Name the split folders train, val and test, or give a table."
+            f"{dataset.root}: is {shortlist(splits)} a split or a class? It holds folders, but "
+            f"{shortlist(others)} lies beside it. Name the split folders train, val and test, or "
+            f"give a table."
         )
     return splits
 
@@ -132,7 +157,8 @@ def _refuse_unrecognised_splits(dataset: Dataset, folders: Folders) -> None:
         return
     if any("train" in top.lower() for top in inside):
         raise MpcacheError(
-            f"{dataset.root}: the folders {some_of(inside)} all hold the folders {some_of(sorted(shared))}. "
+            f"{dataset.root}: the folders {shortlist(inside)} all hold the folders "
+            f"{shortlist(sorted(shared))}. "
             "If they are splits, name them train, val and test; or give a label table."
         )
 
@@ -145,8 +171,9 @@ def _level_warnings(folders: list[list[str]], depth: int | str | None) -> list[s
             name = _class_in(list(branch), depth)
             places[name].add("/".join(branch if depth == LAST else branch[: int(depth)]))
         joined = [" and ".join(sorted(found)[:2]) for found in places.values() if len(found) > 1]
-        return [f"Folders of the same name are read as one class: {some_of(joined, 3)}."] if joined else []
-    warnings, tops = [], sorted(_tops(folders))
+        return [f"Folders of the same name are read as one class: {shortlist(joined, 3)}."] if joined else []
+    warnings = []
+    tops = sorted(_tops(folders))
     # cat/images/ alone hides no level, but cat/images/ beside cat/masks/ may.
     is_plain = len(branches) == len(tops) and all(
         is_batch(name) for branch in branches for name in branch[1:]
@@ -155,9 +182,33 @@ def _level_warnings(folders: list[list[str]], depth: int | str | None) -> list[s
         deepest = {branch[-1] for branch in branches}
         warnings.append(
             f"The class folders hold more folders, such as {'/'.join(nested[0])}. The outer ones are read as "
-            f"the {len(tops):,} classes: {some_of(tops, 3)}. --class-depth last would give {len(deepest):,}, "
+            f"the {len(tops):,} classes: {shortlist(tops, 3)}. --class-depth last would give "
+            f"{len(deepest):,}, "
             "a number takes that level, and --class-depth 1 keeps this one."
         )
     if doubtful := [top for top in tops if is_batch(top) and top[-1].isdigit()]:
-        warnings.append(f"{some_of(doubtful)} looks like a batch of images, but is read as a class.")
+        warnings.append(f"{shortlist(doubtful)} looks like a batch of images, but is read as a class.")
     return warnings
+
+
+def with_labels_from_names(dataset: Dataset) -> Dataset | None:
+    """Label the images by their names, or return None unless all the training images' names have a label."""
+    items = [item._replace(label=_label_in(item.path)) for item in dataset.items]
+    counts = Counter(item.label for item in items if item.split in ("", "train"))
+    if "" in counts or not 2 <= len(counts) <= counts.total() / FEWEST_IMAGES:
+        return None
+    warning = (
+        f"There are no class folders, so the labels are taken from the file names: "
+        f"{shortlist(sorted(counts))}. If those are not the classes, give a label table."
+    )
+    items = [item if item.label in counts else item._replace(label="") for item in items]
+    return replace(
+        dataset, items=items, layout="labels in the file names", warnings=[*dataset.warnings, warning]
+    )
+
+
+def _label_in(path: str) -> str:
+    found = NAME_AND_NUMBER.fullmatch(PurePosixPath(path).stem)
+    if not found or is_batch(found[1]) or split_named(found[1]) or set(split_words(found[1])) <= CAMERAS:
+        return ""
+    return found[1]

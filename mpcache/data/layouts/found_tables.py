@@ -5,17 +5,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from mpcache.config.inputs import SourceConfig
-from mpcache.data.annotations import COCO, CVAT, Annotation
-from mpcache.data.columns import MissingColumnError, NoLabelTableError
 from mpcache.data.containers import exists, read_bytes
 from mpcache.data.dataset import Dataset, Item, joined
 from mpcache.data.formats import has_image_suffix
-from mpcache.data.json_tables import RepeatedNameError
-from mpcache.data.listing import Listing
-from mpcache.data.split_names import SPLIT_WORDS, split_named, split_of_path, words_of
-from mpcache.data.table_rows import SUFFIXES
-from mpcache.data.tables import read_table
-from mpcache.errors import MpcacheError, some_of
+from mpcache.data.listing import SPLIT_WORDS, Listing, split_named, split_of_path, split_words
+from mpcache.data.tables.annotations import COCO, CVAT, Annotation
+from mpcache.data.tables.columns import MissingColumnError, NoLabelTableError
+from mpcache.data.tables.datasets import read_table
+from mpcache.data.tables.reading import SUFFIXES, RepeatedNameError
+from mpcache.errors import MpcacheError, shortlist
 
 TABLES = SUFFIXES
 LISTS = (".txt",)
@@ -32,7 +30,8 @@ LABEL_WORDS = {
 }
 # Tables of made-up or predicted labels.
 GUESS_WORDS = {"submission", "prediction", "predictions", "predicted", "preds", "results"}
-DEEPEST_FOLDER, MOST_OTHER_FILES = 2, 20
+DEEPEST_FOLDER = 2
+MOST_OTHER_FILES = 20
 
 
 class FoundTables:
@@ -41,7 +40,8 @@ class FoundTables:
     def __init__(
         self, listing: Listing, config: SourceConfig, suffixes: tuple[str, ...], annotations: list[Annotation]
     ) -> None:
-        self._listing, self._config = listing, config
+        self._listing = listing
+        self._config = config
         self.faults: list[MpcacheError] = []
         annotated = {annotation.path for annotation in annotations}
         files = [
@@ -80,11 +80,12 @@ class FoundTables:
                     )
             parts.append(replace(part, items=[item for item in part.items if item.path not in listed]))
             listed |= {item.path: (name, item) for item in parts[-1].items}
-        return joined(parts, f"the label table{'s' * (len(parts) > 1)} {some_of(self._parts)}")
+        return joined(parts, f"the label table{'s' * (len(parts) > 1)} {shortlist(self._parts)}")
 
     def _read(self, names: list[str], is_usual: bool) -> dict[str, Dataset]:
         """A table with an unusual name counts only if it has no fault, and lists half of the images."""
-        root, parts = self._listing.root, {}
+        root = self._listing.root
+        parts = {}
         for name in names:
             table = root / name
             try:
@@ -114,7 +115,7 @@ def _repeats_an_image(error: MpcacheError) -> bool:
 
 
 def _words(path: str) -> set[str]:
-    return set(words_of(posixpath.basename(path)))
+    return set(split_words(posixpath.basename(path)))
 
 
 def _holds_predictions(table: Path) -> bool:

@@ -9,18 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from mpcache.config.inputs import SourceConfig
-from mpcache.data.columns import Columns
 from mpcache.data.containers import resolved
 from mpcache.data.dataset import SPLIT_NAMES, Dataset, Item, Skipped
-from mpcache.data.encoding import encoded
 from mpcache.data.formats import UnreadableImageError
-from mpcache.data.in_memory import IN_MEMORY, MemoryReader
-from mpcache.data.locating import normal_path
-from mpcache.data.records import Record, Table
-from mpcache.data.samples import content_hash
-from mpcache.data.tables import labelled_rows, read_table
-from mpcache.errors import MpcacheError, some_of
-from mpcache.progress import progress
+from mpcache.data.images.samples import IN_MEMORY, MemoryReader, content_hash, encoded
+from mpcache.data.tables.columns import Columns, Record, Table
+from mpcache.data.tables.datasets import labelled_rows, normal_path, read_table
+from mpcache.errors import MpcacheError, shortlist
+from mpcache.runtime.progress import progress
 from mpcache.specs import Json
 
 FIRST_ROWS = 24  # these are read twice, and a random mirroring leaves half of them the same
@@ -32,7 +28,7 @@ def read_held_rows(reader: MemoryReader, config: SourceConfig) -> Dataset:
     """Rows of named values that hold paths are an ordinary table. Other images are known by their index."""
     first_rows = _first_rows(reader, config)
     if unknown := [name for name in reader.parts if name and name.lower() not in SPLIT_NAMES]:
-        raise MpcacheError(f"The keys of the source must be train, val or test, not {some_of(unknown)}.")
+        raise MpcacheError(f"The keys of the source must be train, val or test, not {shortlist(unknown)}.")
     labels = _Labels(reader, _vector_column(first_rows, config), _holds_paths(reader, first_rows))
     if labels.of_paths:
         dataset = read_table(NAME, resolved(config.root or Path()), config, labels.records)
@@ -45,7 +41,8 @@ def read_held_rows(reader: MemoryReader, config: SourceConfig) -> Dataset:
     names = _class_names(next(iter(reader.parts.values())), "label")
     if dataset.task.has_classes and 2 * len(dataset.classes) < len(names):
         dataset.warnings.append(
-            f"The dataset names {len(names):,} classes, and its labels are only {some_of(dataset.classes)}. "
+            f"The dataset names {len(names):,} classes, and its labels are only "
+            f"{shortlist(dataset.classes)}. "
             "Check that those names belong to these labels."
         )
     return replace(dataset, layout=LAYOUT)
@@ -81,7 +78,7 @@ def _first_rows(reader: MemoryReader, config: SourceConfig) -> list[Json]:
     found = [name for name in found if not isinstance(first[name], str | os.PathLike)] or found
     if len(found) != 1:
         raise MpcacheError(
-            f"Name the dataset's column of images with path_column. It has {some_of(first, 12)}."
+            f"Name the dataset's column of images with path_column. It has {shortlist(first, 12)}."
         )
     reader.image_column = found[0]
     if any(
@@ -135,17 +132,18 @@ class _Labels:
                     advance(1)
 
     def _record(self, index: int, key: str, rows: Any, columns: Columns) -> Record:
-        row, image_column = self.reader.row(key), self.reader.image_column
+        row = self.reader.row(key)
+        image_column = self.reader.image_column
         if not self.of_paths:
-            self.contents[key], row[image_column] = _content(row.get(image_column)), key
+            self.contents[key] = _content(row.get(image_column))
+            row[image_column] = key
         entry = _plain_row(row, rows)
         if self.vector_column:  # each of its entries becomes a column
-            values, names = _plain(row[self.vector_column]), _class_names(rows, self.vector_column)
+            values = _plain(row[self.vector_column])
+            names = _class_names(rows, self.vector_column)
             names = names if len(names) == len(values) else list(map(str, range(len(values))))
-            entry, columns = (
-                entry | dict(zip(names, values, strict=True)),
-                replace(columns, marks=tuple(names)),
-            )
+            entry = entry | dict(zip(names, values, strict=True))
+            columns = replace(columns, marks=tuple(names))
         return next(Table(NAME, None, [(index, entry)]).records(columns))
 
 

@@ -8,10 +8,10 @@ from collections import defaultdict
 import numpy as np
 from PIL import Image
 
+from mpcache.data.images.samples import FileReader
 from mpcache.data.listing import Listing
-from mpcache.data.samples import FileReader
 from mpcache.errors import MpcacheError
-from mpcache.specs import PixelRule
+from mpcache.specs import Decoding
 
 WORDS = (
     r"(?:masks?|seg(?:mentations?|masks?|s)?|gt|ground[_ -]?truths?|labels?|annotations?|trimaps?|mattes?)"
@@ -20,7 +20,10 @@ IN_NAME = re.compile(rf"^{WORDS}[_.-]|[_. -]{WORDS}(?:[_-]?\d+)?$", re.IGNORECAS
 IN_FOLDER = re.compile(rf"(?:^|[/_ -]){WORDS}(?:/|$)", re.IGNORECASE)
 JPEG = re.compile(r"\.jpe?g$", re.IGNORECASE)
 LOOKED_AT = 8  # of the files of a folder that are named in one way
-SIDE, LEVELS, COLOURS, FLAT_SHARE = 64, 32, 8, 0.95
+SIDE = 64
+LEVELS = 32
+COLOURS = 8
+FLAT_FRACTION = 0.95
 
 
 def find_masks(listing: Listing) -> set[str]:
@@ -57,9 +60,9 @@ def _stem(path: str) -> str:
 
 def _is_flat(reader: FileReader, path: str) -> bool:
     try:
-        image = reader.decode(path, PixelRule()).image
+        image = reader.decode(path, Decoding()).image
     except MpcacheError:  # it is reported with the other unreadable files
         return False
     pixels = np.asarray(image.resize((SIDE, SIDE), Image.Resampling.NEAREST)).reshape(-1, 3).astype(int)
     _, counts = np.unique(pixels * LEVELS // (pixels.max() + 1), axis=0, return_counts=True)
-    return bool(np.sort(counts)[-COLOURS:].sum() >= FLAT_SHARE * len(pixels))
+    return bool(np.sort(counts)[-COLOURS:].sum() >= FLAT_FRACTION * len(pixels))

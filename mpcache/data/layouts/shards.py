@@ -9,19 +9,16 @@ from functools import partial
 from pathlib import Path
 
 from mpcache.config.inputs import SourceConfig
-from mpcache.data.columns import Columns, MissingColumnError
 from mpcache.data.containers import container_faults, open_container
 from mpcache.data.containers.parquet import Parquet
 from mpcache.data.dataset import Dataset, joined
 from mpcache.data.formats import has_image_suffix
-from mpcache.data.json_tables import parsed
-from mpcache.data.listing import Listing
-from mpcache.data.records import Record, Table
-from mpcache.data.split_names import split_mentioned
-from mpcache.data.table_rows import ParquetTable, image_column
-from mpcache.data.tables import Reader, labelled_rows
-from mpcache.errors import MpcacheError, some_of
-from mpcache.progress import progress
+from mpcache.data.listing import Listing, split_mentioned
+from mpcache.data.tables.columns import Columns, MissingColumnError, Record, Table
+from mpcache.data.tables.datasets import Reader, labelled_rows
+from mpcache.data.tables.reading import ParquetTable, image_column, parsed
+from mpcache.errors import MpcacheError, shortlist
+from mpcache.runtime.progress import progress
 from mpcache.specs import Json
 
 LABEL_PARTS = ("cls", "label", "labels", "class", "cls.txt", "json")  # the endings of a sample's other files
@@ -39,7 +36,8 @@ def read_shards(listing: Listing, config: SourceConfig) -> Dataset | None:
     splits = {
         name: next(filter(None, map(split_mentioned, reversed(name.split("/")))), "") for name in readers
     }
-    has_training, parts = "train" in splits.values(), {}
+    has_training = "train" in splits.values()
+    parts = {}
     with progress("Reading labels", len(readers), "shards") as advance:
         for name in (name for name in readers if splits[name] or not has_training):
             try:
@@ -54,7 +52,7 @@ def read_shards(listing: Listing, config: SourceConfig) -> Dataset | None:
             advance(1)
     kind = "Parquet" if (root / next(iter(readers))).suffix.lower() == ".parquet" else "WebDataset"
     dataset = joined(
-        list(parts.values()), f"{kind} shards: {some_of([name or root.name for name in parts], 3)}"
+        list(parts.values()), f"{kind} shards: {shortlist([name or root.name for name in parts], 3)}"
     )
     dataset.warnings += _shard_warnings({name: splits[name] for name in parts})
     return dataset
@@ -66,7 +64,7 @@ def _shard_warnings(splits: dict[str, str]) -> list[str]:
         names = [name for name in splits if splits[name] == split]
         if len(folders := sorted({posixpath.dirname(name) or "." for name in names})) > 1:
             warnings.append(
-                f"Shards from {some_of(folders)} are joined. If they hold the same images, give just one."
+                f"Shards from {shortlist(folders)} are joined. If they hold the same images, give just one."
             )
         elif (total := re.search(r"-of-(\d+)", names[0])) and len(names) < int(total[1]):
             warnings.append(f"Only {len(names)} of the {int(total[1])} shards like {names[0]} are there.")
@@ -74,7 +72,8 @@ def _shard_warnings(splits: dict[str, str]) -> list[str]:
 
 
 def _shard_reader(path: Path, name: str) -> Reader | None:
-    prefix, container = f"{name}/" if name else "", open_container(path)
+    prefix = f"{name}/" if name else ""
+    container = open_container(path)
     if isinstance(container, Parquet):
         return ParquetTable(path, prefix).records if container.image_columns else None
     samples = _samples(path, list(container.names())) if path.suffix.lower() == ".tar" else []
@@ -111,7 +110,8 @@ def _samples(path: Path, members: list[str]) -> list[dict[str, str]]:
 def _sample_records(
     path: Path, prefix: str, samples: list[dict[str, str]], columns: Columns
 ) -> Iterator[Record]:
-    container, entries = open_container(path), []
+    container = open_container(path)
+    entries = []
     endings = (*LABEL_PARTS, *(columns.label or "").split(","))
     for parts in samples:
         images = {

@@ -1,0 +1,230 @@
+"""The commands that use or export a trained model."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import mpcache
+from mpcache.cli import options
+from mpcache.cli.output import (
+    aligned,
+    metrics_table,
+    next_step,
+    print_lines,
+    sample_noun,
+    show,
+    targets_table,
+)
+from mpcache.config.inputs import RESTRICTIONS, SourceConfig, TextConfig
+from mpcache.errors import require_at_least
+from mpcache.runtime.display import TITLES, label_text, metric_text
+from mpcache.specs import Json
+
+if TYPE_CHECKING:
+    from mpcache.model.predictions import Prediction
+
+
+@click.command("predict")
+@click.argument("model")
+@click.argument("images", metavar="IMAGE|FOLDER...|CACHE|TABLE", nargs=-1, required=True)
+@options.output("Write one row for each image to this .csv or .jsonl file, as the images are finished.")
+@click.option(
+    "--top-k",
+    type=int,
+    metavar="K",
+    help="Give the K most likely classes.  [default: the predicted one; in JSON, all]",
+)
+@options.min_confidence("Abstain where the model is less sure than this. A run's report suggests values.")
+@click.option(
+    "--explain",
+    metavar="FOLDER",
+    help="Write a page there with each image's nearest training images, and a map of what drove its class.",
+)
+@options.from_config(TextConfig, ["text_column"])
+@options.device()
+@options.precision
+@options.strict
+@options.force
+@options.as_json
+def predict(
+    as_json: bool,
+    model: str,
+    output: str | None,
+    top_k: int | None,
+    explain: str | None,
+    force: bool,
+    **arguments: Any,
+) -> None:
+    """Classify images with a run or an ONNX file.
+
+    Folders are searched recursively. A cache is scored without its images. Novelty is the share of the
+    validation images that were more like the training images than this one is. A model of text takes a table.
+
+    \b
+    Examples:
+      mpcache predict model.onnx photo.jpg --top-k 3
+      mpcache predict run inbox/ -o predictions.csv
+      mpcache predict run inbox.zarr -o predictions.csv --min-confidence 0.9
+      mpcache predict run photo.jpg --explain why
+    """
+    if as_json or output is not None or explain is not None:
+        show(
+            mpcache.predict(model, output=output, top_k=top_k, explain=explain, force=force, **arguments),
+            as_json,
+            describe_predict,
+        )
+        return
+    from mpcache.api.inference import start_predicting  # it imports NumPy, which --help does without
+
+    require_at_least(1, top_k=top_k)
+    _, _, batches = start_predicting(model, **arguments)
+    with closing(batches):
+        for batch in batches:
+            print_lines(_line(prediction, top_k) for prediction in batch)
+
+
+def describe_predict(result: Json) -> Iterator[str]:
+    counts = f"{result['images']:,} classified, {len(result['skipped']):,} skipped"
+    yield f"Wrote {' and '.join(filter(None, (result['output'], result['explanations'])))}: {counts}."
+
+
+def _line(prediction: "Prediction", top_k: int | None) -> str:
+    if not prediction.task.has_classes:
+        answer = label_text(prediction.as_json(None)["values"])
+    else:
+        ranked = prediction.ranked(top_k or len(prediction.labels))
+        answer = label_text([f"{name} {share:.1%}" for name, share in ranked.items()])
+    if prediction.abstained:
+        answer = f"(not sure: {answer})"
+    novelty = "" if prediction.novelty is None else f"  novelty {prediction.novelty:.3f}"
+    return f"{prediction.path}  {answer}{novelty}"
+
+
+@click.command("eval")
+@click.argument("model")
+@click.argument("source", metavar="SOURCE|CACHE")
+@click.option(
+    "--split",
+    type=click.Choice(["train", "val", "test"]),
+    help="The split to score.  [default: val and test]",
+)
+@click.option(
+    "--restrict",
+    type=click.Choice(RESTRICTIONS),
+    default="auto",
+    help="Let the model choose only among these classes.  [default: ImageNet-A's or -R's, on those sets]",
+)
+@options.min_confidence("Also give the share of the images that reach this confidence, and their accuracy.")
+@options.from_config(SourceConfig, (*options.TABLE_SETTINGS, "decimal_mark"))
+@options.from_config(TextConfig, ["text_column"])
+@options.device()
+@options.precision
+@options.strict
+@options.as_json
+def evaluate(as_json: bool, **arguments: Any) -> None:
+    """Score a run or an ONNX file on labelled images or texts.
+
+    Classes are matched by name. Images in a source that has no splits count as its test split.
+
+    \b
+    Examples:
+      mpcache eval model.onnx photos/test
+      mpcache eval run photos.zarr --json
+    """
+    show(mpcache.evaluate(**arguments), as_json, describe_evaluate)
+
+
+def describe_evaluate(result: Json) -> Iterator[str]:
+    noun = sample_noun(result)
+    yield from metrics_table(result["metrics"])
+    yield from targets_table(result["metrics_by_target"])
+    yield f"Scored {' and '.join(f'{count:,} {split}' for split, count in result['splits'].items())} {noun}."
+    for split, one in (result["answered"] or {}).items():
+        accuracy = f", and {one['accuracy']:.1%} of those are right" if one["images"] else ""
+        yield f"In {split}, {one['share']:.1%} of the {noun} ({one['images']:,}) are answered{accuracy}."
+    if corruptions := result["corruptions"]:
+        errors = [[name, metric_text("top1", one["error"])] for name, one in corruptions.items()]
+        yield from aligned([["corruption", "error"], *errors])
+    if result["mce"] is not None:
+        yield f"mCE: {result['mce']:.1%}"
+
+
+@click.command("export-onnx")
+@click.argument("run")
+@options.output("The file to write.  [default: RUN's name, .onnx]")
+@click.option("--fp16", is_flag=True, help="Store the weights in half precision, for GPUs.")
+@click.option(
+    "--int8",
+    is_flag=True,
+    help="Store the weights as 8-bit integers, for CPUs. The file is kept only if it loses at most one "
+    "point on the validation images.",
+)
+@click.option(
+    "--validation",
+    metavar="SOURCE",
+    help="The labelled images on which --int8 is checked.  [default: those that the run was validated on]",
+)
+@click.option(
+    "--head-only",
+    is_flag=True,
+    help="Leave out the backbone: the model takes cached features instead of images.",
+)
+@click.option("--novelty", is_flag=True, help="Add the novelty score as the last output.")
+@click.option(
+    "--triton",
+    metavar="FOLDER",
+    help="Write the model, its labels and a config into this Triton model repository. The file is written "
+    "elsewhere too only with -o.",
+)
+@click.option(
+    "--opset", type=int, default=18, show_default=True, help="The version of the ONNX operator set."
+)
+@options.device("Where the check runs: auto, cpu, cuda or cuda:N.")
+@options.force
+@options.as_json
+def export_onnx(as_json: bool, **arguments: Any) -> None:
+    """Write a run as one checked ONNX model.
+
+    The file takes uint8 images and gives logits and probabilities. It is kept only if ONNX Runtime
+    reproduces PyTorch on real images.
+
+    \b
+    Examples:
+      mpcache export-onnx run -o model.onnx
+      mpcache export-onnx run -o half.onnx --fp16 --device cuda
+      mpcache export-onnx run -o small.onnx --int8
+      mpcache export-onnx run --novelty --triton models
+    """
+    show(mpcache.export_onnx(**arguments), as_json, describe_export_onnx)
+
+
+def describe_export_onnx(result: Json) -> Iterator[str]:
+    latencies = ", ".join(f"{ms:.1f} ms at batch {size}" for size, ms in result["latency_ms"].items())
+    yield f"Checked against PyTorch on {result['provider']}:"
+    difference = f"  largest difference  {result['max_difference']:.1e}"
+    if result["task"] == "regression":
+        yield f"{difference} standard deviations of a target"
+    else:
+        yield f"{difference} in probabilities, {result['max_logit_difference']:.1e} in logits"
+    if result["max_novelty_difference"] is not None:
+        yield f"                      {result['max_novelty_difference']:.1e} in novelty"
+    if result["agreement"] is not None:
+        yield f"  agreement           {result['agreement']:.0%} of labels"
+    yield f"  latency             {latencies}"
+    if check := result["accuracy"]:
+        before, after = (metric_text(check["metric"], check[kind]) for kind in ("float32", "int8"))
+        yield (
+            f"On {check['images']:,} validation images of {check['source']}, {TITLES[check['metric']]} is "
+            f"{after} in int8, and {before} in float32."
+        )
+        yield "The file is made for ONNX Runtime's CPU provider. For CUDA and TensorRT, export with --fp16."
+    data = f" and {result['external_data']}; keep them together" if result["external_data"] else ""
+    yield f"Wrote {result['model']}{data}."
+    if result["triton"]:
+        yield f"Wrote the Triton model {result['triton']}. mpcache's configs have not been tried on a server."
+    if result["head_only"]:
+        yield next_step("eval", result["model"], "CACHE")
+    else:
+        yield next_step("predict", result["model"], "TABLE" if "input" in result else "IMAGE")

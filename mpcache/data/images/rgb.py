@@ -1,0 +1,234 @@
+"""Turning decoded pixels into the upright 8-bit sRGB picture that a viewer shows."""
+
+import io
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from PIL import ExifTags, Image, ImageCms, ImageOps
+
+from mpcache.data.formats import UnreadableImageError
+from mpcache.errors import MpcacheError
+from mpcache.specs import Decoding
+
+LITTLE_OF_THE_RANGE = 0.3  # 14-bit data in a 16-bit file, or less
+STRIP_PIXELS = 2**20
+FLOAT_OVERSHOOT = 0.05  # resampling leaves values a little outside 0 to 1
+SAMPLED_PIXELS = 2**14
+PIXEL_TAIL = 0.005
+IMAGE_TAIL = 0.02  # the fractions at each end that may be outliers
+WINDOW_MARGIN = 0.1  # keeps small bright or dark details apart from the rest
+NEARLY_WHITE = 240
+PROFILE_MODES = {"RGB ": "RGB", "GRAY": "L", "CMYK": "CMYK"}
+
+
+class UsedRange(NamedTuple):
+    """The values of a 16-bit or float image, without its outliers."""
+
+    low: float
+    high: float
+    shown: float  # the width of the range that becomes black to white, if there is no window
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.high - self.low <= LITTLE_OF_THE_RANGE * self.shown
+
+
+def strips(height: int, width: int) -> Iterator[slice]:
+    """Yield strips of rows. Converting a large image strip by strip avoids several full copies."""
+    step = max(1, STRIP_PIXELS // width)
+    return (slice(top, min(top + step, height)) for top in range(0, height, step))
+
+
+def to_eight_bits(values: np.ndarray, window: tuple[float, ...] | None) -> np.ndarray:
+    """Scale `window` to 0-255. The default is an integer type's range, or 0 to 1. NaN becomes black."""
+    if values.dtype == np.uint8:
+        return values
+    low, high = window or _full_range(values.dtype)
+    scaled = (values.astype(np.float32) - low) * (255 / (high - low))
+    return np.nan_to_num(scaled.clip(0, 255)).round().astype(np.uint8)
+
+
+def used_range(values: np.ndarray, has_window: bool, shown: float | None = None) -> UsedRange | None:
+    """Measure an image of over 8 bits. Floats that need a window are refused, unless there is one."""
+    if values.dtype == np.uint8:
+        return None
+    if shown is None:
+        low, high = _full_range(values.dtype)
+        shown = high - low
+        if values.dtype.kind == "f" and not _lies_in_unit_range(values):
+            if not has_window:
+                raise MpcacheError(
+                    "its float values lie outside 0 to 1. When extracting, give the values for "
+                    "black and white "
+                    "with --window LOW,HIGH. mpcache normalises images itself, so give them without that."
+                )
+            shown = math.inf
+    step = math.ceil(math.sqrt(values.shape[0] * values.shape[1] / SAMPLED_PIXELS))
+    sample = values[::step, ::step].astype(np.float64).ravel()
+    sample = sample[np.isfinite(sample)]
+    if not sample.size:
+        return None
+    # The extremes themselves are often hot pixels, or a code for "no data" that covers much of the image.
+    inner = sample[(sample > sample.min()) & (sample < sample.max())]
+    low, high = np.quantile(inner if inner.size else sample, [PIXEL_TAIL, 1 - PIXEL_TAIL])
+    return UsedRange(float(low), float(high), shown)
+
+
+def window_for(ranges: Sequence[UsedRange]) -> tuple[float, float] | None:
+    """Return one window for these images, or None if they have enough contrast without."""
+    if not ranges:
+        return None
+    low = float(np.quantile([used.low for used in ranges], IMAGE_TAIL))
+    high = float(np.quantile([used.high for used in ranges], 1 - IMAGE_TAIL))
+    if not UsedRange(low, high, max(used.shown for used in ranges)).is_narrow:
+        return None
+    margin = WINDOW_MARGIN * (high - low) or 1.0
+    digits = 2 - math.floor(math.log10(margin))
+    black = low - margin if low < 0 else max(0.0, low - margin)
+    return round(black, digits), round(high + margin, digits)
+
+
+def contrast_warnings(ranges: Iterable[UsedRange]) -> list[str]:
+    """Warn of dim images, for a cache or a model that was made without a window."""
+    ranges = list(ranges)
+    window = window_for(ranges)
+    if window is None:
+        return []
+    return [
+        f"{len(ranges):,} 16-bit or float images use little of their type's range, so at 8 bits "
+        f"they have little "
+        f"contrast. For such images, extract anew with --window {window[0]:g},{window[1]:g}."
+    ]
+
+
+def _lies_in_unit_range(values: np.ndarray) -> bool:
+    for rows in strips(*values.shape[:2]):
+        known = values[rows][np.isfinite(values[rows])]
+        if ((known < -FLOAT_OVERSHOOT) | (known > 1 + FLOAT_OVERSHOOT)).any():
+            return False
+    return True
+
+
+def _full_range(dtype: np.dtype) -> tuple[float, float]:
+    return (0, 1) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+
+
+class Decoded(NamedTuple):
+    image: Image.Image
+    used_range: UsedRange | None = None  # for an image of over 8 bits
+    is_cut_short: bool = False
+
+
+def from_image(image: Image.Image, rule: Decoding) -> Decoded:
+    image.load()  # Pillow turns a TIFF upright as it loads it
+    orientation = read_orientation(image)
+    profile = image.info.get("icc_profile")
+    if rule.bands:  # the fourth band may be infrared
+        values = np.asarray(image if image.mode == "RGBA" else _on_white(image))
+        return from_values(values, False, orientation, rule)
+    flat = _in_srgb(image if image.mode == "CMYK" else _on_white(image), profile, rule)
+    if image.has_transparency_data and _darkest(flat) >= NEARLY_WHITE and _has_clear_pixels(image):
+        raise _blank()
+    return Decoded(_upright(flat, orientation))
+
+
+def from_values(
+    values: np.ndarray, has_alpha: bool, orientation: int, rule: Decoding, profile: bytes | None = None
+) -> Decoded:
+    """Convert an array [height, width, bands] to upright 8-bit RGB. Alpha, if any, is the last band."""
+    if rule.bands:
+        require_bands(values.shape[2], rule)
+        colour = values[:, :, [band - 1 for band in rule.bands]]
+        has_alpha = False
+    else:
+        colour = values[:, :, :-1] if has_alpha else values
+    used = used_range(colour, has_window=bool(rule.window))
+    height, width = values.shape[:2]
+    image = Image.new("RGB", (width, height))
+    for rows in strips(height, width):
+        pixels = to_eight_bits(colour[rows], rule.window)
+        strip = Image.fromarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels).convert("RGB")
+        if has_alpha:
+            strip.putalpha(Image.fromarray(to_eight_bits(values[rows, :, -1], None)))
+        image.paste(_on_white(strip), (0, rows.start))
+    image = _in_srgb(image, None if rule.bands or rule.window else profile, rule)
+    if has_alpha and _darkest(image) >= NEARLY_WHITE and not values[:, :, -1].all():
+        raise _blank()
+    return Decoded(_upright(image, orientation), used)
+
+
+def _blank() -> UnreadableImageError:
+    return UnreadableImageError(
+        "blank, since it is transparent with nothing but white on it. Save it on a dark "
+        "background or, if all "
+        "images are RGBA, read their alpha with --bands 4"
+    )
+
+
+def read_orientation(image: Image.Image) -> int:
+    try:
+        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # viewers show an image whose EXIF data is broken, however it is broken
+        return 1
+
+
+def require_bands(count: int, rule: Decoding) -> None:
+    if rule.bands is None:
+        raise MpcacheError(
+            f"it has {count} bands or pages. Choose one or three when extracting, such as --bands 1,2,3."
+        )
+    if max(rule.bands) > count:
+        raise MpcacheError(f"--bands asks for band {max(rule.bands)}, but it has only {count}.")
+
+
+def _upright(image: Image.Image, orientation: int) -> Image.Image:
+    if orientation == 1:
+        return image
+    bare = image._new(image.im)  # the same pixels, without the file's other tags, which Pillow would rewrite
+    bare.info.clear()
+    bare.getexif()[ExifTags.Base.Orientation] = orientation
+    ImageOps.exif_transpose(bare, in_place=True)
+    return bare
+
+
+def _on_white(image: Image.Image) -> Image.Image:
+    """Flatten onto white. Dropping alpha would turn a black drawing on a clear background all black."""
+    if not image.has_transparency_data:
+        return image if image.mode == "RGB" else image.convert("RGB")
+    flat = Image.new("RGB", image.size)
+    for rows in strips(image.height, image.width):
+        strip = image.crop((0, rows.start, image.width, rows.stop)).convert("RGBA")
+        flat.paste(Image.alpha_composite(Image.new("RGBA", strip.size, "white"), strip), (0, rows.start))
+    return flat
+
+
+def _has_clear_pixels(image: Image.Image) -> bool:
+    return _darkest((image if "A" in image.getbands() else image.convert("RGBA")).getchannel("A")) < 255
+
+
+def _darkest(image: Image.Image) -> int:
+    return int(np.min(image.getextrema()))
+
+
+def _in_srgb(image: Image.Image, profile: bytes | None, rule: Decoding) -> Image.Image:
+    """Convert an RGB or CMYK image by its profile. One that is damaged or does not suit it is ignored."""
+    found = _transform(profile) if rule.colour_profiles and isinstance(profile, bytes) else None
+    if found and (found[0] == "CMYK") == (image.mode == "CMYK"):
+        return found[1].apply(image.convert(found[0]))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+@lru_cache(maxsize=16)
+def _transform(profile: bytes) -> tuple[str, ImageCms.ImageCmsTransform] | None:
+    """Return the mode that the profile describes, and its conversion."""
+    try:
+        own = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        mode = PROFILE_MODES[own.profile.xcolor_space]
+        if (own.profile.profile_description or "").startswith("sRGB"):
+            return None
+        return mode, ImageCms.buildTransform(own, ImageCms.createProfile("sRGB"), mode, "RGB")
+    except (ImageCms.PyCMSError, KeyError, OSError, ValueError):
+        return None

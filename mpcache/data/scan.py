@@ -1,0 +1,114 @@
+"""The first pass over the files: hash each one, and set aside those that are plainly unreadable."""
+
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+
+from mpcache.data.dataset import Dataset, Item, Skipped
+from mpcache.data.formats import UnreadableImageError, pillow_settings
+from mpcache.data.images.decoding import check_header, decode
+from mpcache.data.images.loader import Flaws
+from mpcache.data.images.samples import SampleReader, content_hash
+from mpcache.data.images.workers import Decoders
+from mpcache.runtime.progress import progress
+from mpcache.specs import Preprocessing
+
+READERS = 8  # threads in each worker, which hide the latency of network storage
+TIMED_FILES = 16
+SECONDS_WORTH_THREADS = 0.001  # for quick files, threads would double the work
+FILES_PER_TASK = 512
+LARGE_IMAGE_PIXELS = 30_000_000
+
+_one_at_a_time = threading.Lock()  # a large image in each thread would fill the memory
+
+# These are plain tuples, since named ones take several times as long to pickle.
+Check = tuple[str, int | None, bool]  # a file's key, its earlier stamp, and whether to decode it
+# Its hash and stamp, whether it may need a window and is cut short; or why it is unreadable; or None if
+# unchanged.
+Finding = tuple[bytes, int, bool, bool] | str | None
+
+
+def scan(
+    dataset: Dataset,
+    rule: Preprocessing,
+    decoders: Decoders,
+    earlier: Dataset | None = None,
+    *,
+    decodes: bool = False,
+) -> Dataset:
+    """Add content hashes to the dataset. Files that are unchanged since `earlier` are not read again.
+
+    Only headers are checked, unless `decodes` is set.
+    """
+    known = {item.path: item for item in earlier.items} if earlier else {}
+    suspect = {skip.path for skip in earlier.skipped} if earlier else set()
+    items = dataset.items
+    groups = [items[start : start + FILES_PER_TASK] for start in range(0, len(items), FILES_PER_TASK)]
+
+    def make_check(item: Item) -> Check:
+        return (
+            item.path,
+            known[item.path].stamp if item.path in known else None,
+            decodes or item.path in suspect,
+        )
+
+    tasks = (list(map(make_check, group)) for group in groups)
+    findings = decoders.map(dataset.reader, partial(_examine_all, dataset.reader, rule), tasks)
+    surveyed = replace(dataset, items=[], skipped=list(dataset.skipped), deep=[])
+    flaws = Flaws()
+    with progress("Checking files", len(items)) as advance:
+        for group, found in zip(groups, findings, strict=True):
+            for item, finding in zip(group, found, strict=True):
+                if isinstance(finding, str):
+                    surveyed.skipped.append(Skipped(item.path, finding))
+                elif finding is None:
+                    unchanged = known[item.path]
+                    surveyed.items.append(item._replace(content=unchanged.content, stamp=unchanged.stamp))
+                else:
+                    content, stamp, is_deep, is_cut_short = finding
+                    surveyed.items.append(item._replace(content=content, stamp=stamp))
+                    if is_deep:
+                        surveyed.deep.append(item.path)
+                    if is_cut_short:
+                        flaws.cut_short.add(item.path)
+            advance(len(group))
+    surveyed.warnings = dataset.warnings + flaws.warnings()
+    return surveyed
+
+
+def with_any_window(rule: Preprocessing) -> Preprocessing:
+    """A rule that decodes deep images before their window is chosen. Floats may be refused without one."""
+    return replace(rule, window=rule.window or (0.0, 1.0))
+
+
+def _examine_all(reader: SampleReader, rule: Preprocessing, checks: list[Check]) -> list[Finding]:
+    def examine(check: Check) -> Finding:
+        return _examine(reader, rule, *check)
+
+    with pillow_settings(), ThreadPoolExecutor(READERS) as pool:
+        started = time.perf_counter()
+        first = list(map(examine, checks[:TIMED_FILES]))
+        is_slow = time.perf_counter() - started > TIMED_FILES * SECONDS_WORTH_THREADS
+        return first + list((pool.map if is_slow else map)(examine, checks[TIMED_FILES:]))
+
+
+def _examine(
+    reader: SampleReader, rule: Preprocessing, key: str, earlier: int | None, decodes: bool
+) -> Finding:
+    try:
+        with reader.reading(key):
+            if (stamp := reader.stamp(key)) == earlier:
+                return None
+            data = reader.read(key)
+            header = check_header(data, rule)
+            is_cut_short = False
+            if decodes:
+                rule = with_any_window(rule) if header.may_need_window else rule
+                with _one_at_a_time if header.pixels > LARGE_IMAGE_PIXELS else nullcontext():
+                    is_cut_short = decode(data, rule).is_cut_short
+            return content_hash(data), stamp, header.may_need_window, is_cut_short
+    except UnreadableImageError as error:
+        return str(error)

@@ -1,0 +1,1 @@
+"""Tables of labels, in every format. Start at reading.py."""

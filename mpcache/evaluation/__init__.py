@@ -1,1 +1,0 @@
-"""Figures about a model's outputs: intervals, calibration, retrieval and distribution shift."""

@@ -1,1 +1,0 @@
-"""The public functions, one in each file. `mpcache` exports them."""

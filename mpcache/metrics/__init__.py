@@ -1,0 +1,1 @@
+"""Measuring a model and its features: intervals, abstention and novelty."""

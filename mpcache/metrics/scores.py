@@ -1,0 +1,131 @@
+"""A model's outcomes on a split, and 95% intervals for its headline metric and for differences.
+
+95% intervals for a split's headline figure, and for the difference between two models on that split.
+
+They allow for which images happened to be drawn. Images of one group, such as a patient, are one draw.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import stdtrit
+
+from mpcache.data.dataset import Dataset
+from mpcache.tasks.task import Answers, Metrics, Task
+
+JACKKNIFE_BLOCKS = 50
+
+
+@dataclass(frozen=True)
+class Scored:
+    task: Task
+    targets: np.ndarray
+    outcomes: np.ndarray
+    uncalibrated: np.ndarray  # the outcomes at a temperature of 1
+
+    @property
+    def metrics(self) -> Metrics:
+        return self.task.metrics(self.outcomes, self.targets)
+
+    def metrics_on(self, dataset: Dataset, split: str, classes: list[str]) -> Metrics:
+        """The task's metrics, and any that this dataset has of its own."""
+        return self.metrics | dataset.benchmark_metrics(dataset.split(split), self.outcomes, classes)
+
+    def by_target(self, names: list[str]) -> dict[str, Metrics] | None:
+        return self.task.metrics_by_target(names, self.outcomes, self.targets)
+
+    def squared_errors(self, balanced: bool) -> np.ndarray:
+        return self.task.squared_errors(self.outcomes, self.targets, balanced)
+
+    @property
+    def answers(self) -> Answers:
+        return self.task.answers(self.outcomes, self.targets)
+
+    def reliability(self) -> dict[str, np.ndarray]:
+        stages = {"before": self.uncalibrated, "after": self.outcomes}
+        return {stage: self.task.reliability(outcomes, self.targets) for stage, outcomes in stages.items()}
+
+
+def calibration_error(bins: np.ndarray) -> float:
+    """The mean gap between confidence and accuracy, from the rows of `reliability`."""
+    return float(np.average(np.abs(bins[:, 1] - bins[:, 2]), weights=bins[:, 0]))
+
+
+class Estimate(NamedTuple):
+    """A figure and the `parts` whose mean estimates it. Parts of different groups are independent."""
+
+    task: Task
+    value: float
+    parts: np.ndarray
+    groups: np.ndarray  # numbered from 0, one for each part
+
+
+def estimate(task: Task, trials: Sequence[np.ndarray], targets: np.ndarray, groups: np.ndarray) -> Estimate:
+    """Estimate the headline figure, averaged over the trials. Each trial is one model's outcomes."""
+    by_image = [figures for one in trials if (figures := task.image_metrics(one, targets)) is not None]
+    if not by_image:
+        return _jackknifed(task, trials, targets, groups)
+    parts = np.mean(by_image, axis=0)
+    return Estimate(task, float(parts.mean()), parts, groups)
+
+
+def interval(figure: Estimate) -> list[float] | None:
+    """Return the figure's 95% interval, or None if there is only one group."""
+    count = figure.groups.max() + 1
+    if count < 2:
+        return None
+    variance = variance_of_mean(figure.parts, figure.groups)
+    quantile = _quantile(count)
+    value = figure.value
+    margin = quantile * math.sqrt(variance)
+    if not figure.task.has_one_label:
+        return [max(0.0, value - margin), min(1.0 if figure.task.has_classes else math.inf, value + margin)]
+    # Wilson's interval, for as many independent images as would give this variance.
+    size = np.clip(value * (1 - value) / variance, count, len(figure.parts)) if variance else count
+    prior = quantile**2 / size
+    margin = math.sqrt(prior * value * (1 - value) + prior**2 / 4)
+    return [float(np.clip((value + prior / 2 + side * margin) / (1 + prior), 0, 1)) for side in (-1, 1)]
+
+
+def difference_interval(figure: Estimate, reference: Estimate) -> list[float] | None:
+    """Return the paired 95% interval of the difference. Images on which both models agree add no noise."""
+    count = figure.groups.max() + 1
+    groups = figure.groups
+    if count < 2:
+        return None
+    parts = figure.parts - reference.parts
+    centre = figure.value - reference.value
+    if figure.task.has_one_label:  # Bonett and Price: one more win and one more loss
+        parts = np.append(parts, [1, -1])
+        groups = np.append(groups, [count, count + 1])
+        centre = parts.mean()
+    margin = _quantile(count) * math.sqrt(variance_of_mean(parts, groups))
+    limit = 1.0 if figure.task.has_classes else math.inf  # two shares cannot differ by more
+    return [max(-limit, float(centre - margin)), min(limit, float(centre + margin))]
+
+
+def _jackknifed(
+    task: Task, trials: Sequence[np.ndarray], targets: np.ndarray, groups: np.ndarray
+) -> Estimate:
+    """Estimate a figure that is not a mean over images, such as mAP, by leaving out blocks in turn."""
+    blocks = groups % JACKKNIFE_BLOCKS
+    count = blocks.max() + 1
+
+    def figure(kept: np.ndarray) -> float:
+        return float(np.mean([task.metrics(logits[kept], targets[kept])[task.headline] for logits in trials]))
+
+    whole = figure(blocks >= 0)
+    parts = [count * whole - (count - 1) * figure(blocks != block) for block in range(count)]
+    return Estimate(task, whole, np.array(parts), np.arange(count))
+
+
+def variance_of_mean(parts: np.ndarray, groups: np.ndarray) -> float:
+    sums = np.bincount(groups, parts - parts.mean())
+    return float(np.square(sums).sum() * len(sums) / (len(sums) - 1)) / len(parts) ** 2
+
+
+def _quantile(groups: int) -> float:
+    return float(stdtrit(groups - 1, 0.975))

@@ -1,0 +1,64 @@
+"""A few images of each class, drawn by a seed."""
+
+from dataclasses import replace
+from itertools import islice
+
+import xxhash
+
+from mpcache.data.dataset import Dataset, Item
+from mpcache.data.splits import group_key
+from mpcache.errors import MpcacheError, shortlist
+from mpcache.runtime.progress import log
+
+
+def few_shots(dataset: Dataset, shots: int, seed: int) -> Dataset:
+    """Keep `shots` images per class in training, and in validation so that tuning sees no extra labels.
+
+    A draw depends only on the images' contents, and includes every smaller draw with the same seed.
+    """
+    if not dataset.task.has_one_label:
+        raise MpcacheError(f"--shots counts the images of a class, and these are {dataset.task} targets.")
+    ranked: dict[tuple[str, str], list[Item]] = {}
+    for item in sorted(dataset.items, key=lambda item: xxhash.xxh3_64_intdigest(item.content, seed)):
+        ranked.setdefault((item.split, item.label), []).append(item)
+    has_test = "test" in dataset.split_sizes
+    splits: dict[Item, str] = {}
+    if not has_test:
+        log.info("The validation split serves as the test split. Other training images choose the settings.")
+    for (split, _), items in ranked.items():
+        if split == "test" or (split == "val" and not has_test):
+            splits |= dict.fromkeys(items, "test")
+        else:
+            splits |= dict.fromkeys(items[:shots], split)
+    if not has_test:
+        taken = {tie for item, split in splits.items() if split == "train" for tie in _ties(item)}
+        for (split, _), items in ranked.items():
+            free = (item for item in items if split == "train" and taken.isdisjoint(_ties(item)))
+            splits |= dict.fromkeys(islice(free, shots), "val")
+        if any(item.group for item in dataset.items):
+            _warn_of_thin_validation(splits)
+    drawn = replace(
+        dataset, items=[item._replace(split=splits[item]) for item in dataset.items if item in splits]
+    )
+    counts = drawn.class_sizes("train")
+    if short := [name for name in drawn.classes if counts[name] < shots]:
+        drawn.warnings = [
+            *drawn.warnings,
+            f"These classes have fewer than {shots} training images: {shortlist(short)}.",
+        ]
+    return drawn
+
+
+def _warn_of_thin_validation(splits: dict[Item, str]) -> None:
+    trained, validated = ({item.label for item in splits if splits[item] == s} for s in ("train", "val"))
+    if lacking := sorted(trained - validated):
+        log.warning(
+            "The training shots use every group of these classes, and leave none for validation: %s. "
+            "To ignore the groups, give --group-column none.",
+            shortlist(lacking),
+        )
+
+
+def _ties(item: Item) -> list[bytes | str]:
+    """Return the image's hash and group. Images that share either must stay in the same split."""
+    return [item.content, group_key(item)] if item.group else [item.content]

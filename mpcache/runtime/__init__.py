@@ -1,0 +1,1 @@
+"""The process, its devices and its files. Nothing here knows of models or datasets."""

@@ -1,0 +1,169 @@
+"""Which device computes, and in which precision."""
+
+import platform
+import re
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from mpcache.errors import MpcacheError, require_choice
+from mpcache.runtime.progress import log
+from mpcache.runtime.ranks import Ranks
+from mpcache.runtime.torch_state import keep_threads_within_quota
+
+FEWEST_PRODUCTS = 2**24  # below this, the copies cost more than is gained
+PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def faster_inference() -> AbstractContextManager[object]:
+    """Run the block's large linear layers with oneDNN, where that helps and only when gradients are off."""
+    return _LinearByOneDnn() if _beats_mkl() and not torch.is_grad_enabled() else nullcontext()
+
+
+@cache
+def _beats_mkl() -> bool:
+    """On Intel's own CPUs, MKL is the faster one."""
+    cpuinfo = Path("/proc/cpuinfo")
+    is_amd = "AuthenticAMD" in (cpuinfo.read_text() if cpuinfo.exists() else platform.processor())
+    return (
+        is_amd
+        and torch.backends.mkldnn.is_available()
+        and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    )
+
+
+class _LinearByOneDnn(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if func is F.linear and not kwargs and _is_large_float32(*args[:2]):
+            return func(args[0].contiguous().to_mkldnn(), *args[1:]).to_dense()
+        return func(*args, **(kwargs or {}))
+
+
+def _is_large_float32(values: Tensor, weight: Tensor) -> bool:
+    return values.dtype == torch.float32 and values.numel() * len(weight) >= FEWEST_PRODUCTS
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """The device, processes and memory that a job may use."""
+
+    device: torch.device
+    ranks: Ranks = field(default_factory=Ranks)
+    workers: int | None = None  # processes that decode images; None chooses by the cores
+    max_bytes: int | None = None  # memory limit for cached tokens; None allows what is free
+
+    @classmethod
+    def of(cls, config: Any, ranks: Ranks) -> "Hardware":
+        """Take the device and the limits from an ExecutionConfig."""
+        max_bytes = None if config.max_memory is None else int(min(config.max_memory, 1e9) * 1e9)
+        return cls(resolve_device(config.device, ranks.local_rank), ranks, config.workers, max_bytes)
+
+    @property
+    def is_accelerated(self) -> bool:
+        return self.device.type != "cpu"
+
+
+def resolve_device(name: str, local_rank: int | None = None) -> torch.device:
+    """The device to use. Under a launcher, `local_rank` gives each process its own GPU."""
+    keep_threads_within_quota()  # for a job that has only now imported PyTorch
+    is_auto = name == "auto"
+    if is_auto:
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    if not re.fullmatch(r"cpu|mps|cuda(:\d+)?", name):
+        raise MpcacheError(f"Unknown device {name!r}. Choose from: auto, cpu, cuda, cuda:N, mps.")
+    if name == "mps" and not torch.backends.mps.is_available():
+        raise MpcacheError("The device mps was asked for, but PyTorch finds none. Use --device cpu.")
+    if not name.startswith("cuda"):
+        return torch.device(name)
+    index = int(name.partition(":")[2] or local_rank or 0)
+    if index >= torch.cuda.device_count():
+        raise MpcacheError(
+            f"The device cuda:{index} was asked for, but PyTorch finds {torch.cuda.device_count()} CUDA "
+            "devices. Run `mpcache doctor` to see why, or use --device cpu."
+        )
+    torch.cuda.set_device(index)
+    device = torch.device("cuda", index)
+    if _has_kernels_for(device):
+        return device
+    problem = (
+        f"This build of PyTorch has no kernels for {torch.cuda.get_device_name(index)} ({device}). "
+        "Install one that supports this GPU"
+    )
+    if not is_auto:
+        raise MpcacheError(f"{problem}, or use --device cpu.")
+    log.warning("%s. Using the CPU.", problem)
+    return torch.device("cpu")
+
+
+def _has_kernels_for(gpu: torch.device) -> bool:
+    """Run a kernel to test the GPU, because PyTorch reports any GPU with a driver as available."""
+    try:
+        torch.ones(1, device=gpu).item()
+    except RuntimeError as error:
+        if "no kernel image" not in str(error):
+            raise
+        return False
+    return True
+
+
+def forked_rng(device: torch.device) -> AbstractContextManager[object]:
+    """Restores the random generators of the CPU and of this device when the block ends."""
+    if device.type == "cpu":
+        return torch.random.fork_rng(devices=[])
+    return torch.random.fork_rng(devices=[device], device_type=device.type)
+
+
+def backbone_batch_size(device: torch.device) -> int:
+    """Choose the default batch size. A few CPU cores are fastest on batches that fit their caches."""
+    if device.type == "cpu":
+        return 8 if torch.get_num_threads() <= 4 else 32
+    return 128 if device.type == "cuda" else 32
+
+
+def fastest_precision(device: torch.device) -> str:
+    """Choose a 16-bit type if the hardware supports it natively. Emulation is far slower than fp32."""
+    if device.type == "cuda":
+        major, _ = torch.cuda.get_device_capability(device)
+        return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
+    if device.type == "mps":
+        return "fp16"
+    has_instructions = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return "bf16" if has_instructions and torch.backends.mkldnn.is_available() else "fp32"
+
+
+def resolve_precision(name: str, device: torch.device) -> str:
+    require_choice("precision", name, ["auto", *PRECISIONS])
+    return fastest_precision(device) if name == "auto" else name
+
+
+def training_precision(name: str, device: torch.device, is_cached: bool) -> str:
+    """Choose the precision. fp16 needs loss scaling: not worth it for a head, and not in MPS's AdamW."""
+    precision = resolve_precision(name, device)
+    return "fp32" if precision == "fp16" and (is_cached or device.type == "mps") else precision
+
+
+def upload(values: np.ndarray, device: torch.device) -> torch.Tensor:
+    """Copy an array to the device. On CUDA, pinned memory lets the copy skip waiting for queued work."""
+    tensor = torch.from_numpy(values)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def computing_in(precision: str, device: torch.device) -> AbstractContextManager[object]:
+    """Matrix products run in `precision`; norms, softmax and residual sums stay in float32."""
+    if precision != "fp32":  # CUDA graphs need the cache of casts to be off
+        return torch.autocast(device.type, dtype=PRECISIONS[precision], cache_enabled=False)
+    if device.type == "cuda":  # cuDNN would otherwise convolve in TF32, with 10 bits of mantissa
+        cudnn = torch.backends.cudnn
+        return cudnn.flags(enabled=cudnn.enabled, deterministic=cudnn.deterministic, allow_tf32=False)
+    return faster_inference() if device.type == "cpu" else nullcontext()

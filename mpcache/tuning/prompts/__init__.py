@@ -1,1 +1,0 @@
-"""The modules that VPT and E²VPT share."""

@@ -149,3 +149,21 @@ def test_the_printed_command_works_for_moved_images_and_unusual_columns(flat_ima
         cli(*mpcache.audit("c.h5", "second", root=flat_images.rename("moved"))["command"], "--json")["reused"]
         == 31
     )
+
+
+def test_edited_splits_count_although_the_first_tables_were_ignored(flat_images):
+    paths = sorted(flat_images.rglob("*.png"))
+    write(
+        flat_images / "t.csv",
+        [
+            {"path": path.relative_to(flat_images), "label": path.parent.name, "split": "test"}
+            for path in paths
+        ],
+    )
+    mpcache.extract(flat_images / "t.csv", "c.h5", split_column="none", **tiny.OPTIONS)
+    mpcache.audit("c.h5", "audit")
+    rows = rows_of("audit/labels.csv")
+    rows[0]["split"] = "test"
+    write(Path("audit/labels.csv"), rows)
+    mpcache.extract("audit/labels.csv", "c.h5")
+    assert tiny.column(Path("c.h5"), "split") == {row["path"]: row["split"] for row in rows}

@@ -49,7 +49,7 @@ def test_an_older_cache_and_its_models_keep_the_full_scale():
     mpcache.probe(old / "cache.h5", "run", head="linear")
     mpcache.export_onnx("run", device="cpu")
     metadata = {entry.key: json.loads(entry.value) for entry in onnx.load("run.onnx").metadata_props}
-    assert metadata["preprocessing"].get("reduce_jpeg_above") is None
+    assert "reduce_jpeg_above" not in metadata["preprocessing"]
     for model in ("run", "run.onnx"):
         of_photo, of_copy = tiny.probabilities(mpcache.predict(model, [path, path.with_name("copy.png")]))
         np.testing.assert_allclose(of_photo, of_copy, atol=1e-6)

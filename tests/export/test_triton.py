@@ -39,3 +39,11 @@ def test_force_keeps_other_versions_of_the_model(run, cli):
     Path("models/run/2").mkdir()
     Path("models/run/2/model.onnx").write_text("mine")
     assert "2/model.onnx" in cli("export-onnx", run, "--triton", "models", "--force", status=1).stderr
+
+
+def test_force_spares_edited_labels(run, cli):
+    command = ["export-onnx", run, "--triton", "models", "--force", "--device", "cpu"]
+    cli(*command)
+    Path("models/run/labels.txt").write_text("Blue\nGreen\nRed\n")
+    assert "changes to labels.txt" in cli(*command, status=1).stderr
+    assert Path("models/run/labels.txt").read_text() == "Blue\nGreen\nRed\n"

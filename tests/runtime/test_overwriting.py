@@ -164,3 +164,15 @@ def test_a_users_attribute_on_one_of_our_arrays_is_named(images, cache_path):
         with h5py.File(cache_path, "a") as file:
             file["summary"].attrs["note"] = "mine"
     assert_refused(mpcache.extract, images, cache_path, force=True, match="attribute note", **tiny.OPTIONS)
+
+
+@pytest.mark.parametrize("address", ["s3://bucket/c.zarr", "https://example.com/c.zarr"])
+def test_an_address_is_refused(address, images, cache):
+    for job in (
+        lambda: mpcache.extract(images, address, **tiny.OPTIONS),
+        lambda: mpcache.probe(cache, Path(address)),
+        lambda: mpcache.info(address),
+    ):
+        with pytest.raises(MpcacheError, match="is an address"):
+            job()
+    assert not list(Path().iterdir())

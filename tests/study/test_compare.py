@@ -179,3 +179,13 @@ def test_a_backbone_that_cannot_be_fetched_only_leaves_out_size_and_latency(cach
     monkeypatch.setattr(serving_cost, "restore_features", mock.Mock(side_effect=MpcacheError("Offline.")))
     [row] = mpcache.compare(cache, heads="linear")["results"]
     assert (row["model_bytes"], row["latency_ms"]) == (None, None)
+
+
+def test_a_stopped_comparison_keeps_its_finished_runs(cache, caplog):
+    options = {"heads": "linear", "tune": "bias", "epochs": 2, "device": "cpu"}
+    with tiny.stopped_after_a_save():
+        mpcache.compare(cache, "out", **options)
+    with caplog.at_level("INFO", "mpcache"):
+        assert len(mpcache.compare(cache, "out", **options)["results"]) == 2
+    assert f"Keeping {Path('out/linear')}" in caplog.text
+    assert "Resuming after epoch 1 of 2" in caplog.text

@@ -232,14 +232,19 @@ def test_a_slower_candidate_needs_a_lead_of_one_standard_error(gains, winner):
     assert choosing.choose(list(rows.values()), ["a"], default=rows["mp"]) is rows[winner]
 
 
-def test_doubt_between_heads_is_settled_by_cross_validation(stripes, clock, monkeypatch):
+@pytest.mark.parametrize("favours_mp", [True, False])
+def test_doubt_between_heads_is_settled_by_cross_validation(favours_mp, stripes, clock, monkeypatch):
+    cross_validate = choosing.cross_validate
+    errors = {}
+
+    def biased(config, data, hardware):
+        errors[config.head, config.blocks] = cross_validate(config, data, hardware)
+        is_mp = (config.head, config.blocks) == ("mp", None)
+        return errors[config.head, config.blocks] + 10 * (is_mp != favours_mp)
+
+    monkeypatch.setattr(choosing, "cross_validate", biased)
     monkeypatch.setattr(choosing, "CLEAR_LEAD", np.inf)
     monkeypatch.setattr(fit, "TIME_OF_A_HEAD", 1000)
-    mpcache.fit(stripes, "out", time_limit=30, **tiny.DEEP)
-    saved = {
-        path.parent.name: np.load(path).get("cross_validated") for path in Path("out/runs").glob("*/*.npz")
-    }
-    errors = {name: values for name, values in saved.items() if values is not None}
-    assert len(errors) == 2
-    assert errors["mp"].shape == (32,)
-    assert errors["mp"].min() > 0
+    result = mpcache.fit(stripes, "out", time_limit=30, **tiny.DEEP)
+    assert [values.shape for values in errors.values()] == [(32,), (32,)]
+    assert (Path(result["run"]).name == "mp") == favours_mp

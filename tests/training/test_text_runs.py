@@ -9,6 +9,7 @@ import pandas
 import pytest
 import tiny
 from tiny_text import ON_CPU, topics, write
+from tokenizers import Tokenizer
 
 import mpcache
 from mpcache import MpcacheError
@@ -42,7 +43,8 @@ def test_a_run_and_its_file_agree(encoder, options, request, cli):
     result = mpcache.probe(source, "run", backbone=request.getfixturevalue(encoder), **options, **ON_CPU)
     assert (result["head"], result["truncated"]) == ("linear", 0)
     assert result["metrics"]["test"]["top1"] > 0.8
-    assert (result["pruning"] or {"tokens": 5})["tokens"] == 5
+    pruned_tokens = result["pruning"] and result["pruning"]["tokens"]
+    assert pruned_tokens == (5 if "prune_tokens" in options else None)
     assert "30 test texts" in Path("run/report.html").read_text()
     assert "TABLE" in cli("export-onnx", "run", "-o", "m.onnx", "--novelty", "--device", "cpu").stdout
     of_run, of_file = (
@@ -138,3 +140,23 @@ def test_what_is_for_images_is_refused(bert, run, images):
     for message, job in cases.items():
         with pytest.raises(MpcacheError, match=message):
             job()
+
+
+def test_a_text_is_read_as_far_as_the_encoder_can(bert, shortcuts):
+    """Only the last of its 128 letters tells the classes apart."""
+    rows = [("k " * (127 - number // 2 % 3) + "az"[number % 2], "az"[number % 2]) for number in range(30)]
+    mpcache.probe(write(Path("t.csv"), [("text", "label"), *rows]), "run", backbone=bert, **ON_CPU)
+    first, second = mpcache.load("run").preprocess([text for text, _ in rows[:2]])
+    assert np.flatnonzero(first[0] != second[0]).tolist() == [128]
+
+
+@pytest.mark.parametrize("lengths", [(700, 700), (700, 701), (900, 5), (5, 900), (300, 70)])
+def test_a_long_pair_is_cut_as_the_library_cuts_it(lengths, bert, shortcuts):
+    rows = [(f"a {letter}", "b", letter) for letter in "cd" * 5]
+    mpcache.probe(
+        write(Path("t.csv"), [("text", "text_pair", "label"), *rows]), "run", backbone=bert, **ON_CPU
+    )
+    random = np.random.default_rng(0)
+    pair = tuple(" ".join(random.choice(list("abcdef"), length)) for length in lengths)
+    wanted = Tokenizer.from_file("run/tokenizer.json").encode(*pair).ids
+    assert mpcache.load("run").preprocess([pair])[0, 0].tolist() == wanted

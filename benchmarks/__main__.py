@@ -23,6 +23,7 @@ BENCHMARKS = {
     "batches": reading.warm_batches,
     "streaming": reading.larger_than_memory,
     "extract": extraction.steady_extraction,
+    "pilot": extraction.framing_pilot,
     "pipeline": pipeline.free_backbone,
     "photos": pipeline.large_photos,
     "onnx": serving.exported_model,

@@ -15,7 +15,9 @@ from benchmarks.harness import SUFFIX, Bench, build_backbone
 from benchmarks.synthetic import distinct_copies
 from mpcache.cache.rows import RowFiles
 from mpcache.data.images.workers import default_workers
+from mpcache.extraction import extractor
 from mpcache.runtime.devices import backbone_batch_size, computing_in, fastest_precision
+from mpcache.specs import Json
 
 
 class Files(torch.utils.data.Dataset):
@@ -93,3 +95,25 @@ def steady_extraction(bench: Bench) -> None:
         f"`extract` against the bare forward pass, {name} in {precision}", "images/s", extracting, forward
     )
     bench.row("`extract` against a timm and DataLoader loop in float32", "images/s", extracting, script)
+
+
+def framing_pilot(bench: Bench) -> None:
+    """The pilot's time beside the rest of the same extraction."""
+    choose_settings = extractor.choose_settings
+    pilots = []
+
+    def timed(*arguments: Any) -> Json:
+        started = time.perf_counter()
+        chosen = choose_settings(*arguments)
+        pilots.append(time.perf_counter() - started)
+        return chosen
+
+    def fraction() -> float:
+        cache = bench.work / f"piloted{SUFFIX}"
+        with mock.patch.object(extractor, "choose_settings", timed):
+            result = mpcache.extract(
+                bench.data, cache, device=str(bench.device), force=True, **bench.sizes.backbone
+            )
+        return 100 * pilots[-1] / (result["seconds"] - pilots[-1])
+
+    bench.row("The framing pilot, on top of `extract`", "%", *bench.in_turns(fraction))

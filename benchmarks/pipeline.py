@@ -76,7 +76,7 @@ def free_backbone(bench: Bench) -> None:
         cache = bench.work / f"pipeline{SUFFIX}"
         settings: Json = {"batch_size": GPU_BATCH, "workers": workers, "val_fraction": 0, "device": "cpu"}
         with mock.patch.object(Encoder, "start", start), mock.patch.object(extractor, "begin_update", timed):
-            mpcache.extract(table, cache, **settings, **options)
+            mpcache.extract(table, cache, resize_mode="shortest", **settings, **options)  # with no pilot
         wall, of_main, of_all = (len(paths) / (clocks() - began[0])).tolist()
         main_thread.append(of_main)
         all_threads.append(of_all)

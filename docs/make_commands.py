@@ -9,7 +9,7 @@ INTRODUCTION = """\
 # Commands and options
 
 This page lists every command with every option, as `mpcache COMMAND --help` prints them (for `probe`,
-`--help-all`). The [glossary](glossary.md) explains the terms. `make docs` generates the page; do not edit it.
+`--help-all`). `make docs` generates the page; do not edit it.
 """
 
 

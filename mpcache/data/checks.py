@@ -21,26 +21,23 @@ RARE = 20
 
 def refuse_skipped(dataset: Dataset, skipped: list[Skipped], *, strict: bool, any_left: bool) -> None:
     """Raise an error for skipped files under --strict, or if no image is left."""
-    if skipped and (strict or not any_left):
-        remedy = (
-            "Repair or remove such files, or leave out --strict to skip them."
-            if any_left
-            else "No image is left."
-        )
-        if not any_left and skipped[0].reason == os.strerror(errno.ENOENT):
-            remedy += " If a table's paths start from another folder, give it with --root."
-        others = f" ({len(skipped) - 1:,} more cannot be used either)" if len(skipped) > 1 else ""
-        raise MpcacheError(
-            f"{dataset.reader.place(skipped[0].path)}: {skipped[0].reason.rstrip('.')}{others}. {remedy}"
-        )
+    if not skipped or (any_left and not strict):
+        return
+    path, reason = skipped[0]
+    remedy = "No image is left."
+    if any_left:
+        remedy = "Repair or remove such files, or leave out --strict to skip them."
+    elif reason == os.strerror(errno.ENOENT):
+        remedy += " If a table's paths start from another folder, give it with --root."
+    others = f" ({len(skipped) - 1:,} more cannot be used either)" if len(skipped) > 1 else ""
+    raise MpcacheError(f"{dataset.reader.place(path)}: {reason.rstrip('.')}{others}. {remedy}")
 
 
 def refuse_lost_classes(listed: Dataset, readable: Dataset) -> None:
-    """Raise an error if most of a class is unreadable, in all or in training. Figures would not show it."""
+    """Raise an error if most of a class is unreadable, in all or in training. Metrics would not show it."""
     paths = {item.path for item in readable.items}
-    kept = replace(
-        listed, items=[item for item in listed.items if item.path in paths]
-    )  # in their given splits
+    # The items of `listed` are still in their given splits.
+    kept = replace(listed, items=[item for item in listed.items if item.path in paths])
     for split in (None, "train"):
         sizes = listed.class_sizes(split)
         left = kept.class_sizes(split)
@@ -53,10 +50,8 @@ def refuse_lost_classes(listed: Dataset, readable: Dataset) -> None:
         counts = [f"{name} ({sizes[name] - left[name]:,} of {sizes[name]:,})" for name in lost]
         raise MpcacheError(
             f"Most {'training ' if split else ''}images of these classes cannot be read: "
-            f"{shortlist(counts)}. "
-            f"For example, {listed.reader.place(example)}: {reasons[example].rstrip('.')}. Repair "
-            f"those files, "
-            "or remove them from the dataset."
+            f"{shortlist(counts)}. For example, {listed.reader.place(example)}: "
+            f"{reasons[example].rstrip('.')}. Repair those files, or remove them from the dataset."
         )
 
 
@@ -91,9 +86,8 @@ def require_validation(dataset: Dataset, source: object) -> None:
         return
     if any(item.auto_split for item in dataset.items):
         raise MpcacheError(
-            f"{source} has no {dataset.noun} to spare for a validation split. Each class needs "
-            f"two {dataset.noun} "
-            "or more, which are neither copies nor of one group."
+            f"{source} has no {dataset.noun} to spare for a validation split. "
+            f"Each class needs two {dataset.noun} or more, which are neither copies nor of one group."
         )
     raise MpcacheError(
         f"{source} has no validation split to choose a head on. Run `mpcache extract` again with "
@@ -135,7 +129,8 @@ def _odd_classes(dataset: Dataset) -> list[str]:
     classes = dataset.classes
     trained = dataset.class_sizes("train")
     warnings = []
-    if trained and (unseen := [name for name in classes if name not in trained]):
+    unseen = [name for name in classes if name not in trained]
+    if trained and unseen:
         warnings.append(f"Classes with no training image cannot be learned: {shortlist(unseen)}.")
     if len(classes) == 1 and dataset.task.has_one_label:
         warnings.append(

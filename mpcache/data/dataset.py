@@ -28,8 +28,8 @@ SPLIT_NAMES = {
 }
 MAX_CLASSES = 100_000
 MAX_IMAGES = 20_000_000
+EXCERPT = 300  # characters
 Text = tuple[str, ...]  # one text, or a pair
-EXCERPT = 300
 
 
 class Item(NamedTuple):
@@ -84,10 +84,13 @@ class Dataset:
         if root and not is_folder(root):
             raise MpcacheError(f"--root {root} is not a folder.")
         if self.memory and memory:
-            return replace(
-                self, memory=MemoryReader(memory.parts, self.memory.image_column or memory.image_column)
-            )
+            column = self.memory.image_column or memory.image_column
+            return replace(self, memory=MemoryReader(memory.parts, column))
         return replace(self, root=resolved(root)) if root else self
+
+    def with_default_split(self, split: str) -> Self:
+        items = [item if item.split else item._replace(split=split) for item in self.items]
+        return replace(self, items=items)
 
     def split(self, name: str) -> list[Item]:
         return [item for item in self.items if item.split == name]
@@ -105,9 +108,7 @@ class Dataset:
             return label if self.task.has_one_label else self.task.names_in(label)
         return dict(zip(self.quantities, json.loads(label), strict=True))
 
-    def benchmark_metrics(
-        self, items: list[Item], outcomes: np.ndarray, classes: list[str]
-    ) -> dict[str, float]:
+    def benchmark_metrics(self, items: list[Item], outcomes: np.ndarray, classes: list[str]) -> Metrics:
         """The metrics that a benchmark has beside those of its task. `classes` are the model's."""
         return {}
 
@@ -133,10 +134,9 @@ def joined(parts: list[AnyDataset], layout: str) -> AnyDataset:
     items = [item for part in parts for item in part.items]
     if any(part.quantities != first.quantities for part in parts if part.items):
         raise MpcacheError(f"The files in {first.root} have different columns of targets.")
-    if any(item.split for item in items):
-        items = [item if item.split else item._replace(split="train") for item in items]
     skipped = [skip for part in parts for skip in part.skipped]
-    return replace(first, items=items, skipped=skipped, layout=layout, warnings=[])
+    dataset = replace(first, items=items, skipped=skipped, layout=layout, warnings=[])
+    return dataset.with_default_split("train") if any(item.split for item in items) else dataset
 
 
 def short_hashes(contents: Iterable[bytes]) -> np.ndarray:

@@ -52,6 +52,11 @@ def too_large() -> UnreadableImageError:
     return UnreadableImageError(f"too large: the limit is {MAX_PIXELS:,} pixels")
 
 
+def require_pixels_within_limit(pixels: int) -> None:
+    if pixels > MAX_PIXELS:
+        raise too_large()
+
+
 def is_dicom(data: bytes) -> bool:
     return data.startswith(b"DICM", DICOM_PREAMBLE)
 
@@ -72,9 +77,9 @@ def starts_as_image(path: Path) -> bool:
             start = file.read(DICOM_PREAMBLE + 4)
             is_tiff = not path.suffix and start.startswith(TIFF_SIGNATURES)  # GDAL's .ovr files are no images
             is_scan = is_dicom(start) and path.name != "DICOMDIR"
-            return (
-                is_tiff or is_scan or is_heic(start) or Image.open(file, formats=PILLOW_FORMATS) is not None
-            )
+            if is_tiff or is_scan or is_heic(start):
+                return True
+            return Image.open(file, formats=PILLOW_FORMATS) is not None
     except Image.DecompressionBombError:
         return True
     except (OSError, ValueError):

@@ -124,8 +124,8 @@ def _leave_out_unlabelled(dataset: Dataset, source: object) -> None:
         )
     dataset.items = kept
     dataset.warnings.append(
-        f"{shortlist(sorted(names))} means that there is no label, and is not read as a class. If "
-        f"it is one, rename it."
+        f"{shortlist(sorted(names))} means that there is no label, and is not read as a class. "
+        "If it is one, rename it."
     )
 
 
@@ -138,8 +138,7 @@ def _minus_ones(dataset: Dataset, classes: set[str], source: object) -> set[str]
     is_trained = not marks.isdisjoint(item.label for item in dataset.items if item.split in ("", "train"))
     if is_trained and others in ({"0"}, {"0", "1"}):
         raise MpcacheError(
-            f"{source} has the labels -1 and {shortlist(sorted(others))}, and -1 may be a class or "
-            f"stand for no "
-            "label. Leave those cells empty, or give that class another name."
+            f"{source} has the labels -1 and {shortlist(sorted(others))}, and -1 may be a class "
+            "or stand for no label. Leave those cells empty, or give that class another name."
         )
     return marks

@@ -14,7 +14,7 @@ from mpcache.errors import MpcacheError
 UNPACK = "Unpack it first."
 AS_FILES = "Save its images as files, or as Parquet or tar shards."
 AS_CSV = "Save it as CSV."
-FORMATS = {
+UNSUPPORTED_FORMATS = {
     (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst"): (
         "a compressed tar file, which cannot be read from the middle",
         "Decompress it to a plain .tar file, or unpack it.",
@@ -35,34 +35,11 @@ FORMATS = {
     (".numbers",): ("a Numbers spreadsheet", AS_CSV),
 }
 SPLIT_WORDS = SPLIT_NAMES | {"eval": "val", "evaluation": "val"}
-IMAGE_WORDS = {
-    "image",
-    "images",
-    "img",
-    "imgs",
-    "photos",
-    "pictures",
-    "jpeg",
-    "jpg",
-    "png",
-    "data",
-    "dataset",
-}
+IMAGE_WORDS = {"image", "images", "img", "imgs", "photos", "pictures", "jpeg", "jpg", "png"}
+DATASET_WORDS = {"data", "dataset", "set", "split", "all", "raw", "files", "v"}
+ANNOTATION_WORDS = {"seg", "masks", "labels", "unlabeled", "unlabelled"}
 BATCH_WORDS = {"batch", "part", "shard", "chunk", "fold", "folder", "upload", "export"}
-OTHER_WORDS = {
-    "set",
-    "split",
-    "seg",
-    "all",
-    "raw",
-    "files",
-    "masks",
-    "labels",
-    "unlabeled",
-    "unlabelled",
-    "v",
-}
-PLAIN_WORDS = IMAGE_WORDS | BATCH_WORDS | OTHER_WORDS
+PLAIN_WORDS = IMAGE_WORDS | DATASET_WORDS | ANNOTATION_WORDS | BATCH_WORDS  # which name no class
 CONTAINER_SUFFIX = re.compile(f"({ANY_SUFFIX})$", re.IGNORECASE)
 SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "__pycache__"}
 STRAY_IMAGES = 10
@@ -96,12 +73,10 @@ def split_of_path(path: str) -> str:
 
 def is_batch(folder: str) -> bool:
     """Whether a name such as images, batch_2 or scans_part_1 says nothing about what its images show."""
-    words = set(split_words(folder))
-    is_numbered = (
-        bool(words & BATCH_WORDS) and folder[-1:].isdigit() and split_words(folder)[-1] in BATCH_WORDS
-    )
-    is_shard = bool(CONTAINER_SUFFIX.search(folder)) and bool(re.search(r"(^|[-_])\d{3}", folder))
-    return (bool(words) and words <= PLAIN_WORDS) or is_numbered or is_shard
+    words = split_words(folder)
+    if words and (PLAIN_WORDS.issuperset(words) or (words[-1] in BATCH_WORDS and folder[-1].isdigit())):
+        return True
+    return bool(CONTAINER_SUFFIX.search(folder) and re.search(r"(^|[-_])\d{3}", folder))  # a numbered shard
 
 
 class Listing(NamedTuple):
@@ -120,10 +95,9 @@ def list_files(root: Path) -> Listing:
         _add(listing, _walk(root))
         folders = {path.rpartition("/")[0] for path in listing.images[:STRAY_IMAGES]}
         found = [path for path in listing.others if Path(path).suffix.lower() in KINDS]
-        has_shards = any(
-            split_mentioned(path) == "train" and not path.lower().endswith(".zip") for path in found
-        )
-        if len(listing.images) < (STRAY_BESIDE_SHARDS if has_shards else STRAY_IMAGES * (len(folders) <= 1)):
+        shards = [path for path in found if not path.lower().endswith(".zip")]
+        stray = STRAY_IMAGES if len(folders) <= 1 else 0
+        if len(listing.images) < (STRAY_BESIDE_SHARDS if "train" in map(split_mentioned, shards) else stray):
             listing.containers.extend(found)
     loose = len(listing.images)
     for container in listing.containers:
@@ -143,7 +117,7 @@ def unread_archives(listing: Listing, dataset: Dataset) -> list[str]:
     if not listing.containers:
         return sorted(path for path in archives if split_mentioned(path) not in ("", *dataset.split_sizes))
     holders = {path.rpartition("/")[0] for path in (*(i.path for i in dataset.items), *dict(dataset.skipped))}
-    return sorted(archives - holders - {above.as_posix() for one in holders for above in Path(one).parents})
+    return sorted(archives - holders - {above.as_posix() for path in holders for above in Path(path).parents})
 
 
 def _add(listing: Listing, files: Iterator[tuple[str, bool]]) -> None:
@@ -187,14 +161,14 @@ def _members(root: Path, container: str) -> Iterator[tuple[str, bool]]:
     path = root / container
     prefix = f"{container}/" if container else ""
     is_parquet = path.suffix.lower() == ".parquet"
-    for name in open_container(path).names():
+    for name in open_container(path).members:
         if not any(map(_is_hidden, name.split("/"))):
             yield prefix + name, is_parquet or has_image_suffix(name)
 
 
 def refuse_unsupported(path: Path) -> None:
-    """Naming the formats of datasets that mpcache cannot read, each with a way to one that it can."""
+    """Refuse a format that mpcache cannot read, and name a way to one that it can."""
     name = path.name.lower().partition("-0")[0] if ".tfrecord-" in path.name else path.name.lower()
-    for suffixes, (kind, remedy) in FORMATS.items():
+    for suffixes, (kind, remedy) in UNSUPPORTED_FORMATS.items():
         if name.endswith(suffixes) and not path.is_dir():
             raise MpcacheError(f"{path} is {kind}. mpcache does not read that format. {remedy}")

@@ -26,14 +26,13 @@ _one_at_a_time = threading.Lock()  # a large image in each thread would fill the
 
 # These are plain tuples, since named ones take several times as long to pickle.
 Check = tuple[str, int | None, bool]  # a file's key, its earlier stamp, and whether to decode it
-# Its hash and stamp, whether it may need a window and is cut short; or why it is unreadable; or None if
-# unchanged.
+# Its hash, its stamp, whether it is deep, and cut short; or why it is unreadable; or None if unchanged.
 Finding = tuple[bytes, int, bool, bool] | str | None
 
 
 def scan(
     dataset: Dataset,
-    rule: Preprocessing,
+    preprocessing: Preprocessing,
     decoders: Decoders,
     earlier: Dataset | None = None,
     *,
@@ -46,48 +45,43 @@ def scan(
     known = {item.path: item for item in earlier.items} if earlier else {}
     suspect = {skip.path for skip in earlier.skipped} if earlier else set()
     items = dataset.items
-    groups = [items[start : start + FILES_PER_TASK] for start in range(0, len(items), FILES_PER_TASK)]
+    batches = [items[start : start + FILES_PER_TASK] for start in range(0, len(items), FILES_PER_TASK)]
 
     def make_check(item: Item) -> Check:
-        return (
-            item.path,
-            known[item.path].stamp if item.path in known else None,
-            decodes or item.path in suspect,
-        )
+        stamp = known[item.path].stamp if item.path in known else None
+        return item.path, stamp, decodes or item.path in suspect
 
-    tasks = (list(map(make_check, group)) for group in groups)
-    findings = decoders.map(dataset.reader, partial(_examine_all, dataset.reader, rule), tasks)
-    surveyed = replace(dataset, items=[], skipped=list(dataset.skipped), deep=[])
+    tasks = (list(map(make_check, batch)) for batch in batches)
+    findings = decoders.map(dataset.reader, partial(_examine_all, dataset.reader, preprocessing), tasks)
+    scanned = replace(dataset, items=[], skipped=list(dataset.skipped), deep=[])
     flaws = Flaws()
     with progress("Checking files", len(items)) as advance:
-        for group, found in zip(groups, findings, strict=True):
-            for item, finding in zip(group, found, strict=True):
+        for batch, found in zip(batches, findings, strict=True):
+            for item, finding in zip(batch, found, strict=True):
                 if isinstance(finding, str):
-                    surveyed.skipped.append(Skipped(item.path, finding))
+                    scanned.skipped.append(Skipped(item.path, finding))
                 elif finding is None:
                     unchanged = known[item.path]
-                    surveyed.items.append(item._replace(content=unchanged.content, stamp=unchanged.stamp))
+                    scanned.items.append(item._replace(content=unchanged.content, stamp=unchanged.stamp))
                 else:
                     content, stamp, is_deep, is_cut_short = finding
-                    surveyed.items.append(item._replace(content=content, stamp=stamp))
+                    scanned.items.append(item._replace(content=content, stamp=stamp))
                     if is_deep:
-                        surveyed.deep.append(item.path)
+                        scanned.deep.append(item.path)
                     if is_cut_short:
                         flaws.cut_short.add(item.path)
-            advance(len(group))
-    surveyed.warnings = dataset.warnings + flaws.warnings()
-    return surveyed
+            advance(len(batch))
+    scanned.warnings = dataset.warnings + flaws.warnings()
+    return scanned
 
 
-def with_any_window(rule: Preprocessing) -> Preprocessing:
-    """A rule that decodes deep images before their window is chosen. Floats may be refused without one."""
-    return replace(rule, window=rule.window or (0.0, 1.0))
+def with_any_window(preprocessing: Preprocessing) -> Preprocessing:
+    """For decoding deep images before their window is chosen. Floats may be refused without one."""
+    return replace(preprocessing, window=preprocessing.window or (0.0, 1.0))
 
 
-def _examine_all(reader: SampleReader, rule: Preprocessing, checks: list[Check]) -> list[Finding]:
-    def examine(check: Check) -> Finding:
-        return _examine(reader, rule, *check)
-
+def _examine_all(reader: SampleReader, preprocessing: Preprocessing, checks: list[Check]) -> list[Finding]:
+    examine = partial(_examine, reader, preprocessing)
     with pillow_settings(), ThreadPoolExecutor(READERS) as pool:
         started = time.perf_counter()
         first = list(map(examine, checks[:TIMED_FILES]))
@@ -95,20 +89,20 @@ def _examine_all(reader: SampleReader, rule: Preprocessing, checks: list[Check])
         return first + list((pool.map if is_slow else map)(examine, checks[TIMED_FILES:]))
 
 
-def _examine(
-    reader: SampleReader, rule: Preprocessing, key: str, earlier: int | None, decodes: bool
-) -> Finding:
+def _examine(reader: SampleReader, preprocessing: Preprocessing, check: Check) -> Finding:
+    key, earlier_stamp, decodes = check
     try:
         with reader.reading(key):
-            if (stamp := reader.stamp(key)) == earlier:
+            stamp = reader.stamp(key)
+            if stamp == earlier_stamp:
                 return None
             data = reader.read(key)
-            header = check_header(data, rule)
+            header = check_header(data, preprocessing)
             is_cut_short = False
             if decodes:
-                rule = with_any_window(rule) if header.may_need_window else rule
+                decoding = with_any_window(preprocessing) if header.may_need_window else preprocessing
                 with _one_at_a_time if header.pixels > LARGE_IMAGE_PIXELS else nullcontext():
-                    is_cut_short = decode(data, rule).is_cut_short
+                    is_cut_short = decode(data, decoding).is_cut_short
             return content_hash(data), stamp, header.may_need_window, is_cut_short
     except UnreadableImageError as error:
         return str(error)

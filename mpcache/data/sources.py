@@ -10,20 +10,14 @@ from mpcache.data.containers import is_container, is_folder, open_container, res
 from mpcache.data.dataset import Dataset, Item, Skipped
 from mpcache.data.images.samples import MemoryReader
 from mpcache.data.labels import refuse_other_task, unify_labels
-from mpcache.data.layouts.choosing import BY_TABLES, FIRST_RELEASE, read_listing
+from mpcache.data.layouts.choosing import BY_TABLES, FIRST_RELEASE, needs_table, read_listing
 from mpcache.data.layouts.held_rows import read_held_images, read_held_rows
-from mpcache.data.listing import (
-    find_images,
-    list_files,
-    refuse_unsupported,
-)
+from mpcache.data.listing import find_images, list_files, refuse_unsupported
 from mpcache.data.tables.annotations import COCO, CVAT, recognise, refuse_unread
-from mpcache.data.tables.columns import Columns
 from mpcache.data.tables.datasets import read_table
 from mpcache.errors import MpcacheError, shortlist
 from mpcache.runtime.files import is_cache_path
 from mpcache.runtime.progress import silenced
-from mpcache.tasks import TASKS
 
 PUBLISHED = "published"
 UNLABELLED = "unlabelled"
@@ -50,15 +44,13 @@ class Source:
     def holds_images(self) -> bool:
         """Whether this is a folder or a container of images, and not a table of their paths."""
         if self.path.suffix.lower() == ".parquet" and is_container(self.path):
-            return bool(open_container(self.path).names())
+            return bool(open_container(self.path).members)
         return is_folder(self.path)
 
     def read(
         self, config: SourceConfig, reading: str | None = None, cached_root: Path | None = None
     ) -> Dataset:
-        """Read the labelled samples. An existing cache gives its `reading`, and its root
-        for a moved table.
-        """
+        """Read the labelled samples. A cache gives its `reading`, and its root for a moved table."""
         if not (self.memory or self.path.exists()):
             raise MpcacheError(f"{self} does not exist. Give a folder of images or a label table.")
         if config.label_separator is not None and (config.task != "multilabel" or not config.label_separator):
@@ -78,14 +70,12 @@ class Source:
     def read_for_training(
         self, config: SourceConfig, reading: str | None = None, cached_root: Path | None = None
     ) -> Dataset:
-        """Also refuse what cannot be meant, and warn if a new cache would be read otherwise
-        than `reading`.
-        """
+        """Also refuse what cannot be meant, and warn if `reading` is not what a new cache would take."""
         dataset = self.read(config, reading, cached_root)
         if not config.names_task:
             refuse_other_task(dataset, self)
-        if reading != FIRST_RELEASE:
-            dataset = _without_unusable_validation(dataset)
+        if reading != FIRST_RELEASE and dataset.task.has_classes:
+            _leave_out_unusable_validation(dataset)
         if reading and (reading == FIRST_RELEASE or is_folder(self.path)):
             dataset.warnings += self._fresh_reading_warnings(config, dataset)
         return replace(dataset, reading=reading or dataset.reading)
@@ -108,10 +98,8 @@ class Source:
         if config.root is not None:
             raise MpcacheError(f"{self} is a folder; --root is for label tables.")
         root = resolved(self.path)
-        is_plain = (
-            TASKS[config.task].has_one_label and Columns.of(config) == Columns() and not config.class_depth
-        )
-        published = self.read_published(root) if is_plain and root.is_dir() else None
+        is_plain = root.is_dir() and not (needs_table(config) or config.class_depth)
+        published = self.read_published(root) if is_plain else None
         if published:
             return replace(published, reading=PUBLISHED)
         return read_listing(list_files(root), config, reading)
@@ -142,24 +130,18 @@ class Source:
         ]
 
 
-def _without_unusable_validation(dataset: Dataset) -> Dataset:
+def _leave_out_unusable_validation(dataset: Dataset) -> None:
     """Nothing could be chosen on a validation split that shares no class with training."""
-    if not dataset.task.has_classes:
-        return dataset
     trained = dataset.class_sizes("train")
     validated = dataset.class_sizes("val")
     # A single image may well be of a class that training lacks.
     if not trained or validated.total() < 2 or trained.keys() & validated.keys():
-        return dataset
-    warning = (
-        f"The validation split is left out, since it shares no class with the training split: it has "
-        f"{shortlist(sorted(validated), 3)}, and training has {shortlist(sorted(trained), 3)}. "
+        return
+    reason = "its class is not among the training classes"
+    dataset.skipped += [Skipped(item.path, reason) for item in dataset.split("val")]
+    dataset.items = [item for item in dataset.items if item.split != "val"]
+    dataset.warnings.append(
+        "The validation split is left out, since it shares no class with the training split: "
+        f"it has {shortlist(sorted(validated), 3)}, and training has {shortlist(sorted(trained), 3)}. "
         "Give both the same names."
-    )
-    skipped = [
-        Skipped(item.path, "its class is not among the training classes") for item in dataset.split("val")
-    ]
-    items = [item for item in dataset.items if item.split != "val"]
-    return replace(
-        dataset, items=items, skipped=dataset.skipped + skipped, warnings=[*dataset.warnings, warning]
     )

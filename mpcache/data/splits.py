@@ -2,7 +2,7 @@
 
 Images that share a group or their bytes move together, as one unit. Units keep the side that they had
 before; new ones are taken in a seeded order and go to validation while that brings their classes closer
-to the wanted share. Every class keeps a training image.
+to the wanted fraction. Every class keeps a training image.
 """
 
 from collections import Counter, defaultdict
@@ -45,10 +45,10 @@ def assign_splits(dataset: Dataset, hold_out: HoldOut, earlier: Iterable[Item] =
     """Give every image a split, `train` by default, and hold out a validation split if there is none."""
     if dataset.is_unlabelled:
         return dataset
-    items = [item if item.split else item._replace(split="train") for item in dataset.items]
-    if hold_out.fraction == 0 or any(item.split == "val" for item in items):
-        return replace(dataset, items=items)
-    pool = [item for item in items if item.split == "train"]
+    dataset = dataset.with_default_split("train")
+    if hold_out.fraction == 0 or dataset.split("val"):
+        return dataset
+    pool = dataset.split("train")
     if not dataset.task.has_one_label:
         pool = _labelled_by_rarest_class(pool, dataset.task)
     held_out = _choose_validation(pool, hold_out, [item for item in earlier if item.auto_split])
@@ -56,7 +56,7 @@ def assign_splits(dataset: Dataset, hold_out: HoldOut, earlier: Iterable[Item] =
         item._replace(split="val" if item.content in held_out else "train", auto_split=True)
         if item.split == "train"
         else item
-        for item in items
+        for item in dataset.items
     ]
     return replace(dataset, items=items)
 
@@ -66,11 +66,9 @@ def announce_splits(dataset: Dataset, hold_out: HoldOut) -> None:
         log.info("Found %s images.", f"{len(dataset.items):,}")
         return
     sizes = ", ".join(f"{size:,} {split}" for split, size in dataset.split_sizes.items())
-    kinds = (
-        f"for {shortlist(dataset.quantities)}"
-        if dataset.quantities
-        else f"in {len(dataset.classes):,} classes"
-    )
+    kinds = f"in {len(dataset.classes):,} classes"
+    if dataset.quantities:
+        kinds = f"for {shortlist(dataset.quantities)}"
     log.info("Layout: %s.", dataset.layout)
     log.info("Found %s %s %s: %s.", f"{len(dataset.items):,}", dataset.noun, kinds, sizes)
     if dataset.task.has_classes:
@@ -78,10 +76,8 @@ def announce_splits(dataset: Dataset, hold_out: HoldOut) -> None:
         log.info("Classes: %s.", shortlist([f"{name} ({counts[name]:,})" for name in dataset.classes], 8))
     if held_out := sum(item.auto_split and item.split == "val" for item in dataset.items):
         log.warning(
-            "No validation split: %s training %s are held out as one (stratified, seed %d).",
-            f"{held_out:,}",
-            dataset.noun,
-            hold_out.seed,
+            f"No validation split: {held_out:,} training {dataset.noun} are held out as one "
+            f"(stratified, seed {hold_out.seed})."
         )
 
 
@@ -102,8 +98,8 @@ def _units(pool: list[Item]) -> list[list[Item]]:
         return key
 
     for item in pool:
-        if item.group and (image := find(item.content)) != (group := find(group_key(item))):
-            parent[image] = group
+        if item.group and find(item.content) != find(group_key(item)):
+            parent[find(item.content)] = find(group_key(item))
     units = defaultdict(list)
     for item in pool:
         units[find(item.content)].append(item)
@@ -150,7 +146,9 @@ def _choose_validation(pool: list[Item], hold_out: HoldOut, earlier: list[Item])
         if gain(unit) > 0:
             take_if_training_remains(unit)
     if not chosen:  # a few large groups: one that overshoots is better than no validation
-        any(take_if_training_remains(unit) for unit in sorted(new, key=len))
+        for unit in sorted(new, key=len):
+            if take_if_training_remains(unit):
+                break
     if pool and not chosen:
         log.warning(
             "No validation split can be held out: each class lies in one image or one group. "

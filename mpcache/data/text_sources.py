@@ -18,12 +18,13 @@ from mpcache.data.listing import STRAY_IMAGES, find_images, split_mentioned, spl
 from mpcache.data.sources import Source
 from mpcache.data.tables.columns import Columns, MissingColumnError, Record, Table, TextColumns, plain_name
 from mpcache.data.tables.datasets import labelled_rows
-from mpcache.data.tables.reading import SUFFIXES, TOTALS, open_tables
+from mpcache.data.tables.delimited import TOTALS
+from mpcache.data.tables.reading import SUFFIXES, open_tables
 from mpcache.errors import MpcacheError, shortlist
 from mpcache.runtime.progress import log
 from mpcache.specs import Json
 
-MOST_WORDS_OF_A_TOTAL = 3
+MAX_CAPTION_WORDS = 3
 
 
 def read_text_table(table: Table, config: SourceConfig | None, wanted: TextColumns) -> TextDataset:
@@ -53,20 +54,16 @@ def read_text_table(table: Table, config: SourceConfig | None, wanted: TextColum
             entries.append((line, row | {columns[0]: key}))
         else:
             dataset.skipped.append(Skipped(key, "it has no text"))
-    items = [Item(key, "", "") for key in dataset.texts]
+    dataset.items = [Item(key, "", "") for key in dataset.texts]
     if config:
         keyed = Table(path, [name for name in header if name not in columns[1:]], entries)
         labelled = labelled_rows(path, path.parent, config, partial(_records, keyed, columns[0]))
-        items = labelled.items
-        dataset = replace(
-            dataset,
-            task=labelled.task,
-            quantities=labelled.quantities,
-            skipped=dataset.skipped + labelled.skipped,
-        )
-    return replace(
-        dataset, items=[item._replace(content=text_hash(dataset.texts[item.path])) for item in items]
-    )
+        dataset.items = labelled.items
+        dataset.task = labelled.task
+        dataset.quantities = labelled.quantities
+        dataset.skipped += labelled.skipped
+    dataset.items = [item._replace(content=text_hash(dataset.texts[item.path])) for item in dataset.items]
+    return dataset
 
 
 def _records(table: Table, key_column: str, columns: Columns) -> Iterator[Record]:
@@ -96,7 +93,7 @@ def _ends_with_totals(rows: list[tuple[int, Json]]) -> bool:
     (_, caption), *rest = filled
     return (
         bool(TOTALS.fullmatch(caption))
-        and len(caption.split()) <= MOST_WORDS_OF_A_TOTAL
+        and len(caption.split()) <= MAX_CAPTION_WORDS
         and all(
             not value.strip("0123456789.,") and not any(row.get(name) == last[name] for _, row in earlier)
             for name, value in rest
@@ -106,8 +103,6 @@ def _ends_with_totals(rows: list[tuple[int, Json]]) -> bool:
 
 @dataclass(frozen=True)
 class TextSource(Source):
-    """Sources of texts: telling them from those of images, and reading them."""
-
     is_text: ClassVar[bool] = True
 
     column: str | None = None  # as the user named it
@@ -137,9 +132,7 @@ class TextSource(Source):
         return dataset
 
     def has_only_texts(self) -> bool:
-        """Judge by the first row. A table with a column of images is a table of images,
-        whatever else it has.
-        """
+        """Judge by the first row. A column of images makes a table of images, whatever else it has."""
         path = next((path for path, split in self.tables().items() if split in ("", "train")), None)
         if path is None:
             return False
@@ -195,16 +188,12 @@ class TextSource(Source):
 
     def _read_tables(self, config: SourceConfig | None, columns: TextColumns) -> TextDataset:
         tables = self.tables()
+        if not tables and not self.path.exists():
+            raise MpcacheError(f"{self} does not exist.")
         if not tables:
-            problem = (
-                "is no table of texts, and no folder with a train.csv"
-                if self.path.exists()
-                else "does not exist"
-            )
-            raise MpcacheError(f"{self} {problem}.")
-        for stem, count in Counter(path.stem for path in tables).items():
-            if count > 1:
-                raise MpcacheError(f"{self} has {stem} in several formats. Move all but one away.")
+            raise MpcacheError(f"{self} is no table of texts, and no folder with a train.csv.")
+        if repeated := [stem for stem, count in Counter(path.stem for path in tables).items() if count > 1]:
+            raise MpcacheError(f"{self} has {repeated[0]} in several formats. Move all but one away.")
         parts = {}
         warnings = []
         for path, split in tables.items():
@@ -216,16 +205,12 @@ class TextSource(Source):
                     raise
                 warnings.append(f"{path.name} is left out, since it has no label column.")
                 continue
-            parts[path.name] = replace(
-                part, items=[item._replace(split=item.split or split) for item in part.items]
-            )
+            parts[path.name] = part.with_default_split(split)
         first = next(iter(parts.values()))
         if len({tuple(map(plain_name, part.columns)) for part in parts.values()}) > 1:
             raise MpcacheError(
                 f"The tables in {self} have different text columns. Name them with --text-column."
             )
-        dataset = joined(
-            list(parts.values()), f"the texts in {' and '.join(first.columns)} of {', '.join(parts)}"
-        )
+        layout = f"the texts in {' and '.join(first.columns)} of {', '.join(parts)}"
         texts = {key: text for part in parts.values() for key, text in part.texts.items()}
-        return replace(dataset, texts=texts, warnings=warnings)
+        return replace(joined(list(parts.values()), layout), texts=texts, warnings=warnings)

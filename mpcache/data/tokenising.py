@@ -10,7 +10,7 @@ import numpy as np
 from mpcache.data.dataset import Text
 from mpcache.errors import import_extra
 
-AT_A_TIME = 1024
+TEXTS_AT_A_TIME = 1024
 
 
 class Tokenised:
@@ -21,8 +21,8 @@ class Tokenised:
         self.max_length = tokenizer.truncation["max_length"]
         self._ids = []
         self.truncated = 0
-        for start in range(0, len(texts), AT_A_TIME):
-            batch = texts[start : start + AT_A_TIME]
+        for start in range(0, len(texts), TEXTS_AT_A_TIME):
+            batch = texts[start : start + TEXTS_AT_A_TIME]
             inputs = [self._shortened(text, untruncated) if len(text) == 2 else text[0] for text in batch]
             encodings = tokenizer.encode_batch(inputs)
             self._ids += [np.array(encoding.ids, np.int32) for encoding in encodings]

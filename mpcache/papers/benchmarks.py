@@ -1,6 +1,4 @@
-"""Telling what kind of source the user gave, which includes the papers' datasets and their
-suites of tasks.
-"""
+"""Telling what kind of source the user gave, which includes the papers' datasets and suites of tasks."""
 
 import os
 from contextlib import suppress
@@ -14,19 +12,16 @@ from mpcache.data.sources import Source
 from mpcache.data.text_sources import TextSource
 from mpcache.errors import MpcacheError
 from mpcache.papers import datasets, superglue
-from mpcache.papers.datasets import read_published
 from mpcache.runs.run import Run
 from mpcache.specs import Json
 
 
 def open_source(given: Any, options: Json, is_text: bool = False) -> Source:
-    """Take a path or rows in memory. The job's `options`, or else a table's first row, tell
-    images from text.
-    """
+    """Take a path or rows in memory. The job's `options`, or a table's first row, tell images from text."""
     is_path = isinstance(given, str | os.PathLike)
     path = Path(given if is_path else IN_MEMORY)
     memory = None if is_path else MemoryReader.of(given)
-    images = Source(path, memory, read_published)
+    images = Source(path, memory, datasets.read_published)
     texts = TextSource(
         path, memory, column=options.get("text_column"), read_benchmark=superglue.read_superglue
     )

@@ -1,9 +1,4 @@
-"""Published datasets, as downloaded. Each reader gives None for a folder that is not its own.
-
-ImageNet-C: corruption/severity/class folders, perhaps below a folder for each kind of corruption.
-
-All its images are for testing. An image's group is its corruption and severity, such as `fog/3`.
-"""
+"""Published datasets, as downloaded. Each reader gives None for a folder that is not its own."""
 
 import json
 import re
@@ -54,9 +49,8 @@ DOG_LISTS = {"train": "train_list.mat", "test": "test_list.mat"}
 CAR_TRAINING = "devkit/cars_train_annos.mat"
 CAR_TEST = "cars_test_annos_withlabels.mat"
 CAR_NAMES = "devkit/cars_meta.mat"
-Row = tuple[str, int, str]  # path, class number, split
-IMAGE_FOLDERS = ("", "images/", "Images/")  # where the paths start, in one dataset or another
-FIRST_ENTRY = re.compile(r'[^"]*"([^"]+)"\s*:\s*[^\s{\[]')
+VPT_IMAGE_FOLDERS = ("", "images/", "Images/")  # where the paths start, in one dataset or another
+VPT_FIRST_ENTRY = re.compile(r'[^"]*"([^"]+)"\s*:\s*[^\s{\[]')
 VTAB_LISTS = {"train": "train800.txt", "val": "val200.txt", "test": "test.txt"}
 VTAB_TELLING = [VTAB_LISTS["train"], VTAB_LISTS["val"]]
 # Each task, as a pattern for the names that its folder has in the usual downloads.
@@ -70,10 +64,14 @@ VTAB_GROUPS = {
 }
 
 
-def has_layout(root: Path, telling: list[str], others: list[str]) -> bool:
+Row = tuple[str, int, str]  # path, class number, split
+
+
+def _has_layout(root: Path, telling: list[str], others: list[str]) -> bool:
     """Whether any `telling` file exists. If so, require all files: a partial download is another dataset."""
     found = next((name for name in telling if (root / name).is_file()), None)
-    if found and (missing := [name for name in telling + others if not (root / name).exists()]):
+    missing = [name for name in telling + others if not (root / name).exists()]
+    if found and missing:
         raise MpcacheError(
             f"{root} has {found}, but lacks {', '.join(missing)}. Complete the download, or give a table."
         )
@@ -81,7 +79,7 @@ def has_layout(root: Path, telling: list[str], others: list[str]) -> bool:
 
 
 @contextmanager
-def parsing(path: Path) -> Iterator[None]:
+def _parsing(path: Path) -> Iterator[None]:
     try:
         yield
     except MpcacheError:
@@ -92,7 +90,7 @@ def parsing(path: Path) -> Iterator[None]:
         ) from None
 
 
-def class_labels(numbers: set[int], names: Mapping[int, str]) -> dict[int, str]:
+def _class_labels(numbers: set[int], names: Mapping[int, str]) -> dict[int, str]:
     """Name numbered classes. Prefix the numbers unless the names are distinct and sort in official order."""
     if not numbers <= names.keys():
         return {number: str(number) for number in numbers}
@@ -104,30 +102,27 @@ def class_labels(numbers: set[int], names: Mapping[int, str]) -> dict[int, str]:
 
 
 def read_birds(root: Path) -> Dataset | None:
-    if not has_layout(root, [BIRD_LABELS], [BIRD_PATHS, BIRD_SPLITS, "images"]):
+    if not _has_layout(root, [BIRD_LABELS], [BIRD_PATHS, BIRD_SPLITS, "images"]):
         return None
     paths = _values(root / BIRD_PATHS)
-    with parsing(root / BIRD_LABELS):
+    with _parsing(root / BIRD_LABELS):
         numbers = {key: int(value) for key, value in _values(root / BIRD_LABELS).items()}
-    with parsing(root / BIRD_SPLITS):
+    with _parsing(root / BIRD_SPLITS):
         splits = {key: BIRD_SIDES[value] for key, value in _values(root / BIRD_SPLITS).items()}
     for name, listed in ((BIRD_LABELS, numbers), (BIRD_SPLITS, splits)):
         if odd := sorted(paths.keys() ^ listed.keys()):
             raise MpcacheError(f"{root}: {BIRD_PATHS} and {name} differ in the images {shortlist(odd)}.")
-    with parsing(root / BIRD_NAMES):
-        names = (
-            {int(key): name for key, name in _values(root / BIRD_NAMES).items()}
-            if (root / BIRD_NAMES).exists()
-            else {}
-        )
-    if (root / BIRD_NAMES).exists() and (unnamed := sorted(set(numbers.values()) - names.keys())):
-        raise MpcacheError(f"{root / BIRD_NAMES} lacks the classes {shortlist(unnamed)}. Download it again.")
-    labels = class_labels(set(numbers.values()), names)
-    return Dataset(root, [Item(f"images/{paths[key]}", labels[numbers[key]], splits[key]) for key in paths])
+    names = {}
+    if (root / BIRD_NAMES).exists():
+        with _parsing(root / BIRD_NAMES):
+            names = {int(key): name for key, name in _values(root / BIRD_NAMES).items()}
+        if lost := sorted(set(numbers.values()) - names.keys()):
+            raise MpcacheError(f"{root / BIRD_NAMES} lacks the classes {shortlist(lost)}. Download it again.")
+    return _dataset(root, [(f"images/{paths[key]}", numbers[key], splits[key]) for key in paths], names)
 
 
 def _values(path: Path) -> dict[str, str]:
-    with parsing(path):
+    with _parsing(path):
         lines = [line.strip() for line in path.read_text("utf-8-sig").splitlines() if line.strip()]
         values = dict(line.split(maxsplit=1) for line in lines)
     if len(values) < len(lines):
@@ -143,27 +138,30 @@ def read_cifar(root: Path) -> Dataset | None:
         )
     if not ((root / CIFAR_NAMES).exists() or all((root / name).is_file() for name in CIFAR_FILES)):
         return None
-    has_layout(root, [CIFAR_NAMES, *CIFAR_FILES], [])
-    with parsing(root / CIFAR_NAMES):
+    _has_layout(root, [CIFAR_NAMES, *CIFAR_FILES], [])
+    with _parsing(root / CIFAR_NAMES):
         lines = (root / CIFAR_NAMES).read_text("utf-8-sig").splitlines()
     names = dict(enumerate(filter(None, map(str.strip, lines))))
-    labels = class_labels(set(names), names)
+    labels = _class_labels(set(names), names)
     items = []
     for name in CIFAR_FILES:
-        with parsing(root / name):
+        with _parsing(root / name):
             records = np.memmap(root / name, np.uint8, "r").reshape(-1, CIFAR_RECORD_BYTES)
             numbers = records[:, CIFAR_LABEL_BYTES - 1].tolist()
-            items += [
-                Item(f"{name}/{i:05}", labels[n], name.removesuffix(".bin")) for i, n in enumerate(numbers)
-            ]
+            split = name.removesuffix(".bin")
+            items += [Item(f"{name}/{index:05}", labels[n], split) for index, n in enumerate(numbers)]
     return Dataset(root, items)
 
 
 def read_imagenet_c(root: Path) -> Dataset | None:
+    """Corruption/severity/class folders, perhaps below a folder for each kind of corruption.
+
+    All its images are for testing. An image's group is its corruption and severity, such as `fog/3`.
+    """
     places = [root, *(path for path in root.iterdir() if path.is_dir())]
-    candidates = [root] * (root.name in CORRUPTIONS) + [
-        place / name for place in places for name in CORRUPTIONS
-    ]
+    candidates = [place / name for place in places for name in CORRUPTIONS]
+    if root.name in CORRUPTIONS:
+        candidates.insert(0, root)
     folders = [folder for folder in candidates if _has_severities(folder)]
     if not folders or any(place.name.lower() == "train" for place in places[1:]):  # snow may be a class
         return None
@@ -188,11 +186,11 @@ def _has_severities(folder: Path) -> bool:
 
 
 def read_flowers(root: Path) -> Dataset | None:
-    if not has_layout(root, ["imagelabels.mat", "setid.mat"], ["jpg"]):
+    if not _has_layout(root, ["imagelabels.mat", "setid.mat"], ["jpg"]):
         return None
-    with parsing(root / "imagelabels.mat"):
+    with _parsing(root / "imagelabels.mat"):
         numbers = dict(enumerate(map(int, _variable(root / "imagelabels.mat", "labels")), 1))
-    with parsing(root / "setid.mat"):
+    with _parsing(root / "setid.mat"):
         rows = [
             (f"jpg/image_{image:05}.jpg", numbers[image], split)
             for split, name in FLOWER_SPLITS.items()
@@ -202,30 +200,28 @@ def read_flowers(root: Path) -> Dataset | None:
 
 
 def read_dogs(root: Path) -> Dataset | None:
-    if not has_layout(root, list(DOG_LISTS.values()), ["Images"]):
+    if not _has_layout(root, list(DOG_LISTS.values()), ["Images"]):
         return None
     rows: list[Row] = []
     for split, name in DOG_LISTS.items():
-        with parsing(root / name):
+        with _parsing(root / name):
             stems, numbers = (_variable(root / name, key) for key in ("annotation_list", "labels"))
             rows += [(f"Images/{s.strip()}.jpg", int(n), split) for s, n in zip(stems, numbers, strict=True)]
-    return _dataset(
-        root, rows, {number: path.split("/")[1] for path, number, _ in rows if path.count("/") > 1}
-    )
+    names = {number: path.split("/")[1] for path, number, _ in rows if path.count("/") > 1}
+    return _dataset(root, rows, names)
 
 
 def read_cars(root: Path) -> Dataset | None:
-    test = (
-        f"devkit/{CAR_TEST}" if (root / "devkit" / CAR_TEST).exists() else CAR_TEST
-    )  # the test labels are a separate download
-    if not has_layout(root, [CAR_TRAINING, test], ["cars_train", "cars_test"]):
+    # The test labels are a separate download.
+    test = f"devkit/{CAR_TEST}" if (root / "devkit" / CAR_TEST).exists() else CAR_TEST
+    if not _has_layout(root, [CAR_TRAINING, test], ["cars_train", "cars_test"]):
         return None
     rows: list[Row] = []
     for split, name in (("train", CAR_TRAINING), ("test", test)):
-        with parsing(root / name):
+        with _parsing(root / name):
             cars = _variable(root / name, "annotations")
             rows += [(f"cars_{split}/{car['fname']}", int(car["class"]), split) for car in cars]
-    with parsing(root / CAR_NAMES):
+    with _parsing(root / CAR_NAMES):
         names = _variable(root / CAR_NAMES, "class_names") if (root / CAR_NAMES).exists() else []
         return _dataset(root, rows, {number: name.strip() for number, name in enumerate(names, 1)})
 
@@ -237,7 +233,7 @@ def _variable(path: Path, name: str) -> list[Any]:
 
 
 def _dataset(root: Path, rows: list[Row], names: dict[int, str]) -> Dataset:
-    labels = class_labels({number for _, number, _ in rows}, names)
+    labels = _class_labels({number for _, number, _ in rows}, names)
     return Dataset(root, [Item(path, labels[number], split) for path, number, split in rows])
 
 
@@ -247,19 +243,18 @@ def read_vpt_json(root: Path) -> Dataset | None:
         return None
     items = []
     for split in SPLITS:
-        if (path := root / f"{split}.json").exists():
-            with parsing(path):
-                text = path.read_text("utf-8-sig")
-                pairs = json.loads(text, object_pairs_hook=tuple, parse_int=str, parse_float=_whole)
-            if not (isinstance(pairs, tuple) and all(isinstance(label, str) and label for _, label in pairs)):
-                raise MpcacheError(
-                    f"{path} must be one object that gives each path a whole number or a name."
-                )
-            items += [Item(name.replace("\\", "/"), label, split) for name, label in pairs]
-    start = max(IMAGE_FOLDERS, key=lambda folder: sum((root / folder / i.path).exists() for i in items[:100]))
-    return Dataset(
-        root, [item._replace(path=Path(start, item.path).as_posix()) for item in dict.fromkeys(items)]
-    )
+        path = root / f"{split}.json"
+        if not path.exists():
+            continue
+        with _parsing(path):
+            text = path.read_text("utf-8-sig")
+            pairs = json.loads(text, object_pairs_hook=tuple, parse_int=str, parse_float=_whole)
+        if not (isinstance(pairs, tuple) and all(isinstance(label, str) and label for _, label in pairs)):
+            raise MpcacheError(f"{path} must be one object that gives each path a whole number or a name.")
+        items += [Item(name.replace("\\", "/"), label, split) for name, label in pairs]
+    start = max(VPT_IMAGE_FOLDERS, key=lambda top: sum((root / top / i.path).exists() for i in items[:100]))
+    items = [item._replace(path=Path(start, item.path).as_posix()) for item in dict.fromkeys(items)]
+    return Dataset(root, items)
 
 
 def _whole(number: str) -> str | None:
@@ -270,18 +265,17 @@ def _lists_images(path: Path) -> bool:
     if not path.is_file():
         return False
     with path.open(encoding="utf-8-sig", errors="replace") as file:
-        first = FIRST_ENTRY.match(file.read(8192))
+        first = VPT_FIRST_ENTRY.match(file.read(8192))
     return first is not None and has_image_suffix(first[1])
 
 
 def read_vtab(root: Path) -> Dataset | None:
     if tasks := tasks_in(root):
         raise MpcacheError(
-            f"{root} holds the VTAB-1k tasks {shortlist([task.name for task in tasks], 3)}. Give "
-            f"one of them, "
-            "or give this folder to `mpcache probe --recipe vtab`."
+            f"{root} holds the VTAB-1k tasks {shortlist([task.name for task in tasks], 3)}. "
+            "Give one of them, or give this folder to `mpcache probe --recipe vtab`."
         )
-    if not has_layout(root, VTAB_TELLING, [VTAB_LISTS["test"]]):
+    if not _has_layout(root, VTAB_TELLING, [VTAB_LISTS["test"]]):
         return None
     dataset = Dataset(root, [])
     for split, name in VTAB_LISTS.items():
@@ -325,7 +319,6 @@ READERS = {
 
 
 def read_published(root: Path) -> Dataset | None:
-    """Published datasets, as downloaded. Each reader gives None for a folder that is not its own."""
     for name, read in READERS.items():
         if dataset := read(root):
             if not dataset.items:

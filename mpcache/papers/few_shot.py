@@ -37,20 +37,17 @@ def few_shots(dataset: Dataset, shots: int, seed: int) -> Dataset:
             splits |= dict.fromkeys(islice(free, shots), "val")
         if any(item.group for item in dataset.items):
             _warn_of_thin_validation(splits)
-    drawn = replace(
-        dataset, items=[item._replace(split=splits[item]) for item in dataset.items if item in splits]
-    )
+    items = [item._replace(split=splits[item]) for item in dataset.items if item in splits]
+    drawn = replace(dataset, items=items, warnings=list(dataset.warnings))
     counts = drawn.class_sizes("train")
     if short := [name for name in drawn.classes if counts[name] < shots]:
-        drawn.warnings = [
-            *drawn.warnings,
-            f"These classes have fewer than {shots} training images: {shortlist(short)}.",
-        ]
+        drawn.warnings.append(f"These classes have fewer than {shots} training images: {shortlist(short)}.")
     return drawn
 
 
 def _warn_of_thin_validation(splits: dict[Item, str]) -> None:
-    trained, validated = ({item.label for item in splits if splits[item] == s} for s in ("train", "val"))
+    trained = {item.label for item in splits if splits[item] == "train"}
+    validated = {item.label for item in splits if splits[item] == "val"}
     if lacking := sorted(trained - validated):
         log.warning(
             "The training shots use every group of these classes, and leave none for validation: %s. "

@@ -1,6 +1,6 @@
-"""Measuring Recall@K: how often an image's nearest neighbours by summary include its own class.
+"""Recall@K: how often an image's nearest neighbours by summary include its own class.
 
-Recall@K by cosine distance, and in the Poincaré ball of Ermolov et al. (CVPR 2022).
+It is measured by cosine distance, and in the Poincaré ball of Ermolov et al. (CVPR 2022).
 """
 
 import math
@@ -35,12 +35,12 @@ from mpcache.specs import Json
 
 KS = (1, 2, 4, 8)
 DISTANCES_AT_A_TIME = 2**22
-WIDTH = 128
+BALL_WIDTH = 128
 CURVATURE = 0.1
 CLIP = 2.3
 TEMPERATURE = 0.2
 STEPS = 300
-RATE = 1e-3
+LR = 1e-3
 CLASSES_IN_A_BATCH = 128
 DRAWN_CLASSES = 10
 DRAWN_OF_A_CLASS = 60
@@ -57,7 +57,7 @@ class Space(NamedTuple):
 class PoincareMap(nn.Module):
     def __init__(self, inputs: int) -> None:
         super().__init__()
-        self.linear = nn.Linear(inputs, WIDTH)
+        self.linear = nn.Linear(inputs, BALL_WIDTH)
         nn.init.orthogonal_(self.linear.weight)
         nn.init.zeros_(self.linear.bias)
 
@@ -97,7 +97,7 @@ def trained_map(summaries: Tensor, labels: np.ndarray, seed: int) -> PoincareMap
     random = np.random.default_rng(seed)
     size = min(CLASSES_IN_A_BATCH, len(counts))
     partners = torch.arange(2 * size, device=summaries.device).roll(size)
-    optimiser = torch.optim.AdamW(model.parameters(), RATE)
+    optimiser = torch.optim.AdamW(model.parameters(), LR)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, STEPS)
     for _ in range(STEPS):
         drawn = random.choice(len(counts), size, replace=False)
@@ -113,7 +113,7 @@ def trained_map(summaries: Tensor, labels: np.ndarray, seed: int) -> PoincareMap
 
 
 def recall_at_k(space: Space, labels: np.ndarray) -> dict[str, float]:
-    """The share of the points that have one of their class among their K nearest others."""
+    """The fraction of the points that have one of their class among their K nearest others."""
     points, distances = space
     classes = torch.from_numpy(labels).to(points.device)
     hits = np.zeros(len(KS))
@@ -123,20 +123,15 @@ def recall_at_k(space: Space, labels: np.ndarray) -> dict[str, float]:
         for start in range(0, len(points), step):
             block = distances(points[start : start + step], points)
             block.diagonal(start).fill_(math.inf)
-            is_kin = (
-                classes[block.topk(nearest, largest=False).indices] == classes[start : start + step, None]
-            )
+            neighbours = block.topk(nearest, largest=False).indices
+            is_kin = classes[neighbours] == classes[start : start + step, None]
             hits += [is_kin[:, :k].any(1).sum().item() for k in KS]
             advance(len(block))
     return {f"recall_at_{k}": float(found / len(points)) for k, found in zip(KS, hits, strict=True)}
 
 
-def embeddings_page(
-    results: Json,
-    name: str,
-    spaces: dict[str, Space],
-    labels: np.ndarray,
-    classes: list[str],
+def _page(
+    results: Json, name: str, spaces: dict[str, Space], labels: np.ndarray, classes: list[str]
 ) -> bytes:
     counts = np.bincount(labels)
     largest = [label for label in np.argsort(-counts, kind="stable")[:DRAWN_CLASSES] if counts[label]]
@@ -175,9 +170,7 @@ def measure_recall(
     page: Output,
 ) -> Json:
     """Measure Recall@K, and write its page."""
-    device = execution.device
-    strict = execution.strict
-    processor = resolve_device(execution.device)
+    device = resolve_device(execution.device)
     if not (source.is_cache or run):
         raise MpcacheError(f"{source} is not a cache. Run `mpcache extract` on it, or give --run.")
     dataset, cache = open_labelled(source, config)
@@ -191,36 +184,36 @@ def measure_recall(
     items = [item for item in items if item.split in ("train", split)]
     warnings = dataset_warnings(dataset) if cache else []
     if run:
-        model = TorchModel(Run.load(Path(run)), device)
-        items, values = _embedded(model, replace(dataset, items=items), strict)
+        model = TorchModel(Run.load(Path(run)), execution.device)
+        items, values = _embedded(model, replace(dataset, items=items), execution.strict)
         if model.run.tuning:
             warnings += leak_warnings(replace(dataset, items=items), model.trained_on)
     else:
         assert cache
         values = cache.gather("summary", cache.catalog.rows(items))
 
-    summaries = torch.from_numpy(values).to(processor)
+    summaries = torch.from_numpy(values).to(device)
     labels = dataset.targets(items)
     is_train = np.array([item.split == "train" for item in items])
     searched = summaries[~is_train]
-    kinds = labels[~is_train]
+    searched_labels = labels[~is_train]
     spaces = {"cosine": Space(F.normalize(searched), cosine_distances)}
     if to_ball := trained_map(summaries[is_train], labels[is_train], seed):
         spaces["poincare"] = Space(to_ball(searched), poincare_distances)
     else:
         warnings.append("The map into the Poincaré ball needs two classes with two training images each.")
-    if alone := int((np.bincount(kinds) == 1).sum()):
+    if alone := int((np.bincount(searched_labels) == 1).sum()):
         warnings.append(f"{alone:,} {split} images are the only ones of their class, and count as misses.")
     warn(warnings)
     results = {
         "report": str(page.path),
         "split": split,
-        "images": len(kinds),
-        "recall": {name: recall_at_k(space, kinds) for name, space in spaces.items()},
+        "images": len(searched_labels),
+        "recall": {name: recall_at_k(space, searched_labels) for name, space in spaces.items()},
         "warnings": warnings,
         "skipped": [skip._asdict() for skip in dataset.skipped],
     }
-    page.write(embeddings_page(results, str(run or source), spaces, kinds, dataset.classes))
+    page.write(_page(results, str(run or source), spaces, searched_labels, dataset.classes))
     return results
 
 

@@ -39,6 +39,12 @@ def summarise(rows: list[Json]) -> Json:
     """Summarise a series. `metrics` is the mean over the tasks, or the result with the most shots."""
     trials = [trial for row in rows for trial in row["seeds"]]
     members = {group: [row["metrics"] for row in rows if row["group"] == group] for group in VTAB_GROUPS}
+    warnings = [
+        f"{row['dataset']}: {warning}" if row["dataset"] else warning
+        for row in rows
+        for trial in row["seeds"]
+        for warning in trial["warnings"]
+    ]
     return {
         "mode": trials[-1]["mode"],
         "trainable_parameters": trials[-1]["trainable_parameters"],
@@ -49,20 +55,12 @@ def summarise(rows: list[Json]) -> Json:
             for group, found in members.items()
             if found
         },
-        "warnings": list(
-            dict.fromkeys(
-                f"{row['dataset']}: {warning}" if row["dataset"] else warning
-                for row in rows
-                for trial in row["seeds"]
-                for warning in trial["warnings"]
-            )
-        ),
+        "warnings": list(dict.fromkeys(warnings)),
         "seconds": {"train": sum(trial["seconds"]["train"] for trial in trials)},
     }
 
 
 def documents(results: Json) -> dict[str, bytes]:
-
     flat = [
         {name: row[name] for name in ("dataset", "group", "shots")}
         | {name: trial[name] for name in ("seed", "run")}

@@ -52,7 +52,7 @@ def choice_accuracy(
 ) -> Metrics:
     """COPA's accuracy: how often the likelier of the two choices is the right one."""
     chosen = _chosen(candidates, items, _odds_of_true(outcomes, classes))
-    return _named("accuracy", np.mean([one.answer in one.right_answers for one in chosen]))
+    return _named("accuracy", np.mean([answer in right for _, answer, right in chosen]))
 
 
 def token_f1(
@@ -60,9 +60,8 @@ def token_f1(
 ) -> Metrics:
     """ReCoRD's F1: the overlap in words of the likeliest entity with the closest right answer."""
     chosen = _chosen(candidates, items, _odds_of_true(outcomes, classes))
-    return _named(
-        "f1", np.mean([max(_overlap(one.answer, right) for right in one.right_answers) for one in chosen])
-    )
+    overlaps = [max(_overlap(answer, right) for right in rights) for _, answer, rights in chosen]
+    return _named("f1", np.mean(overlaps))
 
 
 def _named(name: str, value: np.floating) -> Metrics:
@@ -125,24 +124,20 @@ def _multirc(row: Json) -> Iterator[Pair]:
     passage = row["passage"]["text"]
     for question in row["passage"]["questions"]:
         for answer in question["answers"]:
-            yield Pair(
-                passage, f"{question['question']} {answer['text']}", _truth(answer.get("label")), passage
-            )
+            claim = f"{question['question']} {answer['text']}"
+            yield Pair(passage, claim, _truth(answer.get("label")), passage)
 
 
 def _record(row: Json) -> Iterator[Pair]:
     passage = row["passage"]["text"]
-    entities = [passage[int(one["start"]) : int(one["end"]) + 1] for one in row["passage"]["entities"]]
+    entities = [passage[int(span["start"]) : int(span["end"]) + 1] for span in row["passage"]["entities"]]
+    text = passage.replace("\n@highlight\n", ". ")
     for number, question in enumerate(row["qas"]):
         right = [answer["text"] for answer in question.get("answers", [])]
         for entity in dict.fromkeys(entities):
-            yield Pair(
-                question["query"].replace("@placeholder", entity),
-                passage.replace("\n@highlight\n", ". "),
-                _truth(entity in right if right else None),
-                passage,
-                Candidate(str(number), entity, right),
-            )
+            claim = question["query"].replace("@placeholder", entity)
+            label = _truth(entity in right if right else None)
+            yield Pair(claim, text, label, passage, Candidate(str(number), entity, right))
 
 
 def _wic(row: Json) -> Iterator[Pair]:
@@ -155,10 +150,8 @@ def _wsc(row: Json) -> Iterator[Pair]:
     target = row["target"]
     stated = int(target["span2_index"])
     # In a few official rows, the index is off by one.
-    near = (
-        n for n in (stated, stated + 1, stated - 1) if n < len(words) and target["span2_text"] in words[n]
-    )
-    index = next(near, stated)
+    near = [n for n in (stated, stated + 1, stated - 1) if n < len(words)]
+    index = next((n for n in near if target["span2_text"] in words[n]), stated)
     words[index] = f"* {words[index]} *"
     claim = f"{target['span2_text']} refers to {target['span1_text']}"
     yield Pair(" ".join(words), claim, _truth(row.get("label")), row["text"])
@@ -188,9 +181,8 @@ def find_form(file: Path) -> Form | None:
     _, row = next(_rows(file), (0, {}))
     keys = row.keys() - {"label", "version", "source"}
     # A plain table may well have the columns text and target, or a premise with a numbered class.
-    is_official = isinstance(row.get("target", {}), dict) and not (
-        "hypothesis" in row and isinstance(row.get("label"), JsonNumber)
-    )
+    has_numbered_class = "hypothesis" in row and isinstance(row.get("label"), JsonNumber)
+    is_official = isinstance(row.get("target", {}), dict) and not has_numbered_class
     return next((form for form in FORMS if keys == form.keys | {"idx"} and is_official), None)
 
 
@@ -208,7 +200,8 @@ def tasks_in(folder: Path) -> list[Path]:
 def read_superglue(source: Path, with_labels: bool) -> TextDataset | None:
     """Read a task's folder, or one of its files. Return None if the source is neither."""
     files = {source / TRAINING: "train", source / REPORTED: "test"} if source.is_dir() else {source: ""}
-    if not (form := find_form(next(iter(files)))):
+    form = find_form(next(iter(files)))
+    if not form:
         return None
     layout = f"SuperGLUE, with {REPORTED} as the test split" if source.is_dir() else "a SuperGLUE file"
     dataset = TextDataset(source, [], layout=layout, columns=("text", "text_pair"))
@@ -224,15 +217,13 @@ def read_superglue(source: Path, with_labels: bool) -> TextDataset | None:
                     raise MpcacheError(
                         f"{file}, line {line} has no label. The test labels are secret: use {REPORTED}."
                     )
-                dataset.texts[key] = text = (pair.first, pair.second)
+                dataset.texts[key] = (pair.first, pair.second)
+                label = str(pair.label) if with_labels else ""
                 group = text_hash((pair.group,)).hex()[:16] if pair.group else ""
-                dataset.items.append(
-                    Item(key, str(pair.label) * with_labels, split, group, content=text_hash(text))
-                )
+                dataset.items.append(Item(key, label, split, group, content=text_hash(dataset.texts[key])))
                 if pair.candidate:
-                    candidates[key] = pair.candidate._replace(
-                        question=f"{file.name}:{line}/{pair.candidate.question}"
-                    )
+                    question = f"{file.name}:{line}/{pair.candidate.question}"
+                    candidates[key] = pair.candidate._replace(question=question)
     dataset.measure = partial(form.measure, candidates) if candidates else form.measure
     return dataset
 
@@ -245,10 +236,8 @@ def _rows(file: Path) -> Iterator[tuple[int, Json]]:
 def _read_pairs(row: Json, form: Form, where: str) -> list[Pair]:
     try:
         return [
-            pair._replace(
-                first=valid_text(pair.first), second=valid_text(pair.second), group=valid_text(pair.group)
-            )
-            for pair in form.pairs(row)
+            Pair(valid_text(first), valid_text(second), label, valid_text(group), candidate)
+            for first, second, label, group, candidate in form.pairs(row)
         ]
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise MpcacheError(

@@ -9,11 +9,14 @@ from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 
-from mpcache.data.containers.archives import Container, Tar, Zip, require_size_within_limit
+from mpcache.data.containers.archives import Tar, Zip, require_size_within_limit
 from mpcache.data.containers.parquet import Parquet
 from mpcache.data.formats import UnreadableImageError
 from mpcache.errors import MpcacheError
 
+# Each is thread-safe, has the names of its `members` in their stored order, and raises KeyError on reading
+# any other. Those names are only ever looked up in it, and are never used as paths.
+Container = Zip | Tar | Parquet
 KINDS: dict[str, type[Container]] = {".zip": Zip, ".tar": Tar, ".parquet": Parquet}
 ANY_SUFFIX = "|".join(map(re.escape, KINDS))
 SUFFIX = re.compile(f"({ANY_SUFFIX})(?=/|$)", re.IGNORECASE)
@@ -46,7 +49,7 @@ def file_status(path: Path) -> os.stat_result:
 
 def exists(path: Path) -> bool:
     file, member = _split(path)
-    return member in open_container(file).names() if member else os.path.exists(path)
+    return member in open_container(file).members if member else os.path.exists(path)
 
 
 def is_member(path: Path) -> bool:

@@ -4,9 +4,9 @@ import posixpath
 import tarfile
 import threading
 import zipfile
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO, Protocol
+from typing import BinaryIO
 
 from mpcache.data.formats import UnreadableImageError
 from mpcache.errors import MpcacheError
@@ -16,20 +16,6 @@ UTF8_NAME = 0x800  # a flag of a zip file's member
 ZIP_SIGNATURE = b"PK\x03\x04"
 PADDING_BYTES = 2**16  # read at a time, between tar files that were joined
 Extent = tuple[int, int]  # offset and size
-
-
-class Container(Protocol):
-    """Its members' names are only ever looked up in it, and are never used as paths. It is thread-safe."""
-
-    def __init__(self, path: Path) -> None: ...
-
-    def names(self) -> Collection[str]:
-        """The members, in their stored order."""
-        ...
-
-    def read(self, name: str) -> bytes:
-        """Raise KeyError if there is no such member."""
-        ...
 
 
 def member_name(stored: str) -> str:
@@ -45,39 +31,31 @@ class Zip:
     def __init__(self, path: Path) -> None:
         self._archive = zipfile.ZipFile(path)
         self._lock = threading.Lock()
-        self._members: dict[str, zipfile.ZipInfo] = {}
-        self._refuse_joined_archives(path)
+        self.members: dict[str, zipfile.ZipInfo] = {}
+        # Only the last directory of a file is read, so an archive in front of it would be overlooked.
+        with path.open("rb") as file:
+            starts_with_member = file.read(len(ZIP_SIGNATURE)) == ZIP_SIGNATURE
+        if starts_with_member and all(member.header_offset for member in self._archive.infolist()):
+            raise MpcacheError(f"{path} is several zip files joined together. Give a folder that holds each.")
         for member in self._archive.infolist():
             if member.is_dir():
                 continue
             name = _zip_name(path, member)
-            first = self._members.setdefault(name, member)
+            first = self.members.setdefault(name, member)
             if (first.CRC, first.file_size) != (member.CRC, member.file_size):
                 _refuse_repeated_name(path, name)
 
-    def names(self) -> Collection[str]:
-        return self._members.keys()
-
     def read(self, name: str) -> bytes:
-        member = self._members[name]
+        member = self.members[name]
         require_size_within_limit(member.file_size)
         if member.flag_bits & 1:
             raise ValueError("it is encrypted")
         with self._lock, self._archive.open(member) as file:
             return file.read(member.file_size + 1)  # reaching the end checks its CRC
 
-    def _refuse_joined_archives(self, path: Path) -> None:
-        """Only the last directory of a file is read, so an archive in front of it would be overlooked."""
-        with path.open("rb") as file:
-            starts_with_member = file.read(len(ZIP_SIGNATURE)) == ZIP_SIGNATURE
-        if starts_with_member and all(member.header_offset for member in self._archive.infolist()):
-            raise MpcacheError(f"{path} is several zip files joined together. Give a folder that holds each.")
-
 
 def _zip_name(path: Path, member: zipfile.ZipInfo) -> str:
-    """macOS and Linux write UTF-8 names without saying so. Windows writes a code page that
-    it does not name.
-    """
+    """macOS and Linux write UTF-8 names without saying so. Windows does not name its code page."""
     if member.flag_bits & UTF8_NAME or member.filename.isascii():
         return member_name(member.filename)
     try:
@@ -92,26 +70,23 @@ def _zip_name(path: Path, member: zipfile.ZipInfo) -> str:
 class Tar:
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._extents: dict[str, Extent] = {}
+        self.members: dict[str, Extent] = {}
         with path.open("rb") as file:
             for member in _tar_members(file):
                 if not member.isdir():
                     self._add(member)
 
-    def names(self) -> Collection[str]:
-        return self._extents.keys()
-
     def read(self, name: str) -> bytes:
-        return self._read(self._extents[name])
+        return self._read(self.members[name])
 
     def _add(self, member: tarfile.TarInfo) -> None:
         extent = (0, 0)  # other links are not followed, but they are listed so that they are reported
         if member.isfile() and not member.issparse():
             extent = (member.offset_data, member.size)
         elif member.islnk():
-            extent = self._extents.get(member_name(member.linkname), extent)
+            extent = self.members.get(member_name(member.linkname), extent)
         name = member_name(member.name)
-        first = self._extents.setdefault(name, extent)
+        first = self.members.setdefault(name, extent)
         if first != extent and self._read(first) != self._read(extent):
             _refuse_repeated_name(self._path, name)
 
@@ -124,9 +99,7 @@ class Tar:
 
 
 def _tar_members(file: BinaryIO) -> Iterator[tarfile.TarInfo]:
-    """Read on past each end of an archive, since `cat` joins them. tarfile's own way to do
-    so hides damage.
-    """
+    """Read on past each end of an archive, since `cat` joins them. tarfile's `ignore_zeros` hides damage."""
     while True:
         with tarfile.open(fileobj=file, mode="r:") as archive:
             yield from archive

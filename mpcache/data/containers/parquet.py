@@ -33,13 +33,11 @@ class Parquet:
         self._batch_rows = [max(1, BATCH_BYTES * g.num_rows // max(1, g.total_byte_size)) for g in groups]
         self.image_columns = [field.name for field in schema if _holds_bytes(field.type)]
         self._other_columns = [name for name in schema.names if name not in self.image_columns]
+        self.columns = self.image_columns + self._other_columns
         self.class_names = _class_names(schema)
 
-    def names(self) -> Collection[str]:
-        return self._names.keys()
-
     @cached_property
-    def _names(self) -> dict[str, None]:
+    def members(self) -> dict[str, None]:
         return {f"{column}/{row}": None for column in self.image_columns for row in range(self._starts[-1])}
 
     def rows(self, columns: Collection[str]) -> Iterator[Json]:
@@ -48,11 +46,7 @@ class Parquet:
         with self._open() as file:
             for batch in file.iter_batches(columns=wanted):
                 for row in batch.to_pylist():
-                    yield {name: _named(value, self.class_names.get(name)) for name, value in row.items()}
-
-    @property
-    def columns(self) -> list[str]:
-        return self.image_columns + self._other_columns
+                    yield {name: with_class_names(row[name], self.class_names.get(name)) for name in row}
 
     def read(self, name: str) -> bytes:
         column, _, number = name.rpartition("/")
@@ -62,7 +56,8 @@ class Parquet:
         batch, position = divmod(int(number) - self._starts[group], self._batch_rows[group])
         with _lock:
             value = self._batch(column, group, batch)[position].as_py()
-        if not (data := value["bytes"] if isinstance(value, dict) else value):
+        data = value["bytes"] if isinstance(value, dict) else value
+        if not data:
             raise ValueError("this row holds no image")
         return data
 
@@ -109,19 +104,19 @@ def _class_names(schema: Any) -> dict[str, list[str]]:
     """Read the names of each ClassLabel column, or of each column of lists of them."""
     names = {}
     with suppress(KeyError):
-        for column, feature in json.loads((schema.metadata or {})[b"huggingface"])["info"][
-            "features"
-        ].items():
+        features = json.loads((schema.metadata or {})[b"huggingface"])["info"]["features"]
+        for column, feature in features.items():
             feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
             if isinstance(feature.get("names"), list):
                 names[column] = feature["names"]
     return names
 
 
-def _named(value: Any, names: list[str] | None) -> Any:
+def with_class_names(value: Any, names: list[str] | None) -> Any:
+    """Give class numbers their names. Hugging Face marks a secret label with -1."""
     if isinstance(value, list):
-        return [_named(one, names) for one in value]
-    if not names or not isinstance(value, int):
+        return [with_class_names(inner, names) for inner in value]
+    if not names or type(value) is not int:
         return value
     if value >= len(names):
         raise ValueError(f"it has the label {value}, but names only {len(names)} classes")

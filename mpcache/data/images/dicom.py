@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mpcache.data.formats import MAX_PIXELS, UnreadableImageError, too_large
+from mpcache.data.formats import UnreadableImageError, require_pixels_within_limit
 from mpcache.data.images.rgb import Decoded, UsedRange, from_values, to_eight_bits, used_range
 from mpcache.errors import import_extra
 from mpcache.specs import Decoding
@@ -22,8 +22,7 @@ def open_dicom(data: bytes) -> Any:
     scan = pydicom.dcmread(io.BytesIO(data), force=True)
     if not (scan.get("Rows") and scan.get("Columns")):
         raise UnreadableImageError("a DICOM file that is damaged, or holds no image")
-    if scan.Rows * scan.Columns > MAX_PIXELS:
-        raise too_large()
+    require_pixels_within_limit(scan.Rows * scan.Columns)
     if int(scan.get("NumberOfFrames") or 1) > 1:
         raise UnreadableImageError("a DICOM file of several frames; save each in a file of its own")
     return scan
@@ -33,14 +32,13 @@ def lacks_window(scan: Any) -> bool:
     """Whether the image is grey, and does not say which of its values to show."""
     _lift_frame_settings(scan)
     is_grey = scan.get("PhotometricInterpretation", "").startswith("MONOCHROME")
-    return is_grey and not (_own_window(scan) or scan.get("VOILUTSequence"))
+    return is_grey and not (_stored_window(scan) or scan.get("VOILUTSequence"))
 
 
-def decode_dicom(scan: Any, rule: Decoding) -> Decoded:
+def decode_dicom(scan: Any, decoding: Decoding) -> Decoded:
     from pydicom import pixels
 
     used = None
-
     values = _stored_values(scan)
     kind = scan.PhotometricInterpretation  # YBR has become RGB
     if kind == "PALETTE COLOR":
@@ -49,10 +47,10 @@ def decode_dicom(scan: Any, rule: Decoding) -> Decoded:
     elif values.ndim == 3:
         shown = to_eight_bits(values, (0, 2**scan.BitsStored - 1))
     else:
-        shown, used = _grey_levels(scan, values, rule)
+        shown, used = _grey_levels(scan, values, decoding)
     if kind == "MONOCHROME1" or scan.get("PresentationLUTShape") == "INVERSE":
         shown = 255 - shown
-    decoded = from_values(np.atleast_3d(shown), False, 1, replace(rule, window=None))
+    decoded = from_values(np.atleast_3d(shown), False, 1, replace(decoding, window=None))
     return decoded._replace(used_range=used)
 
 
@@ -78,7 +76,7 @@ def _lift_frame_settings(scan: Any) -> None:
                     scan.update(settings)
 
 
-def _grey_levels(scan: Any, stored: np.ndarray, rule: Decoding) -> tuple[np.ndarray, UsedRange | None]:
+def _grey_levels(scan: Any, stored: np.ndarray, decoding: Decoding) -> tuple[np.ndarray, UsedRange | None]:
     """Use --window, else the file's first window or table, else the image's own darkest and brightest."""
     from pydicom import pixels
 
@@ -94,11 +92,11 @@ def _grey_levels(scan: Any, stored: np.ndarray, rule: Decoding) -> tuple[np.ndar
         low = float(known.min())
         width = float(np.ptp(known)) or 1
         used = used_range(values, has_window=True, shown=width)
-        return to_eight_bits(values, rule.window or (low, low + width)), used
-    if rule.window:
-        return to_eight_bits(values, rule.window), None
-    if own := _own_window(scan):
-        centre, width = own
+        return to_eight_bits(values, decoding.window or (low, low + width)), used
+    if decoding.window:
+        return to_eight_bits(values, decoding.window), None
+    if window := _stored_window(scan):
+        centre, width = window
         function = scan.get("VOILUTFunction") or "LINEAR"
         if function == "SIGMOID":
             return to_eight_bits(np.tanh(2 * (values - centre) / width), (-1, 1)), None
@@ -108,7 +106,7 @@ def _grey_levels(scan: Any, stored: np.ndarray, rule: Decoding) -> tuple[np.ndar
     return to_eight_bits(looked_up, (0, 2 ** scan.VOILUTSequence[0].LUTDescriptor[2] - 1)), None
 
 
-def _own_window(scan: Any) -> tuple[float, float] | None:
+def _stored_window(scan: Any) -> tuple[float, float] | None:
     centre = _first(scan.get("WindowCenter"))
     width = _first(scan.get("WindowWidth"))
     return (centre, width) if centre is not None and width and width > 0 else None

@@ -11,7 +11,7 @@ import xxhash
 from PIL import Image
 
 from mpcache.data.formats import UnreadableImageError, pillow_settings
-from mpcache.data.images.rgb import UsedRange, contrast_warnings
+from mpcache.data.images.rgb import UsedRange, window_for
 from mpcache.data.images.samples import SampleReader, WrongSettingsError
 from mpcache.errors import shortlist
 from mpcache.specs import Preprocessing, sides
@@ -48,7 +48,7 @@ def augment(image: Image.Image, spec: Preprocessing, seed: int, flip: bool = Fal
     draw = random.Random(seed).random  # the one method whose sequence Python promises to keep
     area = VIEW_AREA[0] + draw() * (VIEW_AREA[1] - VIEW_AREA[0])
     aspect = VIEW_ASPECT[0] * (VIEW_ASPECT[1] / VIEW_ASPECT[0]) ** draw()
-    wide, high = crop = sides(spec.crop)[::-1]
+    high, wide = sides(spec.crop)
     largest = min(image.width, image.height * wide / high), min(image.height, image.width * high / wide)
     usual = largest if spec.resize_mode == "shortest" else image.size
     width = min(image.width, usual[0] * math.sqrt(area * aspect))
@@ -58,11 +58,10 @@ def augment(image: Image.Image, spec: Preprocessing, seed: int, flip: bool = Fal
     box = (left, top, min(left + width, image.width), min(top + height, image.height))
     resampling = Image.Resampling[spec.interpolation.upper()]
     if spec.resize_mode == "longest":  # letterboxed, as the plain image is
-        view = Image.fromarray(
-            fit(image.resize((math.ceil(width), math.ceil(height)), resampling, box), spec)
-        )
+        cropped = image.resize((math.ceil(width), math.ceil(height)), resampling, box)
+        view = Image.fromarray(fit(cropped, spec))
     else:
-        view = image.resize(crop, resampling, box)
+        view = image.resize((wide, high), resampling, box)
     return np.asarray(view.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if flip and draw() < 0.5 else view)
 
 
@@ -103,7 +102,13 @@ class Flaws:
         self.cut_short |= other.cut_short
 
     def warnings(self) -> list[str]:
-        warnings = contrast_warnings(self.ranges)
+        warnings = []
+        if window := window_for(self.ranges):
+            warnings.append(
+                f"{len(self.ranges):,} 16-bit or float images use little of their type's range, "
+                "so at 8 bits they have little contrast. "
+                f"For such images, extract anew with --window {window[0]:g},{window[1]:g}."
+            )
         if self.cut_short:
             warnings.append(
                 f"{len(self.cut_short):,} images lack their last bytes, so their lower edge may be grey: "
@@ -126,29 +131,26 @@ class Loader(NamedTuple):
     window_is_fixed: bool = False  # True for a trained model: images that need other settings are skipped
 
     def load(self, requests: Sequence[Request]) -> Loaded:
-        with pillow_settings():  # once for the batch, since it takes time
-            return self._load(requests)
-
-    def _load(self, requests: Sequence[Request]) -> Loaded:
         pixels = np.empty((len(requests), *self.preprocessing.shape), np.uint8)
         failures: dict[int, str] = {}
         flaws = Flaws()
-        for position, request in enumerate(requests):
-            try:
-                decoded = self.reader.decode(request.path, self.preprocessing, request.content)
-            except UnreadableImageError as error:
-                failures[position] = str(error).rstrip(".")
-                continue
-            except WrongSettingsError as error:
-                if not self.window_is_fixed:
-                    raise
-                failures[position] = error.reason.rstrip(".")
-                continue
-            pixels[position - len(failures)] = self._view(decoded.image, request)
-            if decoded.used_range and not self.preprocessing.window:
-                flaws.ranges.append(decoded.used_range)
-            if decoded.is_cut_short:
-                flaws.cut_short.add(request.path)
+        with pillow_settings():  # once for the batch, since it takes time
+            for position, request in enumerate(requests):
+                try:
+                    decoded = self.reader.decode(request.path, self.preprocessing, request.content)
+                except UnreadableImageError as error:
+                    failures[position] = str(error).rstrip(".")
+                    continue
+                except WrongSettingsError as error:
+                    if not self.window_is_fixed:
+                        raise
+                    failures[position] = error.reason.rstrip(".")
+                    continue
+                pixels[position - len(failures)] = self._view(decoded.image, request)
+                if decoded.used_range and not self.preprocessing.window:
+                    flaws.ranges.append(decoded.used_range)
+                if decoded.is_cut_short:
+                    flaws.cut_short.add(request.path)
         return Loaded(pixels[: len(requests) - len(failures)], failures, flaws)
 
     def _view(self, image: Image.Image, request: Request) -> np.ndarray:

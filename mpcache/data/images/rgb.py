@@ -2,7 +2,7 @@
 
 import io
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -13,15 +13,15 @@ from mpcache.data.formats import UnreadableImageError
 from mpcache.errors import MpcacheError
 from mpcache.specs import Decoding
 
-LITTLE_OF_THE_RANGE = 0.3  # 14-bit data in a 16-bit file, or less
 STRIP_PIXELS = 2**20
-FLOAT_OVERSHOOT = 0.05  # resampling leaves values a little outside 0 to 1
-SAMPLED_PIXELS = 2**14
-PIXEL_TAIL = 0.005
-IMAGE_TAIL = 0.02  # the fractions at each end that may be outliers
-WINDOW_MARGIN = 0.1  # keeps small bright or dark details apart from the rest
 NEARLY_WHITE = 240
 PROFILE_MODES = {"RGB ": "RGB", "GRAY": "L", "CMYK": "CMYK"}
+LITTLE_OF_THE_RANGE = 0.3  # 14-bit data in a 16-bit file, or less
+FLOAT_OVERSHOOT = 0.05  # resampling leaves values a little outside 0 to 1
+SAMPLED_PIXELS = 2**14
+PIXEL_TAIL = 0.005  # the fraction at each end of an image's values that may be outliers
+IMAGE_TAIL = 0.02  # and of a dataset's images
+WINDOW_MARGIN = 0.1  # keeps small bright or dark details apart from the rest
 
 
 class UsedRange(NamedTuple):
@@ -61,9 +61,9 @@ def used_range(values: np.ndarray, has_window: bool, shown: float | None = None)
         if values.dtype.kind == "f" and not _lies_in_unit_range(values):
             if not has_window:
                 raise MpcacheError(
-                    "its float values lie outside 0 to 1. When extracting, give the values for "
-                    "black and white "
-                    "with --window LOW,HIGH. mpcache normalises images itself, so give them without that."
+                    "its float values lie outside 0 to 1. "
+                    "When extracting, give the values for black and white with --window LOW,HIGH. "
+                    "mpcache normalises images itself, so give them without that."
                 )
             shown = math.inf
     step = math.ceil(math.sqrt(values.shape[0] * values.shape[1] / SAMPLED_PIXELS))
@@ -91,19 +91,6 @@ def window_for(ranges: Sequence[UsedRange]) -> tuple[float, float] | None:
     return round(black, digits), round(high + margin, digits)
 
 
-def contrast_warnings(ranges: Iterable[UsedRange]) -> list[str]:
-    """Warn of dim images, for a cache or a model that was made without a window."""
-    ranges = list(ranges)
-    window = window_for(ranges)
-    if window is None:
-        return []
-    return [
-        f"{len(ranges):,} 16-bit or float images use little of their type's range, so at 8 bits "
-        f"they have little "
-        f"contrast. For such images, extract anew with --window {window[0]:g},{window[1]:g}."
-    ]
-
-
 def _lies_in_unit_range(values: np.ndarray) -> bool:
     for rows in strips(*values.shape[:2]):
         known = values[rows][np.isfinite(values[rows])]
@@ -122,39 +109,39 @@ class Decoded(NamedTuple):
     is_cut_short: bool = False
 
 
-def from_image(image: Image.Image, rule: Decoding) -> Decoded:
+def from_image(image: Image.Image, decoding: Decoding) -> Decoded:
     image.load()  # Pillow turns a TIFF upright as it loads it
     orientation = read_orientation(image)
     profile = image.info.get("icc_profile")
-    if rule.bands:  # the fourth band may be infrared
+    if decoding.bands:  # the fourth band may be infrared
         values = np.asarray(image if image.mode == "RGBA" else _on_white(image))
-        return from_values(values, False, orientation, rule)
-    flat = _in_srgb(image if image.mode == "CMYK" else _on_white(image), profile, rule)
+        return from_values(values, False, orientation, decoding)
+    flat = _in_srgb(image if image.mode == "CMYK" else _on_white(image), profile, decoding)
     if image.has_transparency_data and _darkest(flat) >= NEARLY_WHITE and _has_clear_pixels(image):
         raise _blank()
     return Decoded(_upright(flat, orientation))
 
 
 def from_values(
-    values: np.ndarray, has_alpha: bool, orientation: int, rule: Decoding, profile: bytes | None = None
+    values: np.ndarray, has_alpha: bool, orientation: int, decoding: Decoding, profile: bytes | None = None
 ) -> Decoded:
     """Convert an array [height, width, bands] to upright 8-bit RGB. Alpha, if any, is the last band."""
-    if rule.bands:
-        require_bands(values.shape[2], rule)
-        colour = values[:, :, [band - 1 for band in rule.bands]]
+    if decoding.bands:
+        require_bands(values.shape[2], decoding)
+        colour = values[:, :, [band - 1 for band in decoding.bands]]
         has_alpha = False
     else:
         colour = values[:, :, :-1] if has_alpha else values
-    used = used_range(colour, has_window=bool(rule.window))
+    used = used_range(colour, has_window=bool(decoding.window))
     height, width = values.shape[:2]
     image = Image.new("RGB", (width, height))
     for rows in strips(height, width):
-        pixels = to_eight_bits(colour[rows], rule.window)
+        pixels = to_eight_bits(colour[rows], decoding.window)
         strip = Image.fromarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels).convert("RGB")
         if has_alpha:
             strip.putalpha(Image.fromarray(to_eight_bits(values[rows, :, -1], None)))
         image.paste(_on_white(strip), (0, rows.start))
-    image = _in_srgb(image, None if rule.bands or rule.window else profile, rule)
+    image = _in_srgb(image, None if decoding.bands or decoding.window else profile, decoding)
     if has_alpha and _darkest(image) >= NEARLY_WHITE and not values[:, :, -1].all():
         raise _blank()
     return Decoded(_upright(image, orientation), used)
@@ -162,9 +149,8 @@ def from_values(
 
 def _blank() -> UnreadableImageError:
     return UnreadableImageError(
-        "blank, since it is transparent with nothing but white on it. Save it on a dark "
-        "background or, if all "
-        "images are RGBA, read their alpha with --bands 4"
+        "blank, since it is transparent with nothing but white on it. "
+        "Save it on a dark background or, if all images are RGBA, read their alpha with --bands 4"
     )
 
 
@@ -175,13 +161,13 @@ def read_orientation(image: Image.Image) -> int:
         return 1
 
 
-def require_bands(count: int, rule: Decoding) -> None:
-    if rule.bands is None:
+def require_bands(count: int, decoding: Decoding) -> None:
+    if decoding.bands is None:
         raise MpcacheError(
             f"it has {count} bands or pages. Choose one or three when extracting, such as --bands 1,2,3."
         )
-    if max(rule.bands) > count:
-        raise MpcacheError(f"--bands asks for band {max(rule.bands)}, but it has only {count}.")
+    if max(decoding.bands) > count:
+        raise MpcacheError(f"--bands asks for band {max(decoding.bands)}, but it has only {count}.")
 
 
 def _upright(image: Image.Image, orientation: int) -> Image.Image:
@@ -213,9 +199,9 @@ def _darkest(image: Image.Image) -> int:
     return int(np.min(image.getextrema()))
 
 
-def _in_srgb(image: Image.Image, profile: bytes | None, rule: Decoding) -> Image.Image:
+def _in_srgb(image: Image.Image, profile: bytes | None, decoding: Decoding) -> Image.Image:
     """Convert an RGB or CMYK image by its profile. One that is damaged or does not suit it is ignored."""
-    found = _transform(profile) if rule.colour_profiles and isinstance(profile, bytes) else None
+    found = _transform(profile) if decoding.colour_profiles and isinstance(profile, bytes) else None
     if found and (found[0] == "CMYK") == (image.mode == "CMYK"):
         return found[1].apply(image.convert(found[0]))
     return image if image.mode == "RGB" else image.convert("RGB")
@@ -225,10 +211,10 @@ def _in_srgb(image: Image.Image, profile: bytes | None, rule: Decoding) -> Image
 def _transform(profile: bytes) -> tuple[str, ImageCms.ImageCmsTransform] | None:
     """Return the mode that the profile describes, and its conversion."""
     try:
-        own = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-        mode = PROFILE_MODES[own.profile.xcolor_space]
-        if (own.profile.profile_description or "").startswith("sRGB"):
+        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        mode = PROFILE_MODES[source.profile.xcolor_space]
+        if (source.profile.profile_description or "").startswith("sRGB"):
             return None
-        return mode, ImageCms.buildTransform(own, ImageCms.createProfile("sRGB"), mode, "RGB")
+        return mode, ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB")
     except (ImageCms.PyCMSError, KeyError, OSError, ValueError):
         return None

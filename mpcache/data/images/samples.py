@@ -1,8 +1,4 @@
-"""Reading one image by its key, from a file or from a program's memory. Nothing else opens an image's file.
-
-The images of a source that a program holds: a DataFrame, an indexable dataset, or a
-dictionary of those.
-"""
+"""Reading one image by its key, from a file or from a program's memory. Nothing else opens its file."""
 
 import io
 import os
@@ -36,13 +32,12 @@ IN_MEMORY = "<in memory>/dataset"  # what messages and stored files call such a 
 _one_at_a_time = threading.RLock()  # a user's dataset may not bear threads
 
 
+@dataclass(eq=False)
 class WrongSettingsError(MpcacheError):
     """The image is intact, but needs other settings, such as --bands."""
 
-    def __init__(self, place: str, reason: str) -> None:
-        super().__init__(place, reason)
-        self.place = place
-        self.reason = reason
+    place: str
+    reason: str
 
     def __str__(self) -> str:
         return f"{self.place}: {self.reason}"
@@ -63,13 +58,13 @@ class SampleReader(ABC):
     def place(self, key: str) -> str:
         """Return the image's location, for messages."""
 
-    def decode(self, key: str, rule: Decoding, content: bytes = b"") -> Decoded:
+    def decode(self, key: str, decoding: Decoding, content: bytes = b"") -> Decoded:
         """Read and decode an image. If a `content` hash is given, the file must still match it."""
         with self.reading(key):
             data = self.read(key)
             if content and content_hash(data) != content:
                 raise UnreadableImageError("changed since it was listed")
-            return decode(data, rule)
+            return decode(data, decoding)
 
     @contextmanager
     def reading(self, key: str) -> Iterator[None]:
@@ -120,14 +115,17 @@ def _is_record(path: Path) -> bool:
 
 def _record_as_ppm(path: Path) -> bytes:
     """Return a CIFAR record as PPM bytes, so that it is hashed and decoded like any other image."""
-    record = np.fromfile(
-        path.parent, np.uint8, CIFAR_RECORD_BYTES, offset=int(path.name) * CIFAR_RECORD_BYTES
-    )
+    offset = int(path.name) * CIFAR_RECORD_BYTES
+    record = np.fromfile(path.parent, np.uint8, CIFAR_RECORD_BYTES, offset=offset)
     if len(record) < CIFAR_RECORD_BYTES:
         raise UnreadableImageError("past the end of its file")
-    return (
-        f"P6 {CIFAR_SIDE} {CIFAR_SIDE} 255\n".encode() + record[CIFAR_LABEL_BYTES:].reshape(3, -1).T.tobytes()
-    )
+    return _as_pnm(record[CIFAR_LABEL_BYTES:].reshape(3, CIFAR_SIDE, CIFAR_SIDE).transpose(1, 2, 0))
+
+
+def _as_pnm(pixels: np.ndarray) -> bytes:
+    """PGM or PPM, which take no time to write and read."""
+    height, width, bands = pixels.shape
+    return f"P{5 if bands == 1 else 6} {width} {height} 255\n".encode() + pixels.tobytes()
 
 
 def encoded(image: Any) -> bytes:
@@ -152,7 +150,8 @@ def _from_pillow(image: Image.Image) -> bytes:
     image.load()  # Pillow turns a TIFF upright as it loads it
     exif = Image.Exif()
     profile = image.info.get("icc_profile")
-    exif[ExifTags.Base.Orientation] = orientation = read_orientation(image)
+    orientation = read_orientation(image)
+    exif[ExifTags.Base.Orientation] = orientation
     if image.mode in ("L", "RGB") and not (profile or orientation > 1 or image.has_transparency_data):
         return _from_array(np.asarray(image))
     is_png = image.mode in PNG_MODES or image.has_transparency_data
@@ -175,11 +174,9 @@ def _from_array(values: np.ndarray) -> bytes:
     if values.dtype.kind != "f" and values.dtype.name not in PLAIN_TYPES:
         raise UnreadableImageError(f"an array of {values.dtype}; convert it to uint8")
     file = io.BytesIO()
-    (height, width, bands) = values.shape
-    if values.dtype == np.uint8 and bands == 4:
-        return _from_pillow(Image.fromarray(values))
-    if values.dtype == np.uint8 and bands in CHANNELS:  # PGM or PPM, which take no time to write and read
-        return f"P{5 if bands == 1 else 6} {width} {height} 255\n".encode() + values.tobytes()
+    bands = values.shape[2]
+    if values.dtype == np.uint8 and bands in CHANNELS:
+        return _from_pillow(Image.fromarray(values)) if bands == 4 else _as_pnm(values)
     layout: dict[str, Any] = {
         "photometric": "rgb" if bands == 3 else "minisblack",
         "planarconfig": "contig" if bands > 1 else None,
@@ -190,7 +187,7 @@ def _from_array(values: np.ndarray) -> bytes:
 
 @dataclass
 class MemoryReader(SampleReader):
-    """Reads the image of a row. Its key is the row's index, after the name of any split: train/17."""
+    """Reads a DataFrame or an indexable dataset. A key is a row's index, after any split: train/17."""
 
     parts: dict[str, Any]  # the rows, by the name of their split; the name is empty if there is none
     image_column: str = "image"

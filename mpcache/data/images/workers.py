@@ -1,9 +1,8 @@
 """The worker processes that check and decode images, ahead of their use.
 
-Passing pixels from the workers through shared memory, which is much cheaper than a pipe.
-
-The buffers are Linux's anonymous memory files. Unlike files in /dev/shm, they are not limited to a
-container's 64 MB, and they vanish when the process is killed.
+Pixels come back through shared memory, which is much cheaper than a pipe. The buffers are Linux's anonymous
+memory files. Unlike files in /dev/shm, they are not limited to a container's 64 MB, and they vanish when the
+process is killed.
 """
 
 import os
@@ -38,11 +37,6 @@ Result = TypeVar("Result")
 class Buffer(NamedTuple):
     path: Path  # by which any of this user's processes can open it
     shape: tuple[int, ...] = ()
-
-    def filled_with(self, pixels: np.ndarray) -> Self:
-        with self.path.open("r+b") as file:
-            file.write(pixels.data)
-        return self._replace(shape=pixels.shape)
 
 
 class SharedMemory:
@@ -156,7 +150,9 @@ def _load_into_buffer(
     loaded = loader.load(requests)
     if buffer is None:
         return loaded, None
-    return loaded._replace(pixels=loaded.pixels[:0]), buffer.filled_with(loaded.pixels)
+    with buffer.path.open("r+b") as file:
+        file.write(loaded.pixels.data)
+    return loaded._replace(pixels=loaded.pixels[:0]), buffer._replace(shape=loaded.pixels.shape)
 
 
 def default_workers(accelerated: bool) -> int:

@@ -4,13 +4,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
-from pathlib import Path
 
 from mpcache.config.inputs import SourceConfig
 from mpcache.data.dataset import Dataset, Item
 from mpcache.data.labels import has_no_classes
 from mpcache.data.layouts.class_folders import read_class_folders, unplaced, with_labels_from_names
-from mpcache.data.layouts.found_tables import LISTS, TABLES, FoundTables
+from mpcache.data.layouts.found_tables import LISTS, TABLES, read_found_tables
 from mpcache.data.layouts.masks import find_masks
 from mpcache.data.layouts.shards import read_shards
 from mpcache.data.listing import Listing, refuse_unsupported, unread_archives
@@ -27,9 +26,13 @@ BY_NAMES = "file names"
 FIRST_RELEASE = "first"
 
 
-def read_listing(listing: Listing, config: SourceConfig, way: str | None = None) -> Dataset:
-    """Read the files in the given way, or else in the first that gives labels."""
-    masks = set() if way == FIRST_RELEASE else find_masks(listing)
+def needs_table(config: SourceConfig) -> bool:
+    return Columns.of(config) != Columns() or not TASKS[config.task].has_one_label
+
+
+def read_listing(listing: Listing, config: SourceConfig, reading: str | None = None) -> Dataset:
+    """Read the files by the given reading, or else by the first that gives labels."""
+    masks = set() if reading == FIRST_RELEASE else find_masks(listing)
     listing = listing._replace(images=[path for path in listing.images if path not in masks])
     readers = _Readers(listing, config)
     attempts: list[tuple[str, Callable[[], Dataset | None]]] = [
@@ -40,19 +43,20 @@ def read_listing(listing: Listing, config: SourceConfig, way: str | None = None)
         (BY_NAMES, readers.file_names),
         (BY_FOLDERS, readers.single_folder),
     ]
-    if way == FIRST_RELEASE:
-        attempts = [(way, partial(read_class_folders, listing, literally=True))]
+    if reading == FIRST_RELEASE:
+        attempts = [(reading, partial(read_class_folders, listing, literally=True))]
     for name, read in attempts:
-        if way in (None, name) and (dataset := read()) and any(item.label for item in dataset.items):
-            if not way and name in (BY_FOLDERS, BY_NAMES):
+        dataset = read() if reading in (None, name) else None
+        if dataset and any(item.label for item in dataset.items):
+            if not reading and name in (BY_FOLDERS, BY_NAMES):
                 readers.refuse_other_labels(dataset)
             if masks:
                 dataset.warnings.append(f"{len(masks):,} masks are left out: {shortlist(sorted(masks), 3)}.")
             return replace(readers.finished(dataset), reading=name)
-    if way and way != FIRST_RELEASE and not readers.faults:
+    if reading and reading != FIRST_RELEASE and not readers.faults:
         raise MpcacheError(
-            f"The cache was made from {listing.root} by its {way}, which no longer give any labels. Restore "
-            "them, or start afresh with --force."
+            f"The cache was made from {listing.root} by its {reading}, which no longer give any labels. "
+            "Restore them, or start afresh with --force."
         )
     raise readers.refusal()
 
@@ -64,13 +68,13 @@ class _Readers:
         self.listing = listing
         self.config = config
         self.faults: list[MpcacheError] = []  # of the tables that were passed over, and that may have labels
-        self._needs_table = Columns.of(config) != Columns() or not TASKS[config.task].has_one_label
+        self._needs_table = needs_table(config)
 
     def shards(self) -> Dataset | None:
         try:
             return None if self.config.class_depth else read_shards(self.listing, self.config)
         except MissingColumnError as error:  # a tar file may have class folders instead
-            if Path(self.listing.root, self.listing.containers[0]).suffix.lower() != ".tar":
+            if (self.listing.root / self.listing.containers[0]).suffix.lower() != ".tar":
                 raise
             self.faults.append(error)
             return None
@@ -78,9 +82,9 @@ class _Readers:
     def tables(self, suffixes: tuple[str, ...]) -> Dataset | None:
         if self.config.class_depth:
             return None
-        found = FoundTables(self.listing, self.config, suffixes, self._annotations)
-        self.faults += found.faults
-        if not (dataset := found.dataset()):
+        dataset, faults = read_found_tables(self.listing, self.config, suffixes, self._annotations)
+        self.faults += faults
+        if not dataset:
             return None
         in_folders: list[Item] = []
         with suppress(MpcacheError):
@@ -93,7 +97,7 @@ class _Readers:
             self.faults.append(NoLabelTableError(f"In {dataset.root}, {problem}"))
             return None
         dataset = _with_class_folders(dataset, in_folders)
-        if len({item.label for item in in_folders}) > 1 and 2 * len(dataset.items) < len(in_folders):
+        if len(set(of_folders.values())) > 1 and 2 * len(dataset.items) < len(in_folders):
             problem = f"{dataset.layout} lists under half of the images. To use it, give it as the source."
             kind = NoLabelTableError if agrees else MpcacheError
             self.faults.append(kind(f"In {dataset.root}, {problem}"))
@@ -120,21 +124,14 @@ class _Readers:
         if self._needs_table or self.faults:
             return None
         dataset = read_class_folders(self.listing, depth=1)
-        return (
-            dataset
-            if len({item.label for item in dataset.items} - {""}) == 1 and not dataset.split_sizes
-            else None
-        )
+        return dataset if len(dataset.classes) == 1 and not dataset.split_sizes else None
 
     def refuse_other_labels(self, dataset: Dataset) -> None:
-        """Names of folders or files are not taken for labels while a file that was not read may say
-        otherwise.
-        """
+        """Names are not taken for labels while a file that was not read may say otherwise."""
         if self.config.class_depth:
             return
-        for fault in self.faults:
-            if not isinstance(fault, NoLabelTableError | AnnotationError):
-                raise MpcacheError(f"{fault} If the folders are the classes, give --class-depth 1.")
+        if serious := [f for f in self.faults if not isinstance(f, NoLabelTableError | AnnotationError)]:
+            raise MpcacheError(f"{serious[0]} If the folders are the classes, give --class-depth 1.")
         refuse_unread(self.listing.root, self._annotations, dataset.classes)
 
     def finished(self, dataset: Dataset) -> Dataset:
@@ -153,13 +150,24 @@ class _Readers:
     def refusal(self) -> MpcacheError:
         if self.faults:
             return self.faults[0]
-        refuse_unread(self.listing.root, self._annotations, ())
+        root = self.listing.root
+        refuse_unread(root, self._annotations, ())
         if self._needs_table:
             asked = "--*-column" if TASKS[self.config.task].has_one_label else f"--task {self.config.task}"
             return MpcacheError(
-                f"{self.listing.root} is a folder without labels in a table, and {asked} needs a label table."
+                f"{root} is a folder without labels in a table, and {asked} needs a label table."
             )
-        return _no_classes(self.listing)
+        if not self.listing.images:
+            for path in self.listing.others:
+                refuse_unsupported(root / path)
+        message = (
+            f"{root} has no class folders with images. Put each class's images in a folder of its own, "
+            "such as cat/1.jpg or train/cat/1.jpg, or give a label table in place of the folder."
+        )
+        if folders := sorted({path.split("/")[-2] for path in self.listing.images if "/" in path}):
+            names = shortlist(folders, 3)
+            message += f" Names such as {names} count as splits or batches; for classes, give --class-depth."
+        return MpcacheError(message)
 
     @cached_property
     def _annotations(self) -> list[Annotation]:
@@ -183,20 +191,7 @@ def _with_class_folders(dataset: Dataset, in_folders: list[Item]) -> Dataset:
             f"images: {path} is {labels[path]}, not {folder}. To read the folders, give --class-depth 1."
         )
     others = (item._replace(split=item.split or "train") for item in in_folders if item.path not in labels)
-    if "" in splits or not (more := [item for item in others if item.split not in splits]):
+    more = [item for item in others if item.split not in splits]
+    if "" in splits or not more:
         return dataset
     return replace(dataset, items=dataset.items + more, layout=f"{dataset.layout}, and class folders")
-
-
-def _no_classes(listing: Listing) -> MpcacheError:
-    for path in listing.others if not listing.images else ():
-        refuse_unsupported(Path(listing.root, path))
-    folders = sorted({path.split("/")[-2] for path in listing.images if "/" in path})
-    message = (
-        f"{listing.root} has no class folders with images. Put each class's images in a folder of its own, "
-        "such as cat/1.jpg or train/cat/1.jpg, or give a label table in place of the folder."
-    )
-    if folders:
-        names = shortlist(folders, 3)
-        message += f" Names such as {names} count as splits or batches; for classes, give --class-depth."
-    return MpcacheError(message)

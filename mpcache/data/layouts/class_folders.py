@@ -22,21 +22,8 @@ from mpcache.errors import MpcacheError, shortlist
 
 Folders = dict[str, list[str]]  # each image's folders, as far as they have not been accounted for
 NAME_AND_NUMBER = re.compile(r"([^\W\d_][^\d]*?)[\s._(-]*\d+\)?")
-CAMERAS = {
-    "dsc",
-    "dscn",
-    "dscf",
-    "pxl",
-    "dji",
-    "gopr",
-    "p",
-    "photo",
-    "pic",
-    "frame",
-    "screenshot",
-    "scan",
-    "mvimg",
-}
+CAMERA_PREFIXES = {"dsc", "dscn", "dscf", "pxl", "dji", "gopr", "p", "mvimg"}
+CAPTURE_WORDS = CAMERA_PREFIXES | {"photo", "pic", "frame", "screenshot", "scan"}
 FEWEST_IMAGES = 2  # of a class, on average
 
 
@@ -66,14 +53,17 @@ def read_class_folders(listing: Listing, depth: int | str | None = None, literal
     if not splits and "" not in inner_splits and inner_splits > {"train"}:
         raise MpcacheError(f"{listing.root} holds several sets of splits, such as folds. Give one of them.")
     if not literally:
-        dataset.warnings += _level_warnings([f for one in by_split.values() for f in one.values()], depth)
+        dataset.warnings += _level_warnings([f for part in by_split.values() for f in part.values()], depth)
     split_of = {path: split for split, paths in by_split.items() for path in paths}
     dataset.items = [
         Item(path, _class_in(above, depth), split_of[path])
         for path, above in folders.items()
         if path in split_of
     ]
-    dataset.layout += f" at depth {depth}" * bool(depth) + f" in {shortlist(splits)}" * bool(splits)
+    if depth:
+        dataset.layout += f" at depth {depth}"
+    if splits:
+        dataset.layout += f" in {shortlist(splits)}"
     return dataset
 
 
@@ -93,9 +83,10 @@ def _class_in(folders: list[str], depth: int | str | None) -> str:
 
 def _leave_wrappers(folders: Folders, is_archive: bool) -> None:
     """Step into the one folder that holds everything, if it is an archive's or holds the splits."""
-    while len(tops := _tops(folders.values())) == 1 and not split_named(tops.pop()):
-        inner = _tops(above[1:] for above in folders.values())
-        if not inner or not (is_archive or "train" in map(split_named, inner)):
+    tops = _tops(folders.values())
+    while len(tops) == 1 and not split_named(tops.pop()):
+        tops = _tops(above[1:] for above in folders.values())
+        if not tops or not (is_archive or "train" in map(split_named, tops)):
             return
         for above in folders.values():
             del above[:1]
@@ -103,15 +94,12 @@ def _leave_wrappers(folders: Folders, is_archive: bool) -> None:
 
 def _leave_batches(folders: Folders, split: str, classes: set[str]) -> None:
     """Step through levels such as batch_1/ and batch_2/, or the second in train/train/."""
-    while (tops := _tops(folders.values())) and not tops & classes:
-        if not all(is_batch(top) or (split and _repeats(top, split, len(tops))) for top in tops):
+    while tops := _tops(folders.values()):
+        split_of = split_mentioned if len(tops) == 1 else split_named
+        if tops & classes or not all(is_batch(top) or (split and split_of(top) == split) for top in tops):
             return
         for above in folders.values():
             del above[:1]
-
-
-def _repeats(folder: str, split: str, folders: int) -> bool:
-    return split == (split_mentioned(folder) if folders == 1 else split_named(folder))
 
 
 def _split_folders(dataset: Dataset, folders: Folders, literally: bool) -> dict[str, str]:
@@ -141,9 +129,9 @@ def _split_folders(dataset: Dataset, folders: Folders, literally: bool) -> dict[
         return {}
     if others and len(kinds) == 1:
         raise MpcacheError(
-            f"{dataset.root}: is {shortlist(splits)} a split or a class? It holds folders, but "
-            f"{shortlist(others)} lies beside it. Name the split folders train, val and test, or "
-            f"give a table."
+            f"{dataset.root}: is {shortlist(splits)} a split or a class? "
+            f"It holds folders, but {shortlist(others)} lies beside it. "
+            "Name the split folders train, val and test, or give a table."
         )
     return splits
 
@@ -153,12 +141,11 @@ def _refuse_unrecognised_splits(dataset: Dataset, folders: Folders) -> None:
     inside = defaultdict(set)
     for top, *below in filter(None, folders.values()):
         inside[top].update(below[:1])
-    if len(inside) < 2 or len(shared := set.intersection(*inside.values())) < 2:
-        return
-    if any("train" in top.lower() for top in inside):
+    shared = set.intersection(*inside.values()) if len(inside) > 1 else set()
+    if len(shared) > 1 and any("train" in top.lower() for top in inside):
         raise MpcacheError(
-            f"{dataset.root}: the folders {shortlist(inside)} all hold the folders "
-            f"{shortlist(sorted(shared))}. "
+            f"{dataset.root}: "
+            f"the folders {shortlist(inside)} all hold the folders {shortlist(sorted(shared))}. "
             "If they are splits, name them train, val and test; or give a label table."
         )
 
@@ -175,16 +162,14 @@ def _level_warnings(folders: list[list[str]], depth: int | str | None) -> list[s
     warnings = []
     tops = sorted(_tops(folders))
     # cat/images/ alone hides no level, but cat/images/ beside cat/masks/ may.
-    is_plain = len(branches) == len(tops) and all(
-        is_batch(name) for branch in branches for name in branch[1:]
-    )
-    if not is_plain and (nested := [branch for branch in branches if len(branch) > 1]):
+    are_batches = all(is_batch(name) for branch in branches for name in branch[1:])
+    nested = [branch for branch in branches if len(branch) > 1]
+    if nested and not (are_batches and len(branches) == len(tops)):
         deepest = {branch[-1] for branch in branches}
         warnings.append(
-            f"The class folders hold more folders, such as {'/'.join(nested[0])}. The outer ones are read as "
-            f"the {len(tops):,} classes: {shortlist(tops, 3)}. --class-depth last would give "
-            f"{len(deepest):,}, "
-            "a number takes that level, and --class-depth 1 keeps this one."
+            f"The class folders hold more folders, such as {'/'.join(nested[0])}. "
+            f"The outer ones are read as the {len(tops):,} classes: {shortlist(tops, 3)}. --class-depth last "
+            f"would give {len(deepest):,}, a number takes that level, and --class-depth 1 keeps this one."
         )
     if doubtful := [top for top in tops if is_batch(top) and top[-1].isdigit()]:
         warnings.append(f"{shortlist(doubtful)} looks like a batch of images, but is read as a class.")
@@ -198,7 +183,7 @@ def with_labels_from_names(dataset: Dataset) -> Dataset | None:
     if "" in counts or not 2 <= len(counts) <= counts.total() / FEWEST_IMAGES:
         return None
     warning = (
-        f"There are no class folders, so the labels are taken from the file names: "
+        "There are no class folders, so the labels are taken from the file names: "
         f"{shortlist(sorted(counts))}. If those are not the classes, give a label table."
     )
     items = [item if item.label in counts else item._replace(label="") for item in items]
@@ -209,6 +194,6 @@ def with_labels_from_names(dataset: Dataset) -> Dataset | None:
 
 def _label_in(path: str) -> str:
     found = NAME_AND_NUMBER.fullmatch(PurePosixPath(path).stem)
-    if not found or is_batch(found[1]) or split_named(found[1]) or set(split_words(found[1])) <= CAMERAS:
+    if not found or is_batch(found[1]) or split_named(found[1]):
         return ""
-    return found[1]
+    return "" if CAPTURE_WORDS.issuperset(split_words(found[1])) else found[1]

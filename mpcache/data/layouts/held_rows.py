@@ -10,6 +10,7 @@ from typing import Any
 
 from mpcache.config.inputs import SourceConfig
 from mpcache.data.containers import resolved
+from mpcache.data.containers.parquet import with_class_names
 from mpcache.data.dataset import SPLIT_NAMES, Dataset, Item, Skipped
 from mpcache.data.formats import UnreadableImageError
 from mpcache.data.images.samples import IN_MEMORY, MemoryReader, content_hash, encoded
@@ -42,8 +43,7 @@ def read_held_rows(reader: MemoryReader, config: SourceConfig) -> Dataset:
     if dataset.task.has_classes and 2 * len(dataset.classes) < len(names):
         dataset.warnings.append(
             f"The dataset names {len(names):,} classes, and its labels are only "
-            f"{shortlist(dataset.classes)}. "
-            "Check that those names belong to these labels."
+            f"{shortlist(dataset.classes)}. Check that those names belong to these labels."
         )
     return replace(dataset, layout=LAYOUT)
 
@@ -71,7 +71,8 @@ def _first_rows(reader: MemoryReader, config: SourceConfig) -> list[Json]:
     for key in islice((key for part in reader.parts for key in reader.keys(part)), FIRST_ROWS):
         with suppress(OSError):
             rows[key] = reader.row(key)
-    if not (first := next(iter(rows.values()), None)):
+    first = next(iter(rows.values()), None)
+    if not first:
         raise MpcacheError("The dataset is empty, or its rows cannot be read.")
     found = Columns.of(config).matching("path", list(first))
     # Beside the image itself, a column of file names only says where it came from.
@@ -80,10 +81,9 @@ def _first_rows(reader: MemoryReader, config: SourceConfig) -> list[Json]:
         raise MpcacheError(
             f"Name the dataset's column of images with path_column. It has {shortlist(first, 12)}."
         )
-    reader.image_column = found[0]
-    if any(
-        _content(row.get(found[0])) != _content(reader.row(key).get(found[0])) for key, row in rows.items()
-    ):
+    column = found[0]
+    reader.image_column = column
+    if any(_content(row.get(column)) != _content(reader.row(key).get(column)) for key, row in rows.items()):
         raise MpcacheError(
             "The dataset gives another image each time that it is read. Leave out its random transforms: "
             "mpcache resizes, augments and normalises images itself."
@@ -94,10 +94,8 @@ def _first_rows(reader: MemoryReader, config: SourceConfig) -> list[Json]:
 def _holds_paths(reader: MemoryReader, rows: list[Json]) -> bool:
     """Whether the rows are those of a table: each has named values, and any image in them is a path."""
     images = [row.get(reader.image_column) for row in rows]
-    is_named = all(
-        isinstance(part, list) and all(isinstance(row, dict) for row in part)
-        for part in reader.parts.values()
-    )
+    parts = reader.parts.values()
+    is_named = all(isinstance(part, list) and all(isinstance(row, dict) for row in part) for part in parts)
     return is_named and all(isinstance(image, str | os.PathLike | float | None) for image in images)
 
 
@@ -148,7 +146,11 @@ class _Labels:
 
 
 def _plain_row(row: Json, rows: Any) -> Json:
-    return {name: _named(_plain(value), _class_names(rows, name)) for name, value in row.items()}
+    plain = {name: _plain(value) for name, value in row.items()}
+    try:
+        return {name: with_class_names(value, _class_names(rows, name)) for name, value in plain.items()}
+    except ValueError as error:
+        raise MpcacheError(f"The dataset cannot be read: {error}.") from None
 
 
 def _plain(value: Any) -> Any:
@@ -161,7 +163,8 @@ def _plain(value: Any) -> Any:
 
 def _class_names(rows: Any, column: str) -> list[str]:
     """The names that Hugging Face or torchvision keeps for a column's numbers, if there are any."""
-    if isinstance(features := getattr(rows, "features", None), dict):
+    features = getattr(rows, "features", None)
+    if isinstance(features, dict):
         feature = features.get(column)
         return getattr(getattr(feature, "feature", feature), "names", [])
     while hasattr(rows, "indices") and hasattr(rows, "dataset"):  # PyTorch's Subset
@@ -170,16 +173,6 @@ def _class_names(rows: Any, column: str) -> list[str]:
     if column != "label" or not isinstance(names, list) or getattr(rows, "target_transform", None):
         return []
     return names if names and isinstance(names[0], str) and len(set(names)) == len(names) else []
-
-
-def _named(value: Any, names: list[str]) -> Any:
-    if isinstance(value, list):
-        return [_named(inner, names) for inner in value]
-    if not names or type(value) is not int:
-        return value
-    if value >= len(names):
-        raise MpcacheError(f"The dataset has the label {value}, and names only {len(names)} classes.")
-    return names[value] if value >= 0 else None  # Hugging Face marks a secret label with -1
 
 
 def _content(image: Any) -> bytes:

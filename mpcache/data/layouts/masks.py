@@ -13,11 +13,11 @@ from mpcache.data.listing import Listing
 from mpcache.errors import MpcacheError
 from mpcache.specs import Decoding
 
-WORDS = (
+MASK_WORD = (
     r"(?:masks?|seg(?:mentations?|masks?|s)?|gt|ground[_ -]?truths?|labels?|annotations?|trimaps?|mattes?)"
 )
-IN_NAME = re.compile(rf"^{WORDS}[_.-]|[_. -]{WORDS}(?:[_-]?\d+)?$", re.IGNORECASE)
-IN_FOLDER = re.compile(rf"(?:^|[/_ -]){WORDS}(?:/|$)", re.IGNORECASE)
+IN_NAME = re.compile(rf"^{MASK_WORD}[_.-]|[_. -]{MASK_WORD}(?:[_-]?\d+)?$", re.IGNORECASE)
+IN_FOLDER = re.compile(rf"(?:^|[/_ -]){MASK_WORD}(?:/|$)", re.IGNORECASE)
 JPEG = re.compile(r"\.jpe?g$", re.IGNORECASE)
 LOOKED_AT = 8  # of the files of a folder that are named in one way
 SIDE = 64

@@ -1,4 +1,4 @@
-"""The files of annotation tools. Whole-image labels are read from CVAT and COCO; the rest are named."""
+"""The files of annotation tools. Those of CVAT, COCO and Label Studio are read; the rest are named."""
 
 import posixpath
 import re
@@ -12,6 +12,7 @@ from mpcache.data import containers
 from mpcache.data.dataset import SPLIT_NAMES
 from mpcache.data.listing import Listing
 from mpcache.errors import MpcacheError
+from mpcache.runtime.progress import log
 from mpcache.specs import Json
 
 SUFFIXES = (".xml", ".json", ".txt")
@@ -19,7 +20,7 @@ EDGE_BYTES = 2**16  # a format is recognised by this much of the file's start an
 FILES_IN_A_FOLDER = 20
 MOST_FILES = 2000
 WHOLE_IMAGE = 0.98  # of its area; a box that large is how some tools write a tag
-WAY_OUT = (
+REMEDY = (
     "mpcache labels whole images, from a table, CVAT's tags or COCO without boxes. Export one of those or, "
     "if the folders are the classes, give --class-depth 1."
 )
@@ -93,7 +94,7 @@ def refuse_unread(root: Path, annotations: list[Annotation], classes: Collection
     for annotation in annotations:
         if not (annotation.classes and annotation.classes <= known):
             raise AnnotationError(
-                f"{root / annotation.path} has {annotation.format.name} annotations. {WAY_OUT}"
+                f"{root / annotation.path} has {annotation.format.name} annotations. {REMEDY}"
             )
 
 
@@ -104,7 +105,7 @@ def cvat_rows(table: Path, file: IO[str]) -> Iterator[Json]:
         raise AnnotationError(f"{table} is not valid XML: {error}.") from None
     images = root.findall("image")
     if not any(image.find("tag") is not None for image in images):
-        raise AnnotationError(f"{table} has no CVAT tags, but only boxes, shapes or nothing. {WAY_OUT}")
+        raise AnnotationError(f"{table} has no CVAT tags, but only boxes, shapes or nothing. {REMEDY}")
     has_splits = all(image.get("subset", "").lower() in SPLIT_NAMES for image in images)
     for image in images:
         row = _row(image.get("name"), {tag.get("label", "") for tag in image.findall("tag")})
@@ -124,7 +125,7 @@ def coco_rows(table: Path, content: Json) -> list[Json]:
         labels = defaultdict(set)
         for annotation in content["annotations"]:
             if _marks_a_part(annotation, images[annotation["image_id"]]):
-                raise AnnotationError(f"{table} has COCO annotations of boxes or shapes. {WAY_OUT}")
+                raise AnnotationError(f"{table} has COCO annotations of boxes or shapes. {REMEDY}")
             labels[annotation["image_id"]].add(names[annotation["category_id"]])
         return [_row(image["file_name"], labels[key]) for key, image in images.items()]
     except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -137,6 +138,31 @@ def _marks_a_part(annotation: Json, image: Json) -> bool:
     _, _, width, height = map(float, annotation["bbox"])
     area = float(image.get("width", "inf")) * float(image.get("height", "inf"))
     return 0 < width * height < WHOLE_IMAGE * area
+
+
+def label_studio_answers(table: Path, task: Json) -> Json:
+    """Return a task's answer to each question. Those marked as ground truth outrank the others."""
+    kept = [entry for entry in task["annotations"] if not entry.get("was_cancelled") and entry.get("result")]
+    answers = []
+    for annotation in [entry for entry in kept if entry.get("ground_truth")] or kept:
+        try:
+            values = {part["from_name"]: part["value"] for part in annotation["result"] if "value" in part}
+            answers.append({name: _answer(value) for name, value in values.items()})
+        except (AttributeError, KeyError, TypeError):
+            raise MpcacheError(f"{table}: task {task.get('id')} is not as Label Studio exports it.") from None
+    agreed = {}
+    for name in dict.fromkeys(name for answer in answers for name in answer):
+        first, *others = (answer[name] for answer in answers if name in answer)
+        agreed[name] = first if all(other == first for other in others) else None
+        if agreed[name] is None:
+            log.warning("%s: the annotators of task %s disagree on %s.", table, task.get("id"), name)
+    return agreed
+
+
+def _answer(value: Json) -> Any:
+    if value.keys() == {"choices"}:
+        return {"choices": sorted(value["choices"])}
+    return value.get("number", value.get("rating", value))
 
 
 def _row(path: str | None, labels: set[str]) -> Json:

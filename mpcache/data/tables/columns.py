@@ -117,11 +117,10 @@ class Columns:
                 f"Choose one with --{role}-column, or rename the others."
             )
         if not names and (role in ("path", "label") or given not in (None, NO_COLUMN)):
+            hint = " For texts, give probe --text-column." if role == "path" else ""
             raise MissingColumnError(
                 f"{table} has no {role} column{f' named {given!r}' if given else ''}. Its columns are "
-                f"{shortlist(header, 12)}. Name the right one with --{role}-column."
-                + " For texts, give probe --text-column."
-                * (role == "path"),
+                f"{shortlist(header, 12)}. Name the right one with --{role}-column.{hint}",
                 role,
                 unused,
             )
@@ -181,6 +180,12 @@ class Table:
     separator: str = ""
     sheet: str = ""
 
+    @staticmethod
+    def of(path: Path, entries: list[Json]) -> "Table":
+        """Its header has every key of the entries, and an entry's place stands for its line."""
+        header = list(dict.fromkeys(key for entry in entries for key in entry))
+        return Table(path, header, enumerate(entries, 1))
+
     def rows(self, wanted: Collection[str] | None = None) -> Iterable[Row]:
         """The rows, with at least the `wanted` columns. Most tables can be read only once."""
         return self.entries
@@ -189,7 +194,8 @@ class Table:
         layouts = {}
         wanted = None
         if self.header:
-            layouts[tuple(self.header)] = roles, labels = columns.locate(self.path, self.header)
+            roles, labels = columns.locate(self.path, self.header)
+            layouts[tuple(self.header)] = (roles, labels)
             wanted = [*roles.values(), *labels]
             if self.separator and not columns.marks:  # marks are only a guess so far
                 announce_columns(self.header, roles, labels)
@@ -211,21 +217,20 @@ class Table:
             value = entry.get(column)
             if isinstance(value, dict) and value.keys() == {"choices"}:  # as Label Studio's CSV files have it
                 return json.dumps(value)
-            return (
-                [text(inner, column) for inner in value] if isinstance(value, list) else text(value, column)
-            )
+            if isinstance(value, list):
+                return [text(inner, column) for inner in value]
+            return text(value, column)
 
         named = {role: text(entry.get(column), column) for role, column in roles.items()}
         group = named.get("group", "")
         if isinstance(group, JsonNumber):
             group = shortest_number(group)
-        first_cell = named["path"]
+        path = named["path"]
+        first_cell = path
         if self.separator:
             first_cell = next(filter(None, map(without_invisible, entry.values())), "")
         cells = tuple(map(cell, labels))
-        return Record(
-            line, labels, cells, named["path"], named.get("split", ""), group, first_cell, self.separator
-        )
+        return Record(line, labels, cells, path, named.get("split", ""), group, first_cell, self.separator)
 
 
 def announce_columns(header: list[str], roles: dict[str, str], labels: list[str]) -> None:

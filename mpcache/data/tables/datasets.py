@@ -12,21 +12,16 @@ from functools import partial
 from pathlib import Path
 from urllib.parse import unquote
 
-from mpcache.config.inputs import DECIMAL_MARKS, SourceConfig
+from mpcache.config.inputs import SourceConfig
 from mpcache.data.containers import exists
 from mpcache.data.dataset import MAX_CLASSES, MAX_IMAGES, SPLIT_NAMES, Dataset, Item, Skipped
 from mpcache.data.formats import has_image_suffix
 from mpcache.data.listing import find_images, split_of_path
 from mpcache.data.spelling import appearance, without_invisible
 from mpcache.data.tables.columns import NO_COLUMN, Columns, MissingColumnError, NoLabelTableError, Record
-from mpcache.data.tables.label_cells import (
-    LabelCells,
-    listed_labels,
-    marked_labels,
-    numeric_labels,
-    single_labels,
-)
-from mpcache.data.tables.reading import TOTALS, read_records
+from mpcache.data.tables.delimited import TOTALS
+from mpcache.data.tables.label_cells import LabelCells, parse_labels
+from mpcache.data.tables.reading import read_records
 from mpcache.errors import MpcacheError, shortlist
 from mpcache.runtime.progress import log
 from mpcache.tasks import MULTILABEL, TASKS, Task
@@ -46,9 +41,8 @@ def name_on_disk(root: Path, path: str) -> str:
     """Find the file's name on disk, which may differ in Unicode form (macOS) or have an added suffix."""
     if (path.isascii() and has_image_suffix(path)) or exists(root / path):
         return path
-    forms = {
-        unicodedata.normalize(form, one) for form in ("NFC", "NFD") for one in (path, without_invisible(path))
-    }
+    spellings = (path, without_invisible(path))
+    forms = {unicodedata.normalize(form, spelling) for form in ("NFC", "NFD") for spelling in spellings}
     for suffixes in (USUAL_SUFFIXES, MORE_SUFFIXES):
         names = [form + suffix for form in forms for suffix in ([""] if has_image_suffix(form) else suffixes)]
         found = [name for name in sorted(names) if exists(root / name)]
@@ -116,14 +110,12 @@ class _Index:
             if folder not in self._folders or (depth > 2 and len(files) == 1):
                 break
             files = [file for file in files if _comparable(file).split("/")[-depth : 1 - depth] == [folder]]
-        of_split = [file for file in files if split and split_of_path(posixpath.dirname(file)) == split]
-        return of_split or [file for file in files if not (split and _is_of_other_side(file, split))]
-
-
-def _is_of_other_side(file: str, split: str) -> bool:
-    """Validation rows may be drawn from the training folder, but test images are another set."""
-    own = split_of_path(posixpath.dirname(file))
-    return own == "test" and split != "test"
+        if not split:
+            return files
+        splits = {file: split_of_path(posixpath.dirname(file)) for file in files}
+        of_split = [file for file in files if splits[file] == split]
+        # Validation rows may be drawn from the training folder, but test images are another set.
+        return of_split or [file for file in files if splits[file] != "test"]
 
 
 def _comparable(path: str) -> str:
@@ -165,24 +157,17 @@ def labelled_rows(table: Path, root: Path, config: SourceConfig, read: Reader) -
         if error.role != "label" or config.label_column or len(error.unused) < 2 or not task.has_classes:
             raise
         # The other columns may each mark one class.
-        records = _records_of_marks(table, root, partial(read, replace(columns, marks=error.unused)))
-        if not records:
+        try:
+            marked = read(replace(columns, marks=error.unused))
+            records = list(_checked_records(table, root, marked, MULTILABEL))
+        except MpcacheError:
+            records = []
+        if not LabelCells(table, [], [], [record.labels for record in records]).are_marks():
             raise
-    names = records[0].label_columns if records else []
-    cells = LabelCells(table, names, [r.line for r in records], [r.labels for r in records])
-    is_listed = task.has_classes and not task.has_one_label and len(names) == 1
-    if not task.has_classes:
-        mark = DECIMAL_MARKS.get(config.decimal_mark or "")
-        labels = numeric_labels(cells, mark, records[0].separator if records else "")
-    elif task.has_one_label:
-        labels = single_labels(cells.with_equal_numbers_merged())
-    elif is_listed:
-        labels = listed_labels(cells.with_equal_numbers_merged(), config.label_separator)
-    else:
-        labels = marked_labels(cells)
-    dataset = Dataset(
-        root, [], task=task, quantities=[] if task.has_classes else names, layout=f"the table {table.name}"
-    )
+    labels = parse_labels(table, records, config)
+    dataset = Dataset(root, [], task=task, layout=f"the table {table.name}")
+    if records and not task.has_classes:
+        dataset.quantities = records[0].label_columns
     line_without_split = None
     for record, label in zip(records, labels, strict=True):
         if label is None:
@@ -197,9 +182,8 @@ def labelled_rows(table: Path, root: Path, config: SourceConfig, read: Reader) -
                 "ignore the column with --split-column none."
             )
         split = SPLIT_NAMES.get(split_name, "")
-        dataset.items.append(
-            Item(normal_path(record.path), sys.intern(str(label)), split, appearance(record.group))
-        )
+        group = appearance(record.group)
+        dataset.items.append(Item(normal_path(record.path), sys.intern(str(label)), split, group))
     if line_without_split and any(item.split for item in dataset.items):
         raise MpcacheError(
             f"{table}, line {line_without_split}: the split is empty, though other rows have one. "
@@ -210,14 +194,6 @@ def labelled_rows(table: Path, root: Path, config: SourceConfig, read: Reader) -
 
 def _any_in(root: Path, items: list[Item]) -> bool:
     return any(not os.path.isabs(item.path) and exists(root / item.path) for item in items)
-
-
-def _records_of_marks(table: Path, root: Path, read: Callable[[], Iterable[Record]]) -> list[Record]:
-    try:
-        records = list(_checked_records(table, root, read(), MULTILABEL))
-    except MpcacheError:
-        return []
-    return records if LabelCells(table, [], [], [record.labels for record in records]).are_marks() else []
 
 
 def _checked_records(table: Path, root: Path, records: Iterable[Record], task: Task) -> Iterator[Record]:

@@ -4,34 +4,38 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from mpcache.config.inputs import DECIMAL_MARKS, SourceConfig
 from mpcache.data.spelling import shortest_number, without_invisible
-from mpcache.data.tables.columns import Cell, JsonNumber
+from mpcache.data.tables.columns import Cell, JsonNumber, Record
 from mpcache.errors import MpcacheError, shortlist
 from mpcache.runtime.progress import log
-from mpcache.tasks import MULTILABEL
+from mpcache.tasks import MULTILABEL, TASKS
 
 USUAL_SEPARATORS = ";|,"
-PRESENT = {"1", "true", "yes", "y", "x"}
-ABSENT = {"0", "false", "no", "n"}
-NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
 # A label may stand in round brackets, so those count only around quotes, numbers or nothing.
 COLLECTION = re.compile(
     r"""\[(.*)\]|(?:frozenset\()?\{(.*)\}\)?|(?:c|set|frozenset)?\((['"].*|np\..*|[\d\s.,]*)\)"""
 )
+LIST_ENTRY = re.compile(r"""'([^']*)'|"([^"]*)"|([^,\s][^,]*)""")
 NUMPY_SCALAR = re.compile(r"""np\.\w+\(('[^']*'|"[^"]*"|[\d.]+)\)""")
 CHOICES = re.compile(r"""\{\s*['"]choices['"]\s*:\s*(\[.*\])\s*\}""")  # Label Studio's several answers
 JSON_OBJECT = re.compile(r"""(\[\s*)?\{\s*"[^"]*"\s*:""")
-MOSTLY = 0.75
+
+PRESENT = {"1", "true", "yes", "y", "x"}
+ABSENT = {"0", "false", "no", "n"}
+MARKS = {*PRESENT, *ABSENT, ""}
+FRACTION_OF_MARKS = 0.75
 UNLABELLED = "Unlabeled"  # Roboflow's column for the images that have no class
-LIST_ENTRY = re.compile(r"""'([^']*)'|"([^"]*)"|([^,\s][^,]*)""")
-MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none"}
+
+NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
+WHOLE = re.compile(r"[+-]?\d+")
+MISSING_NUMBERS = {"", "na", "n/a", "#n/a", "nan", "null", "none"}
 LARGEST_VALUE = 1e15  # whose square still fits float32
 OTHER_MARK = {".": ",", ",": "."}
 # Matches a whole number that has this mark as its thousands separator.
 GROUPED = {mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+") for mark in OTHER_MARK}
-WHOLE = re.compile(r"[+-]?\d+")
 
 
 class LabelCells(NamedTuple):
@@ -45,31 +49,25 @@ class LabelCells(NamedTuple):
 
     def with_equal_numbers_merged(self) -> "LabelCells":
         """Merge JSON numbers such as 1 and 1.0. If each number has only one spelling, it is kept."""
-        values = (
-            value
-            for row in self.rows
-            for cell in row
-            for value in (cell if isinstance(cell, list) else [cell])
-        )
-        written = {value for value in values if isinstance(value, JsonNumber)}
+        cells = (cell if isinstance(cell, list) else [cell] for row in self.rows for cell in row)
+        written = {value for cell in cells for value in cell if isinstance(value, JsonNumber)}
         if len(set(map(shortest_number, written))) == len(written):
             return self
 
-        def merged(value: str) -> str:
-            return shortest_number(value) if isinstance(value, JsonNumber) else value
+        def merged(cell: Any) -> Any:
+            if isinstance(cell, list):
+                return list(map(merged, cell))
+            return shortest_number(cell) if isinstance(cell, JsonNumber) else cell
 
-        rows = [
-            tuple(list(map(merged, cell)) if isinstance(cell, list) else merged(cell) for cell in row)
-            for row in self.rows
-        ]
-        return self._replace(rows=rows)
+        return self._replace(rows=[tuple(map(merged, row)) for row in self.rows])
 
     def with_choices_listed(self) -> "LabelCells":
         """Read Label Studio's cells. Beside one with several choices, plain text is a single choice."""
         rows = []
         has_choices = False
         for line, [cell] in zip(self.lines, self.rows, strict=True):
-            if isinstance(cell, str) and (found := CHOICES.fullmatch(cell)):
+            found = CHOICES.fullmatch(cell) if isinstance(cell, str) else None
+            if found:
                 cell = _unbracketed(found[1])
                 has_choices = True
             elif isinstance(cell, str) and JSON_OBJECT.match(cell):
@@ -84,8 +82,8 @@ class LabelCells(NamedTuple):
     def are_marks(self) -> bool:
         """Whether the cells say yes or no. A few may be faulty, and are then reported by their line."""
         marks = [_mark(cell) if isinstance(cell, str) else None for row in self.rows for cell in row]
-        known = sum(mark in PRESENT or mark in ABSENT or mark == "" for mark in marks)
-        return not PRESENT.isdisjoint(marks) and known >= MOSTLY * len(marks)
+        known = sum(mark in MARKS for mark in marks)
+        return not PRESENT.isdisjoint(marks) and known >= FRACTION_OF_MARKS * len(marks)
 
     def texts(self) -> Iterator[tuple[int, list[str]]]:
         for line, row in zip(self.lines, self.rows, strict=True):
@@ -99,8 +97,22 @@ class LabelCells(NamedTuple):
             yield line, texts
 
 
-def single_labels(cells: LabelCells) -> list[str | None]:
-    """Read one class from each row. Here and in the other parsers, None marks an unlabelled row."""
+def parse_labels(table: Path, records: list[Record], config: SourceConfig) -> list[str | None]:
+    """Return each record's label for the task. None marks an unlabelled row."""
+    task = TASKS[config.task]
+    columns = records[0].label_columns if records else []
+    cells = LabelCells(table, columns, [r.line for r in records], [r.labels for r in records])
+    if not task.has_classes:
+        mark = DECIMAL_MARKS.get(config.decimal_mark or "")
+        return _numeric_labels(cells, mark, records[0].separator if records else "")
+    if task.has_one_label:
+        return _single_labels(cells.with_equal_numbers_merged())
+    if len(columns) == 1:
+        return _listed_labels(cells.with_equal_numbers_merged(), config.label_separator)
+    return _marked_labels(cells)
+
+
+def _single_labels(cells: LabelCells) -> list[str | None]:
     if len(cells.columns) > 1:
         return _one_mark_each(cells)
     listed = cells.with_choices_listed()
@@ -113,7 +125,7 @@ def _one_mark_each(cells: LabelCells) -> list[str | None]:
     if not cells.are_marks():
         raise MpcacheError("Several label columns need --task multilabel or --task regression.")
     labels: list[str | None] = []
-    for line, label in zip(cells.lines, marked_labels(cells), strict=True):
+    for line, label in zip(cells.lines, _marked_labels(cells), strict=True):
         names = MULTILABEL.names_in(label) if label else []
         if len(names) > 1:
             raise cells.fault(line, f"the image has the labels {shortlist(names)}. Give --task multilabel.")
@@ -121,11 +133,10 @@ def _one_mark_each(cells: LabelCells) -> list[str | None]:
     return labels
 
 
-def listed_labels(cells: LabelCells, separator: str | None) -> list[str | None]:
+def _listed_labels(cells: LabelCells, separator: str | None) -> list[str | None]:
     """Read a single column in which each cell lists an image's labels."""
     values = [_unbracketed(cell) for [cell] in cells.with_choices_listed().rows]
-    marks = PRESENT | ABSENT | {""}
-    if any(values) and all(isinstance(cell, str) and _mark(cell) in marks for cell in values):
+    if any(values) and all(isinstance(cell, str) and _mark(cell) in MARKS for cell in values):
         raise MpcacheError(
             f"{cells.table}: {cells.columns[0]} says yes or no, and names no labels. List all such columns "
             "in --label-column or, for just this one, use --task classification."
@@ -133,9 +144,8 @@ def listed_labels(cells: LabelCells, separator: str | None) -> list[str | None]:
     separator = separator or _separator_in([cell for cell in values if isinstance(cell, str)], cells.table)
     labels: list[str | None] = []
     for line, cell in zip(cells.lines, values, strict=True):
-        names = [
-            without_invisible(name) for name in (cell.split(separator) if isinstance(cell, str) else cell)
-        ]
+        written = cell.split(separator) if isinstance(cell, str) else cell
+        names = list(map(without_invisible, written))
         if len(set(names)) < len(names) and set(names) <= {"0", "1", "0.0", "1.0"}:
             raise cells.fault(
                 line,
@@ -148,7 +158,7 @@ def listed_labels(cells: LabelCells, separator: str | None) -> list[str | None]:
     return labels
 
 
-def marked_labels(cells: LabelCells) -> list[str | None]:
+def _marked_labels(cells: LabelCells) -> list[str | None]:
     """Read one yes/no column per label. An empty cell means no, unless the table has an explicit no."""
     rows = [(line, list(map(_mark, texts))) for line, texts in cells.texts()]
     says_no = any(mark in ABSENT for _, marks in rows for mark in marks)
@@ -175,7 +185,8 @@ def _mark(text: str) -> str:
 
 def _unbracketed(cell: Cell) -> Cell:
     """Parse a list, array, tuple or set as Python or R prints it, which is how data frames save them."""
-    if not isinstance(cell, str) or not (found := COLLECTION.fullmatch(cell)):
+    found = COLLECTION.fullmatch(cell) if isinstance(cell, str) else None
+    if not found:
         return cell
     inside = NUMPY_SCALAR.sub(r"\1", next(filter(None, found.groups()), ""))
     if re.fullmatch(r"[\d\s.]*", inside):
@@ -193,7 +204,8 @@ def _separator_in(texts: list[str], table: Path) -> str:
             f"{table}: its labels hold {' and '.join(map(repr, found))}. Say which lies between two labels "
             "with --label-separator."
         )
-    if not found and (spaced := next((text for text in texts if " " in text), None)):
+    spaced = next((text for text in texts if " " in text), None)
+    if spaced and not found:
         raise MpcacheError(
             f"{table}: {spaced[:40]!r} could be one label or several. Give --label-separator ' ' to split "
             "at spaces, or --label-separator ';' to keep it whole."
@@ -201,7 +213,7 @@ def _separator_in(texts: list[str], table: Path) -> str:
     return (found or USUAL_SEPARATORS)[0]
 
 
-def numeric_labels(cells: LabelCells, decimal_mark: str | None, cell_separator: str) -> list[str | None]:
+def _numeric_labels(cells: LabelCells, decimal_mark: str | None, cell_separator: str) -> list[str | None]:
     """Parse regression targets. Thousands separators are accepted only if `decimal_mark` is given."""
     rows = list(cells.texts())
     mark = decimal_mark or _evident_mark(cells, rows, cell_separator)
@@ -209,7 +221,7 @@ def numeric_labels(cells: LabelCells, decimal_mark: str | None, cell_separator: 
     for line, texts in rows:
         values = []
         for column, text in zip(cells.columns, texts, strict=True):
-            if text.lower() in MISSING:
+            if text.lower() in MISSING_NUMBERS:
                 continue
             value = _value(text, mark, allows_thousands=decimal_mark is not None)
             if value is None:

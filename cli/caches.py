@@ -1,32 +1,27 @@
 """The commands that make and maintain a cache."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import click
 
-import mpcache
 from mpcache.cli import options
-from mpcache.cli.options import SectionedCommand
-from mpcache.cli.output import next_step, show
-from mpcache.cli.process import spread_over_gpus
+from mpcache.cli.options import Job, SectionedJob
+from mpcache.cli.output import next_step
 from mpcache.config.jobs import ExtractConfig
-from mpcache.config.setting import given_values
 from mpcache.specs import Json
 
-IMAGES_NAMED = 300
+MAX_DAMAGED_SHOWN = 300
 
 
-@click.command("extract", cls=SectionedCommand)
+@click.command("extract", cls=SectionedJob, multi_gpu=True)
 @click.argument("source")
-@options.output("The cache to write: .zarr, .h5 or .hdf5.  [default: SOURCE's name, .zarr]")
-@options.recipe("Take the backbone and the preprocessing from a recipe, as probe does.")
+@options.output(help="The cache to write: .zarr, .h5 or .hdf5.  [default: SOURCE's name, .zarr]")
+@options.recipe(help="Take the backbone and the preprocessing from a recipe, as probe does.")
 @click.option(
     "--like", metavar="RUN|CACHE", help="Take the backbone, the preprocessing and the blocks from this."
 )
 @options.from_config(ExtractConfig, [name for name in ExtractConfig.settings() if name != "max_memory"])
-@options.as_json
-def extract(source: str, as_json: bool, device: str | None, **arguments: Any) -> None:
+def extract(result: Json) -> Iterator[str]:
     """Run a backbone over your images once, and cache its features.
 
     SOURCE is a folder or a zip file with class folders or label tables, a label table (CSV, Excel, JSON
@@ -41,34 +36,23 @@ def extract(source: str, as_json: bool, device: str | None, **arguments: Any) ->
       mpcache extract photos/ -o convnext.zarr --backbone convnext_tiny --dtype int8
       mpcache extract inbox/ --unlabelled --like run
     """
-    show(
-        mpcache.extract(source, device=spread_over_gpus(device or "auto"), **given_values(arguments)),
-        as_json,
-        describe_extract,
-    )
-
-
-def describe_extract(result: Json) -> Iterator[str]:
     yield (
         f"Wrote {result['cache']} in {result['seconds']:.1f} s: {result['images']:,} images "
         f"({result['extracted']:,} extracted, {result['reused']:,} reused), "
         f"{len(result['skipped']):,} skipped."
     )
-    yield (
-        next_step("probe", result["cache"])
-        if result["splits"]
-        else next_step("predict", "RUN", result["cache"])
-    )
+    if result["splits"]:
+        yield next_step("probe", result["cache"])
+    else:
+        yield next_step("predict", "RUN", result["cache"])
 
 
-@click.command("verify")
+@click.command("verify", cls=Job)
 @click.argument("cache")
 @click.option("--repair", is_flag=True, help="Recompute the damaged images.")
 @click.option("--root", metavar="FOLDER", help="Where the images are now, if they have moved.")
 @options.device()
-@options.as_json
-@click.pass_context
-def verify(ctx: click.Context, as_json: bool, **arguments: Any) -> None:
+def verify(result: Json) -> Iterator[str]:
     """Check a cache against its checksums.
 
     Exits with status 1 if it is damaged or incomplete.
@@ -78,12 +62,6 @@ def verify(ctx: click.Context, as_json: bool, **arguments: Any) -> None:
       mpcache verify photos.zarr
       mpcache verify photos.zarr --repair
     """
-    result = mpcache.verify(**arguments)
-    show(result, as_json, describe_verify)
-    ctx.exit(0 if result["ok"] else 1)
-
-
-def describe_verify(result: Json) -> Iterator[str]:
     cache = result["cache"]
     damaged = result["damaged"]
     if not result["problems"]:
@@ -92,16 +70,15 @@ def describe_verify(result: Json) -> Iterator[str]:
     yield f"Found in {cache}:"
     yield from (f"  {problem}" for problem in result["problems"])
     yield f"This touches {len(damaged):,} of {result['images']:,} images."
-    yield from (f"  {path}" for path in damaged[:IMAGES_NAMED])
-    if len(damaged) > IMAGES_NAMED:
+    yield from (f"  {path}" for path in damaged[:MAX_DAMAGED_SHOWN])
+    if len(damaged) > MAX_DAMAGED_SHOWN:
         yield "  and more; --json lists all."
     yield f"Repaired {cache}." if result["ok"] else next_step("verify", cache, "--repair")
 
 
-@click.command("compact")
+@click.command("compact", cls=Job)
 @click.argument("cache")
-@options.as_json
-def compact(cache: str, as_json: bool) -> None:
+def compact(result: Json) -> Iterator[str]:
     """Reclaim the space of deleted and edited images.
 
     This rewrites the cache, so it needs free space for a copy of the images that remain.
@@ -110,10 +87,6 @@ def compact(cache: str, as_json: bool) -> None:
     Examples:
       mpcache compact photos.zarr
     """
-    show(mpcache.compact(cache), as_json, describe_compact)
-
-
-def describe_compact(result: Json) -> Iterator[str]:
     yield (
         f"Rewrote {result['cache']}: {result['rows']:,} rows kept, {result['removed_rows']:,} removed, "
         f"{result['freed_bytes'] / 1e6:,.1f} MB freed."

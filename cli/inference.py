@@ -8,6 +8,7 @@ import click
 
 import mpcache
 from mpcache.cli import options
+from mpcache.cli.options import Job
 from mpcache.cli.output import (
     aligned,
     metrics_table,
@@ -29,14 +30,16 @@ if TYPE_CHECKING:
 @click.command("predict")
 @click.argument("model")
 @click.argument("images", metavar="IMAGE|FOLDER...|CACHE|TABLE", nargs=-1, required=True)
-@options.output("Write one row for each image to this .csv or .jsonl file, as the images are finished.")
+@options.output(help="Write one row for each image to this .csv or .jsonl file, as the images are finished.")
 @click.option(
     "--top-k",
     type=int,
     metavar="K",
     help="Give the K most likely classes.  [default: the predicted one; in JSON, all]",
 )
-@options.min_confidence("Abstain where the model is less sure than this. A run's report suggests values.")
+@options.min_confidence(
+    help="Abstain where the model is less sure than this. A run's report suggests values."
+)
 @click.option(
     "--explain",
     metavar="FOLDER",
@@ -49,13 +52,7 @@ if TYPE_CHECKING:
 @options.force
 @options.as_json
 def predict(
-    as_json: bool,
-    model: str,
-    output: str | None,
-    top_k: int | None,
-    explain: str | None,
-    force: bool,
-    **arguments: Any,
+    as_json: bool, output: str | None, top_k: int | None, explain: str | None, force: bool, **arguments: Any
 ) -> None:
     """Classify images with a run or an ONNX file.
 
@@ -70,39 +67,36 @@ def predict(
       mpcache predict run photo.jpg --explain why
     """
     if as_json or output is not None or explain is not None:
-        show(
-            mpcache.predict(model, output=output, top_k=top_k, explain=explain, force=force, **arguments),
-            as_json,
-            describe_predict,
-        )
+        result = mpcache.predict(output=output, top_k=top_k, explain=explain, force=force, **arguments)
+        show(result, as_json, _describe_written)
         return
     from mpcache.api.inference import start_predicting  # it imports NumPy, which --help does without
 
     require_at_least(1, top_k=top_k)
-    _, _, batches = start_predicting(model, **arguments)
+    _, _, batches = start_predicting(**arguments)
     with closing(batches):
         for batch in batches:
-            print_lines(_line(prediction, top_k) for prediction in batch)
+            print_lines(_prediction_line(prediction, top_k) for prediction in batch)
 
 
-def describe_predict(result: Json) -> Iterator[str]:
+def _describe_written(result: Json) -> Iterator[str]:
     counts = f"{result['images']:,} classified, {len(result['skipped']):,} skipped"
     yield f"Wrote {' and '.join(filter(None, (result['output'], result['explanations'])))}: {counts}."
 
 
-def _line(prediction: "Prediction", top_k: int | None) -> str:
+def _prediction_line(prediction: "Prediction", top_k: int | None) -> str:
     if not prediction.task.has_classes:
         answer = label_text(prediction.as_json(None)["values"])
     else:
         ranked = prediction.ranked(top_k or len(prediction.labels))
-        answer = label_text([f"{name} {share:.1%}" for name, share in ranked.items()])
+        answer = label_text([f"{name} {probability:.1%}" for name, probability in ranked.items()])
     if prediction.abstained:
         answer = f"(not sure: {answer})"
     novelty = "" if prediction.novelty is None else f"  novelty {prediction.novelty:.3f}"
     return f"{prediction.path}  {answer}{novelty}"
 
 
-@click.command("eval")
+@click.command("eval", cls=Job)
 @click.argument("model")
 @click.argument("source", metavar="SOURCE|CACHE")
 @click.option(
@@ -116,14 +110,15 @@ def _line(prediction: "Prediction", top_k: int | None) -> str:
     default="auto",
     help="Let the model choose only among these classes.  [default: ImageNet-A's or -R's, on those sets]",
 )
-@options.min_confidence("Also give the share of the images that reach this confidence, and their accuracy.")
+@options.min_confidence(
+    help="Also give the share of the images that reach this confidence, and their accuracy."
+)
 @options.from_config(SourceConfig, (*options.TABLE_SETTINGS, "decimal_mark"))
 @options.from_config(TextConfig, ["text_column"])
 @options.device()
 @options.precision
 @options.strict
-@options.as_json
-def evaluate(as_json: bool, **arguments: Any) -> None:
+def evaluate(result: Json) -> Iterator[str]:
     """Score a run or an ONNX file on labelled images or texts.
 
     Classes are matched by name. Images in a source that has no splits count as its test split.
@@ -133,27 +128,23 @@ def evaluate(as_json: bool, **arguments: Any) -> None:
       mpcache eval model.onnx photos/test
       mpcache eval run photos.zarr --json
     """
-    show(mpcache.evaluate(**arguments), as_json, describe_evaluate)
-
-
-def describe_evaluate(result: Json) -> Iterator[str]:
     noun = sample_noun(result)
     yield from metrics_table(result["metrics"])
     yield from targets_table(result["metrics_by_target"])
     yield f"Scored {' and '.join(f'{count:,} {split}' for split, count in result['splits'].items())} {noun}."
-    for split, one in (result["answered"] or {}).items():
-        accuracy = f", and {one['accuracy']:.1%} of those are right" if one["images"] else ""
-        yield f"In {split}, {one['share']:.1%} of the {noun} ({one['images']:,}) are answered{accuracy}."
+    for split, sure in (result["answered"] or {}).items():
+        accuracy = f", and {sure['accuracy']:.1%} of those are right" if sure["images"] else ""
+        yield f"In {split}, {sure['share']:.1%} of the {noun} ({sure['images']:,}) are answered{accuracy}."
     if corruptions := result["corruptions"]:
-        errors = [[name, metric_text("top1", one["error"])] for name, one in corruptions.items()]
+        errors = [[name, metric_text("top1", scores["error"])] for name, scores in corruptions.items()]
         yield from aligned([["corruption", "error"], *errors])
     if result["mce"] is not None:
         yield f"mCE: {result['mce']:.1%}"
 
 
-@click.command("export-onnx")
+@click.command("export-onnx", cls=Job)
 @click.argument("run")
-@options.output("The file to write.  [default: RUN's name, .onnx]")
+@options.output(help="The file to write.  [default: RUN's name, .onnx]")
 @click.option("--fp16", is_flag=True, help="Store the weights in half precision, for GPUs.")
 @click.option(
     "--int8",
@@ -183,8 +174,7 @@ def describe_evaluate(result: Json) -> Iterator[str]:
 )
 @options.device("Where the check runs: auto, cpu, cuda or cuda:N.")
 @options.force
-@options.as_json
-def export_onnx(as_json: bool, **arguments: Any) -> None:
+def export_onnx(result: Json) -> Iterator[str]:
     """Write a run as one checked ONNX model.
 
     The file takes uint8 images and gives logits and probabilities. It is kept only if ONNX Runtime
@@ -197,10 +187,6 @@ def export_onnx(as_json: bool, **arguments: Any) -> None:
       mpcache export-onnx run -o small.onnx --int8
       mpcache export-onnx run --novelty --triton models
     """
-    show(mpcache.export_onnx(**arguments), as_json, describe_export_onnx)
-
-
-def describe_export_onnx(result: Json) -> Iterator[str]:
     latencies = ", ".join(f"{ms:.1f} ms at batch {size}" for size, ms in result["latency_ms"].items())
     yield f"Checked against PyTorch on {result['provider']}:"
     difference = f"  largest difference  {result['max_difference']:.1e}"

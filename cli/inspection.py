@@ -1,32 +1,30 @@
 """The commands that look into data, files and the machine."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import click
 
-import mpcache
 from mpcache.cli import options
-from mpcache.cli.output import aligned, metrics_table, next_step, sample_noun, show
+from mpcache.cli.options import Job
+from mpcache.cli.output import aligned, metrics_table, next_step, sample_noun
 from mpcache.config.inputs import SourceConfig
 from mpcache.errors import shortlist
 from mpcache.report.cells import model_name, recall_cells
 from mpcache.runtime.display import label_text
 from mpcache.specs import Json
 
-SHOWN = 5
+SHOWN = 5  # of an audit's suspects
 IMAGE_INPUT = "resize {resize} ({resize_mode}, {interpolation}), crop {crop}"
 TEXT_INPUT = "text of up to {max_length} tokens"
 
 
-@click.command("audit")
+@click.command("audit", cls=Job)
 @click.argument("cache")
-@options.output("The folder for the page and the table.  [default: CACHE's name, -audit]")
+@options.output(help="The folder for the page and the table.  [default: CACHE's name, -audit]")
 @click.option("--root", metavar="FOLDER", help="Where the cache's images are now, for the page's thumbnails.")
 @options.device()
 @options.force
-@options.as_json
-def audit(as_json: bool, **arguments: Any) -> None:
+def audit(result: Json) -> Iterator[str]:
     """Find likely wrong labels, and near-duplicates.
 
     This writes a page of thumbnails, and a table of all labels with the suspects first. Correct the table
@@ -37,21 +35,16 @@ def audit(as_json: bool, **arguments: Any) -> None:
       mpcache audit photos.zarr -o audit
       mpcache extract audit/labels.csv -o photos.zarr
     """
-    show(mpcache.audit(**arguments), as_json, describe_audit)
-
-
-def describe_audit(result: Json) -> Iterator[str]:
     suspects = result["suspects"]
     pairs = result["duplicates"]
-    if rows := [
-        [one["path"], label_text(one["label"]), label_text(one["suggested"])] for one in suspects[:SHOWN]
-    ]:
+    rows = [[row["path"], label_text(row["label"]), label_text(row["suggested"])] for row in suspects[:SHOWN]]
+    if rows:
         yield from map(str.rstrip, aligned([["most suspect", "label", "suggested"], *rows], names=3))
     yield (
         f"Suspect labels: {len(suspects):,} of {result['images']:,}. Pairs of near-duplicates: "
         f"{len(pairs):,}, of which {sum(pair['across_splits'] for pair in pairs):,} lie across splits."
     )
-    if any(one["split"] != "train" for one in suspects):
+    if any(suspect["split"] != "train" for suspect in suspects):
         yield "Correcting only the suspects of the test or validation split makes its figure optimistic."
     if result["command"]:
         yield f"Look at {result['report']}, and correct {result['table']}."
@@ -60,9 +53,9 @@ def describe_audit(result: Json) -> Iterator[str]:
         yield f"Look at {result['report']}, and correct the labels in your dataset."
 
 
-@click.command("recall")
+@click.command("recall", cls=Job)
 @click.argument("source", metavar="CACHE|SOURCE")
-@options.output("The report to write.  [default: the input's name, -recall.html]")
+@options.output(help="The report to write.  [default: the input's name, -recall.html]")
 @click.option("--run", metavar="RUN", help="Embed the images with this run's backbone, tuned or not.")
 @click.option(
     "--split", type=click.Choice(["val", "test"]), help="The split to search within.  [default: test]"
@@ -74,8 +67,7 @@ def describe_audit(result: Json) -> Iterator[str]:
 @options.device()
 @options.strict
 @options.force
-@options.as_json
-def recall(as_json: bool, **arguments: Any) -> None:
+def recall(result: Json) -> Iterator[str]:
     """Measure how well embeddings find their own class.
 
     Gives Recall@K by cosine distance, and in a Poincaré ball whose map is trained on the training split.
@@ -85,18 +77,13 @@ def recall(as_json: bool, **arguments: Any) -> None:
       mpcache recall photos.zarr
       mpcache recall photos.zarr --run photos-mp+
     """
-    show(mpcache.recall(**arguments), as_json, describe_recall)
-
-
-def describe_recall(result: Json) -> Iterator[str]:
     yield from aligned(recall_cells(result))
     yield f"Wrote {result['report']}, for {result['images']:,} {result['split']} images."
 
 
-@click.command("info")
+@click.command("info", cls=Job)
 @click.argument("path")
-@options.as_json
-def info(path: str, as_json: bool) -> None:
+def info(result: Json) -> Iterator[str]:
     """Describe a cache, a run or an ONNX file.
 
     \b
@@ -104,23 +91,18 @@ def info(path: str, as_json: bool) -> None:
       mpcache info photos.zarr
       mpcache info model.onnx --json
     """
-    show(mpcache.info(path), as_json, describe_info)
-
-
-def describe_info(result: Json) -> Iterator[str]:
     backbone = result["backbone"]
-    rule = result["backbone"]["preprocessing"]
+    preprocessing = backbone["preprocessing"]
+    noun = "targets" if result["task"] == "regression" else "classes"
     facts = {
         result["kind"]: f"{result['path']}, {result['bytes'] / 1e6:,.1f} MB",
         "backbone": f"{backbone['name']} ({backbone['origin']} weights {backbone['weights_hash'][:12]})",
-        "input": (TEXT_INPUT if "max_length" in rule else IMAGE_INPUT).format(**rule),
+        "input": (TEXT_INPUT if "max_length" in preprocessing else IMAGE_INPUT).format(**preprocessing),
         "task": result["task"],
-        "targets" if result["task"] == "regression" else "classes": (
-            f"{len(result['classes']):,}: {shortlist(result['classes'])}"
-        ),
+        noun: f"{len(result['classes']):,}: {shortlist(result['classes'])}",
     }
     facts |= _cache_facts(result) if result["kind"] == "cache" else {"head": model_name(result)}
-    if window := rule.get("window"):
+    if window := preprocessing.get("window"):
         facts["window"] = f"{window[0]:g} is black, and {window[1]:g} is white"
     if samples := result.get("samples"):
         facts["samples"] = f"{samples} of your {sample_noun(result)}, which an earlier release stored in it"
@@ -137,38 +119,26 @@ def describe_info(result: Json) -> Iterator[str]:
 
 def _cache_facts(result: Json) -> Json:
     shape = result["shape"]
-    splits = ", ".join(f"{n:,} {split}" for split, n in result["splits"].items())
-    splits = splits or "without labels"
-    tokens = (
-        "none"
-        if result["summary_only"]
-        else f"{shape['tokens']} by {shape['token_width']}, {result['dtype']}"
-    )
-    return {
+    splits = ", ".join(f"{n:,} {split}" for split, n in result["splits"].items()) or "without labels"
+    tokens = f"{shape['tokens']} by {shape['token_width']}, {result['dtype']}"
+    facts = {
         "images": f"{result['images']:,} ({splits}) in {result['root']}; {len(result['skipped']):,} skipped",
-        "tokens": f"{tokens}; computed in {result['precision']}",
-        **(
-            {"blocks": f"{', '.join(map(str, result['blocks']))} of {result['depth']}"}
-            if result["blocks"]
-            else {}
-        ),
-        "rows": f"{result['rows']:,}, {result['unused_rows']:,} unused; {result['views']} augmented views",
+        "tokens": f"{'none' if result['summary_only'] else tokens}; computed in {result['precision']}",
     }
+    if result["blocks"]:
+        facts["blocks"] = f"{', '.join(map(str, result['blocks']))} of {result['depth']}"
+    facts["rows"] = f"{result['rows']:,}, {result['unused_rows']:,} unused; {result['views']} augmented views"
+    return facts
 
 
-@click.command("doctor")
-@options.as_json
-def doctor(as_json: bool) -> None:
+@click.command("doctor", cls=Job)
+def doctor(result: Json) -> Iterator[str]:
     """Try this machine's devices and ONNX providers.
 
     \b
     Examples:
       mpcache doctor
     """
-    show(mpcache.doctor(), as_json, describe_doctor)
-
-
-def describe_doctor(result: Json) -> Iterator[str]:
     yield ", ".join(f"{name} {version}" for name, version in result["versions"].items())
     yield "Devices:"
     for device in result["devices"]:

@@ -17,9 +17,10 @@ from mpcache.runtime.version import __version__
 INTERRUPTED = 130
 RESUMABLE = ("fit", "extract", "probe", "demo")
 OUT_OF_MEMORY = "Out of memory. Use a smaller --batch-size or --max-memory, or a --device with more free."
+FREE_SPACE = "Free some space and run the same command again; finished work is kept."
 REMEDIES = {
-    errno.ENOSPC: "Free some space and run the same command again; finished work is kept.",
-    errno.EDQUOT: "Free some space and run the same command again; finished work is kept.",
+    errno.ENOSPC: FREE_SPACE,
+    errno.EDQUOT: FREE_SPACE,
     errno.EFBIG: "Use a file system that allows larger files, and run the same command again.",
     errno.EACCES: "Check the permissions, or choose another output with -o.",
     errno.EROFS: "Choose another output with -o.",

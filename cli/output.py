@@ -68,19 +68,19 @@ def comparison_table(results: Json) -> Iterator[str]:
 
 
 def metrics_table(metrics: Json) -> Iterator[str]:
-    names = [name for name in TITLES if any(name in figures for figures in metrics.values())]
+    names = [name for name in TITLES if any(name in values for values in metrics.values())]
     if metrics:
         yield "split" + "".join(f"{TITLES[name]:>10}" for name in names)
-    for split, figures in metrics.items():
-        yield f"{split:<5}" + "".join(f"{metric_text(name, figures.get(name)):>10}" for name in names)
+    for split, values in metrics.items():
+        yield f"{split:<5}" + "".join(f"{metric_text(name, values.get(name)):>10}" for name in names)
 
 
 def targets_table(metrics_by_target: Json | None) -> Iterator[str]:
-    """A regression's figures for each target, if it has several."""
+    """A regression's metrics for each target, if it has several."""
     rows = [
-        [target, split, *(metric_text(name, figures[name]) for name in PLAIN_NUMBERS)]
+        [target, split, *(metric_text(name, values[name]) for name in PLAIN_NUMBERS)]
         for split, targets in (metrics_by_target or {}).items()
-        for target, figures in targets.items()
+        for target, values in targets.items()
         if len(targets) > 1
     ]
     if rows:

@@ -1,25 +1,23 @@
 """The commands that train models."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import click
 
-import mpcache
+from mpcache.api.keywords import TrainingKeywords
 from mpcache.cli import caches, inference, options
-from mpcache.cli.options import SectionedCommand, help_all
-from mpcache.cli.output import aligned, comparison_table, metrics_table, next_step, show, targets_table
-from mpcache.cli.process import spread_over_gpus
+from mpcache.cli.options import Job, SectionedJob
+from mpcache.cli.output import aligned, comparison_table, metrics_table, next_step, targets_table
 from mpcache.config.inputs import BackboneConfig, SourceConfig
 from mpcache.config.jobs import ExecutionConfig, ExtractConfig, ProbeConfig
-from mpcache.config.setting import given_values
 from mpcache.config.training import TrainConfig
 from mpcache.report.cells import model_name, series_cells
 from mpcache.runtime.display import TITLES, metric_text
 from mpcache.specs import Json
 
-OF_EXTRACT = (*SourceConfig.settings(), *BackboneConfig.settings(), "dtype", "blocks", "views", "flip")
-COMMON = (
+EXTRACTION = (*SourceConfig.settings(), *BackboneConfig.settings(), "dtype", "blocks", "views", "flip")
+COMMON_IN_FIT = ("task", "backbone", "img_size", "balance", "samples", "force")
+COMMON_IN_PROBE = (
     "head",
     "tune",
     "from_block",
@@ -33,26 +31,12 @@ COMMON = (
     "device",
     "force",
 )
-SETTINGS = (
-    "from_block",
-    "seed",
-    "epochs",
-    "lr",
-    "batch_size",
-    "train_tokens",
-    "balance",
-    "samples",
-    "precision",
-    "max_memory",
-)
 
 
-@click.command(
-    "fit", cls=SectionedCommand, common=("task", "backbone", "img_size", "balance", "samples", "force")
-)
+@click.command("fit", cls=SectionedJob, common=COMMON_IN_FIT)
 @click.argument("source")
 @options.output(
-    "The folder for the model, the report, the cache and the runs.  [default: SOURCE's name, -fit]"
+    help="The folder for the model, the report, the cache and the runs.  [default: SOURCE's name, -fit]"
 )
 @click.option(
     "--time-limit",
@@ -60,13 +44,11 @@ SETTINGS = (
     metavar="SECONDS",
     help="The total time, with extraction and export.  [default: 600 after extraction]",
 )
-@options.from_config(ExtractConfig, OF_EXTRACT)
+@options.from_config(ExtractConfig, EXTRACTION)
 @options.from_config(TrainConfig, ("balance", "seed", "samples", "precision"))
 @options.from_config(ExecutionConfig, [name for name in ExecutionConfig.settings() if name != "device"])
 @options.device()
-@options.as_json
-@help_all
-def fit(source: str, as_json: bool, **arguments: Any) -> None:
+def fit(result: Json) -> Iterator[str]:
     """Go from labelled images to the best model that the time allows.
 
     This extracts SOURCE, tries heads and then tunings, chooses on the validation split, and exports the
@@ -78,12 +60,8 @@ def fit(source: str, as_json: bool, **arguments: Any) -> None:
       mpcache fit photos/
       mpcache fit labels.csv -o shelves --task multilabel --time-limit 3600
     """
-    show(mpcache.fit(source, **given_values(arguments)), as_json, describe_fit)
-
-
-def describe_fit(result: Json) -> Iterator[str]:
     yield from comparison_table(result)
-    yield from (f"{one['name']} was left out. {one['reason']}" for one in result["left_out"])
+    yield from (f"{row['name']} was left out. {row['reason']}" for row in result["left_out"])
     yield (
         f"Wrote {result['model']} in {result['seconds']:,.0f} s: {model_name(result['best'])}, checked "
         f"against PyTorch. Report: {result['report']}"
@@ -93,16 +71,14 @@ def describe_fit(result: Json) -> Iterator[str]:
     yield next_step("predict", result["model"], "IMAGE")
 
 
-@click.command("probe", cls=SectionedCommand, common=COMMON)
+@click.command("probe", cls=SectionedJob, common=COMMON_IN_PROBE, multi_gpu=True)
 @click.argument("source", metavar="CACHE|SOURCE")
-@options.output("The run's folder.  [default: the input's name and the head's]")
+@options.output(help="The run's folder.  [default: the input's name and the head's]")
 @options.recipe(
-    "Take settings from paper, vtab, mae-linear, superglue, a TOML file or a run. Flags override them."
+    help="Take settings from paper, vtab, mae-linear, superglue, a TOML file or a run. Flags override them."
 )
 @options.from_config(ProbeConfig)
-@options.as_json
-@help_all
-def probe(source: str, as_json: bool, device: str | None, **arguments: Any) -> None:
+def probe(result: Json) -> Iterator[str]:
     """Train a classifier, and save it as a run.
 
     On a cache from `mpcache extract`, this takes seconds. With --tune, or with images in place of a cache,
@@ -118,14 +94,6 @@ def probe(source: str, as_json: bool, device: str | None, **arguments: Any) -> N
       mpcache probe photos/ --backbone convnext_tiny --head linear --tune ssf
       mpcache probe reviews.csv --text-column body --tune e2vpt
     """
-    show(
-        mpcache.probe(source, device=spread_over_gpus(device or "auto"), **given_values(arguments)),
-        as_json,
-        describe_probe,
-    )
-
-
-def describe_probe(result: Json) -> Iterator[str]:
     if "results" in result:
         yield from aligned(series_cells(result))
         yield f"Wrote {result['report']}, and each run beside it."
@@ -133,8 +101,8 @@ def describe_probe(result: Json) -> Iterator[str]:
         return
     yield from metrics_table(result["metrics"])
     yield from targets_table(result["metrics_by_target"])
-    if share := result["choices"].get("linear_share"):
-        yield f"Mixed in {share:.0%} of the linear probe, which scored best on validation."
+    if weight := result["choices"].get("linear_share"):
+        yield f"Mixed in {weight:.0%} of the linear probe, which scored best on validation."
     if cached := result["cached"]:
         name, before = next(iter(cached["metrics"]["val"].items()))
         yield (
@@ -147,7 +115,8 @@ def describe_probe(result: Json) -> Iterator[str]:
             f"{pruning['segments']} segments of each other one. "
             f"{pruning['parameters_left']:,} parameters are left."
         )
-    if (calibration := result["calibration"]) and calibration["error"]:
+    calibration = result["calibration"]
+    if calibration and calibration["error"]:
         split, error = list(calibration["error"].items())[-1]
         yield (
             f"Calibration error on {split}: {error['before']:.1%} before and {error['after']:.1%} after a "
@@ -160,9 +129,9 @@ def describe_probe(result: Json) -> Iterator[str]:
     yield next_step("export-onnx", result["run"])
 
 
-@click.command("compare")
+@click.command("compare", cls=Job)
 @click.argument("caches", metavar="CACHE...|RUN... [SOURCE]", nargs=-1, required=True)
-@options.output("The folder for the runs and the report.  [default: the first cache's name, -compare]")
+@options.output(help="The folder for the runs and the report.  [default: the first cache's name, -compare]")
 @click.option(
     "--heads", metavar="A[,B...]|all", help="The heads to try.  [default: linear,knn,mp,attentive,ridge]"
 )
@@ -170,11 +139,10 @@ def describe_probe(result: Json) -> Iterator[str]:
     "--tune", metavar="A[,B...]", help="Also try the mp head with each of these tunings, which is slow."
 )
 @click.option("--seeds", type=int, default=1, metavar="N", help="Train with N seeds, from --seed on.")
-@options.from_config(ProbeConfig, SETTINGS)
+@options.from_config(ProbeConfig, (*TrainingKeywords.__annotations__, "precision", "max_memory"))
 @options.device()
 @options.force
-@options.as_json
-def compare(as_json: bool, **arguments: Any) -> None:
+def compare(result: Json) -> Iterator[str]:
     """Try several heads, and say which to ship.
 
     With several caches of the same images, this compares their backbones too. The best is chosen on the
@@ -189,10 +157,6 @@ def compare(as_json: bool, **arguments: Any) -> None:
       mpcache compare photos.zarr --tune psrp,lora --from-block 8
       mpcache compare old-run new-run photos.zarr
     """
-    show(mpcache.compare(**given_values(arguments)), as_json, describe_compare)
-
-
-def describe_compare(result: Json) -> Iterator[str]:
     yield from comparison_table(result)
     best = result["best"]["run"]
     if result["dataset"]:
@@ -202,14 +166,11 @@ def describe_compare(result: Json) -> Iterator[str]:
     yield next_step("export-onnx", best)
 
 
-@click.command("demo")
-@click.option(
-    "-o", "--output", metavar="PATH", default="mpcache-demo", show_default=True, help="The folder to work in."
-)
+@click.command("demo", cls=Job)
+@options.output(default="mpcache-demo", show_default=True, help="The folder to work in.")
 @options.device()
 @options.force
-@options.as_json
-def demo(as_json: bool, **arguments: Any) -> None:
+def demo(result: Json) -> Iterator[str]:
     """Run all three steps on handwritten digits.
 
     It downloads the default backbone (88 MB) once.
@@ -218,16 +179,7 @@ def demo(as_json: bool, **arguments: Any) -> None:
     Examples:
       mpcache demo
     """
-    show(mpcache.demo(**arguments), as_json, describe_demo)
-
-
-def describe_demo(result: Json) -> Iterator[str]:
-    steps = {
-        "extract": caches.describe_extract,
-        "probe": describe_probe,
-        "export_onnx": inference.describe_export_onnx,
-    }
-    for step, describe in steps.items():
-        *lines, _next_step = describe(result[step])
+    for step in (caches.extract, probe, inference.export_onnx):
+        *lines, _next_step = step.describe(result[step.function])
         yield from lines
     yield next_step("predict", result["export_onnx"]["model"], f"{result['source']}/test/7")

@@ -23,9 +23,8 @@ def import_extra(module: str, extra: str, purpose: str, error: type[MpcacheError
     try:
         return importlib.import_module(module)
     except ImportError:
-        raise error(
-            f"{purpose} needs an extra: run `pip install '.[{extra}]'` in mpcache's folder."
-        ) from None
+        remedy = f"run `pip install '.[{extra}]'` in mpcache's folder"
+        raise error(f"{purpose} needs an extra: {remedy}.") from None
 
 
 def flag(name: str) -> str:
@@ -57,12 +56,6 @@ def require_between(lowest: int, highest: int, **options: int | None) -> None:
             raise MpcacheError(f"{flag(name)} must be from {lowest} to {highest:,}, not {value}.")
 
 
-def require_fraction(**options: float) -> None:
-    for name, value in options.items():
-        if not 0 <= value < 1:
-            raise MpcacheError(f"{flag(name)} must be at least 0 and below 1, not {value}.")
-
-
 def require_known_options(owner: str, given: Iterable[str], known: Collection[str]) -> None:
     if unknown := [name for name in given if name not in known]:
         takes = f"takes {', '.join(map(flag, known))}" if known else "has no options"
@@ -76,6 +69,5 @@ def require_seed(seed: int | None) -> None:
 
 def is_out_of_memory(error: Exception) -> bool:
     """Recognise an out-of-memory error. On the CPU and MPS, PyTorch raises a plain RuntimeError."""
-    return isinstance(error, MemoryError) or any(
-        words in str(error) for words in ("can't allocate memory", "out of memory")
-    )
+    text = str(error)
+    return isinstance(error, MemoryError) or "can't allocate memory" in text or "out of memory" in text

@@ -88,7 +88,7 @@ class MomentProbeClassifier(ClassifierMixin, BaseEstimator):
             labels = y.astype(int)
         else:
             task = "classification"
-            (classes, labels) = np.unique(y.ravel(), return_inverse=True)
+            classes, labels = np.unique(y.ravel(), return_inverse=True)
         self.run_ = self._train(list(zip(images, labels, strict=True)), task)
         self.classes_ = classes
         self.__dict__.pop("_loaded", None)

@@ -5,13 +5,15 @@ import math
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, replace
+from itertools import product
 from typing import Any, Literal, Self
 
 from mpcache.errors import MpcacheError
 
-MAX_SIDE = 4096
+Json = dict[str, Any]
 Size = int | tuple[int, int]  # the side of a square, or height and width
 Grid = tuple[int, int]  # rows and columns
+MAX_SIDE = 4096
 DEFAULT_BACKBONE = "facebook/dinov2-small"
 DEFAULT_TEXT_BACKBONE = "sentence-transformers/all-MiniLM-L6-v2"
 TEXT_ARCHITECTURE = "text"
@@ -19,11 +21,10 @@ SUPERGLUE_TASKS = ("BoolQ", "CB", "COPA", "MultiRC", "ReCoRD", "RTE", "WiC", "WS
 TASK_NAMES = ("classification", "multilabel", "regression")
 RUN_RECORD = "run.json"
 LARGE_JPEG_PIXELS = 4_000_000
-# How format version 1 decodes. Its files lack these fields, and keep this rule.
-FIRST_DECODING: dict[str, Any] = {"reduce_jpeg_above": None, "colour_profiles": False}
-CURRENT_DECODING: dict[str, Any] = {"reduce_jpeg_above": LARGE_JPEG_PIXELS, "colour_profiles": True}
-WHOLE_FRAME: dict[str, Any] = {"resize_mode": "squash", "crop_pct": 1.0}
-Json = dict[str, Any]
+# How format version 1 decodes. Its files lack these fields, and keep this decoding.
+FIRST_DECODING: Json = {"reduce_jpeg_above": None, "colour_profiles": False}
+CURRENT_DECODING: Json = {"reduce_jpeg_above": LARGE_JPEG_PIXELS, "colour_profiles": True}
+WHOLE_FRAME: Json = {"resize_mode": "squash", "crop_pct": 1.0}
 
 
 def sides(size: Size) -> tuple[int, int]:
@@ -50,7 +51,7 @@ def read_size(value: Any) -> Size:
         numbers = list(map(int, value.lower().split("x")))
     if len(numbers) not in (1, 2) or not all(isinstance(n, int) and 0 < n <= MAX_SIDE for n in numbers):
         raise MpcacheError(
-            f"--img-size takes a side such as 224, or a height and a width such as 128x384, from 1 to "
+            "--img-size takes a side such as 224, or a height and a width such as 128x384, from 1 to "
             f"{MAX_SIDE}. It cannot be {value!r}."
         )
     return make_size(numbers[0], numbers[-1])
@@ -63,8 +64,11 @@ def find_grid(tokens: int, size: Size) -> Grid | None:
         return (side, side) if side * side == tokens else None
     # Networks halve their maps, so powers of two are the likeliest strides.
     strides = sorted(range(1, max(size) + 1), key=lambda stride: stride.bit_count() > 1)
-    grids = ((one(size[0] / s), one(size[1] / s)) for s in strides for one in (math.floor, math.ceil))
-    return next((grid for grid in grids if math.prod(grid) == tokens), None)
+    for stride, rounded in product(strides, (math.floor, math.ceil)):
+        grid = (rounded(size[0] / stride), rounded(size[1] / stride))
+        if math.prod(grid) == tokens:
+            return grid
+    return None
 
 
 def required_grid(tokens: int, size: Size) -> Grid:
@@ -88,9 +92,8 @@ class Decoding:
     def __post_init__(self) -> None:
         if self.bands is not None and (len(self.bands) not in (1, 3) or min(self.bands) < 1):
             raise MpcacheError("--bands takes one or three band numbers, counted from 1, such as 4,3,2.")
-        if self.window is not None and not (
-            len(self.window) == 2 and -1e30 <= self.window[0] < self.window[1] <= 1e30
-        ):
+        window = self.window
+        if window is not None and not (len(window) == 2 and -1e30 <= window[0] < window[1] <= 1e30):
             raise MpcacheError("--window takes a low and a higher value, such as 0,4095.")
 
     def least_jpeg_side(self, pixels: int) -> int | None:
@@ -116,9 +119,7 @@ class Preprocessing(Decoding):
         return replace(self, resize_mode="squash", resize=self.crop)
 
     def chosen_settings(self) -> Json:
-        """The settings that give this window and framing again, where they would be chosen
-        from the images.
-        """
+        """The settings that give this window and framing again, without a choice from the images."""
         window = {"window": list(self.window)} if self.window else {}
         return window | WHOLE_FRAME if self == self.with_whole_frame() else window
 
@@ -148,10 +149,8 @@ class Preprocessing(Decoding):
     def from_json(cls, fields: Json) -> Self:
         values: Json = {name: tuple(v) if isinstance(v, list) else v for name, v in fields.items()}
         spec = cls(**values)
-        if not (
-            len(spec.mean) == len(spec.std) == 3
-            and min(*sides(spec.resize), *sides(spec.crop), *spec.std) > 0
-        ):
+        is_positive = min(*sides(spec.resize), *sides(spec.crop), *spec.std) > 0
+        if not (len(spec.mean) == len(spec.std) == 3 and is_positive):
             raise ValueError("its preprocessing needs positive sizes, and three values of mean and std")
         if not isinstance(spec.reduce_jpeg_above, int | None):
             raise ValueError("its reduce_jpeg_above is not a number of pixels")
@@ -199,8 +198,8 @@ class BackboneSpec:
     @classmethod
     def from_json(cls, fields: Json) -> "BackboneSpec":
         if fields["architecture"] == TEXT_ARCHITECTURE:
-            rule = fields["preprocessing"] | {"columns": tuple(fields["preprocessing"]["columns"])}
-            return TextSpec(**{**fields, "preprocessing": Tokenising(**rule)})
+            stored = fields["preprocessing"] | {"columns": tuple(fields["preprocessing"]["columns"])}
+            return TextSpec(**{**fields, "preprocessing": Tokenising(**stored)})
         return cls(**{**fields, "preprocessing": Preprocessing.from_json(fields["preprocessing"])})
 
 

@@ -4,9 +4,8 @@ import time
 from pathlib import Path
 
 from mpcache.analysis.auditing import audit_cache
-from mpcache.runtime import files
 from mpcache.runtime.devices import computing_in, resolve_device
-from mpcache.runtime.files import StrPath
+from mpcache.runtime.files import StrPath, named_after
 from mpcache.runtime.isolation import isolated
 from mpcache.specs import Json
 
@@ -26,7 +25,7 @@ def audit(
     """
     started = time.perf_counter()
     processor = resolve_device(device)
-    folder = Path(output) if output else files.named_after(Path(cache), "-audit")
+    folder = Path(output or named_after(Path(cache), "-audit"))
     with computing_in("fp32", processor):
         results = audit_cache(Path(cache), folder, Path(root) if root else None, processor, force)
     return results | {"seconds": time.perf_counter() - started}

@@ -3,7 +3,9 @@
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Unpack
 
+from mpcache.api.keywords import TrainingKeywords, spelled_out
 from mpcache.config.inputs import SourceConfig
 from mpcache.config.jobs import ExecutionConfig, SeriesConfig
 from mpcache.config.setting import given_values
@@ -13,38 +15,31 @@ from mpcache.errors import MpcacheError, flag, require_choice, require_seed, sho
 from mpcache.heads import HEADS
 from mpcache.papers.benchmarks import open_source, source_of_run
 from mpcache.runs.run import SERIES, Run, is_run
-from mpcache.runtime import files
 from mpcache.runtime.devices import Hardware
-from mpcache.runtime.files import StrPath
+from mpcache.runtime.files import StrPath, named_after
 from mpcache.runtime.isolation import isolated
 from mpcache.runtime.ranks import Ranks, is_launched
 from mpcache.specs import Json
 from mpcache.study.comparison import Models, compare_caches, compare_runs
 
 DEFAULT_HEADS = ("linear", "knn", "mp", "attentive", "ridge")
-FOR_RUNS = {"caches", "output", "device", "precision", "force"}
+KEYWORDS_FOR_RUNS = {"caches", "output", "device", "precision", "force"}
 
 
 @isolated
+@spelled_out
 def compare(
     caches: StrPath | Sequence[StrPath],
     output: StrPath | None = None,
     *,
     heads: str | Sequence[str] | None = None,
     tune: str | Sequence[str] | None = None,
-    from_block: int | None = None,
     seeds: int = 1,
-    seed: int | None = None,
-    epochs: int | None = None,
-    lr: float | Sequence[float] | None = None,
-    batch_size: int | None = None,
-    train_tokens: int | None = None,
-    balance: bool | None = None,
-    samples: bool | None = None,
     device: str = "auto",
     precision: str = "auto",
     max_memory: float | None = None,
     force: bool = False,
+    **settings: Unpack[TrainingKeywords],
 ) -> Json:
     """Fit several heads on one or several caches of the same images, and choose the best on validation.
 
@@ -53,32 +48,33 @@ def compare(
 
     In place of caches, this takes finished runs and at most one dataset, on which it scores them.
     """
-    given = given_values(locals())
+    given = given_values(locals() | settings)
     started = time.perf_counter()
     if is_launched():
         raise MpcacheError("compare runs in one process. Start it without torchrun.")
-    paths = [
-        Path(path) for path in ([given["caches"]] if isinstance(given["caches"], str) else given["caches"])
-    ]
+    names = given["caches"]
+    paths = [Path(names)] if isinstance(names, str) else list(map(Path, names))
     if any(map(is_run, paths)):
-        return _of_runs(paths, given) | {"seconds": time.perf_counter() - started}
-    names, are_named = _head_names(heads)
-    tunings = list(dict.fromkeys(["psrp"] * ("mp+" in names) + (_listed(tune) if tune is not None else [])))
-    if from_block is not None and not tunings:
+        return _compare_finished_runs(paths, given) | {"seconds": time.perf_counter() - started}
+    heads, are_named = _head_names(heads)
+    tunings = ["psrp"] if "mp+" in heads else []
+    if tune is not None:
+        tunings = list(dict.fromkeys(tunings + _listed(tune)))
+    if "from_block" in given and not tunings:
         raise MpcacheError("--from-block needs a tuning. Give --tune NAME, or --heads mp+.")
     for_training = (TrainConfig.settings() | ExecutionConfig.settings()).keys() - {"tune"}
-    settings = {name: value for name, value in given.items() if name in for_training}
-    config = TrainConfig.build(settings)
+    training = {name: value for name, value in given.items() if name in for_training}
+    first_seed = TrainConfig.build(training).seed
     hardware = Hardware.of(ExecutionConfig.build(given), Ranks())
-    all_seeds = range(config.seed, config.seed + (SeriesConfig.build(given).seeds or 1))
+    all_seeds = range(first_seed, first_seed + (SeriesConfig.build(given).seeds or 1))
     require_seed(all_seeds[-1])
-    folder = Path(output) if output else files.named_after(paths[0] if paths else Path(), "-compare")
-    models = Models([name for name in names if name != "mp+"], are_named, tunings, all_seeds)
-    results = compare_caches(list(map(Source, paths)), models, settings, folder, hardware)
+    folder = Path(output or named_after(paths[0] if paths else Path(), "-compare"))
+    models = Models([name for name in heads if name != "mp+"], are_named, tunings, all_seeds)
+    results = compare_caches(list(map(Source, paths)), models, training, folder, hardware)
     return results | {"dataset": None, "seconds": time.perf_counter() - started}
 
 
-def _of_runs(paths: list[Path], given: Json) -> Json:
+def _compare_finished_runs(paths: list[Path], given: Json) -> Json:
     others = [path for path in paths if not is_run(path)]
     if len(others) > 1:
         raise MpcacheError(
@@ -86,27 +82,25 @@ def _of_runs(paths: list[Path], given: Json) -> Json:
         )
     if others and (not others[0].exists() or (others[0] / SERIES).exists()):
         Run.load(others[0])  # this says what is wrong with it
-    unused = given.keys() - FOR_RUNS
+    unused = given.keys() - KEYWORDS_FOR_RUNS
     if given["seeds"] == 1:
         unused.remove("seeds")
     if unused:
         raise MpcacheError(
             f"{flag(min(unused))} is for training, and finished runs are only scored. Leave it out."
         )
-    first, *_ = run_paths = [path for path in paths if is_run(path)]
-    runs = list(map(Run.load, run_paths))
-    found = (
-        (open_source(others[0], {}, bool(runs[0].tokenizer)), SourceConfig())
-        if others
-        else source_of_run(runs[0])
-    )
-    if found is None:
+    first = next(filter(is_run, paths))
+    runs = [Run.load(path) for path in paths if is_run(path)]
+    if others:
+        found = (open_source(others[0], {}, bool(runs[0].tokenizer)), SourceConfig())
+    elif recorded := source_of_run(runs[0]):
+        found = recorded
+    else:
         raise MpcacheError(f"What {first} was trained on is gone. Give a cache, a folder or a table too.")
-    folder = Path(given.get("output") or files.named_after(first, "-compare"))
-    precision = "fp32" if given["precision"] == "auto" else given["precision"]
-    return compare_runs(
-        runs, *found, is_new=bool(others), path=folder, settings=given | {"precision": precision}
-    )
+    folder = Path(given.get("output") or named_after(first, "-compare"))
+    if given["precision"] == "auto":
+        given["precision"] = "fp32"
+    return compare_runs(runs, *found, is_new=bool(others), path=folder, settings=given)
 
 
 def _head_names(heads: str | Sequence[str] | None) -> tuple[list[str], bool]:

@@ -20,74 +20,63 @@ REINSTALL_RUNTIME = "pip uninstall -y onnxruntime onnxruntime-gpu, then pip inst
 def doctor() -> Json:
     """Report versions, devices, the ONNX providers that really start, and each problem with its remedy."""
     installed = {name: found.version for name in PACKAGES for found in metadata.distributions(name=name)}
-    problems: list[tuple[str, str]] = []
+    problems: dict[str, str] = {}  # each with its remedy
     try:
         import timm  # noqa: F401
     except (ImportError, RuntimeError) as error:
-        problems.append(
-            (f"timm does not import: {error}", "Install torch and torchvision together, from one index.")
-        )
+        problems[f"timm does not import: {error}"] = "Install torch and torchvision together, from one index."
     if {"onnxruntime", "onnxruntime-gpu"} <= installed.keys():
-        problems.append(("onnxruntime and onnxruntime-gpu overwrite each other's files.", REINSTALL_RUNTIME))
+        problems["onnxruntime and onnxruntime-gpu overwrite each other's files."] = REINSTALL_RUNTIME
     return {
         "versions": {"mpcache": __version__, "python": platform.python_version(), **installed},
         "devices": _devices(problems),
         "onnx_providers": _providers(problems),
-        "problems": [{"problem": problem, "remedy": remedy} for problem, remedy in problems],
+        "problems": [{"problem": problem, "remedy": remedy} for problem, remedy in problems.items()],
     }
 
 
-def _devices(problems: list[tuple[str, str]]) -> list[Json]:
+def _devices(problems: dict[str, str]) -> list[Json]:
     names = {"cpu": f"{platform.machine()}, {torch.get_num_threads()} threads"}
     names |= {f"cuda:{i}": torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())}
-    names |= {"mps": "Apple GPU"} if torch.backends.mps.is_available() else {}
+    if torch.backends.mps.is_available():
+        names["mps"] = "Apple GPU"
     devices = []
     for device, name in names.items():
         try:
             torch.ones(2, device=device).sum().item()
-            devices.append(
-                {"device": device, "name": name, "precision": fastest_precision(torch.device(device))}
-            )
+            precision = fastest_precision(torch.device(device))
+            devices.append({"device": device, "name": name, "precision": precision})
         except RuntimeError as error:
-            problems.append((f"{device} fails: {error}", "Install a build of torch that supports this GPU."))
+            problems[f"{device} fails: {error}"] = "Install a build of torch that supports this GPU."
     return devices
 
 
-def _providers(problems: list[tuple[str, str]]) -> dict[str, bool]:
+def _providers(problems: dict[str, str]) -> dict[str, bool]:
     try:
         from mpcache.export import runtime
     except ImportError as error:
-        problems.append((f"onnxruntime does not import: {error}", REINSTALL_RUNTIME))
+        problems[f"onnxruntime does not import: {error}"] = REINSTALL_RUNTIME
         return {}
     trial = onnx.parser.parse_model(TRIAL_MODEL).SerializeToString()
     starts = {name: runtime.provider_starts(name, trial) for name in runtime.listed_providers()}
     if not runtime.has_nvidia_driver():
         if not torch.backends.mps.is_available():
-            problems.append(
-                (
-                    "No NVIDIA GPU answers, so everything runs on the CPU.",
-                    "If there is one, install its driver (nvidia-smi must work) and check "
-                    "CUDA_VISIBLE_DEVICES; in Docker, pass --gpus all.",
-                )
+            problems["No NVIDIA GPU answers, so everything runs on the CPU."] = (
+                "If there is one, install its driver (nvidia-smi must work) and check CUDA_VISIBLE_DEVICES; "
+                "in Docker, pass --gpus all."
             )
         return starts
     if not torch.cuda.is_available():
-        problems.append(
-            (
-                f"There is an NVIDIA GPU, but torch (built for CUDA {torch.version.cuda}) cannot use it.",
-                "Install a CUDA build of torch that the driver supports, or update the driver.",
-            )
-        )
+        problem = f"There is an NVIDIA GPU, but torch (built for CUDA {torch.version.cuda}) cannot use it."
+        problems[problem] = "Install a CUDA build of torch that the driver supports, or update the driver."
     if runtime.CUDA not in starts:
-        problems.append(("This onnxruntime has no CUDA provider.", REINSTALL_RUNTIME))
+        problems["This onnxruntime has no CUDA provider."] = REINSTALL_RUNTIME
     elif not starts[runtime.CUDA]:
-        remedy = (
+        problems["ONNX Runtime's CUDA provider does not start."] = (
             'Install the CUDA libraries that it was built for: pip install "onnxruntime-gpu[cuda,cudnn]".'
         )
-        problems.append(("ONNX Runtime's CUDA provider does not start.", remedy))
     if starts.get(runtime.TENSORRT) is False:
-        remedy = (
+        problems["ONNX Runtime's TensorRT provider does not start."] = (
             "Only serving with TensorRT needs it: install TensorRT and put its libraries on the library path."
         )
-        problems.append(("ONNX Runtime's TensorRT provider does not start.", remedy))
     return starts

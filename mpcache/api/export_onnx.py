@@ -13,8 +13,7 @@ from mpcache.export.triton import MODEL, TRITON_MODEL, complete_model, copy_mode
 from mpcache.model.accuracy_check import GIVE_IMAGES, AccuracyCheck
 from mpcache.papers.benchmarks import open_source, source_of_run
 from mpcache.runs.run import Run
-from mpcache.runtime import files
-from mpcache.runtime.files import StrPath
+from mpcache.runtime.files import StrPath, named_after
 from mpcache.runtime.isolation import isolated
 from mpcache.runtime.outputs import claim
 from mpcache.runtime.progress import silenced
@@ -46,7 +45,7 @@ def export_onnx(
     if validation and not int8:
         raise MpcacheError("--validation names the images on which --int8 is checked. Add --int8.")
     stored = Run.load(Path(run))
-    path = Path(output) if output else files.named_after(Path(run), ".onnx")
+    path = Path(output or named_after(Path(run), ".onnx"))
     export = partial(
         export_run,
         stored,
@@ -71,8 +70,9 @@ def export_onnx(
             copy_model(path, scratch)
         complete_model(scratch, folder.name, on_cpu=int8)
     if not output:
-        data = result["external_data"] and str(external_data_path(folder / MODEL))
-        result |= {"model": str(folder / MODEL), "external_data": data}
+        result["model"] = str(folder / MODEL)
+        if result["external_data"]:
+            result["external_data"] = str(external_data_path(folder / MODEL))
     return result | {"triton": str(folder)}
 
 

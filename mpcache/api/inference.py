@@ -5,10 +5,11 @@ from collections.abc import Generator, Iterable
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
+from mpcache.api.keywords import TableKeywords, spelled_out
 from mpcache.cache.reader import Cache
 from mpcache.config.inputs import IMAGENET_SUBSETS, SourceConfig
 from mpcache.config.setting import given_values
@@ -159,6 +160,7 @@ def _images_at(path: Path) -> list[str]:
 
 
 @isolated
+@spelled_out
 def evaluate(
     model: StrPath,
     source: Any,
@@ -166,25 +168,19 @@ def evaluate(
     split: str | None = None,
     restrict: str = "auto",
     min_confidence: float | None = None,
-    root: StrPath | None = None,
-    path_column: str | None = None,
     text_column: str | None = None,
-    label_column: str | None = None,
-    split_column: str | None = None,
-    label_separator: str | None = None,
     decimal_mark: str | None = None,
-    label_case: str | None = None,
-    class_depth: int | str | None = None,
     device: str = "auto",
     precision: str = "fp32",
     strict: bool = False,
+    **settings: Unpack[TableKeywords],
 ) -> Json:
     """Accuracy on the validation and test splits, or on `split`. Classes are matched by name.
 
     Images in a source that has no splits count as its test split. With `min_confidence`, `answered` gives
     the share of each split that reaches it, and the accuracy on those images. `source` may be in memory.
     """
-    given = given_values(locals())
+    given = given_values(locals() | settings)
     config = SourceConfig.build(given)
     opened = open_model(Path(model), device, precision)
     task = opened.metadata.task
@@ -193,19 +189,17 @@ def evaluate(
     dataset, cache = open_labelled(source, config, opened)
     restricted_to, kept = restriction(restrict, dataset, opened.classes)
     # A validation split that `extract` held out is no split of these test sets.
-    if restricted_to in IMAGENET_SUBSETS and all(
-        item.auto_split or item.split in ("", "train") for item in dataset.items
-    ):
+    is_unsplit = all(item.auto_split or item.split in ("", "train") for item in dataset.items)
+    if restricted_to in IMAGENET_SUBSETS and is_unsplit:
         dataset.items = [item._replace(split="test") for item in dataset.items]
 
     dataset = replace(dataset, items=_chosen_items(dataset, split, source))
     dataset, splits, classes, warnings = opened.score(dataset, cache, config, strict=strict, kept=kept)
     leaks = leak_warnings(dataset, opened.trained_on)
     warn(leaks)
+    metrics = {name: scored.metrics_on(dataset, name, opened.classes) for name, scored in splits.items()}
     result = {
-        "metrics": {
-            name: scored.metrics_on(dataset, name, opened.classes) for name, scored in splits.items()
-        },
+        "metrics": metrics,
         "metrics_by_target": None,
         "splits": dataset.split_sizes,
         "answered": None,
@@ -227,11 +221,8 @@ def evaluate(
 
 def _chosen_items(dataset: Dataset, split: str | None, source: Source) -> list[Item]:
     if not dataset.items[0].split:
-        log.info(
-            "%s has no splits, so all its %s count as test, even any that were trained on.",
-            source,
-            dataset.noun,
-        )
+        message = "%s has no splits, so all its %s count as test, even any that were trained on."
+        log.info(message, source, dataset.noun)
     elif split is None and all(item.auto_split for item in dataset.items):
         log.info("%s has only a held-out validation split, so only those images are scored.", source)
     items = with_splits(dataset.items)

@@ -8,8 +8,7 @@ from mpcache.cache.rows import RowFiles
 from mpcache.data.checks import dataset_warnings
 from mpcache.errors import MpcacheError
 from mpcache.runs.run import Run, is_run, unfinished_folder
-from mpcache.runtime import files
-from mpcache.runtime.files import StrPath, is_cache_path
+from mpcache.runtime.files import StrPath, is_cache_path, size_on_disk
 from mpcache.runtime.isolation import isolated
 from mpcache.specs import RUN_RECORD, Json, to_json
 
@@ -30,7 +29,7 @@ def info(path: StrPath) -> Json:
         raise MpcacheError(
             f"{path} is not a cache (.zarr, .h5), a run (a folder with {RUN_RECORD}) or an .onnx file."
         )
-    return {"path": str(path), "bytes": files.size_on_disk(path), **facts}
+    return {"path": str(path), "bytes": size_on_disk(path), **facts}
 
 
 def _cache_facts(path: Path) -> Json:
@@ -87,5 +86,5 @@ def _onnx_facts(path: Path) -> Json:
         "classes": metadata.classes,
         "backbone": to_json(metadata.backbone),
         "inputs": model.inputs,
-        "bytes": files.size_on_disk(path) + files.size_on_disk(external_data_path(path)),
+        "bytes": size_on_disk(path) + size_on_disk(external_data_path(path)),
     }

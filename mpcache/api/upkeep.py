@@ -11,8 +11,7 @@ from mpcache.cache.rows import RowFiles
 from mpcache.cache.upkeep import Damage, discard, find_damage, rewrite_used_rows
 from mpcache.data.images.workers import Decoders
 from mpcache.errors import MpcacheError, shortlist
-from mpcache.runtime import files
-from mpcache.runtime.files import StrPath
+from mpcache.runtime.files import StrPath, size_on_disk, sole_writer
 from mpcache.runtime.isolation import isolated
 from mpcache.specs import Json
 
@@ -26,7 +25,7 @@ def verify(
     With `repair`, recompute just those, from the images under `root` if they have moved.
     """
     store = store_at(Path(cache))
-    with files.sole_writer(store.path) if repair and store.path.exists() else nullcontext():
+    with sole_writer(store.path) if repair and store.path.exists() else nullcontext():
         if repair:
             store.recover()
         revision = store.revision()
@@ -67,13 +66,11 @@ def _repair(row_files: RowFiles, damage: Damage, device: str) -> None:
     with Decoders(hardware.workers, hardware.is_accelerated) as decoders:
         unreadable = fill_rows(row_files, pending, backbone, hardware, decoders).unreadable
     if unreadable:
-        failed = [
-            f"{i.path} ({unreadable[i.content]})" for i in catalog.dataset.items if i.content in unreadable
-        ]
+        items = catalog.dataset.items
+        failed = [f"{item.path} ({unreadable[item.content]})" for item in items if item.content in unreadable]
         raise MpcacheError(
-            f"Cannot recompute {shortlist(failed)} from {catalog.dataset.root}. If the images "
-            f"have moved, give "
-            "their folder with --root; if they have changed, run `mpcache extract` again."
+            f"Cannot recompute {shortlist(failed)} from {catalog.dataset.root}. If the images have moved, "
+            "give their folder with --root; if they have changed, run `mpcache extract` again."
         )
 
 
@@ -83,9 +80,9 @@ def compact(cache: StrPath) -> Json:
     store = store_at(Path(cache))
     if not store.path.exists():
         raise MpcacheError(f"{store.path} does not exist.")
-    with files.sole_writer(store.path):
+    with sole_writer(store.path):
         store.recover()
-        size = files.size_on_disk(store.path)
+        size = size_on_disk(store.path)
         rows_before, rows = rewrite_used_rows(store.path)
-        freed = max(0, size - files.size_on_disk(store.path))
+        freed = max(0, size - size_on_disk(store.path))
     return {"cache": str(store.path), "rows": rows, "removed_rows": rows_before - rows, "freed_bytes": freed}

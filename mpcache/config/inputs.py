@@ -16,8 +16,9 @@ PRECISIONS = ("auto", "fp32", "bf16", "fp16")
 RESTRICTIONS = ("auto", *IMAGENET_SUBSETS, "source", "none")
 STORAGE_TYPES = ("float16", "float32", "int8")
 RANDOM_WEIGHTS = "none"
-LAST = "last"
-OWN = "the backbone's"
+LAST = "last"  # as a class depth
+# Defaults in words, for the help.
+NATIVE = "the backbone's"
 BY_NAME = "found by its name"
 FRAMING = "the whole frame or the backbone's crop, by a pilot"
 
@@ -96,7 +97,7 @@ class BackboneConfig(Config):
     img_size: int | str | None = setting(
         None,
         "The backbone's input in pixels: a square's side, or height and width.",
-        usual=OWN,
+        usual=NATIVE,
         metavar="N|HxW",
         read=read_size,
     )
@@ -111,10 +112,13 @@ class BackboneConfig(Config):
     )
     backbone_args: Json | None = setting(None, "Arguments for timm's constructor, as a JSON object.")
     mean: tuple[float, ...] | None = setting(
-        None, "The mean that is subtracted from pixels, on a scale of 0 to 1.", usual=OWN, metavar="R,G,B"
+        None,
+        "The mean that is subtracted from pixels, on a scale of 0 to 1.",
+        usual=NATIVE,
+        metavar="R,G,B",
     )
     std: tuple[float, ...] | None = setting(
-        None, "The deviation that pixels are then divided by.", usual=OWN, metavar="R,G,B"
+        None, "The deviation that pixels are then divided by.", usual=NATIVE, metavar="R,G,B"
     )
     bands: tuple[int, ...] | None = setting(
         None, "The one or three bands of a multi-band image to use, counted from 1.", metavar="R,G,B"
@@ -136,9 +140,8 @@ class BackboneConfig(Config):
             raise MpcacheError("--img-size and img_size in --backbone-args differ. Give only one.")
         if any(values and len(values) != 3 for values in (self.mean, self.std)) or min(self.std or [1]) <= 0:
             raise MpcacheError("--mean and --std take three numbers each, and --std only positive ones.")
-        if not all(0 <= value <= 1 for value in self.mean or ()) or not all(
-            value < 10 for value in self.std or ()
-        ):
+        is_mean_scaled = all(0 <= value <= 1 for value in self.mean or ())
+        if not (is_mean_scaled and all(value < 10 for value in self.std or ())):
             raise MpcacheError("--mean and --std are for pixels from 0 to 1. Divide them by 255.")
 
     @property

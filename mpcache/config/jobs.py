@@ -118,11 +118,8 @@ class ProbeConfig(Config):
     @property
     def name(self) -> str:
         """A name for the run's folder, such as mp-lora-from8."""
-        train = self.train
-        requested = self.requested
-        return short_name(
-            requested.get("head", train.head), requested.get("tune"), train.blocks, train.tuning.from_block
-        )
+        head = self.requested.get("head", self.train.head)
+        return short_name(head, self.requested.get("tune"), self.train.blocks, self.train.tuning.from_block)
 
     def with_settings(self, **changes: Any) -> Self:
         """The config of another run of a series. None returns a setting to its default."""
@@ -130,7 +127,7 @@ class ProbeConfig(Config):
 
 
 RECIPE_SETTINGS = {
-    name: one for name, one in ProbeConfig.settings().items() if name not in ExecutionConfig.settings()
+    name: value for name, value in ProbeConfig.settings().items() if name not in ExecutionConfig.settings()
 }
 
 

@@ -3,7 +3,7 @@
 import difflib
 import json
 import tomllib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, get_args, get_origin
 
@@ -36,11 +36,11 @@ class Layer(NamedTuple):
     cached_backbone: str | None = None  # of a run on a cache, which holds none of `extract`'s options
 
 
-def read_recipe(name: str, known: Collection[str], folder: Path = Path(), depth: int = 0) -> Iterator[Layer]:
-    """`name` is a built-in recipe, a file or a run. Of a run's settings, only the `known` ones are taken."""
+def read_recipe(name: str, folder: Path = Path(), depth: int = 0) -> Iterator[Layer]:
+    """`name` is a built-in recipe, a file or a run."""
     path = BUILT_IN.get(name, folder / name)
     if (path / RUN_RECORD).is_file():
-        yield _layer_of_run(path, known)
+        yield _layer_of_run(path)
         return
     if not path.is_file():
         raise MpcacheError(f"{path} is no recipe. Give a TOML file, a run, or one of: {', '.join(BUILT_IN)}.")
@@ -49,14 +49,13 @@ def read_recipe(name: str, known: Collection[str], folder: Path = Path(), depth:
     settings = _parsed(path)
     parent = settings.pop("extends", "")
     cases = settings.pop("when", {})
-    if not (
-        isinstance(parent, str) and isinstance(cases, dict) and all(type(c) is dict for c in cases.values())
-    ):
+    are_tables = isinstance(cases, dict) and all(isinstance(case, dict) for case in cases.values())
+    if not (isinstance(parent, str) and are_tables):
         raise MpcacheError(
             f'In {path}, `extends` takes one name, and `when` tables such as [when."mp,linear"].'
         )
     if parent:
-        yield from read_recipe(parent, known, path.parent, depth + 1)
+        yield from read_recipe(parent, path.parent, depth + 1)
     yield Layer(path, frozenset(), _as_arguments(settings, path))
     for conditions, case in cases.items():
         yield Layer(path, frozenset(map(str.strip, conditions.split(","))), _as_arguments(case, path))
@@ -79,13 +78,14 @@ def _as_arguments(settings: Json, path: Path) -> Json:
     return named
 
 
-def _layer_of_run(run: Path, known: Collection[str]) -> Layer:
+def _layer_of_run(run: Path) -> Layer:
     try:
         record = json.loads((run / RUN_RECORD).read_bytes())
         head = record["head"]
         tuning = record["tuning"]
         model = {"head": head["name"], "tune": tuning["name"], **head["options"], **tuning["options"]}
-        settings = {k: v for k, v in (record["settings"] | model).items() if k in known and v is not None}
+        recorded = record["settings"] | model
+        settings = {k: v for k, v in recorded.items() if k in RECIPE_SETTINGS and v is not None}
         for name, key in record.get("path_keys", {}).items():
             if name in settings:
                 settings[name] = str(paths.find(settings[name], key, run) or settings[name])
@@ -99,7 +99,7 @@ def apply_recipe(given: Json, is_head_or_tuning: Callable[[str], bool]) -> Json:
     """The given values, over the settings of the recipe that they name, if they name one."""
     if "recipe" not in given:
         return given
-    layers = list(read_recipe(given["recipe"], RECIPE_SETTINGS))
+    layers = list(read_recipe(given["recipe"]))
     for layer in layers:
         _check(layer, is_head_or_tuning)
 
@@ -126,13 +126,13 @@ def apply_recipe(given: Json, is_head_or_tuning: Callable[[str], bool]) -> Json:
 
 def recipe_settings(given: Json) -> Json:
     """Those settings of any recipe that always hold, such as how to read the source."""
-    layers = read_recipe(given["recipe"], RECIPE_SETTINGS) if "recipe" in given else ()
+    layers = read_recipe(given["recipe"]) if "recipe" in given else ()
     return _merge([layer.settings for layer in layers if not layer.conditions])
 
 
 def has_lr_of_another_model(settings: Json) -> bool:
     """Whether the recipe is a run, and its learning rate now goes to another head or tuning."""
-    first = next(read_recipe(settings["recipe"], RECIPE_SETTINGS))
+    first = next(read_recipe(settings["recipe"]))
     keeps_lr = first.origin.is_dir() and settings["lr"] == first.settings.get("lr")
     return keeps_lr and head_and_tuning(settings) != head_and_tuning(first.settings)
 
@@ -153,7 +153,8 @@ def _merge(layers: list[Json]) -> Json:
 
 def _check(layer: Layer, is_head_or_tuning: Callable[[str], bool]) -> None:
     # Tests check the built-in recipes' conditions, since looking up a tuning imports timm, which is slow.
-    for name in sorted(layer.conditions - set(MODES)) if layer.origin not in BUILT_IN.values() else ():
+    unchecked = [] if layer.origin in BUILT_IN.values() else sorted(layer.conditions - set(MODES))
+    for name in unchecked:
         if not is_head_or_tuning(name):
             raise MpcacheError(
                 f"{layer.origin} has a [when] table for {name!r}, which is no head, no tuning, and none "
@@ -166,15 +167,15 @@ def _check(layer: Layer, is_head_or_tuning: Callable[[str], bool]) -> None:
             close = difflib.get_close_matches(name, RECIPE_SETTINGS, 1)
             hint = f"Did you mean {close[0]}?" if close else "Settings are named as the flags of `probe` are."
             raise MpcacheError(f"{layer.origin} has {name!r}, which a recipe cannot set. {hint}")
-        if not (RECIPE_SETTINGS[name].read or _has_type(value, kind := RECIPE_SETTINGS[name].type)):
-            is_list = get_origin(kind) is tuple
-            wanted = (
-                f"{TYPE_NAMES[get_args(kind)[0]]} or a list" if is_list else TYPE_NAMES.get(kind, "a table")
-            )
+        kind = RECIPE_SETTINGS[name].type
+        if not (RECIPE_SETTINGS[name].read or _has_type(value, kind)):
+            wanted = TYPE_NAMES.get(kind, "a table")
+            if get_origin(kind) is tuple:
+                wanted = f"{TYPE_NAMES[get_args(kind)[0]]} or a list"
             raise MpcacheError(f"In {layer.origin}, {name} is {value!r}, and takes {wanted}.")
 
 
 def _has_type(value: Any, kind: Any) -> bool:
     if get_origin(kind) is tuple:
-        return all(_has_type(one, get_args(kind)[0]) for one in (value if type(value) is list else [value]))
+        return all(_has_type(part, get_args(kind)[0]) for part in (value if type(value) is list else [value]))
     return type(value) in {float: (float, int), Path: (str,)}.get(kind, (get_origin(kind) or kind,))

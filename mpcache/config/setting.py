@@ -2,23 +2,16 @@
 
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import Field, dataclass, field, fields, replace
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, ClassVar, Self, TypeVar, get_args, get_origin
 
-from mpcache.errors import (
-    MpcacheError,
-    flag,
-    require_at_least,
-    require_between,
-    require_choice,
-    require_fraction,
-)
+from mpcache.errors import MpcacheError, flag, require_at_least, require_between, require_choice
 from mpcache.specs import Json
 
 Value = TypeVar("Value")
-OBJECTS = ("source", "on_epoch")
+NOT_VALUES = ("source", "on_epoch", "settings")  # among the locals of a public function
 TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", Path: "text"}
 
 
@@ -46,8 +39,8 @@ class Setting:
             raise MpcacheError(f"{self.name} is {value!r}, and takes {TYPE_NAMES[self.type]}.")
         if self.choices:
             require_choice(flag(self.name), value, self.choices)
-        if self.is_fraction:
-            require_fraction(**{self.name: value})
+        if self.is_fraction and not 0 <= value < 1:
+            raise MpcacheError(f"{flag(self.name)} must be at least 0 and below 1, not {value}.")
         if self.limits:
             require_between(*self.limits, **{self.name: value})
         if self.at_least is not None:
@@ -66,60 +59,55 @@ class Config:
     section: ClassVar[str] = "Options"  # its heading in the help
 
     def __post_init__(self) -> None:
-        for one in self._own_settings():
-            if (value := getattr(self, one.name)) is not None:
-                one.check(value)
+        for name, declared in self._direct_settings().items():
+            if getattr(self, name) is not None:
+                declared.check(getattr(self, name))
 
     @classmethod
     def build(cls, values: Mapping[str, Any]) -> Self:
         """Fill this group and those inside it from plain values by name. Other names are passed over."""
         arguments = {}
-        for name, kind in _field_types(cls).items():
+        for member in fields(cls):
+            kind = _field_type(member)
             if _is_config(kind):
-                arguments[name] = kind.build(values)
-            elif values.get(name) is not None:
-                arguments[name] = _converted(values[name], kind)
+                arguments[member.name] = kind.build(values)
+            elif values.get(member.name) is not None:
+                arguments[member.name] = _converted(values[member.name], kind)
         return cls(**arguments)
 
     @classmethod
     def settings(cls) -> dict[str, Setting]:
         """The settings of this group and of those inside it, by name."""
-        found = {one.name: one for one in cls._own_settings()}
-        for kind in filter(_is_config, _field_types(cls).values()):
+        found = cls._direct_settings()
+        for kind in filter(_is_config, map(_field_type, fields(cls))):
             found |= kind.settings()
         return found
 
     def given(self) -> Json:
         """This group's own settings that are not None."""
-        values = {one.name: getattr(self, one.name) for one in self._own_settings()}
+        values = {name: getattr(self, name) for name in self._direct_settings()}
         return {name: value for name, value in values.items() if value is not None}
 
     @classmethod
-    def _own_settings(cls) -> list[Setting]:
-        types = _field_types(cls)
-        return [
-            replace(
-                f.metadata["setting"], name=f.name, type=types[f.name], default=f.default, section=cls.section
-            )
-            for f in fields(cls)
-            if "setting" in f.metadata
-        ]
+    def _direct_settings(cls) -> dict[str, Setting]:
+        found = {}
+        for member in fields(cls):
+            if declared := member.metadata.get("setting"):
+                details = {"name": member.name, "type": _field_type(member), "default": member.default}
+                found[member.name] = replace(declared, section=cls.section, **details)
+        return found
 
 
 def given_values(keywords: Mapping[str, Any]) -> Json:
     """A public function's arguments that are not None, as JSON would hold them. Its objects are left out."""
-    return {
-        name: _plain(value) for name, value in keywords.items() if value is not None and name not in OBJECTS
-    }
+    names = [name for name in keywords if name not in NOT_VALUES]
+    return {name: _plain(keywords[name]) for name in names if keywords[name] is not None}
 
 
-def _field_types(config: Any) -> dict[str, Any]:
-    """Each field's type, without its `| None`."""
-    types = {}
-    for one in fields(config):
-        options = get_args(one.type) if get_origin(one.type) is UnionType else [one.type]
-        types[one.name] = next(option for option in options if option is not NoneType)
-    return types
+def _field_type(member: Field) -> Any:
+    """A field's type, without its `| None`."""
+    options = get_args(member.type) if get_origin(member.type) is UnionType else [member.type]
+    return next(option for option in options if option is not NoneType)
 
 
 def _is_config(kind: Any) -> bool:

@@ -1,4 +1,4 @@
-"""The settings of one training. To add one, add a field here and a keyword to `mpcache.probe`."""
+"""The settings of one training. To add one, add a field here and a key to `ProbeKeywords`."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -108,7 +108,8 @@ class TuningConfig(Config):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not all(0 <= share < 1 for share in (*(self.prune_tokens or ()), *(self.prune_segments or ()))):
+        fractions = (*(self.prune_tokens or ()), *(self.prune_segments or ()))
+        if not all(0 <= fraction < 1 for fraction in fractions):
             raise MpcacheError(
                 "--prune-tokens and --prune-segments take shares from 0 to below 1, such as 0.2,0.5."
             )
@@ -185,8 +186,8 @@ class OptimisationConfig(Config):
     def __post_init__(self) -> None:
         super().__post_init__()
         head_lrs = None if self.head_lr is None else (self.head_lr,)
-        for name, rates in {"lr": self.lr, "base_lr": self.base_lr, "head_lr": head_lrs}.items():
-            if rates is not None and not (rates and all(0 < rate <= LARGEST_LR for rate in rates)):
+        for name, lrs in {"lr": self.lr, "base_lr": self.base_lr, "head_lr": head_lrs}.items():
+            if lrs is not None and not (lrs and all(0 < lr <= LARGEST_LR for lr in lrs)):
                 raise MpcacheError(f"{flag(name)} takes positive numbers up to {LARGEST_LR:g}, such as 1e-3.")
         if self.lr and self.base_lr:
             raise MpcacheError("--lr and --base-lr both set the learning rate. Give one of them.")
@@ -258,10 +259,7 @@ class TrainConfig(Config):
     )
     balance: bool = setting(False, "Let rare classes count as much as common ones.")
     seed: int = setting(0, "The same seed gives the same run.", limits=(0, MAX_SEED))
-    samples: bool = setting(
-        True,
-        "Show thumbnails of your images, or quote your texts, in the report.",
-    )
+    samples: bool = setting(True, "Show thumbnails of your images, or quote your texts, in the report.")
     mix: bool = setting(True, "Mix a linear probe into mp, in the share that scores best on validation.")
     init_std: float | None = setting(
         None, "Start the head's linear layers at random, with this deviation.", is_fraction=True

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from mpcache.errors import MpcacheError, require_choice
@@ -20,38 +19,8 @@ from mpcache.runtime.progress import log
 from mpcache.runtime.ranks import Ranks
 from mpcache.runtime.torch_state import keep_threads_within_quota
 
-FEWEST_PRODUCTS = 2**24  # below this, the copies cost more than is gained
+FEWEST_ONEDNN_PRODUCTS = 2**24  # below this, the copies cost more than is gained
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-def faster_inference() -> AbstractContextManager[object]:
-    """Run the block's large linear layers with oneDNN, where that helps and only when gradients are off."""
-    return _LinearByOneDnn() if _beats_mkl() and not torch.is_grad_enabled() else nullcontext()
-
-
-@cache
-def _beats_mkl() -> bool:
-    """On Intel's own CPUs, MKL is the faster one."""
-    cpuinfo = Path("/proc/cpuinfo")
-    is_amd = "AuthenticAMD" in (cpuinfo.read_text() if cpuinfo.exists() else platform.processor())
-    return (
-        is_amd
-        and torch.backends.mkldnn.is_available()
-        and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    )
-
-
-class _LinearByOneDnn(TorchFunctionMode):
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        if func is F.linear and not kwargs and _is_large_float32(*args[:2]):
-            return func(args[0].contiguous().to_mkldnn(), *args[1:]).to_dense()
-        return func(*args, **(kwargs or {}))
-
-
-def _is_large_float32(values: Tensor, weight: Tensor) -> bool:
-    return values.dtype == torch.float32 and values.numel() * len(weight) >= FEWEST_PRODUCTS
 
 
 @dataclass(frozen=True)
@@ -78,8 +47,10 @@ def resolve_device(name: str, local_rank: int | None = None) -> torch.device:
     """The device to use. Under a launcher, `local_rank` gives each process its own GPU."""
     keep_threads_within_quota()  # for a job that has only now imported PyTorch
     is_auto = name == "auto"
-    if is_auto:
-        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    if is_auto and torch.cuda.is_available():
+        name = "cuda"
+    elif is_auto:
+        name = "mps" if torch.backends.mps.is_available() else "cpu"
     if not re.fullmatch(r"cpu|mps|cuda(:\d+)?", name):
         raise MpcacheError(f"Unknown device {name!r}. Choose from: auto, cpu, cuda, cuda:N, mps.")
     if name == "mps" and not torch.backends.mps.is_available():
@@ -135,7 +106,9 @@ def fastest_precision(device: torch.device) -> str:
     """Choose a 16-bit type if the hardware supports it natively. Emulation is far slower than fp32."""
     if device.type == "cuda":
         major, _ = torch.cuda.get_device_capability(device)
-        return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
+        if major >= 8:
+            return "bf16"
+        return "fp16" if major == 7 else "fp32"
     if device.type == "mps":
         return "fp16"
     has_instructions = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
@@ -166,4 +139,26 @@ def computing_in(precision: str, device: torch.device) -> AbstractContextManager
     if device.type == "cuda":  # cuDNN would otherwise convolve in TF32, with 10 bits of mantissa
         cudnn = torch.backends.cudnn
         return cudnn.flags(enabled=cudnn.enabled, deterministic=cudnn.deterministic, allow_tf32=False)
-    return faster_inference() if device.type == "cpu" else nullcontext()
+    if device.type == "cpu" and _beats_mkl() and not torch.is_grad_enabled():
+        return _LinearByOneDnn()
+    return nullcontext()
+
+
+@cache
+def _beats_mkl() -> bool:
+    """Whether oneDNN runs large linear layers faster. On Intel's own CPUs, MKL is the faster one."""
+    cpuinfo = Path("/proc/cpuinfo")
+    is_amd = "AuthenticAMD" in (cpuinfo.read_text() if cpuinfo.exists() else platform.processor())
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return is_amd and has_avx512 and torch.backends.mkldnn.is_available()
+
+
+class _LinearByOneDnn(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if func is F.linear and not kwargs:
+            values, weight = args[:2]
+            if values.dtype == torch.float32 and values.numel() * len(weight) >= FEWEST_ONEDNN_PRODUCTS:
+                return func(values.contiguous().to_mkldnn(), *args[1:]).to_dense()
+        return func(*args, **(kwargs or {}))

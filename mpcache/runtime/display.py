@@ -3,11 +3,7 @@
 import unicodedata
 from collections.abc import Sequence
 
-HEADLINES = {
-    "classification": "top1",
-    "multilabel": "map",
-    "regression": "mae",
-}  # the main figure of each task
+HEADLINES = {"classification": "top1", "multilabel": "map", "regression": "mae"}  # each task's main metric
 TITLES = {
     "top1": "top-1",
     "top5": "top-5",
@@ -31,7 +27,9 @@ DIRECTION_CONTROLS = set("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069
 def metric_text(name: str, value: float | None, signed: bool = False) -> str:
     if value is None:
         return "-"
-    style = ".1%" if name not in PLAIN_NUMBERS else ",.0f" if 1e3 <= abs(value) < 1e7 else ".4g"
+    style = ".1%"
+    if name in PLAIN_NUMBERS:
+        style = ",.0f" if 1e3 <= abs(value) < 1e7 else ".4g"
     return format(value, f"+{style}" if signed else style)
 
 
@@ -44,18 +42,18 @@ def printable(text: object) -> str:
 
 
 def blocks_text(numbers: Sequence[int]) -> str:
-    return f"block{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"
+    noun = "blocks" if len(numbers) > 1 else "block"
+    return f"{noun} {', '.join(map(str, numbers))}"
 
 
 def short_name(head: str, tuning: str | None, blocks: Sequence[int] | None, from_block: int | None) -> str:
     """A model's name without spaces, such as mp-lora-from8."""
-    parts = (
-        head,
-        tuning,
-        blocks and f"block{'+'.join(map(str, blocks))}",
-        from_block and f"from{from_block}",
-    )
-    return "-".join(str(part) for part in parts if part)
+    parts = [head, tuning]
+    if blocks:
+        parts.append(f"block{'+'.join(map(str, blocks))}")
+    if from_block:
+        parts.append(f"from{from_block}")
+    return "-".join(filter(None, parts))
 
 
 def label_text(label: str | list[str] | dict[str, float]) -> str:

@@ -38,8 +38,7 @@ def isolated(job: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
 @contextmanager
 def default_settings() -> Iterator[None]:
     """This leaves the random generators alone: rewinding them would repeat the draws of other threads."""
-    with ExitStack() as stack:
-        stack.enter_context(np.errstate(divide="warn", over="warn", under="ignore", invalid="warn"))
+    with np.errstate(divide="warn", over="warn", under="ignore", invalid="warn"), ExitStack() as stack:
         if "torch" in sys.modules:  # otherwise the caller has no such settings, and may never need torch
             from mpcache.runtime.torch_state import torch_defaults
 

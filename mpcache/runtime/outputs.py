@@ -40,16 +40,13 @@ class Receipt:
         files.write_whole(folder / RECEIPT, json.dumps(asdict(self), indent=2).encode())
 
     def edited(self, folder: Path) -> list[str]:
-        names = [
-            name for name in self.digests if not name.endswith(TENSOR_SUFFIXES) and (folder / name).is_file()
-        ]
+        checked = (name for name in self.digests if not name.endswith(TENSOR_SUFFIXES))
+        names = [name for name in checked if (folder / name).is_file()]
         return [name for name in names if file_digest(folder / name) not in self.digests[name]]
 
 
 @dataclass(frozen=True)
 class Kind:
-    """A kind of output."""
-
     noun: str
     option: str = field(default="-o", kw_only=True)  # the flag that names it
 
@@ -63,9 +60,7 @@ class Kind:
 
 @dataclass(frozen=True)
 class FolderKind(Kind):
-    """A folder from before there were receipts is known by the `keys` of its `record`, and its files'
-    `names`.
-    """
+    """A folder older than receipts is known by the `keys` of its `record`, and by its files' `names`."""
 
     record: str = ""
     keys: tuple[str, ...] = ()
@@ -76,9 +71,8 @@ class FolderKind(Kind):
             return receipt if receipt.kind == self.noun else None
         if not self.record or json_record(path / self.record, self.keys) is None:
             return None
-        return Receipt(
-            self.noun, {name: [file_digest(path / name)] for name in self.names if (path / name).is_file()}
-        )
+        digests = {name: [file_digest(path / name)] for name in self.names if (path / name).is_file()}
+        return Receipt(self.noun, digests)
 
     def users_work(self, path: Path) -> list[str] | None:
         receipt = self.receipt(path)
@@ -149,10 +143,9 @@ class Output:
     def not_ours(self) -> MpcacheError:
         inside = f" It holds {shortlist(sorted(os.listdir(self.path)))}." if self.path.is_dir() else ""
         return MpcacheError(
-            f"{self.path} is not {self.kind.noun} that mpcache wrote, or is too old or damaged to "
-            f"tell, so --force "
-            f"does not replace it.{inside} Choose another output with {self.kind.option}, or "
-            f"remove it yourself."
+            f"{self.path} is not {self.kind.noun} that mpcache wrote, or is too old or damaged to tell, so "
+            f"--force does not replace it.{inside} Choose another output with {self.kind.option}, or remove "
+            "it yourself."
         )
 
     @contextmanager

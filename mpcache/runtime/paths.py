@@ -17,9 +17,8 @@ LONGEST_NAME = 255
 def refuse_address(value: object) -> None:
     if isinstance(value, str | os.PathLike) and ADDRESS.match(os.fspath(value)):
         raise MpcacheError(
-            f"{value} is an address, and mpcache reads and writes only local paths. Copy the "
-            f"files to or from "
-            "this machine, or mount their storage."
+            f"{value} is an address, and mpcache reads and writes only local paths. Copy the files to or "
+            "from this machine, or mount their storage."
         )
 
 
@@ -35,16 +34,17 @@ def without_absolute_paths(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     position = 0
-    while start := PATH_START.search(value, position):
-        end = position = start.end()
-        while (stop := value.find(os.sep, end, end + LONGEST_NAME)) > end and os.path.isdir(
-            value[start.start() : stop]
-        ):
+    while match := PATH_START.search(value, position):
+        start = match.start()
+        end = position = match.end()
+        stop = value.find(os.sep, end, end + LONGEST_NAME)
+        while stop > end and os.path.isdir(value[start:stop]):
             end = stop + 1
-        if end > start.end():
-            shown = _shown_folder(Path(value[start.start() : end]))
-            value = value[: start.start()] + shown + value[end:]
-            position = start.start() + len(shown)
+            stop = value.find(os.sep, end, end + LONGEST_NAME)
+        if end > match.end():
+            shown = _shown_folder(Path(value[start:end]))
+            value = value[:start] + shown + value[end:]
+            position = start + len(shown)
     return value
 
 
@@ -66,9 +66,8 @@ def hide(path: Path, run: Path) -> tuple[str, str]:
     with suppress(OSError):  # the relative path may still serve
         note.parent.mkdir(parents=True, exist_ok=True)
         note.write_bytes(os.fsencode(path))
-    shared = (
-        folder for folder in run.resolve().parents if _is_private(folder) and path.is_relative_to(folder)
-    )
+    private_folders = filter(_is_private, run.resolve().parents)
+    shared = filter(path.is_relative_to, private_folders)
     return path.relative_to(next(shared, path.parent)).as_posix(), note.name
 
 

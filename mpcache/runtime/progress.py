@@ -1,6 +1,4 @@
-"""Messages, progress and time limits. The first two follow the `mpcache` logger, and are silent until it is
-set up.
-"""
+"""Messages and progress, which are silent until the `mpcache` logger is set up, and time limits."""
 
 import logging
 import math
@@ -12,12 +10,11 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
 
-# Work stops early once its rate shows that even this share of the rest would not fit.
-SECONDS_FOR_A_RATE = 4
-SURE_FRACTION = 0.7
-_deadline: ContextVar[float] = ContextVar("deadline", default=math.inf)
-log = logging.getLogger("mpcache")
 SECONDS_BETWEEN_LINES = 10
+SECONDS_TO_MEASURE_SPEED = 4
+SURE_FRACTION = 0.7  # work stops early once its speed shows that even this much of the rest would not fit
+log = logging.getLogger("mpcache")
+_deadline: ContextVar[float] = ContextVar("deadline", default=math.inf)
 
 
 class OutOfTimeError(Exception):
@@ -36,21 +33,6 @@ def time_limit(seconds: float) -> Iterator[None]:
 def require_time(seconds: float = 0.0) -> None:
     if time.monotonic() + seconds > _deadline.get():
         raise OutOfTimeError
-
-
-class Pace:
-    """Checks one piece of work against the limit. Its rate counts from its first report, after any set-up."""
-
-    def __init__(self, total: int | None) -> None:
-        self.total = total
-        self._first: tuple[float, int] | None = None
-
-    def check(self, done: int) -> None:
-        since, done_then = self._first = self._first or (time.monotonic(), done)
-        spent = time.monotonic() - since
-        if self.total and spent > SECONDS_FOR_A_RATE and done > done_then:
-            require_time(SURE_FRACTION * spent * (self.total - done) / (done - done_then))
-        require_time()
 
 
 def warn(warnings: Iterable[str]) -> None:
@@ -82,19 +64,25 @@ def progress(title: str, total: int | None, unit: str = "images") -> Iterator[Ca
     """
     started = reported = time.monotonic()
     done = 0
-    pace = Pace(total)
+    first_report: tuple[float, int] | None = None  # speed is measured from here, after any set-up
 
     def count(finished: int) -> None:
-        nonlocal done
+        nonlocal done, first_report
         done += finished
-        pace.check(done)
+        first_report = first_report or (time.monotonic(), done)
+        since, done_then = first_report
+        spent = time.monotonic() - since
+        if total and spent > SECONDS_TO_MEASURE_SPEED and done > done_then:
+            require_time(SURE_FRACTION * spent * (total - done) / (done - done_then))
+        require_time()
 
     def status() -> str:
-        rate = done / max(time.monotonic() - started, 1e-9)
+        elapsed = time.monotonic() - started
         if total is None:
-            return f"{done:,} {unit}, {timedelta(seconds=round(time.monotonic() - started))} so far"
-        left = timedelta(seconds=round((total - done) / rate)) if done else "?"
-        return f"{done:,}/{total:,} {unit}, {rate:,.1f}/s, {left} left"
+            return f"{done:,} {unit}, {timedelta(seconds=round(elapsed))} so far"
+        speed = done / max(elapsed, 1e-9)
+        left = timedelta(seconds=round((total - done) / speed)) if done else "?"
+        return f"{done:,}/{total:,} {unit}, {speed:,.1f}/s, {left} left"
 
     if sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
         from rich.console import Console

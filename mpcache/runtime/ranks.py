@@ -17,7 +17,6 @@ from torch import Tensor, nn
 from mpcache.errors import MpcacheError, is_out_of_memory
 
 T = TypeVar("T")
-
 # The other ranks wait while the first hashes a whole dataset. A dead rank is noticed at once regardless.
 PATIENCE = timedelta(days=1)
 
@@ -81,12 +80,14 @@ class Ranks:
 
     def joined(self, parts: list[np.ndarray]) -> np.ndarray:
         """Concatenate all ranks' parts in order, and give every rank the result."""
-        every = [part for share in self.gather(parts) for part in share]
+        every = [part for of_rank in self.gather(parts) for part in of_rank]
         return every[0] if len(every) == 1 else np.concatenate(every)
 
     @torch.no_grad()
     def copy_from_first(self, tensors: list[Tensor]) -> None:
-        for tensor in tensors if self.count > 1 else []:
+        if self.count == 1:
+            return
+        for tensor in tensors:
             on_host = tensor.cpu().contiguous()
             with self.together():
                 dist.broadcast(on_host, 0)

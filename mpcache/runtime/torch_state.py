@@ -17,8 +17,7 @@ PRECISION_SWITCHES = [
 
 @contextmanager
 def torch_defaults() -> Iterator[None]:
-    with ExitStack() as stack:
-        stack.enter_context(_process_defaults())
+    with _process_defaults(), ExitStack() as stack:
         # The remaining settings are per thread.
         stack.callback(_use_threads, torch.get_num_threads())
         keep_threads_within_quota()

@@ -5,6 +5,7 @@ import json
 import re
 from pathlib import Path
 
+import pytest
 import tiny
 
 import mpcache
@@ -41,6 +42,12 @@ def arguments_of(job):
 
 def test_the_public_surface_is_the_recorded_one():
     assert surface() == json.loads(Path(__file__).with_name("public_surface.json").read_text())
+
+
+@pytest.mark.parametrize("job", ["extract", "fit", "probe", "compare", "evaluate", "recall"])
+def test_an_unknown_keyword_is_a_type_error(job):
+    with pytest.raises(TypeError, match=f"{job}.. got an unexpected keyword argument 'epoch'"):
+        getattr(mpcache, job)("a", "b", epoch=3)
 
 
 def test_results_have_the_documented_keys(images, cache, run, shortcuts, no_export):

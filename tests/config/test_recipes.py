@@ -59,7 +59,7 @@ def test_too_few_images_for_lars_get_a_warning_whose_advice_works(digits, cli):
 
 
 def test_the_conditions_of_built_in_recipes_exist():
-    layers = [layer for name in BUILT_IN for layer in read_recipe(name, ())]
+    layers = [layer for name in BUILT_IN for layer in read_recipe(name)]
     assert {name for layer in layers for name in layer.conditions} <= {*MODES, *HEADS, *TUNINGS}
 
 

@@ -132,20 +132,13 @@ default_cfgs = generate_default_cfgs(
 )
 
 
-def _build(name: str, pretrained: bool, arguments: dict[str, Any]) -> AsMlp:
-    return build_model_with_cfg(AsMlp, name, pretrained, **SIZES[name] | arguments)
+def _register(name: str) -> None:
+    def build(pretrained: bool = False, **arguments: Any) -> AsMlp:
+        return build_model_with_cfg(AsMlp, name, pretrained, **SIZES[name] | arguments)
+
+    build.__name__ = name  # timm names a model after its function
+    register_model(build)
 
 
-@register_model
-def as_mlp_tiny(pretrained: bool = False, **arguments: Any) -> AsMlp:
-    return _build("as_mlp_tiny", pretrained, arguments)
-
-
-@register_model
-def as_mlp_small(pretrained: bool = False, **arguments: Any) -> AsMlp:
-    return _build("as_mlp_small", pretrained, arguments)
-
-
-@register_model
-def as_mlp_base(pretrained: bool = False, **arguments: Any) -> AsMlp:
-    return _build("as_mlp_base", pretrained, arguments)
+for name in SIZES:
+    _register(name)

@@ -24,11 +24,6 @@ class TuningDropout(nn.Dropout):
     """Dropout that a tuning adds. Unlike the backbone's own dropout, it is active in training."""
 
 
-def set_training(model: nn.Module, training: bool) -> None:
-    for module in model.modules():
-        module.training = training and isinstance(module, DropPath | TuningDropout)
-
-
 def remove_drop_path(model: nn.Module) -> None:
     """Set every DropPath rate to 0. timm gives some models, such as Swin, a nonzero default."""
     for module in model.modules():
@@ -42,10 +37,10 @@ def add_drop_path(model: nn.Module, rate: float, name: str) -> None:
     if not blocks:
         raise MpcacheError(f"{name} has no residual branches to drop. Leave out --drop-path.")
     for depth, block in enumerate(blocks):
-        share = depth / (len(blocks) - 1) if len(blocks) > 1 else 1
+        fraction = depth / (len(blocks) - 1) if len(blocks) > 1 else 1
         for slot in DROP_PATH_SLOTS:
             if hasattr(block, slot):
-                setattr(block, slot, DropPath(rate * share).eval())
+                setattr(block, slot, DropPath(rate * fraction).eval())
 
 
 class Backbone(nn.Module):
@@ -65,7 +60,8 @@ class Backbone(nn.Module):
         self.requires_grad_(False).eval()
 
     def train(self, mode: bool = True) -> Self:
-        set_training(self, mode)
+        for module in self.modules():
+            module.training = mode and isinstance(module, DropPath | TuningDropout)
         return self
 
     def forward(self, images: Tensor) -> Features:
@@ -110,18 +106,15 @@ class Backbone(nn.Module):
             values = checkpoint(layer, values, use_reentrant=False) if recomputes else layer(values)
         return self._features(blocks.end(values))
 
+    @torch.no_grad()
     def measure_blocks(self, numbers: Collection[int]) -> tuple[BlockShape, ...]:
         """Return the shapes of these blocks' outputs, in ascending order."""
-        with torch.no_grad():
-            outputs = self.block_outputs(self._blank_image(), numbers) if numbers else {}
+        if not numbers:
+            return ()
+        prefix = self.blocks.prefix
         return tuple(
-            BlockShape(
-                number=number,
-                prefix=self.blocks.prefix,
-                tokens=output.shape[1] - self.blocks.prefix,
-                width=output.shape[2],
-            )
-            for number, output in outputs.items()
+            BlockShape(number=number, prefix=prefix, tokens=output.shape[1] - prefix, width=output.shape[2])
+            for number, output in self.block_outputs(self._blank_image(), numbers).items()
         )
 
     @torch.no_grad()
@@ -227,7 +220,8 @@ class CutBackbone(nn.Module):
 
 
 def require_later_blocks(backbone: Backbone, block: int) -> None:
-    if block >= (depth := len(backbone.blocks)):
+    depth = len(backbone.blocks)
+    if block >= depth:
         raise MpcacheError(
             f"--from-block {block} leaves nothing to tune: the last block of {backbone.spec.name} is {depth}."
         )

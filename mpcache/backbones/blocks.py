@@ -76,19 +76,18 @@ class VitBlocks(Blocks):
         return model.norm_pre(model.patch_drop(model._pos_embed(model.patch_embed(pixels))))
 
     def arguments(self, patches: Tensor | None) -> dict[str, Tensor | None]:
-        return {} if patches is None else {"attn_mask": self._sample_weights(patches)}
-
-    def _sample_weights(self, patches: Tensor) -> Tensor:
         """Attention biases that let each sampled patch stand for those that were left out.
 
         Without them, a token would attend far more to itself and to the class token than in evaluation.
         """
+        if patches is None:
+            return {}
         kept = patches.shape[1]
         size = self.prefix + kept
         log_weight = math.log(math.prod(self.grid) / kept)
         biases = torch.full((size, size), log_weight, device=patches.device).fill_diagonal_(0)
         biases[:, : self.prefix] = 0
-        return biases
+        return {"attn_mask": biases}
 
 
 class EvaBlocks(VitBlocks):
@@ -157,7 +156,8 @@ class ResNetBlocks(ConvolutionBlocks):
     NAMES = ("layer1", "layer2", "layer3", "layer4")
 
     def modules(self) -> list[nn.Module]:
-        return [stage for name in self.NAMES if len(stage := getattr(self.model, name))]
+        stages = [getattr(self.model, name) for name in self.NAMES]
+        return [stage for stage in stages if len(stage)]
 
     def keep(self, kept: slice) -> None:
         stages = self.modules()[kept]
@@ -173,13 +173,14 @@ class ResNetBlocks(ConvolutionBlocks):
         return output
 
 
+# By forward pass, since a subclass fits only if it keeps the one that the view repeats.
 VIEWS: dict[Any, type[Blocks]] = {
-    VisionTransformer: VitBlocks,
-    Eva: EvaBlocks,
-    Beit: BeitBlocks,
-    SwinTransformer: SwinBlocks,
-    ConvNeXt: ConvNextBlocks,
-    ResNet: ResNetBlocks,
+    VisionTransformer.forward_features: VitBlocks,
+    Eva.forward_features: EvaBlocks,
+    Beit.forward_features: BeitBlocks,
+    SwinTransformer.forward_features: SwinBlocks,
+    ConvNeXt.forward_features: ConvNextBlocks,
+    ResNet.forward_features: ResNetBlocks,
 }
 
 
@@ -188,7 +189,5 @@ def find_blocks(model: Any, size: Size) -> Blocks | None:
     model = getattr(model, "vit", model)  # prompts wrap the model
     if getattr(model, "rope_mixed", False):  # each block has rotations of its own
         return None
-    # A subclass fits only if it keeps the forward pass that the view repeats.
-    forward = getattr(type(model), "forward_features", None)
-    kinds = (view for kind, view in VIEWS.items() if forward is kind.forward_features)
-    return next((view(model, size) for view in kinds), None)
+    view = VIEWS.get(getattr(type(model), "forward_features", None))
+    return view(model, size) if view else None

@@ -1,22 +1,29 @@
-"""Files of weights: reading them without running them, hashing them, and loading them strictly."""
+"""A model's files: finding them, reading weights without running them, and loading those strictly."""
 
 import hashlib
+import json
 import re
 import sys
 import zipfile
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import safetensors.torch
 import torch
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
 from torch import Tensor, nn
 
-from mpcache.errors import MpcacheError, shortlist
+from mpcache.errors import DISK_ERRORS, MpcacheError, shortlist
 from mpcache.runtime.progress import log
+from mpcache.specs import Json
 
 State = dict[str, Tensor]
+Checkpoint = dict[tuple[str, ...], State]  # each dict of tensors in a file, by the keys that lead to it
+
+WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
 PATCH_KERNELS = ("patch_embed.proj.weight", "visual.conv1.weight", "visual.trunk.patch_embed.proj.weight")
 MOCO_PREFIX = "base_encoder."
 MAE_DECODER_PREFIXES = ("decoder_", "mask_token")
@@ -31,7 +38,6 @@ USUAL_OBJECTS = (
     "numpy._core.multiarray.scalar",
 )
 DEEPEST_NESTING = 6
-Checkpoint = dict[tuple[str, ...], State]  # each dict of tensors in a file, by the keys that lead to it
 
 
 def hash_state(state: State) -> str:
@@ -92,9 +98,9 @@ def serialise(model: nn.Module) -> bytes:
 
 def _has_other_patches(state: State, model: nn.Module) -> bool:
     """Whether the patch sizes differ. timm would resample the kernel and load ViT-B/32 into ViT-B/16."""
-    own = model.state_dict().get(PATCH_KERNELS[0])
-    return own is not None and any(
-        key in state and state[key].shape[2:] not in (own.shape[2:], ()) for key in PATCH_KERNELS
+    kernel = model.state_dict().get(PATCH_KERNELS[0])
+    return kernel is not None and any(
+        key in state and state[key].shape[2:] not in (kernel.shape[2:], ()) for key in PATCH_KERNELS
     )
 
 
@@ -110,11 +116,6 @@ def misfits(state: State, model: nn.Module) -> dict[str, list[str]]:
             if key in given and given[key].shape != value.shape
         ],
     }
-
-
-class Found(NamedTuple):
-    stored: State  # as the file has it, less any wrapping
-    converted: State  # under the model's own names
 
 
 class _Ignored:
@@ -141,12 +142,11 @@ def read_checkpoint(path: Path) -> Checkpoint:
         if path.suffix.lower() == ".safetensors":
             content = safetensors.torch.load_file(path)
         else:
-            if is_listed := zipfile.is_zipfile(path):  # PyTorch cannot list them for its older format
+            is_listed = zipfile.is_zipfile(path)  # PyTorch cannot list them for its older format
+            if is_listed:
                 named = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path))
-            stand_ins: list[Any] = [
-                (_Ignored if n.startswith("numpy") else _Plain, n)
-                for n in (named if is_listed else USUAL_OBJECTS)
-            ]
+            objects = named if is_listed else USUAL_OBJECTS
+            stand_ins: list[Any] = [(_Ignored if n.startswith("numpy") else _Plain, n) for n in objects]
             with torch.serialization.safe_globals(stand_ins):
                 content = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:
@@ -161,17 +161,18 @@ def usual_state(checkpoint: Checkpoint) -> State:
     return checkpoint[max(checkpoint, key=lambda place: (_is_usual(place), len(checkpoint[place])))]
 
 
-def find_state(
-    checkpoint: Checkpoint, model: nn.Module, convert: Callable[[State], State], origin: object
-) -> Found:
-    """Try each dict of the file, under each prefix that many keys share. If none fits, return the closest."""
-    fewest = len(without_classifier(model.state_dict(), model)) // 3
-    tried = {name: Found(state, convert(state)) for name, state in candidates(checkpoint, fewest).items()}
-    faults = {name: sum(map(len, misfits(one.converted, model).values())) for name, one in tried.items()}
+def load_best_fit(
+    model: nn.Module, checkpoint: Checkpoint, convert: Callable[[State], State], origin: object, name: str
+) -> State:
+    """Load the set of weights that fits, or name the faults of the closest. Return it as the file has it."""
+    stored = candidates(checkpoint, fewest=len(without_classifier(model.state_dict(), model)) // 3)
+    converted = {place: convert(state) for place, state in stored.items()}
+    faults = {place: sum(map(len, misfits(state, model).values())) for place, state in converted.items()}
     best = min(faults, key=faults.__getitem__)
-    others = [n for n in tried if not faults[n] and not _are_equal(tried[n].converted, tried[best].converted)]
-    announce_choice(origin, best, others)
-    return tried[best]
+    fitting = [place for place in faults if not faults[place]]
+    announce_choice(origin, best, [p for p in fitting if not _are_equal(converted[p], converted[best])])
+    load_strictly(model, converted[best], origin, name)
+    return stored[best]
 
 
 def announce_choice(origin: object, taken: str, others: list[str]) -> None:
@@ -183,8 +184,18 @@ def announce_choice(origin: object, taken: str, others: list[str]) -> None:
 
 
 def candidates(checkpoint: Checkpoint, fewest: int) -> dict[str, State]:
-    """Name the sets of at least `fewest` tensors. The usual place comes first, and then averaged weights."""
-    return {name: state for _, name, state in sorted(_ranked(checkpoint, fewest), key=lambda one: one[0])}
+    """Name the sets of at least `fewest` tensors: each dict, under each prefix that so many keys share."""
+    ranked = []
+    for place, state in checkpoint.items():
+        prefixes = Counter(key[: dot.end()] for key in state for dot in re.finditer(r"^|\.", key))
+        for prefix, count in prefixes.items():
+            if count >= fewest or (not prefix and state is usual_state(checkpoint)):
+                name = ".".join([*place, prefix]).strip(".") or "the top level"
+                inside = {k.removeprefix(prefix): value for k, value in state.items() if k.startswith(prefix)}
+                # The usual place comes first, and then averaged weights.
+                rank = (bool(prefix) or not _is_usual(place), not AVERAGED.search(name))
+                ranked.append((rank, name, inside))
+    return {name: state for _, name, state in sorted(ranked, key=lambda entry: entry[0])}
 
 
 def _not_plain(path: Path, details: list[str]) -> MpcacheError:
@@ -213,15 +224,75 @@ def _is_usual(place: tuple[str, ...]) -> bool:
     return all(key in USUAL_PLACES for key in place)
 
 
-def _ranked(checkpoint: Checkpoint, fewest: int) -> Iterator[tuple[tuple[bool, bool], str, State]]:
-    for place, state in checkpoint.items():
-        prefixes = Counter(key[: dot.end()] for key in state for dot in re.finditer(r"^|\.", key))
-        for prefix, count in prefixes.items():
-            if count >= fewest or (not prefix and state is usual_state(checkpoint)):
-                name = ".".join([*place, prefix]).strip(".") or "the top level"
-                inside = {k.removeprefix(prefix): value for k, value in state.items() if k.startswith(prefix)}
-                yield (bool(prefix) or not _is_usual(place), not AVERAGED.search(name)), name, inside
+def _are_equal(first: State, second: State) -> bool:
+    return all(torch.equal(first[key], second[key]) for key in first.keys() & second.keys())
 
 
-def _are_equal(one: State, other: State) -> bool:
-    return all(torch.equal(one[key], other[key]) for key in one.keys() & other.keys())
+class OfflineError(MpcacheError):
+    """The Hub cannot be reached, and its local cache lacks the file."""
+
+
+class Repository:
+    """A model's files, in a local folder or on the Hugging Face Hub."""
+
+    def __init__(self, name: str, revision: str | None = None) -> None:
+        self.name = name
+        self.revision = revision
+        # A recorded revision means the Hub, even if a folder of the same name lies here.
+        self.is_local = revision is None and Path(name).is_dir()
+
+    def file(self, filename: str) -> Path | None:
+        if self.is_local:
+            path = Path(self.name, filename)
+            return path if path.is_file() else None
+        try:
+            path = Path(hf_hub_download(self.name, filename, revision=self.revision))
+        except RemoteEntryNotFoundError:
+            return None
+        except Exception as error:  # the Hub's client, its HTTP library and Xet share no base class
+            if isinstance(error, OSError) and error.errno in DISK_ERRORS:
+                raise
+            kind = OfflineError if isinstance(error, LocalEntryNotFoundError) else MpcacheError
+            raise kind(
+                f"{self.name} is not a folder here, and its {filename} cannot be fetched from the Hugging "
+                f"Face Hub ({type(error).__name__}). Check the name and the connection, and run the command "
+                "again; for a private model, set HF_TOKEN."
+            ) from None
+        self.revision = self.revision or path.parent.name  # the Hub's cache names the folder by commit
+        return path
+
+    def json(self, filename: str) -> Json:
+        path = self.file(filename)
+        if path is None:
+            raise MpcacheError(
+                f"{self.name} has no {filename}. Save the model and its image processor there."
+            )
+        try:
+            return dict(json.loads(path.read_bytes()))
+        except (TypeError, ValueError) as error:
+            raise MpcacheError(f"{path} is not a JSON object: {error}.") from None
+
+    def image_processor(self) -> Json:
+        """Return its settings. A processor of both images and text saves them inside its own."""
+        if not self.file("preprocessor_config.json") and self.file("processor_config.json"):
+            return self.json("processor_config.json").get("image_processor") or {}
+        return self.json("preprocessor_config.json")
+
+    def weights(self) -> State:
+        path = self._weights_file()
+        if path.suffix != ".json":
+            return usual_state(read_checkpoint(path))
+        state: State = {}
+        for shard in sorted(set(self.json(path.name)["weight_map"].values())):
+            state |= usual_state(read_checkpoint(self.file(shard) or Path(self.name, shard)))
+        return state
+
+    def _weights_file(self) -> Path:
+        unreachable = None
+        for filename in WEIGHT_FILES:
+            try:
+                if path := self.file(filename):
+                    return path
+            except OfflineError as error:
+                unreachable = unreachable or error  # the Hub's local cache may hold one of the others
+        raise unreachable or MpcacheError(f"{self.name} has no weights: none of {', '.join(WEIGHT_FILES)}.")

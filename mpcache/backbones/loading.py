@@ -17,15 +17,7 @@ from torch import nn
 
 from mpcache.backbones import checkpoints, transformers_format, transformers_library
 from mpcache.backbones.backbone import Backbone
-from mpcache.backbones.checkpoints import (
-    Checkpoint,
-    State,
-    find_state,
-    hash_state,
-    read_checkpoint,
-    without_classifier,
-)
-from mpcache.backbones.repository import Repository
+from mpcache.backbones.checkpoints import Checkpoint, Repository, State, hash_state, without_classifier
 from mpcache.config.inputs import RANDOM_WEIGHTS, BackboneConfig
 from mpcache.errors import DISK_ERRORS, MpcacheError
 from mpcache.runtime.progress import log
@@ -35,8 +27,8 @@ from mpcache.specs import CURRENT_DECODING, BackboneSpec, Json, Preprocessing, S
 RESERVED_ARGUMENTS = ("pretrained", "checkpoint_path", "features_only", "in_chans", "cache_dir")
 CROP_MODES: Json = {"center": "shortest", "squash": "squash", "border": "longest"}
 POSITION_TABLES = ("pos_embed", "rel_pos", "relative_position", "attention_biases")
+DINOV2_IN_TIMM = 518  # which would give 1,369 tokens per image
 DINOV2_IMG_SIZE = 224
-DINOV2_IN_TIMM = 518  # 518 pixels would give 1,369 tokens per image
 
 
 def pretrained_config(name: str) -> Json:
@@ -56,10 +48,10 @@ def pretrained_config(name: str) -> Json:
 
 
 def timm_preprocessing(config: Json, size: Size) -> Preprocessing:
-    share = config.get("crop_pct") or timm.data.DEFAULT_CROP_PCT
+    fraction = config.get("crop_pct") or timm.data.DEFAULT_CROP_PCT
     return Preprocessing(
         resize_mode=CROP_MODES[config.get("crop_mode") or "center"],
-        resize=resized(size, lambda side: math.floor(side / share)),
+        resize=resized(size, lambda side: math.floor(side / fraction)),
         crop=size,
         interpolation=config.get("interpolation") or "bicubic",
         crop_offset="round",
@@ -90,7 +82,7 @@ def create(architecture: str, arguments: Json, *, pretrained: bool = False) -> n
     except (ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:
         reason = " ".join(str(error).split())[:600]
         raise MpcacheError(f"timm cannot build {architecture} with {arguments}: {reason}") from None
-    except Exception as error:  # the errors of a download share no base class
+    except Exception as error:  # the errors of a download fraction no base class
         is_local = isinstance(error, MemoryError) or getattr(error, "errno", None) in DISK_ERRORS
         if is_local or not pretrained:
             raise
@@ -116,16 +108,18 @@ def load_backbone(config: BackboneConfig) -> Backbone:
     repository = Repository(name)
     entry = repository.json("config.json")
     if "architecture" in entry:  # timm's own format
-        own = entry.get("pretrained_cfg") or entry  # older files keep these at the top level
-        timm_config = pretrained_config(entry["architecture"]) | own
-        return _from_timm(
-            config, entry["architecture"], timm_config, entry.get("model_args") or {}, repository
-        )
+        architecture = entry["architecture"]
+        saved = entry.get("pretrained_cfg") or entry  # older files keep these at the top level
+        timm_config = pretrained_config(architecture) | saved
+        return _from_timm(config, architecture, timm_config, entry.get("model_args") or {}, repository)
+    load = _converted_to_timm if entry.get("model_type") in transformers_format.MODEL_TYPES else _from_library
     try:
-        is_converted = entry.get("model_type") in transformers_format.MODEL_TYPES
-        return (_converted_to_timm if is_converted else _from_library)(config, repository, entry)
+        backbone = load(config, repository, entry)
     except KeyError as error:
         raise MpcacheError(f"The config.json of {name} lacks {error}.") from None
+    if not (config.weights or repository.is_local):
+        backbone.spec = replace(backbone.spec, origin="transformers", name=name, revision=repository.revision)
+    return backbone
 
 
 def restore_backbone(spec: BackboneSpec, embedded: bytes | None) -> Backbone:
@@ -138,7 +132,7 @@ def restore_backbone(spec: BackboneSpec, embedded: bytes | None) -> Backbone:
     else:
         state = Repository(spec.name, spec.revision).weights()
         model = _rebuilt(spec, state)
-        found = checkpoints.hash_state(state)
+        found = hash_state(state)
     if found != spec.weights_hash:
         raise MpcacheError(
             f"The weights now published as {spec.name} are not those that the features came from. "
@@ -147,20 +141,20 @@ def restore_backbone(spec: BackboneSpec, embedded: bytes | None) -> Backbone:
     return Backbone(model, spec)
 
 
-def with_given_settings(own: Preprocessing, config: BackboneConfig) -> Preprocessing:
+def with_given_settings(preprocessing: Preprocessing, config: BackboneConfig) -> Preprocessing:
     """A backbone's own preprocessing, with the user's settings in place of its values."""
-    given = {name: value for name, value in config.given().items() if hasattr(own, name)}
-    if share := config.crop_pct:
-        given["resize"] = resized(own.crop, lambda side: int(side / share))
-    return replace(own, **given)
+    given = {name: value for name, value in config.given().items() if hasattr(preprocessing, name)}
+    if fraction := config.crop_pct:
+        given["resize"] = resized(preprocessing.crop, lambda side: int(side / fraction))
+    return replace(preprocessing, **given)
 
 
-def _rebuilt(spec: BackboneSpec, state: checkpoints.State) -> nn.Module:
+def _rebuilt(spec: BackboneSpec, state: State) -> nn.Module:
     """Build a spec's model, with its embedded weights or with those of its Transformers checkpoint."""
     origin = "the stored copy" if spec.needs_embedding else spec.name
     if spec.architecture == transformers_library.ARCHITECTURE:
         if spec.needs_embedding:
-            state = {key.removeprefix(transformers_library.OWN_PREFIX): v for key, v in state.items()}
+            state = {key.removeprefix(transformers_library.WRAPPER_PREFIX): v for key, v in state.items()}
         return transformers_library.create(spec.arguments, state, origin)
     model = create(spec.architecture, spec.arguments)
     state = state if spec.needs_embedding else transformers_format.convert(state, spec.arguments)
@@ -170,7 +164,7 @@ def _rebuilt(spec: BackboneSpec, state: checkpoints.State) -> nn.Module:
 
 def _checkpoint(config: BackboneConfig, repository: Repository | None) -> Checkpoint:
     if config.weights:
-        return read_checkpoint(Path(config.weights))
+        return checkpoints.read_checkpoint(Path(config.weights))
     assert repository is not None
     return {(): repository.weights()}
 
@@ -180,9 +174,9 @@ def _from_timm(
 ) -> Backbone:
     arguments = defaults | config.arguments
     native = min(entry["input_size"][1:])
-    size = config.size or (
-        DINOV2_IMG_SIZE if "dinov2" in architecture and native == DINOV2_IN_TIMM else native
-    )
+    if "dinov2" in architecture and native == DINOV2_IN_TIMM:
+        native = DINOV2_IMG_SIZE
+    size = config.size or native
     if entry.get("fixed_input_size") or "img_size" in arguments:
         arguments["img_size"] = size
     preprocessing = timm_preprocessing(entry, size)
@@ -195,17 +189,15 @@ def _from_timm(
         model = create(architecture, arguments, pretrained=True)
         # The tag pins the weights: timm's default for a bare name may change.
         pinned = f"{entry['architecture']}.{entry['tag']}" if entry.get("tag") else architecture
-        return _finish(config, model, preprocessing, "timm", hash_pretrained(model), pinned, arguments)
+        return _as_backbone(config, model, pinned, arguments, preprocessing, None)
 
     model = create(architecture, arguments)
     architecture = architecture.partition(".")[0]
     if config.weights == RANDOM_WEIGHTS:
-        return _finish(config, model, preprocessing, "random", _hash_random(model), architecture, arguments)
+        return _as_backbone(config, model, architecture, arguments, preprocessing, None)
     origin = config.weights or config.backbone
     convert = partial(checkpoints.to_timm_layout, model=model)
-    state, converted = find_state(_checkpoint(config, repository), model, convert, origin)
-    weights_hash = checkpoints.hash_state(state)
-    checkpoints.load_strictly(model, converted, origin, architecture)
+    state = checkpoints.load_best_fit(model, _checkpoint(config, repository), convert, origin, architecture)
     if checkpoints.is_moco(state):  # timm has no entry that carries MoCo's preprocessing
         imagenet = {"mean": timm.data.IMAGENET_DEFAULT_MEAN, "std": timm.data.IMAGENET_DEFAULT_STD}
         preprocessing = timm_preprocessing(entry | imagenet | {"crop_pct": 0.875}, size)
@@ -216,22 +208,20 @@ def _from_timm(
             config.mean or preprocessing.mean,
             config.std or preprocessing.std,
         )
-    return _finish(config, model, preprocessing, "file", weights_hash, architecture, arguments)
+    return _as_backbone(config, model, architecture, arguments, preprocessing, state)
 
 
 def _converted_to_timm(config: BackboneConfig, repository: Repository, entry: Json) -> Backbone:
-    processor = repository.image_processor()
-    preprocessing = transformers_format.preprocessing(entry, processor, config.size)
+    preprocessing = transformers_format.preprocessing(entry, repository.image_processor(), config.size)
     arguments = transformers_format.timm_arguments(entry, preprocessing.crop) | config.arguments
-    architecture = transformers_format.ARCHITECTURE
-    model = create(architecture, arguments)
+    model = create(transformers_format.ARCHITECTURE, arguments)
     state = None
     if config.weights != RANDOM_WEIGHTS:
         origin = config.weights or repository.name
         convert = partial(transformers_format.convert, arguments=arguments)
-        state, converted = find_state(_checkpoint(config, repository), model, convert, origin)
-        checkpoints.load_strictly(model, converted, origin, "its config.json")
-    return _finish_transformers(config, repository, model, state, preprocessing, architecture, arguments)
+        checkpoint = _checkpoint(config, repository)
+        state = checkpoints.load_best_fit(model, checkpoint, convert, origin, "its config.json")
+    return _as_backbone(config, model, transformers_format.ARCHITECTURE, arguments, preprocessing, state)
 
 
 def _from_library(config: BackboneConfig, repository: Repository, entry: Json) -> Backbone:
@@ -241,51 +231,35 @@ def _from_library(config: BackboneConfig, repository: Repository, entry: Json) -
     elif config.arguments:
         raise MpcacheError(f"--backbone-args is for timm's models, and {repository.name} is not one.")
     else:
-        arguments = transformers_library.arguments_for(entry, preprocessing.crop)
-    state: checkpoints.State | None
+        arguments = {"config": transformers_library.complete_config(entry), "img_size": preprocessing.crop}
+    state: State | None
     if config.weights and config.weights != RANDOM_WEIGHTS:
         model, state = transformers_library.create_from(arguments, _checkpoint(config, None), config.weights)
     else:
         state = None if config.weights else repository.weights()
         model = transformers_library.create(arguments, state, repository.name)
-    architecture = transformers_library.ARCHITECTURE
-    return _finish_transformers(config, repository, model, state, preprocessing, architecture, arguments)
+    return _as_backbone(config, model, transformers_library.ARCHITECTURE, arguments, preprocessing, state)
 
 
-def _finish_transformers(
-    config: BackboneConfig,
-    repository: Repository,
-    model: nn.Module,
-    state: checkpoints.State | None,
-    preprocessing: Preprocessing,
-    architecture: str,
-    arguments: Json,
-) -> Backbone:
-    if state is None:
-        return _finish(config, model, preprocessing, "random", _hash_random(model), architecture, arguments)
-    backbone = _finish(
-        config, model, preprocessing, "file", checkpoints.hash_state(state), architecture, arguments
-    )
-    if not (config.weights or repository.is_local):
-        backbone.spec = replace(
-            backbone.spec, origin="transformers", name=repository.name, revision=repository.revision
-        )
-    return backbone
-
-
-def _hash_random(model: nn.Module) -> str:
-    return checkpoints.hash_state(checkpoints.without_classifier(model.state_dict(), model))
-
-
-def _finish(
+def _as_backbone(
     config: BackboneConfig,
     model: nn.Module,
-    preprocessing: Preprocessing,
-    origin: Any,
-    weights_hash: str,
     architecture: str,
     arguments: Json,
+    preprocessing: Preprocessing,
+    state: State | None,
 ) -> Backbone:
+    """`state` has the weights as their file has them. It is None for random ones, and for timm's own."""
+    origin: Any
+    if state is not None:
+        origin = "file"
+        weights_hash = hash_state(state)
+    elif config.weights == RANDOM_WEIGHTS:
+        origin = "random"
+        weights_hash = hash_state(without_classifier(model.state_dict(), model))
+    else:
+        origin = "timm"
+        weights_hash = hash_pretrained(model)
     spec = BackboneSpec(
         name=config.backbone,
         origin=origin,

@@ -1,8 +1,6 @@
 """Learned prompts for any transformer: tokens, their pruning mask, and keys and values in attention.
 
-Attention with learned prompts among its keys and values, for any sequence of tokens.
-
-For each head, with `;` stacking rows, `|` joining columns and s the root of the head's width:
+The strategies of attention, with `;` stacking rows, `|` joining columns and s the root of a head's width:
 
     D  softmax(Q [P;K]ᵀ / s) [P;V]
     A  softmax(K [P;Q]ᵀ / s) [P;V]
@@ -126,19 +124,19 @@ class PromptedAttention(nn.Module):
             value = self._joined(self.keys if self.values is None else self.values, value)
             if mask is not None:
                 mask = F.pad(mask, (length, 0) if self.settings.place == "before" else (0, length))
-        if (of_queries := self.query_features) is not None:
-            of_keys: Tensor = of_queries
+        if self.query_features is not None:
+            key_features: Tensor = self.query_features
             if self.key_features is not None:
-                of_keys = self._joined(self.key_features[:, :length], self.key_features[None, :, length:])
-            added = of_queries @ of_keys.transpose(-1, -2) / math.sqrt(query.shape[-1])
+                prompt_rows = self.key_features[:, :length]
+                key_features = self._joined(prompt_rows, self.key_features[None, :, length:])
+            added = self.query_features @ key_features.transpose(-1, -2) / math.sqrt(query.shape[-1])
             mask = added if mask is None else mask + added
             if added.requires_grad and not query.requires_grad:
                 # PyTorch 2.11's CUDA kernel keeps what its backward pass needs only if the queries, keys or
                 # values take a gradient. In the first block, the mask may be the only input that does.
                 query = query.detach().requires_grad_()
-        return F.scaled_dot_product_attention(
-            query, key, value, None if mask is None else mask.to(query.dtype)
-        )
+        mask = None if mask is None else mask.to(query.dtype)
+        return F.scaled_dot_product_attention(query, key, value, mask)
 
     def _joined(self, prompts: Tensor, rows: Tensor) -> Tensor:
         parts = [self.dropout(prompts.to(rows.dtype).expand(rows.shape[0], -1, -1, -1)), rows]

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from mpcache.backbones import checkpoints, transformers_library
 from mpcache.backbones.backbone import Backbone
+from mpcache.backbones.checkpoints import Repository
 from mpcache.backbones.prompts import AttentionPrompting, PromptedAttention, VisualPrompts
-from mpcache.backbones.repository import Repository
 from mpcache.errors import MpcacheError, import_extra
 from mpcache.features import Features
 from mpcache.specs import TEXT_ARCHITECTURE, FeatureShape, Json, TextSpec, Tokenising
@@ -51,20 +51,17 @@ class TextEncoder(nn.Module):
         for index, (layer, attention) in enumerate(zip(self.layers, self.attentions, strict=True)):
             if index < self.prompts.depth:
                 states = torch.cat([states[:, :1], self.prompts(index, ids.shape[0]), states[:, 1:]], dim=1)
-            own = layer.attention.self
-            split = (
-                part(states).unflatten(2, (self.heads, -1)).transpose(1, 2)
-                for part in (own.query, own.key, own.value)
-            )
+            linear = layer.attention.self
+            projected = [linear.query(states), linear.key(states), linear.value(states)]
+            split = [part.unflatten(2, (self.heads, -1)).transpose(1, 2) for part in projected]
             attended = attention(*split, is_visible).transpose(1, 2).flatten(2)
             # Outputs that nothing reads are dropped before the costly part of the layer.
             if only_first and index == last:
                 attended = attended[:, :1]
                 states = states[:, :1]
             elif count and (index + 1 < self.prompts.depth or index == last):
-                attended, states = (
-                    torch.cat([one[:, :1], one[:, 1 + count :]], dim=1) for one in (attended, states)
-                )
+                attended = torch.cat([attended[:, :1], attended[:, 1 + count :]], dim=1)
+                states = torch.cat([states[:, :1], states[:, 1 + count :]], dim=1)
             states = layer.attention.output(attended, states)
             states = layer.output(layer.intermediate(states), states)
         return states
@@ -74,16 +71,10 @@ class TextEncoder(nn.Module):
         is_separator = (ids == self.separator_id).long()
         parts = self.embeddings
         segments = (is_separator.cumsum(dim=1) - is_separator).clamp(max=1)
-        # Padding may run past the last position.
-        positions = (torch.arange(ids.shape[1], device=ids.device) + self.first_position).clamp(
-            max=len(parts.position_embeddings.weight) - 1
-        )
-        summed = (
-            parts.word_embeddings(ids)
-            + parts.token_type_embeddings(segments)
-            + parts.position_embeddings(positions)
-        )
-        return parts.LayerNorm(summed)
+        positions = torch.arange(ids.shape[1], device=ids.device) + self.first_position
+        positions = positions.clamp(max=len(parts.position_embeddings.weight) - 1)  # padding may run past it
+        summed = parts.word_embeddings(ids) + parts.token_type_embeddings(segments)
+        return parts.LayerNorm(summed + parts.position_embeddings(positions))
 
 
 class TextBackbone(Backbone):
@@ -110,10 +101,8 @@ def load_text_backbone(
     import_extra("transformers", "text", "Text")
     repository = Repository(name)
     config = repository.json("config.json")
-    is_plain = (
-        not config.get("is_decoder") and config.get("position_embedding_type", "absolute") == "absolute"
-    )
-    if config.get("model_type") not in MODEL_TYPES or not is_plain:
+    is_absolute = config.get("position_embedding_type", "absolute") == "absolute"
+    if config.get("model_type") not in MODEL_TYPES or config.get("is_decoder") or not is_absolute:
         raise MpcacheError(
             f"Text needs a plain BERT or RoBERTa encoder, and {name} is of type {config.get('model_type')!r}."
         )
@@ -161,10 +150,8 @@ def restore_text_backbone(spec: TextSpec, embedded: bytes | None) -> TextBackbon
 
 
 def _encoder(arguments: Json, state: checkpoints.State | None, origin: str) -> TextEncoder:
-    return TextEncoder(
-        transformers_library.library_model(arguments["config"], state, origin, "input_ids"),
-        arguments["separator_id"],
-    )
+    model = transformers_library.library_model(arguments["config"], state, origin, "input_ids")
+    return TextEncoder(model, arguments["separator_id"])
 
 
 def _tokenizer(repository: Repository, config: Json) -> Any:

@@ -82,25 +82,20 @@ def preprocessing(config: Json, processor: Json, img_size: Size | None) -> Prepr
     crop = _size(settings.get("crop_size", 224)) if settings["do_center_crop"] else resize
     if img_size:
         lengths = zip(sides(resize), sides(img_size), sides(crop), strict=True)
-        resize = make_size(*(round(own * new / old) for own, new, old in lengths))
+        resize = make_size(*(round(side * new / old) for side, new, old in lengths))
         crop = img_size
-    mean, std = (settings[key] for key in ("image_mean", "image_std"))
-    if not settings.get("do_normalize", True):
-        mean = 0.0
-        std = 1.0
+    normalises = settings.get("do_normalize", True)
     # Our mean and std apply to pixels divided by 255; any other rescaling is folded into them.
-    scale = (
-        round(255 * settings.get("rescale_factor", 1 / 255), 9) if settings.get("do_rescale", True) else 255
-    )
-    mean, std = (tuple(v / scale for v in (x if isinstance(x, list) else [x] * 3)) for x in (mean, std))
+    factor = settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1
+    scale = round(255 * factor, 9)
     return Preprocessing(
         resize_mode="shortest" if by_shortest else "squash",
         resize=resize,
         crop=crop,
         interpolation=Image.Resampling(settings["resample"]).name.lower(),
         crop_offset="floor",
-        mean=mean,
-        std=std,
+        mean=_per_channel(settings["image_mean"] if normalises else 0.0, scale),
+        std=_per_channel(settings["image_std"] if normalises else 1.0, scale),
     )
 
 
@@ -129,6 +124,10 @@ def convert(checkpoint: State, arguments: Json) -> State:
         else:
             state["pos_embed"] = torch.cat([of_class, of_patches], dim=1)
     return state
+
+
+def _per_channel(values: float | list[float], scale: float) -> tuple[float, ...]:
+    return tuple(value / scale for value in (values if isinstance(values, list) else [values] * 3))
 
 
 def _size(size: int | Json) -> Size:

@@ -21,7 +21,7 @@ from mpcache.errors import MpcacheError, import_extra
 from mpcache.specs import Json, Preprocessing, Size, read_size, sides
 
 ARCHITECTURE = "transformers"  # in a spec, whose arguments are then the model's `config` and the `img_size`
-OWN_PREFIX = "model."
+WRAPPER_PREFIX = "model."  # of the keys of a LibraryModel
 NOT_OF_THE_FEATURES = (
     "_name_or_path",
     "architectures",
@@ -63,10 +63,6 @@ class LibraryModel(nn.Module):
         return summary.flatten(1), states[:, prefix:]
 
 
-def arguments_for(config: Json, size: Size) -> Json:
-    return {"config": complete_config(config), "img_size": size}
-
-
 def complete_config(config: Json) -> Json:
     """Write out the library's present defaults. Of a model such as CLIP, only the vision half is kept."""
     with library(config.get("model_type")) as transformers:
@@ -82,13 +78,13 @@ def preprocessing(config: Json, processor: Json, size: Size | None) -> Preproces
         name = name.replace("FeatureExtractor", "ImageProcessor").removesuffix("Fast").removesuffix("Pil")
         if "ImageProcessor" not in name:
             raise ValueError("its preprocessor_config.json names no image processor")
-        own = getattr(transformers, name).from_dict(processor)
-        settings = _processor_settings(own)
-        rule = transformers_format.preprocessing(config, settings, None)
+        image_processor = getattr(transformers, name).from_dict(processor)
+        settings = _processor_settings(image_processor)
+        native = transformers_format.preprocessing(config, settings, None)
         colours = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
         picture = Image.fromarray(colours).resize((400, 300), Image.Resampling.BICUBIC)
-        wanted = own(picture, return_tensors="pt")["pixel_values"][0].numpy().T
-        ours = ((fit(picture, rule) / 255 - rule.mean) / rule.std).swapaxes(0, 1)
+        wanted = image_processor(picture, return_tensors="pt")["pixel_values"][0].numpy().T
+        ours = ((fit(picture, native) / 255 - native.mean) / native.std).swapaxes(0, 1)
         if wanted.shape != ours.shape or np.abs(wanted - ours).mean() > ROUNDING * wanted.std():
             raise ValueError(
                 f"its {name} does more than resize, crop and normalise; give timm's name instead"
@@ -100,28 +96,24 @@ def _processor_settings(processor: Any) -> Json:
     """Include the defaults, which a preprocessor_config.json may leave out."""
     settings: Json = {name: getattr(processor, name, None) for name in ("resample", "rescale_factor")}
     kinds: Json = {"size": dict, "crop_size": dict, "image_mean": list, "image_std": list}
-    settings |= {
-        name: kind(value) for name, kind in kinds.items() if (value := getattr(processor, name, None))
-    }
-    settings |= {
-        n: bool(getattr(processor, n, False)) for n in ("do_center_crop", "do_rescale", "do_normalize")
-    }
-    if share := getattr(processor, "crop_pct", None):  # ResNet and ConvNeXt
+    for name, kind in kinds.items():
+        if value := getattr(processor, name, None):
+            settings[name] = kind(value)
+    for name in ("do_center_crop", "do_rescale", "do_normalize"):
+        settings[name] = bool(getattr(processor, name, False))
+    if fraction := getattr(processor, "crop_pct", None):  # ResNet and ConvNeXt
         side = settings["size"]["shortest_edge"]
         if side >= CONVNEXT_SQUASHES_FROM:
-            return settings | {"size": {"height": side, "width": side}}
-        return settings | {
-            "size": {"shortest_edge": int(side / share)},
-            "crop_size": side,
-            "do_center_crop": True,
-        }
+            settings["size"] = {"height": side, "width": side}
+        else:
+            settings["size"] = {"shortest_edge": int(side / fraction)}
+            settings |= {"crop_size": side, "do_center_crop": True}
     return settings
 
 
 def create(arguments: Json, state: State | None, origin: object) -> LibraryModel:
-    return LibraryModel(
-        library_model(arguments["config"], state, origin, "pixel_values"), read_size(arguments["img_size"])
-    )
+    model = library_model(arguments["config"], state, origin, "pixel_values")
+    return LibraryModel(model, read_size(arguments["img_size"]))
 
 
 def library_model(settings: Json, state: State | None, origin: object, main_input: str) -> Any:
@@ -167,16 +159,12 @@ def _require_complete(model: Any, report: Json, origin: object) -> None:
         model.pooler = None
         missing = []
     # A text model or a classifier may be left over, but not a further layer of this model.
-    own = {re.sub(r"\d+", "", key) for key in model.state_dict() if not key.endswith("num_batches_tracked")}
+    known = {re.sub(r"\d+", "", key) for key in model.state_dict() if not key.endswith("num_batches_tracked")}
     forms = {key: re.sub(r"\d+", "", key) for key in report["unexpected_keys"]}
     prefixes = ("", f"{model.base_model_prefix}.", "vision_model.")
-    faults = {
-        "Missing": missing,
-        "Unexpected": sorted(
-            key for key, form in forms.items() if any(form.removeprefix(p) in own for p in prefixes)
-        ),
-        "Wrong shape": sorted(entry[0] for entry in report["mismatched_keys"]),
-    }
+    unexpected = [key for key, form in forms.items() if any(form.removeprefix(p) in known for p in prefixes)]
+    misshapen = [entry[0] for entry in report["mismatched_keys"]]
+    faults = {"Missing": missing, "Unexpected": sorted(unexpected), "Wrong shape": sorted(misshapen)}
     if problems := misfits_text(faults):
         raise MpcacheError(f"The weights in {origin} do not fit its config.json. {problems}.")
 
@@ -194,9 +182,8 @@ def _model_config(transformers: Any, config: Json) -> Any:
 @contextmanager
 def library(model_type: object) -> Iterator[Any]:
     """Yield the library, silenced, and turn its errors into ours."""
-    transformers = import_extra(
-        "transformers", "transformers", f"A Transformers model of type {model_type!r}"
-    )
+    purpose = f"A Transformers model of type {model_type!r}"
+    transformers = import_extra("transformers", "transformers", purpose)
     logging = transformers.utils.logging
     verbosity = logging.get_verbosity()
     has_bars = logging.is_progress_bar_enabled()
@@ -206,7 +193,7 @@ def library(model_type: object) -> Iterator[Any]:
         yield transformers
     except (MpcacheError, MemoryError):
         raise
-    except Exception as error:  # the library's errors share no base class
+    except Exception as error:  # the library's errors fraction no base class
         reason = " ".join(str(error).split())[:300]
         raise MpcacheError(
             f"The Transformers model of type {model_type!r} cannot be loaded: {reason}."

@@ -12,8 +12,8 @@ import pytest
 import torch
 
 from mpcache import MpcacheError
-from mpcache.backbones import loading, repository
-from mpcache.backbones.repository import Repository
+from mpcache.backbones import checkpoints, loading
+from mpcache.backbones.checkpoints import Repository
 
 COMMIT = "a" * 40
 
@@ -51,7 +51,7 @@ def hub(tmp_path, monkeypatch):
     server.download = partial(
         huggingface_hub.hf_hub_download, endpoint=endpoint, cache_dir=tmp_path, token=False
     )
-    monkeypatch.setattr(repository, "hf_hub_download", server.download)
+    monkeypatch.setattr(checkpoints, "hf_hub_download", server.download)
     monkeypatch.setattr("huggingface_hub.file_download.time", mock.Mock())  # it sleeps between its retries
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     yield server
@@ -73,7 +73,7 @@ def test_a_dropped_download_gets_a_message(hub, monkeypatch):
 @pytest.mark.parametrize("revision", [None, COMMIT])
 def test_a_cached_model_with_only_a_bin_file_loads_offline(revision, hub, monkeypatch):
     hub.download("me/model", "pytorch_model.bin")
-    monkeypatch.setattr(repository, "hf_hub_download", partial(hub.download, local_files_only=True))
+    monkeypatch.setattr(checkpoints, "hf_hub_download", partial(hub.download, local_files_only=True))
     assert Repository("me/model", revision).weights()["weight"].tolist() == [1, 1]
     with pytest.raises(MpcacheError, match=r"model\.safetensors cannot be fetched"):
         Repository("me/other").weights()

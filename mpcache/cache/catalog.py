@@ -17,7 +17,7 @@ from mpcache.data.images.samples import IN_MEMORY, MemoryReader
 from mpcache.data.splits import HoldOut, assign_splits
 from mpcache.errors import MpcacheError
 from mpcache.runtime.version import __version__
-from mpcache.specs import Json, differences, require_readable_version, to_json
+from mpcache.specs import Json, to_json
 from mpcache.tasks import TASKS
 
 FORMAT_VERSION = 2
@@ -44,12 +44,6 @@ class Views:
     def of(self, item: Item) -> range:
         return range(1 + (self.count if item.split == "train" else 0))
 
-    def differences_from(self, wanted: "Views") -> list[str]:
-        """List the settings that differ, except the count: more views can be added to a cache."""
-        return [
-            f"view {phrase}" for phrase in differences(to_json(self), to_json(wanted) | {"count": self.count})
-        ]
-
 
 @dataclass(frozen=True, kw_only=True)
 class Catalog:
@@ -72,24 +66,21 @@ class Catalog:
 
     def rows(self, items: list[Item], view: int = 0) -> np.ndarray:
         """Return each image's row for `view`. Images outside the training split give their plain row."""
-        return np.array(
-            [self.row_by_key[i.content, view if i.split == "train" else 0] for i in items], np.int64
-        )
+        rows = [self.row_by_key[item.content, view if item.split == "train" else 0] for item in items]
+        return np.array(rows, np.int64)
 
     def used_rows(self) -> np.ndarray:
         """A mask of the rows that some image needs."""
+        rows = [self.row_by_key[item.content, v] for item in self.dataset.items for v in self.views.of(item)]
         used = np.zeros(len(self.row_keys), bool)
-        used[
-            [self.row_by_key[item.content, v] for item in self.dataset.items for v in self.views.of(item)]
-        ] = True
+        used[rows] = True
         return used
 
     def items_in(self, rows: np.ndarray) -> list[Item]:
         """The images that need any of these rows."""
         keys = {self.row_keys[row] for row in rows}
-        return [
-            item for item in self.dataset.items if any((item.content, v) in keys for v in self.views.of(item))
-        ]
+        items = self.dataset.items
+        return [item for item in items if any((item.content, view) in keys for view in self.views.of(item))]
 
     def encode(self) -> tuple[Json, Tables]:
         items = self.dataset.items
@@ -105,6 +96,7 @@ class Catalog:
             "views": to_json(self.views),
             "weights_checksum": self.weights_checksum,
         }
+        contents = b"".join(content for content, _ in self.row_keys)
         columns: Tables = {
             "images/path": [_escape(item.path) for item in items],
             "images/label": [_escape(item.label) for item in items],
@@ -114,9 +106,7 @@ class Catalog:
             "images/carved": np.array([item.auto_split for item in items], np.uint8),
             "images/stamp": np.array([item.stamp for item in items], np.uint64),
             "images/samples": np.zeros((0, *self.layout.backbone.preprocessing.shape), np.uint8),
-            "rows/content": np.frombuffer(b"".join(key[0] for key in self.row_keys), np.uint8).reshape(
-                -1, CONTENT_BYTES
-            ),
+            "rows/content": np.frombuffer(contents, np.uint8).reshape(-1, CONTENT_BYTES),
             "rows/view": np.array([view for _, view in self.row_keys], np.uint16),
             "skipped/path": [_escape(skip.path) for skip in skipped],
             "skipped/reason": [_escape(skip.reason) for skip in skipped],
@@ -149,11 +139,10 @@ class Catalog:
         skipped = map(Skipped, text("skipped/path"), text("skipped/reason"))
         root = Path(_unescape(header["root"]))
         memory = MemoryReader({}, image_column="") if root == Path(IN_MEMORY) else None
+        task = TASKS[header["task"]]
         return cls(
             layout=Layout.from_json(header["layout"]),
-            dataset=Dataset(
-                root, list(items), list(skipped), TASKS[header["task"]], header.get("quantities", []), memory
-            ),
+            dataset=Dataset(root, list(items), list(skipped), task, header.get("quantities", []), memory),
             hold_out=HoldOut(**header["carving"]),
             views=Views(**header["views"]),
             row_keys=row_keys,
@@ -161,10 +150,6 @@ class Catalog:
             weights_checksum=header["weights_checksum"],
             source=header.get("source", {}),
         )
-
-
-def require_known_format(path: Path, header: Json) -> None:
-    require_readable_version(path, header["format_version"], FORMAT_VERSION)
 
 
 def _checksum(header: Json, columns: Tables) -> str:
@@ -192,21 +177,7 @@ def plan(blank: Catalog, dataset: Dataset, earlier: Catalog | None) -> Catalog:
     remembered = earlier.dataset.items if earlier and earlier.hold_out == blank.hold_out else []
     planned = assign_splits(replace(dataset, skipped=sorted(dataset.skipped)), blank.hold_out, remembered)
     row_keys = dict.fromkeys(earlier.row_keys if earlier else [])
-    row_keys.update(dict.fromkeys(_needed_keys(planned.items, blank.views)))
+    for view in range(blank.views.count + 1):  # all plain images in the dataset's order, then view 1...
+        keys = [(item.content, view) for item in planned.items if view in blank.views.of(item)]
+        row_keys.update(dict.fromkeys(keys))
     return replace(blank, dataset=planned, row_keys=list(row_keys))
-
-
-def without_images(catalog: Catalog, reasons: dict[bytes, str]) -> Catalog:
-    """Drop the images, by content hash, that turned out unreadable. Their rows stay unwritten."""
-    old = catalog.dataset
-    skipped = [Skipped(item.path, reasons[item.content]) for item in old.items if item.content in reasons]
-    items = [item for item in old.items if item.content not in reasons]
-    dataset = replace(old, items=items, skipped=sorted(old.skipped + skipped))
-    return replace(catalog, dataset=dataset)
-
-
-def _needed_keys(items: list[Item], views: Views) -> list[RowKey]:
-    """List the rows in storage order: all plain images in the dataset's order, then view 1, and so on."""
-    return [
-        (item.content, view) for view in range(views.count + 1) for item in items if view in views.of(item)
-    ]

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from mpcache.specs import BackboneSpec, BlockShape, FeatureShape, Json, differences, to_json
+from mpcache.specs import BackboneSpec, BlockShape, FeatureShape, Json, to_json
 
 MAX_CHUNK_ROWS = 256  # the checksums of one chunk then fill exactly one 4 KiB page
 MAX_CHUNK_BYTES = 128 * 2**20
@@ -35,13 +35,12 @@ class Part(NamedTuple):
     features: tuple[str, ...]  # in the order of their checksums
 
 
-def block_part(block: int) -> Part:
-    values, checksums = (f"{group}/{block}" for group in BLOCK_GROUPS)
-    return Part(checksums, (values,))
-
-
 def block_array(block: int) -> str:
-    return block_part(block).features[0]
+    return f"blocks/{block}"
+
+
+def block_part(block: int) -> Part:
+    return Part(f"block_checksums/{block}", (block_array(block),))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,15 +94,17 @@ class Layout:
         fitting = max(1, MAX_CHUNK_BYTES // max(array.row_bytes for array in self._last_features.values()))
         return min(MAX_CHUNK_ROWS, 2 ** (fitting.bit_length() - 1))
 
-    def differences_from(self, wanted: "Layout") -> list[str]:
-        """List the settings that differ, except the blocks."""
-        return differences(self._fingerprint(), wanted._fingerprint())
+    def fingerprint(self) -> Json:
+        """The settings that affect the stored features, except the blocks."""
+        storage = {"precision": self.precision, "dtype": self.dtype, "summary_only": self.summary_only}
+        return self.backbone.fingerprint() | storage
 
     def as_json(self) -> Json:
         """Without blocks, this is as format version 1 has it."""
-        return {
-            name: v for name, v in to_json(self).items() if self.blocks or name not in ("blocks", "depth")
-        }
+        fields = to_json(self)
+        if not self.blocks:
+            del fields["blocks"], fields["depth"]
+        return fields
 
     @classmethod
     def from_json(cls, fields: Json) -> Self:
@@ -123,7 +124,3 @@ class Layout:
             stored = np.dtype(self.dtype).newbyteorder("<")
             arrays["tokens"] = RowArray((self.shape.tokens, self.shape.token_width), stored)
         return arrays
-
-    def _fingerprint(self) -> Json:
-        own = {name: getattr(self, name) for name in ("precision", "dtype", "summary_only")}
-        return self.backbone.fingerprint() | own

@@ -47,16 +47,20 @@ class Cache:
         }
         self._checked = {name: np.zeros(self._files.count, bool) for name in self.layout.features}
         self._inodes: dict[Path, int] = {}
+        # Each mapped chunk holds one of the process's limited file descriptors.
+        mapped_chunks = 4096 if os.name == "nt" else min(os.sysconf("SC_OPEN_MAX") // 4, 16384)
         is_mappable = None not in self._files.chunks.values()
-        self._chunk = lru_cache(_open_file_budget() if is_mappable else 8)(self._open_chunk)
+        self._chunk = lru_cache(mapped_chunks if is_mappable else 8)(self._open_chunk)
 
     def _require_complete(self, sealed: np.ndarray) -> None:
         used = self.catalog.used_rows()
-        if (lost := used & self._files.lost()).any():
-            raise self._damaged(np.flatnonzero(lost))
-        if (missing := used & ~sealed.all(axis=0)).any():
+        lost = np.flatnonzero(used & self._files.lost())
+        if len(lost):
+            raise self._damaged(lost)
+        missing = np.flatnonzero(used & ~sealed.all(axis=0))
+        if len(missing):
             raise MpcacheError(
-                f"{self.path} is incomplete: {len(self.catalog.items_in(np.flatnonzero(missing))):,} of "
+                f"{self.path} is incomplete: {len(self.catalog.items_in(missing)):,} of "
                 f"{len(self.catalog.dataset.items):,} images have no features yet. "
                 "Run the same `mpcache extract` command again to finish it."
             )
@@ -154,13 +158,7 @@ class Cache:
                 return self._files.read(name, start, start + rows)
             array = self.layout.features[name]
             path, offset = self._files.place(name, start)
-            if (present := (path.stat().st_size - offset) // array.row_bytes) < rows:
+            present = (path.stat().st_size - offset) // array.row_bytes
+            if present < rows:
                 self.store.require_revision(self._revision)
             return np.asarray(np.memmap(path, array.dtype, "r", offset, (min(rows, present), *array.shape)))
-
-
-def _open_file_budget() -> int:
-    """Return how many chunks may stay mapped. Each holds one of the process's limited file descriptors."""
-    if os.name == "nt":
-        return 4096
-    return min(os.sysconf("SC_OPEN_MAX") // 4, 16384)

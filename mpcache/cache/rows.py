@@ -1,9 +1,8 @@
 """Rows as byte ranges of files: their checksums, and reading and writing them.
 
-The record that says a row was written: a checksum for each of its arrays, and a seal.
-
-Both libraries read unwritten data as zeros, which is never a sealed record. Checksums are seeded by the
-row's key, so another image's intact row fails them too.
+A record says that a row was written: a checksum for each of its arrays, and a seal. Both libraries read
+unwritten data as zeros, which is never a sealed record. Checksums are seeded by the row's key, so another
+image's intact row fails them too.
 """
 
 import os
@@ -13,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise, starmap
 from pathlib import Path
 from queue import Queue
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import xxhash
@@ -26,10 +25,10 @@ from mpcache.runtime import files
 from mpcache.runtime.host import usable_cores
 
 SEAL = 0x6D706361
-Batch = tuple[np.ndarray, dict[str, np.ndarray]]  # ascending rows, and their arrays of whole parts
 MAX_WAITING_BYTES = 256 * 2**20
 MAX_WAITING_BATCHES = 8
 MAX_WRITERS = 4
+Batch = tuple[np.ndarray, dict[str, np.ndarray]]  # ascending rows, and their arrays of whole parts
 # Calling it waits for the features, which may still be on their way from a GPU.
 Arriving = Callable[[], dict[str, np.ndarray]]
 
@@ -54,12 +53,6 @@ def sealed(table: np.ndarray) -> np.ndarray:
 
 def _seals(table: np.ndarray) -> np.ndarray:
     return np.bitwise_xor.reduce(table[..., :3], axis=-1) ^ np.uint32(SEAL)
-
-
-class _Written(NamedTuple):
-    rows: np.ndarray
-    paths: set[Path]
-    records: dict[Part, np.ndarray]
 
 
 class RowFiles:
@@ -117,12 +110,8 @@ class RowFiles:
 
     def read_records(self) -> np.ndarray:
         """Return the checksums and seals, as [parts, rows, 4]."""
-        return np.stack(
-            [
-                np.concatenate([self.read(part.checksums, *span) for span in self.spans()])
-                for part in self.parts
-            ]
-        )
+        pages = [[self.read(part.checksums, *span) for span in self.spans()] for part in self.parts]
+        return np.stack([np.concatenate(of_part) for of_part in pages])
 
     def sealed(self) -> np.ndarray:
         """A mask [parts, rows] of what is recorded as written."""
@@ -157,11 +146,13 @@ class RowFiles:
 
         `map_all` may be that of a thread pool, to write and sync in parallel.
         """
-        written: list[_Written] = list(map_all(self._write_batch, batches))
-        list(map_all(files.sync, {path for batch in written for path in batch.paths}))
+        written = list(map_all(self._write_batch, batches))
+        list(map_all(files.sync, {path for paths, _ in written for path in paths}))
         for part in self.parts:
-            if own := [(batch.rows, batch.records[part]) for batch in written if part in batch.records]:
-                self._record(part.checksums, *map(np.concatenate, zip(*own, strict=True)))
+            rows = [rows for rows, features in batches if part.features[0] in features]
+            records = [by_part[part] for _, by_part in written if part in by_part]
+            if records:
+                self._record(part.checksums, np.concatenate(rows), np.concatenate(records))
 
     def forget(self, rows: np.ndarray) -> None:
         for part in self.parts:
@@ -179,7 +170,8 @@ class RowFiles:
             file.write(values.data)
         return path
 
-    def _write_batch(self, batch: Batch) -> _Written:
+    def _write_batch(self, batch: Batch) -> tuple[set[Path], dict[Part, np.ndarray]]:
+        """Return the files that were written, and the records that may follow once those are synced."""
         rows, features = batch
         paths = {
             self.write(name, int(rows[stretch.start]), values[stretch])
@@ -192,7 +184,7 @@ class RowFiles:
             for part in self.parts
             if part.features[0] in features
         }
-        return _Written(rows, paths, records)
+        return paths, records
 
     def _present(self) -> np.ndarray:
         """A mask [parts, rows] of what lies inside files that exist."""
@@ -224,9 +216,8 @@ class BackgroundWriter:
     def __init__(self, row_files: RowFiles, batch_rows: int) -> None:
         self._row_files = row_files
         fitting = MAX_WAITING_BYTES // (batch_rows * row_files.catalog.layout.row_bytes)
-        self._waiting: Queue[tuple[np.ndarray, Arriving] | None] = Queue(
-            min(MAX_WAITING_BATCHES, max(2, fitting))
-        )
+        capacity = min(MAX_WAITING_BATCHES, max(2, fitting))
+        self._waiting: Queue[tuple[np.ndarray, Arriving] | None] = Queue(capacity)
         self._error: BaseException | None = None
         self._thread = threading.Thread(target=self._work, daemon=True)
         self._writers = ThreadPoolExecutor(min(MAX_WRITERS, usable_cores()))

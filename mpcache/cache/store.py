@@ -10,22 +10,22 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from mpcache.cache.catalog import Catalog, DamagedCatalogError, Tables, require_known_format
+from mpcache.cache.catalog import FORMAT_VERSION, Catalog, DamagedCatalogError
 from mpcache.cache.layout import BLOCK_GROUPS, CHECKSUMS, FEATURE_ARRAYS, Layout, RowArray
 from mpcache.errors import MpcacheError
 from mpcache.runtime.outputs import InspectedKind, Output
-from mpcache.specs import Json
+from mpcache.specs import Json, require_readable_version
 
 HEADER = "mpcache"
 WEIGHTS = "backbone/weights"
-COLUMNS = {
+TABLES = {
     "images": ("path", "label", "split", "group", "row", "carved", "stamp", "samples"),
     "rows": ("content", "view"),
     "skipped": ("path", "reason"),
 }
-TABLES = tuple(COLUMNS)
+COLUMNS = tuple(f"{table}/{name}" for table, names in TABLES.items() for name in names)
 GROUPS = (*TABLES, "backbone")
-ARRAYS = (CHECKSUMS, *FEATURE_ARRAYS, WEIGHTS, *(f"{t}/{name}" for t in TABLES for name in COLUMNS[t]))
+ARRAYS = (CHECKSUMS, *FEATURE_ARRAYS, WEIGHTS, *COLUMNS)
 
 
 class Chunk(NamedTuple):
@@ -35,9 +35,11 @@ class Chunk(NamedTuple):
 
 class Store(ABC):
     safe_across_machines: bool
+    header_name: str  # of the file inside the cache that has the header, or empty if the cache is that file
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.header_file = path / self.header_name
 
     def read_catalog(self) -> Catalog:
         if not self.path.exists():
@@ -55,12 +57,16 @@ class Store(ABC):
             header = self.read_header()
             if header is None:
                 raise MpcacheError(f"{self.path} exists, but is not an mpcache cache. Give another name.")
-            require_known_format(self.path, header)
-            return Catalog.decode(self.path, header, self.read_columns())
+            require_readable_version(self.path, header["format_version"], FORMAT_VERSION)
+            return Catalog.decode(self.path, header, {name: self._read_column(name) for name in COLUMNS})
         except (MpcacheError, PermissionError, MemoryError):
             raise
         except Exception as error:  # the libraries raise all kinds on damaged files
             raise DamagedCatalogError(self.path, error) from None
+
+    def _read_column(self, name: str) -> np.ndarray | list[str]:
+        values = self.read_array(name, slice(None))
+        return values.tolist() if values.dtype.kind in "OT" else values
 
     def intact_weights(self, catalog: Catalog) -> bytes | None:
         """The embedded backbone, or None if there is none or it is damaged."""
@@ -119,10 +125,6 @@ class Store(ABC):
         except Exception:  # the libraries raise all kinds on other files
             return False
 
-    @property
-    @abstractmethod
-    def header_file(self) -> Path: ...
-
     @abstractmethod
     def foreign_entries(self) -> list[str]:
         """The files, arrays and attributes that someone else has put into this cache."""
@@ -148,11 +150,8 @@ class Store(ABC):
     def read_header(self) -> Json | None: ...
 
     @abstractmethod
-    def read_columns(self) -> Tables: ...
-
-    @abstractmethod
     def read_array(self, name: str, rows: slice) -> np.ndarray:
-        """Read rows through the format's library, which handles any compression."""
+        """Read rows through the format's library, which handles any compression. Text is decoded."""
 
     @abstractmethod
     def locate(self, name: str, array: RowArray, rows: int, chunk_rows: int) -> list[Chunk] | None:
@@ -188,11 +187,8 @@ def _group_names(layout: Layout) -> tuple[str, ...]:
 
 def foreign_attributes(node: str, names: Iterable[str]) -> list[str]:
     """Describe the attributes of a group or array that mpcache did not write. The root's name is empty."""
-    return [
-        f"{node} (the attribute {name})" if node else f"the attribute {name}"
-        for name in names
-        if name != HEADER
-    ]
+    foreign = [f"the attribute {name}" for name in names if name != HEADER]
+    return [f"{node} ({attribute})" for attribute in foreign] if node else foreign
 
 
 def weights_checksum(weights: bytes) -> str:

@@ -14,17 +14,9 @@ from typing import Any
 import numpy as np
 import zarr
 
-from mpcache.cache.catalog import Catalog, Tables
+from mpcache.cache.catalog import Catalog
 from mpcache.cache.layout import BLOCK_GROUPS, Layout, RowArray
-from mpcache.cache.store import (
-    COLUMNS,
-    HEADER,
-    TABLES,
-    WEIGHTS,
-    Chunk,
-    Store,
-    foreign_attributes,
-)
+from mpcache.cache.store import HEADER, WEIGHTS, Chunk, Store, foreign_attributes
 from mpcache.runtime import files
 from mpcache.runtime.host import ctrl_c_deferred
 from mpcache.runtime.outputs import foreign_files, json_record
@@ -37,10 +29,7 @@ COMMITTED = ".committed"
 
 class ZarrStore(Store):
     safe_across_machines = True  # ranks share no file
-
-    @property
-    def header_file(self) -> Path:
-        return self.path / METADATA
+    header_name = METADATA
 
     def read_header(self) -> Json | None:
         return self._attributes().get(HEADER)
@@ -52,21 +41,13 @@ class ZarrStore(Store):
             rf"|({'|'.join(arrays)})/c([./]\d+)*"  # a chunk
             rf"|({STAGED}|{COMMITTED})/.*"
         )
-        attributes = [
-            a for node in ("", *groups, *arrays) for a in foreign_attributes(node, self._attributes(node))
-        ]
-        return foreign_files(self.path, lambda name: bool(own_file.fullmatch(name))) + attributes
+        foreign = foreign_files(self.path, lambda name: bool(own_file.fullmatch(name)))
+        for node in ("", *groups, *arrays):
+            foreign += foreign_attributes(node, self._attributes(node))
+        return foreign
 
     def lost_in_rewrite(self, layout: Layout) -> list[str]:
         return self.lost_in_update(layout)
-
-    def read_columns(self) -> Tables:
-        columns: Tables = {}
-        for table in TABLES:
-            for name in COLUMNS[table]:
-                values = np.asarray(zarr.open_array(self.path / table / name, mode="r")[...])
-                columns[f"{table}/{name}"] = values.tolist() if values.dtype.kind in "OT" else values
-        return columns
 
     def read_array(self, name: str, rows: slice) -> np.ndarray:
         return np.asarray(zarr.open_array(self.path / name, mode="r")[rows])
@@ -144,10 +125,10 @@ def _move_entries(committed: Path, group: Path) -> None:
         target = group / entry.name
         if entry.is_file():
             entry.replace(target)
-        elif entry.name in BLOCK_GROUPS or (inside := os.listdir(entry)) == [METADATA]:
+        elif entry.name in BLOCK_GROUPS or os.listdir(entry) == [METADATA]:
             target.mkdir(exist_ok=True)  # arrays that only grow keep their chunks
             _move_entries(entry, target)
-        elif inside:
+        elif os.listdir(entry):
             files.remove(target)
             entry.rename(target)
     files.sync(group)
@@ -161,9 +142,8 @@ def _write_group(path: Path, catalog: Catalog, weights: bytes | None) -> None:
     for name, values in columns.items():
         is_text = isinstance(values, list)
         data = np.asarray(values, np.dtypes.StringDType() if is_text else None)
-        group.create_array(
-            name, data=data, chunks=tuple(max(1, n) for n in data.shape), chunk_key_encoding=flat_keys
-        )
+        chunks = tuple(max(1, side) for side in data.shape)
+        group.create_array(name, data=data, chunks=chunks, chunk_key_encoding=flat_keys)
     if weights is not None:
         data = np.frombuffer(weights, np.uint8)
         group.create_array(WEIGHTS, data=data, chunks=(min(len(data), 2**27),), compressors=None)

@@ -82,9 +82,8 @@ def _choose_window(dataset: Dataset, preprocessing: Preprocessing) -> tuple[floa
         with suppress(MpcacheError):  # it is reported with the other unreadable files
             ranges.append(dataset.reader.decode(item.path, with_any_window(preprocessing)).used_range)
     known = [used for used in ranges if used]
-    if (
-        dataset.memory
-    ):  # its floats are mostly 8-bit pictures, scaled or normalised, which will come as files later
+    # Floats in memory are mostly 8-bit pictures, scaled or normalised, which will come as files later.
+    if dataset.memory:
         known = [used for used in known if 1 < used.shown < math.inf]
     return window_for(known)
 
@@ -100,9 +99,8 @@ def _pilot_sample(dataset: Dataset) -> list[Item]:
         classes = defaultdict(list)
         for item in items:
             classes[item.label].append(item)
-        taken = sorted(classes.values(), key=lambda members: len(members) < PER_CLASS)[
-            : MOST_PILOT_IMAGES // PER_CLASS
-        ]
+        large_first = sorted(classes.values(), key=lambda members: len(members) < PER_CLASS)
+        taken = large_first[: MOST_PILOT_IMAGES // PER_CLASS]
         ranked = [(rank, item) for members in taken for rank, item in enumerate(members)]
         items = [item for _, item in sorted(ranked, key=lambda pair: pair[0])]
     items = items[:MOST_PILOT_IMAGES]
@@ -124,7 +122,7 @@ def _lead_of_crop(
     blocks = find_blocks(backbone.model, cropped.crop)
     block = None
     if blocks is None:
-        del sample[PILOT_BUDGET:]
+        del sample[PILOT_BUDGET:]  # in place, since the caller reports its size
     elif len(sample) > PILOT_BUDGET:
         block = max(1, len(blocks) * PILOT_BUDGET // len(sample))
     items: list[Item] = []

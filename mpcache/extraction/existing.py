@@ -29,8 +29,6 @@ from mpcache.runtime.progress import log
 from mpcache.specs import Json, differences, size_text
 
 OPTIONS_OF_A_TASK = ("label_column", "label_separator", "decimal_mark")
-
-
 AUDIT_COLUMNS = {"suspicion", "duplicate_of"}
 AUDIT_RECORD = "audit.json"
 KEPT_FOR_AN_AUDIT = ("task", "label_case", "decimal_mark")
@@ -84,24 +82,19 @@ class ExistingCache(NamedTuple):
                 options["label_column"] = ",".join(quantities)
             dataset, record = read_source(source, ExtractConfig.of(options | config.requested), None, root)
             return dataset, record | {"options": record["options"] | self.catalog.source.get("options", {})}
+        reading = self._recorded_reading(source, config)
         while True:
             try:
-                return read_source(
-                    source, ExtractConfig.of(recorded | config.requested), self._way(source, config), root
-                )
+                return read_source(source, ExtractConfig.of(recorded | config.requested), reading, root)
             except NoLabelTableError as error:
                 # If no header was found at all, any of the recorded columns may be the cause.
                 roles = [error.role] if isinstance(error, MissingColumnError) else USUAL_NAMES
-                gone = [
-                    role for role in roles if f"{role}_column" in recorded.keys() - config.requested.keys()
-                ]
+                inherited = recorded.keys() - config.requested.keys()
+                gone = [role for role in roles if f"{role}_column" in inherited]
                 if not gone:
                     raise
-                log.warning(
-                    "The table no longer has the cache's %s column, %s.",
-                    gone[0],
-                    recorded.pop(f"{gone[0]}_column"),
-                )
+                column = recorded.pop(f"{gone[0]}_column")
+                log.warning("The table no longer has the cache's %s column, %s.", gone[0], column)
 
     def backbone(self, config: ExtractConfig) -> Backbone:
         """Load the cache's backbone. Refuse settings that would change its features."""
@@ -110,9 +103,8 @@ class ExistingCache(NamedTuple):
         name = config.requested.get("backbone", recorded.name)
         is_same_name = name == recorded.name
         # Weights that the user points to are loaded and compared, since they may have changed.
-        is_named = (
-            given.weights or not is_same_name or ("backbone" in config.requested and Path(name).is_dir())
-        )
+        names_folder = "backbone" in config.requested and Path(name).is_dir()
+        is_named = given.weights or not is_same_name or names_folder
         arguments = (recorded.arguments if is_same_name else {}) | given.arguments
         resized = replace(recorded.preprocessing, crop=given.size or recorded.preprocessing.crop)
         wanted = replace(recorded, preprocessing=with_given_settings(resized, given), pool=given.pool)
@@ -126,15 +118,9 @@ class ExistingCache(NamedTuple):
                 "Give its --backbone or --weights again."
             )
         weights = given.weights or (RANDOM_WEIGHTS if is_same_name and recorded.origin == "random" else None)
-        loaded = load_backbone(
-            replace(
-                given,
-                backbone=name,
-                weights=weights,
-                img_size=size_text(resized.crop),
-                backbone_args=arguments,
-            )
-        )
+        size = size_text(resized.crop)
+        settings = replace(given, backbone=name, weights=weights, img_size=size, backbone_args=arguments)
+        loaded = load_backbone(settings)
         return Backbone(loaded.model, replace(loaded.spec, preprocessing=recorded.preprocessing))
 
     def _is_unlabelled(self) -> bool:
@@ -144,8 +130,8 @@ class ExistingCache(NamedTuple):
         root = str(self.catalog.dataset.root)
         return self.catalog.source.get("path", root) == root
 
-    def _way(self, source: Source, config: ExtractConfig) -> str | None:
-        """The way in which the source was read, unless the user now asks for another."""
+    def _recorded_reading(self, source: Source, config: ExtractConfig) -> str | None:
+        """How the source was read before, unless the user now asks for something else."""
         record = self.catalog.source
         new_options = config.requested.keys() - record.get("options", {}).keys()
         if any(name == "class_depth" or name.endswith("_column") for name in new_options):
@@ -161,7 +147,7 @@ class ExistingCache(NamedTuple):
         options = dict(record.get("options", {}))
         if source.holds_images and ("class_depth" in config.requested or not (record and self._was_folder())):
             return {name: value for name, value in options.items() if name == "label_case"}
-        if not self._way(source, config):
+        if not self._recorded_reading(source, config):
             options.pop("class_depth", None)
         if not record and dataset.quantities not in ([], [UNNAMED_LABEL]):  # a cache of the first release
             options["label_column"] = ",".join(dataset.quantities)
@@ -183,7 +169,7 @@ def _is_audit_table(source: Source) -> bool:
 
 
 def read_source(
-    source: Source, config: ExtractConfig, way: str | None = None, cached_root: Path | None = None
+    source: Source, config: ExtractConfig, reading: str | None = None, cached_root: Path | None = None
 ) -> tuple[Dataset, Json]:
     """Read the dataset, and return it with the options that let a later update read it the same way."""
     names = SourceConfig.settings().keys() - {"task", "val_fraction"}  # the cache stores those two itself
@@ -200,7 +186,7 @@ def read_source(
             )
         dataset = source.read_unlabelled(config.reading)
     else:
-        dataset = source.read_for_training(config.reading, way, cached_root)
+        dataset = source.read_for_training(config.reading, reading, cached_root)
     record = {"path": str(resolved(source.path)), "options": options}
     if dataset.reading != FIRST_RELEASE:
         record["reading"] = dataset.reading

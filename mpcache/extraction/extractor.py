@@ -46,12 +46,9 @@ class Template(NamedTuple):
     @classmethod
     def load(cls, path: Path) -> Self:
         if files.is_cache_path(path):
-            catalog = store_at(path).read_catalog()
-            return cls(
-                catalog.layout.backbone,
-                store_at(path).embedded_weights(catalog),
-                catalog.layout.block_numbers,
-            )
+            store = store_at(path)
+            catalog = store.read_catalog()
+            return cls(catalog.layout.backbone, store.embedded_weights(catalog), catalog.layout.block_numbers)
         run = Run.load(path)
         if run.backbone.reads_text:
             raise MpcacheError(f"{path} reads text, which is not cached.")
@@ -101,9 +98,8 @@ class Extraction:
         """The images whose headers can be read, with their hashes."""
         earlier = self._earlier.dataset if self._earlier else None
         dataset = scan(self.dataset, self.backbone.spec.preprocessing, self._decoders, earlier)
-        refuse_skipped(
-            dataset, dataset.skipped, strict=self.config.execution.strict, any_left=bool(dataset.items)
-        )
+        strict = self.config.execution.strict
+        refuse_skipped(dataset, dataset.skipped, strict=strict, any_left=bool(dataset.items))
         refuse_lost_classes(self.dataset, dataset)
         return dataset
 
@@ -116,7 +112,7 @@ class Extraction:
 
     def run(self) -> Json:
         ranks = self.hardware.ranks
-        execution = self.config.execution
+        strict = self.config.execution.strict
         layout = self._layout()  # it refuses a size or a block before the files are read
         if self.chooses_defaults:
             apply_settings(self.backbone, ranks.on_first(self._choose_settings))
@@ -126,20 +122,14 @@ class Extraction:
         row_files = RowFiles(self.store, planned)
         batch_size = self.config.cache.batch_size
         filled = fill_rows(
-            row_files,
-            work.pending,
-            self.backbone,
-            self.hardware,
-            self._decoders,
-            batch_size,
-            execution.strict,
+            row_files, work.pending, self.backbone, self.hardware, self._decoders, batch_size, strict
         )
 
         unreadable: dict[bytes, str] = {}
         flaws = Flaws()
-        for share in ranks.gather(filled):
-            unreadable |= share.unreadable
-            flaws.add(share.flaws)
+        for of_rank in ranks.gather(filled):
+            unreadable |= of_rank.unreadable
+            flaws.add(of_rank.flaws)
         catalog = ranks.on_first(lambda: finish_update(self.store, planned, self.dataset, unreadable))
         stored = catalog.dataset
         warnings = dataset_warnings(stored) + flaws.warnings()
@@ -174,8 +164,7 @@ class Extraction:
         return ExistingCache.of(self.store, self._earlier)
 
     def _choose_settings(self) -> Json:
-        config = self.config
-        return choose_settings(self.readable, self.backbone, config.requested, self.hardware.device)
+        return choose_settings(self.readable, self.backbone, self.config.requested, self.hardware.device)
 
     def _layout(self) -> Layout:
         cache = self.config.cache

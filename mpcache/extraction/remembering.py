@@ -62,27 +62,17 @@ class RememberingBackbone(Backbone):
         self, images: Tensor, kind: str, compute: Callable[[Tensor], dict[str, Tensor]]
     ) -> dict[str, Tensor]:
         seed = xxhash.xxh3_64_intdigest(f"{self._identity} {kind}".encode())
-        paths = [
-            self.folder / xxhash.xxh3_128_hexdigest(image.tobytes(), seed) for image in images.cpu().numpy()
-        ]
-        rows = {
-            index: safetensors.torch.load(path.read_bytes())
-            for index, path in enumerate(paths)
-            if path.exists()
-        }
-        if missing := [index for index in range(len(paths)) if index not in rows]:
+        names = [xxhash.xxh3_128_hexdigest(image.tobytes(), seed) for image in images.cpu().numpy()]
+        paths = [self.folder / name for name in names]
+        rows = [safetensors.torch.load(path.read_bytes()) if path.exists() else {} for path in paths]
+        if missing := [index for index, row in enumerate(rows) if not row]:
             computed = compute(images[missing])
             for position, index in enumerate(missing):
-                rows[index] = {
-                    name: values[position].cpu().contiguous().clone() for name, values in computed.items()
-                }
+                for name, values in computed.items():
+                    rows[index][name] = values[position].cpu().contiguous().clone()
                 self._keep(paths[index], rows[index])
-        return {
-            name: torch.stack([rows[index][name] for index in range(len(paths))]).to(
-                images.device, torch.float32
-            )
-            for name in rows[0]
-        }
+        stacked = {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
+        return {name: values.to(images.device, torch.float32) for name, values in stacked.items()}
 
     def _keep(self, path: Path, row: dict[str, Tensor]) -> None:
         if self.folder.is_dir() and shutil.disk_usage(self.folder).free > LEAST_FREE_BYTES:

@@ -4,10 +4,8 @@ Features depend slightly on the size of their batch. So a batch is a fixed range
 done before, and a resumed extraction repeats an undisturbed one bit for bit. Ranks take whole chunks,
 so no two of them write one Zarr file.
 
-Computing the two halves of a batch at once, each on half of PyTorch's threads.
-
-Threads that share one operation all wait whenever a decoder or another program takes the core of one of
-them. The two halves meet only at the end of the batch.
+A CPU computes the two halves of a batch at once, each on half of PyTorch's threads. Threads that share one
+operation all wait whenever another program takes the core of one; the halves meet only at the batch's end.
 """
 
 import threading
@@ -49,14 +47,14 @@ def cpu_streams() -> Iterator[Callable[..., Iterator[Any]]]:
         return
     all_started = threading.Barrier(STREAMS)  # so that each thread takes one of the calls
 
-    def take_share(_: int) -> None:
+    def set_threads(_: int) -> None:
         torch.get_num_threads()  # a thread's first call resets its count
         torch.set_num_threads(threads // STREAMS)
         all_started.wait()
 
     with ThreadPoolExecutor(STREAMS) as pool:
         try:
-            list(pool.map(take_share, range(STREAMS)))
+            list(pool.map(set_threads, range(STREAMS)))
         finally:
             all_started.abort()  # after Ctrl-C, a thread may be waiting alone
             torch.set_num_threads(threads)  # the latest count is also the one that new threads start with
@@ -64,7 +62,7 @@ def cpu_streams() -> Iterator[Callable[..., Iterator[Any]]]:
 
 
 class Encoder:
-    """Running the backbone on a batch of pixels, and converting the features to the cache's storage type."""
+    """Runs the backbone on a batch of pixels, and converts the features to the cache's storage type."""
 
     def __init__(self, backbone: Backbone, layout: Layout, device: torch.device) -> None:
         keep_freed_memory()
@@ -106,9 +104,8 @@ class Encoder:
             halves = list(self._map(partial(self._encode, parts=parts), images.chunk(STREAMS)))
             stored = {name: torch.cat([half[name] for half in halves]) for name in halves[0]}
         else:
-            stored = {
-                name: values.cpu() for name, values in self._encode(images.to(self.device), parts).items()
-            }
+            on_device = self._encode(images.to(self.device), parts)
+            stored = {name: values.cpu() for name, values in on_device.items()}
 
         def arrive() -> dict[str, np.ndarray]:
             if copied is not None:
@@ -145,13 +142,14 @@ class Encoder:
         return stored | {PEAKS: torch.stack([overall, of_halves], dim=1)}
 
     def _require_storable(self, peaks: np.ndarray, paths: Sequence[str]) -> None:
-        if not (finite := np.isfinite(peaks).all(axis=1)).all():
-            cause = (
-                "They overflow fp16: use --precision bf16 or fp32" if self.layout.precision == "fp16" else ""
-            )
+        finite = np.isfinite(peaks).all(axis=1)
+        if not finite.all():
+            remedy = "Check the weights of the backbone"
+            if self.layout.precision == "fp16":
+                remedy = "They overflow fp16: use --precision bf16 or fp32"
             raise MpcacheError(
                 f"The features of {paths[finite.argmin()]} are not finite. "
-                f"{cause or 'Check the weights of the backbone'}, and start again with --force."
+                f"{remedy}, and start again with --force."
             )
         if peaks[:, 1].max() > float(np.finfo(np.float16).max):
             raise MpcacheError(
@@ -180,7 +178,7 @@ def fill_rows(
     catalog = row_files.catalog
     device = hardware.device
     batch_size = min(batch_size or backbone_batch_size(device), row_files.chunk_rows)
-    batches = _own_batches(pending, row_files.chunk_rows, batch_size, hardware.ranks)
+    batches = _batches_of_rank(pending, row_files.chunk_rows, batch_size, hardware.ranks)
     path_of = {item.content: item.path for item in catalog.dataset.items}
 
     def requests(rows: np.ndarray) -> list[Request]:
@@ -189,7 +187,7 @@ def fill_rows(
 
     view = partial(augment, flip=catalog.views.flip)
     loader = Loader(catalog.dataset.reader, backbone.spec.preprocessing, catalog.views.seed, view)
-    sealed = row_files.sealed()
+    sealed = dict(zip(row_files.parts, row_files.sealed(), strict=True))
     filled = Filled()
     with (
         Encoder(backbone, catalog.layout, device) as encoder,
@@ -203,17 +201,15 @@ def fill_rows(
             filled.unreadable |= {asked[position].content: why for position, why in batch.failures.items()}
             filled.flaws.add(batch.flaws)
             if readable := [position for position in range(len(rows)) if position not in batch.failures]:
-                parts = [
-                    part for part, done in zip(row_files.parts, sealed, strict=True) if not done[rows].all()
-                ]
+                parts = [part for part, done in sealed.items() if not done[rows].all()]
                 paths = [asked[position].path for position in readable]
                 writer.submit(rows[readable], encoder.start(batch.pixels, paths, parts))
             advance(len(rows))
     return filled
 
 
-def _own_batches(pending: np.ndarray, chunk_rows: int, batch_size: int, ranks: Ranks) -> list[np.ndarray]:
+def _batches_of_rank(pending: np.ndarray, chunk_rows: int, batch_size: int, ranks: Ranks) -> list[np.ndarray]:
     chunks = pending // chunk_rows
-    own = pending[np.isin(chunks, np.unique(chunks)[ranks.rank :: ranks.count])]
-    batch_starts = own - own % chunk_rows % batch_size
-    return np.split(own, np.flatnonzero(np.diff(batch_starts)) + 1) if len(own) else []
+    rows = pending[np.isin(chunks, np.unique(chunks)[ranks.rank :: ranks.count])]
+    batch_starts = rows - rows % chunk_rows % batch_size
+    return np.split(rows, np.flatnonzero(np.diff(batch_starts)) + 1) if len(rows) else []

@@ -11,23 +11,23 @@ import numpy as np
 
 from mpcache.backbones import checkpoints
 from mpcache.backbones.backbone import Backbone
-from mpcache.cache.catalog import Catalog, plan, without_images
+from mpcache.cache.catalog import Catalog, plan
 from mpcache.cache.layout import Layout
 from mpcache.cache.rows import RowFiles
 from mpcache.cache.store import Store, weights_checksum
 from mpcache.data.checks import dataset_warnings, refuse_lost_classes, refuse_skipped
-from mpcache.data.dataset import Dataset
+from mpcache.data.dataset import Dataset, Skipped
 from mpcache.data.splits import announce_splits
 from mpcache.errors import MpcacheError, shortlist
 from mpcache.runtime import files
 from mpcache.runtime.display import blocks_text
 from mpcache.runtime.outputs import refuse_to_delete
 from mpcache.runtime.progress import log, warn
-from mpcache.specs import BackboneSpec
+from mpcache.specs import BackboneSpec, differences, to_json
 
 TABLE_BYTES_PER_IMAGE = 200
 MAX_BLOCK_CHUNK_BYTES = 2**32 - 1  # HDF5's limit
-SMALLER = "Free some, or make the cache smaller with --dtype int8, --pool 2 or --summary-only."
+SPACE_REMEDY = "Free some, or make the cache smaller with --dtype int8, --pool 2 or --summary-only."
 
 
 class Work(NamedTuple):
@@ -43,8 +43,12 @@ def begin_update(
 
     Nothing is changed until every check has passed.
     """
-    if earlier and not force:
-        _require_same_settings(store, earlier, blank)
+    if earlier and not force:  # a cache never mixes features of two settings
+        differing = differences(earlier.layout.fingerprint(), blank.layout.fingerprint())
+        if earlier.has_views:
+            views = replace(blank.views, count=earlier.views.count)  # more views can be added
+            differing += differences({"view": to_json(earlier.views)}, {"view": to_json(views)})
+        refuse_other_settings(store.path, earlier.layout.backbone, differing)
     if earlier and _is_unrelated(earlier, dataset):
         if not force:
             raise MpcacheError(
@@ -73,9 +77,11 @@ def begin_update(
         needed += int((catalog.used_rows() & ~missing).sum()) * added_bytes
         missing = catalog.used_rows()
     freed = files.size_on_disk(store.path) if earlier is None else 0
-    files.require_free_space(store.path, needed + TABLE_BYTES_PER_IMAGE * len(dataset.items) - freed, SMALLER)
+    needed += TABLE_BYTES_PER_IMAGE * len(dataset.items)
+    files.require_free_space(store.path, needed - freed, SPACE_REMEDY)
     _announce(store, catalog, missing)
-    warn(warnings := dataset_warnings(catalog.dataset))
+    warnings = dataset_warnings(catalog.dataset)
+    warn(warnings)
     if earlier is None:
         store.require_replaceable()
         store.delete()
@@ -91,8 +97,11 @@ def finish_update(store: Store, catalog: Catalog, listed: Dataset, unreadable: d
     """Take the images that could not be decoded out of the catalog. A refusal leaves the cache incomplete."""
     if not unreadable:
         return catalog
-    catalog = without_images(catalog, unreadable)
-    dataset = catalog.dataset
+    old = catalog.dataset
+    skipped = [Skipped(i.path, unreadable[i.content]) for i in old.items if i.content in unreadable]
+    items = [item for item in old.items if item.content not in unreadable]
+    dataset = replace(old, items=items, skipped=sorted(old.skipped + skipped))
+    catalog = replace(catalog, dataset=dataset)  # their rows stay, unwritten
     refuse_skipped(dataset, dataset.skipped, strict=False, any_left=bool(dataset.items))
     refuse_lost_classes(listed, dataset)
     refuse_to_delete(store.path, store.lost_in_update(catalog.layout), "an update")
@@ -109,14 +118,6 @@ def refuse_other_settings(path: Path, backbone: BackboneSpec, differing: list[st
         )
 
 
-def _require_same_settings(store: Store, earlier: Catalog, blank: Catalog) -> None:
-    """A cache never mixes features of two settings."""
-    differing = earlier.layout.differences_from(blank.layout)
-    if earlier.has_views:
-        differing += earlier.views.differences_from(blank.views)
-    refuse_other_settings(store.path, earlier.layout.backbone, differing)
-
-
 def catalog_to_resume(store: Store, blank: Catalog, even_if_finished: bool) -> Catalog | None:
     """--force starts afresh, unless the same command left the cache unfinished: then it resumes."""
     store.recover()
@@ -130,7 +131,8 @@ def catalog_to_resume(store: Store, blank: Catalog, even_if_finished: bool) -> C
         return None
     is_same = (earlier.hold_out, earlier.views) == (blank.hold_out, blank.views)
     is_same &= earlier.layout.blocks == blank.layout.blocks
-    if not is_same or earlier.layout.differences_from(blank.layout) or None in row_files.chunks.values():
+    is_same &= not differences(earlier.layout.fingerprint(), blank.layout.fingerprint())
+    if not is_same or None in row_files.chunks.values():
         return None
     return earlier if even_if_finished or (earlier.used_rows() & ~row_files.written()).any() else None
 
@@ -146,26 +148,23 @@ def _require_storable_chunks(layout: Layout) -> None:
 
 
 def _report_changes(earlier: Dataset, dataset: Dataset) -> None:
-    if gone := {item.content for item in earlier.items} - {item.content for item in dataset.items}:
-        if 2 * len(gone) > len(earlier.items):
-            log.warning(
-                "The source lacks %s of the cache's images. If you did not mean that, extract the whole "
-                "source again: their features stay until `mpcache compact`.",
-                f"{len(gone):,}",
-            )
-        else:
-            log.info(
-                "%s images were deleted or edited. `mpcache compact` frees their space.", f"{len(gone):,}"
-            )
+    gone = len({item.content for item in earlier.items} - {item.content for item in dataset.items})
+    if 2 * gone > len(earlier.items):
+        log.warning(
+            "The source lacks %s of the cache's images. If you did not mean that, extract the whole "
+            "source again: their features stay until `mpcache compact`.",
+            f"{gone:,}",
+        )
+    elif gone:
+        log.info("%s images were deleted or edited. `mpcache compact` frees their space.", f"{gone:,}")
     labels = {item.path: item.label for item in earlier.items if item.label}
     if changed := [item.path for item in dataset.items if labels.get(item.path, item.label) != item.label]:
         log.warning("These images now have another label than the cache had: %s.", shortlist(changed, 3))
 
 
 def _is_unrelated(earlier: Catalog, dataset: Dataset) -> bool:
-    same_root = (
-        earlier.dataset.root == dataset.root and not dataset.memory
-    )  # an index says nothing about an image
+    # The path of an image in memory is an index, which says nothing about it.
+    same_root = earlier.dataset.root == dataset.root and not dataset.memory
     paths = {item.path for item in earlier.dataset.items} if same_root else set()
     return not any(item.path in paths or (item.content, 0) in earlier.row_by_key for item in dataset.items)
 
@@ -173,11 +172,9 @@ def _is_unrelated(earlier: Catalog, dataset: Dataset) -> bool:
 def _announce(store: Store, catalog: Catalog, missing: np.ndarray) -> None:
     layout = catalog.layout
     announce_splits(catalog.dataset, catalog.hold_out)
-    kept = (
-        "summaries only"
-        if layout.summary_only
-        else (f"{layout.shape.tokens} tokens of {layout.shape.token_width} {layout.dtype} values an image")
-    )
+    kept = "summaries only"
+    if not layout.summary_only:
+        kept = f"{layout.shape.tokens} tokens of {layout.shape.token_width} {layout.dtype} values an image"
     if layout.blocks:
         kept += f", and the output of {blocks_text(layout.block_numbers)} in {layout.block_dtype}"
     log.info(

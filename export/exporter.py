@@ -3,22 +3,20 @@
 import json
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 import onnx
-import torch
 
 from mpcache.data.dataset import Dataset
 from mpcache.errors import MpcacheError, require_at_least
-from mpcache.export.graph import ExportedModel, FromTokenIds, save_graph, trace_graph
+from mpcache.export.graph import ExportedModel, save_graph, trace_graph
 from mpcache.export.int8 import quantise
-from mpcache.export.metadata import FEATURES, IMAGES, TEXT, Metadata, external_data_path
+from mpcache.export.metadata import Metadata, external_data_path
 from mpcache.export.runtime import require_device
 from mpcache.export.streamlining import streamline
-from mpcache.export.verification import Reference, check_export, check_images, check_texts
+from mpcache.export.verification import Reference, check_export, inputs_for
 from mpcache.runs.restoring import restore_features, restore_head, restore_novelty
 from mpcache.runs.run import Run
 from mpcache.runtime import files
@@ -44,7 +42,6 @@ class Int8Check(Protocol):
 
     def __call__(self, exported: Path) -> Json:
         """Return the file's accuracy, or raise an error if it has lost too much."""
-        ...
 
 
 def export_run(
@@ -69,18 +66,13 @@ def export_run(
     _require_exportable(run, head_only, novelty)
     weights_file = InspectedKind("a file of weights", lambda data: [] if _refers_to(path, data) else None)
 
-    with ExitStack() as stack:
-        output = stack.enter_context(claim(path, ONNX_FILE, force))
-        stack.enter_context(claim(external_data_path(path), weights_file, force))
-        backbone = FromTokenIds(restore_features(run)) if run.tokenizer else restore_features(run)
-        inputs = _inputs_for_check(run, find_dataset(), backbone, head_only)
-        model = ExportedModel(
-            None if head_only else backbone,
-            restore_head(run),
-            run.task,
-            restore_novelty(run) if novelty else None,
-        )
-        metadata = Metadata.of_run(run, model.head.head.reads_tokens, has_novelty=novelty)
+    with claim(path, ONNX_FILE, force) as output, claim(external_data_path(path), weights_file, force):
+        backbone = restore_features(run)
+        inputs = inputs_for(run, find_dataset(), backbone, head_only)
+        head = restore_head(run)
+        scorer = restore_novelty(run) if novelty else None
+        model = ExportedModel(None if head_only else backbone, head, run.task, scorer)
+        metadata = Metadata.of_run(run, head.head.reads_tokens, has_novelty=novelty)
         reference = Reference.of(model, inputs)
         streamline(model, with_convolutions=not (fp16 or int8_check))
         with output.replacement() as scratch:
@@ -133,18 +125,3 @@ def _require_exportable(run: Run, head_only: bool, novelty: bool) -> None:
 
 def _refers_to(model: Path, data: Path) -> bool:
     return model.is_file() and data.name.encode() in model.read_bytes()
-
-
-def _inputs_for_check(
-    run: Run, dataset: Dataset | None, backbone: torch.nn.Module, head_only: bool
-) -> dict[str, torch.Tensor]:
-    if run.tokenizer:
-        names = TEXT
-        values = torch.from_numpy(check_texts(dataset, run.tokenizer)).unbind(dim=1)
-    else:
-        images = torch.from_numpy(check_images(dataset, run.backbone.preprocessing))
-        if not head_only:
-            return {IMAGES: images}
-        names = FEATURES
-        values = backbone(images)
-    return {name: value.contiguous() for name, value in zip(names, values, strict=True)}

@@ -4,8 +4,6 @@ Matrix products run in integers, with input ranges that are fixed here, so that 
 depend on its batch. Sensitive products, convolutions and the classifier only store integers: the runtime
 turns those back into floats when it loads the file.
 
-Choosing the 8-bit integers that stand for a layer's weights and inputs.
-
 Two published methods keep the error low. SmoothQuant (Xiao et al., 2023) moves part of each input channel's
 range into the weights. GPTQ (Frantar et al., 2023) lets later weights make up for the rounding of earlier
 ones.
@@ -25,8 +23,8 @@ from mpcache.export.metadata import IMAGES
 from mpcache.export.runtime import outputs_on_cpu
 from mpcache.runtime.progress import log
 
-PEAK = 127
-LEVELS = 255  # of the signed weights, and of the unsigned inputs
+PEAK = 127  # of the signed weights
+LEVELS = 255  # of the unsigned inputs
 SMOOTHING = 0.5  # the power of its range that an input channel is divided by
 HEADROOM = 1.2  # other images exceed the observed range, and clipping costs far more than rounding
 DAMPING = 0.1  # the inputs are a small sample, so their correlations are only partly trusted
@@ -53,18 +51,17 @@ class Inputs(NamedTuple):
     @classmethod
     def of(cls, seen: Observed) -> Self:
         peaks = torch.maximum(seen.high, -seen.low)
-        shares = peaks.clamp_min(peaks.median() / 4 + TINY) ** -SMOOTHING  # a quiet channel may yet wake up
-        low = (seen.low * shares).min().clamp_max(0)
-        high = (seen.high * shares).max().clamp_min(0)
+        smoothing = peaks.clamp_min(peaks.median() / 4 + TINY) ** -SMOOTHING  # a quiet channel may wake up
+        low = (seen.low * smoothing).min().clamp_max(0)
+        high = (seen.high * smoothing).max().clamp_min(0)
         step = HEADROOM * (high - low + TINY) / LEVELS
-        return cls(shares / step, round(float(-low * HEADROOM / step)))
+        return cls(smoothing / step, round(float(-low * HEADROOM / step)))
 
     def error(self, rows: Tensor, weights: Tensor) -> float:
         """Compare the typical error that rounding causes in the layer's output with its typical variation."""
         rounded = (rows * self.factors).round().clamp(-self.zero, LEVELS - self.zero) / self.factors
-        error, variation = (
-            ((rows - other) @ weights).norm(dim=1).median() for other in (rounded, rows.mean(0))
-        )
+        error = ((rows - rounded) @ weights).norm(dim=1).median()
+        variation = ((rows - rows.mean(0)) @ weights).norm(dim=1).median()
         return float(error / (variation + TINY))
 
 
@@ -85,15 +82,15 @@ def compensated(weights: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
     scales = torch.cat([weights, pairs]).abs().amax(0) / PEAK + TINY
     moments = (rows.T @ rows).double()
     moments.diagonal().add_(DAMPING * moments.diagonal().median() + 1e-4 * moments.diagonal().mean() + TINY)
-    # Row i of `shares` says how much of each earlier weight's error the i-th weight takes on.
+    # Row i of `carried` says how much of each earlier weight's error the i-th weight takes on.
     root = torch.linalg.cholesky(moments.flip(0, 1)).flip(0, 1).T
-    shares = (root / root.diagonal()[:, None]).float().contiguous().numpy()
+    carried = (root / root.diagonal()[:, None]).float().contiguous().numpy()
     exact = (weights / scales).numpy()
     integers = exact.copy()
     errors = exact.copy()
     for i in range(len(exact)):
         before = integers[i - 1] if i % 2 else 0 * integers[i]
-        wanted = exact[i] + shares[i, :i] @ errors[:i]
+        wanted = exact[i] + carried[i, :i] @ errors[:i]
         integers[i] = wanted.round().clip(-PEAK - before.clip(max=0), PEAK - before.clip(min=0))
         errors[i] -= integers[i]
     return torch.from_numpy(integers).to(torch.int8), scales
@@ -109,7 +106,8 @@ def quantise(model: ir.Model, images: np.ndarray, scratch: Path) -> None:
     for node in layers:
         weights = torch.tensor(_node_weights(node).numpy())
         seen = observed[node.inputs[0]] if node in products else None
-        if seen and (inputs := Inputs.of(seen)).error(seen.rows, weights) <= SENSITIVE_ERROR:
+        inputs = Inputs.of(seen) if seen else None
+        if seen and inputs and inputs.error(seen.rows, weights) <= SENSITIVE_ERROR:
             rounded = compensated(weights / inputs.factors[:, None], seen.rows * inputs.factors)
             writer.multiply_integers(node, inputs, *rounded)
             in_integers += 1
@@ -137,7 +135,8 @@ def _node_weights(node: Any) -> Any:
 
 
 def _has_weights(node: ir.Node) -> bool:
-    if node.op_type not in ("MatMul", "Gemm", "Conv") or (weights := _node_weights(node)) is None:
+    weights = _node_weights(node) if node.op_type in ("MatMul", "Gemm", "Conv") else None
+    if weights is None:
         return False
     is_matrix = node.op_type == "Conv" or len(weights.shape) == 2
     return is_matrix and weights.dtype == ir.DataType.FLOAT and weights.size >= FEWEST_WEIGHTS
@@ -146,10 +145,10 @@ def _has_weights(node: ir.Node) -> bool:
 def _observe(model: ir.Model, values: list[Any], images: np.ndarray, scratch: Path) -> dict[Any, Observed]:
     if not values:
         return {}
-    own = list(model.graph.outputs)
+    answers = list(model.graph.outputs)
     model.graph.outputs[:] = values
     save_graph(model, scratch)
-    model.graph.outputs[:] = own
+    model.graph.outputs[:] = answers
     parts: dict[ir.Value, list[Observed]] = defaultdict(list)
     random = np.random.default_rng(0)
     for outputs in outputs_on_cpu(scratch, ({IMAGES: image[None]} for image in images)):
@@ -173,7 +172,8 @@ class _Writer:
 
     def multiply_integers(self, layer: ir.Node, inputs: Inputs, integers: Tensor, scales: Tensor) -> None:
         """The runtime fuses a product of two dequantised values into one of integers."""
-        if (source := layer.inputs[0]) not in self._rounded:
+        source = layer.inputs[0]
+        if source not in self._rounded:
             one = self._constant(np.float32(1))
             zero = self._constant(np.uint8(inputs.zero))
             smoothed = self._add(layer, "Mul", source, self._constant(inputs.factors))

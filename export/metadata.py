@@ -75,10 +75,9 @@ class Metadata:
     @classmethod
     def decode(cls, path: Path, properties: dict[str, str]) -> Self:
         require_readable_version(path, json.loads(properties["format_version"]), FORMAT_VERSION)
-        names = ("task", "classes", "preprocessing", "backbone", "head", "tuning")
-        task, classes, preprocessing, backbone, head, tuning = (
-            json.loads(properties[name]) for name in names
-        )
+        task = json.loads(properties["task"])
+        names = ("classes", "preprocessing", "backbone", "head", "tuning")
+        classes, preprocessing, backbone, head, tuning = (json.loads(properties[name]) for name in names)
         if task not in TASKS:
             raise ValueError(f"its task is {task!r}, which mpcache does not know")
         spec = BackboneSpec.from_json(backbone | {"preprocessing": preprocessing})

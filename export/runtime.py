@@ -34,9 +34,7 @@ class Session:
         # TF32 would move probabilities by about as much as the self-check allows.
         options = {"device_id": int(device.partition(":")[2] or 0), "use_tf32": 0}
         try:
-            self._session = _start(
-                os.fspath(path), CUDA if wants_cuda else CPU, options if wants_cuda else {}
-            )
+            self._session = _start(os.fspath(path), CUDA if wants_cuda else CPU, options)
             self.metadata = Metadata.decode(path, self._session.get_modelmeta().custom_metadata_map)
         except MpcacheError:
             raise
@@ -69,15 +67,14 @@ class Session:
 
     def _check_metadata(self) -> None:
         task = self.metadata.task
-        rule = self.metadata.backbone.preprocessing
+        preprocessing = self.metadata.backbone.preprocessing
         outputs = {output.name: output.shape for output in self._session.get_outputs()}
         if missing := [name for name in self.metadata.output_names if name not in outputs]:
             raise ValueError(f"its task is {task}, but the model has no output called {missing[0]}")
         check_classes(self.metadata.classes, outputs[task.output_names[0]][-1])
-        if self.takes_images and self.inputs[IMAGES][1:3] != list(sides(rule.crop)):
-            raise ValueError(
-                f"it crops to {size_text(rule.crop)} pixels, but the model takes {self.inputs[IMAGES][1]}"
-            )
+        if self.takes_images and self.inputs[IMAGES][1:3] != list(sides(preprocessing.crop)):
+            crop = size_text(preprocessing.crop)
+            raise ValueError(f"it crops to {crop} pixels, but the model takes {self.inputs[IMAGES][1]}")
 
 
 def outputs_on_cpu(path: Path, batches: Iterable[dict[str, np.ndarray]]) -> Iterator[list[np.ndarray]]:
@@ -115,17 +112,18 @@ def provider_starts(provider: str, model: bytes) -> bool:
     return _start(model, provider, {}).get_providers()[0] == provider
 
 
-def _start(model: str | bytes, provider: str, provider_options: dict[str, int]) -> Any:
+def _start(model: str | bytes, provider: str, gpu_options: dict[str, int]) -> Any:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = FATAL_ONLY
-    if (cores := usable_cores()) != os.cpu_count():  # the runtime's own count ignores a container's quota
+    cores = usable_cores()
+    if cores != os.cpu_count():  # the runtime's own count ignores a container's quota
         options.intra_op_num_threads = cores
     options.add_session_config_entry("session.intra_op.spin_duration_us", str(SPIN_MICROSECONDS))
     providers: list[Any] = [CPU]
     with redirect_stdout(io.StringIO()):  # it prints its fallbacks, and stdout is for results
         if provider != CPU and provider in listed_providers():
             onnxruntime.preload_dlls()  # finds the CUDA libraries that pip installed, without torch
-            providers.insert(0, (provider, provider_options))
+            providers.insert(0, (provider, gpu_options))
         session = onnxruntime.InferenceSession(model, options, providers=providers)
     session.disable_fallback()
     return session

@@ -10,12 +10,11 @@ from mpcache.export.metadata import Metadata, external_data_path
 from mpcache.runtime.outputs import FolderKind
 
 TRITON_MODEL = FolderKind("a Triton model", option="--triton")
-
 CONFIG = "config.pbtxt"
 LABELS = "labels.txt"
 MODEL = "1/model.onnx"
-MOST_IMAGES = 32
-WAIT_MICROSECONDS = 1000  # of a batch, and for a request to be joined by others
+MOST_IMAGES = 32  # of a batch
+WAIT_MICROSECONDS = 1000  # for a request to be joined by others
 TYPES = {
     onnx.TensorProto.UINT8: "TYPE_UINT8",
     onnx.TensorProto.FLOAT: "TYPE_FP32",
@@ -31,7 +30,8 @@ def model_folder(repository: Path, model: Path) -> Path:
 def copy_model(model: Path, folder: Path) -> None:
     (folder / MODEL).parent.mkdir(parents=True)
     shutil.copyfile(model, folder / MODEL)
-    if (data := external_data_path(model)).exists():  # the graph refers to it by this name
+    data = external_data_path(model)
+    if data.exists():  # the graph refers to it by this name
         shutil.copyfile(data, (folder / MODEL).with_name(data.name))
 
 
@@ -50,9 +50,9 @@ def complete_model(folder: Path, name: str, on_cpu: bool) -> None:
                 f"  data_type: {TYPES[tensor.elem_type]}",
                 f"  dims: {dims}",
             ]
-            lines += (
-                [f'  label_filename: "{LABELS}"', "}"] if value.name in metadata.task.output_names else ["}"]
-            )
+            if value.name in metadata.task.output_names:
+                lines.append(f'  label_filename: "{LABELS}"')
+            lines.append("}")
     lines.append(f"dynamic_batching {{ max_queue_delay_microseconds: {WAIT_MICROSECONDS} }}")
     if on_cpu:
         lines.append("instance_group { kind: KIND_CPU }")

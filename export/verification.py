@@ -7,21 +7,26 @@ from typing import NamedTuple, Self
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 
 from mpcache.data.dataset import Dataset, Item, Text, TextDataset
 from mpcache.data.images.loader import Loader, Request
 from mpcache.data.tokenising import Tokenised
 from mpcache.errors import MpcacheError
 from mpcache.export.graph import ExportedModel
-from mpcache.export.metadata import NOVELTY, TEXT
+from mpcache.export.metadata import FEATURES, IMAGES, NOVELTY, TEXT
 from mpcache.export.runtime import CPU, Session
+from mpcache.runs.run import Run
 from mpcache.runtime.progress import log
 from mpcache.specs import Json, Preprocessing
 
 BATCH_SIZES = (1, 3, 8)
 TOLERANCES = {"float32": 1e-3, "float16": 2e-2, "int8": np.inf}  # an int8 file is judged by its accuracy
-NOVELTY_TOLERANCES = {"float32": 0.01, "float16": 0.1, "int8": np.inf}  # in shares of the validation images
+NOVELTY_TOLERANCES = {
+    "float32": 0.01,
+    "float16": 0.1,
+    "int8": np.inf,
+}  # in fractions of the validation images
 LOGIT_TOLERANCES = {"float32": 2e-3, "float16": 0.1, "int8": np.inf}  # as fractions of the largest logit
 REMEDIES = {
     "float32": "Try another --opset or --device, or --head-only.",
@@ -32,7 +37,21 @@ TIMED_RUNS = 4
 SECONDS_FOR_TIMING = 0.25  # the most for each batch size; a slow model runs only once
 
 
-def check_images(dataset: Dataset | None, preprocessing: Preprocessing) -> np.ndarray:
+def inputs_for(run: Run, dataset: Dataset | None, backbone: nn.Module, head_only: bool) -> dict[str, Tensor]:
+    """Return the file's inputs for the largest batch of the check."""
+    if run.tokenizer:
+        names = TEXT
+        values = torch.from_numpy(_sample_texts(dataset, run.tokenizer)).unbind(dim=1)
+    else:
+        images = torch.from_numpy(_sample_images(dataset, run.backbone.preprocessing))
+        if not head_only:
+            return {IMAGES: images}
+        names = FEATURES
+        values = backbone(images)
+    return {name: value.contiguous() for name, value in zip(names, values, strict=True)}
+
+
+def _sample_images(dataset: Dataset | None, preprocessing: Preprocessing) -> np.ndarray:
     """Return a full batch for the check: images of the dataset or, if none can be read, made-up ones."""
     count = max(BATCH_SIZES)
     if dataset:
@@ -55,7 +74,7 @@ def _made_up_image(seed: int, preprocessing: Preprocessing) -> np.ndarray:
     return (1.5 * (np.mean(layers, axis=0) - 128) + 128).clip(0, 255).astype(np.uint8)
 
 
-def check_texts(dataset: Dataset | None, tokenizer: str) -> np.ndarray:
+def _sample_texts(dataset: Dataset | None, tokenizer: str) -> np.ndarray:
     """Return a full batch for the check, longest first, so that the smaller batches are shorter too."""
     count = max(BATCH_SIZES)
     texts: list[Text] = [("This sentence checks the file. " * repeats,) for repeats in range(1, count + 1)]
@@ -86,7 +105,7 @@ class Reference(NamedTuple):
 def check_export(path: Path, reference: Reference, *, weights: str, device: str) -> Json:
     """Compare the file's outputs with PyTorch's, and time it."""
     exported = Session(path, device)
-    (inputs, wanted, unit) = reference
+    inputs, wanted, unit = reference
     task = exported.metadata.task
     names = exported.metadata.output_names
     gaps = dict.fromkeys(names, np.zeros(1))
@@ -103,22 +122,27 @@ def check_export(path: Path, reference: Reference, *, weights: str, device: str)
             raise MpcacheError(
                 f"The self-check failed at batch {size}, so nothing was written: {error}"
             ) from None
-        for name, one, other in zip(names, found, wanted, strict=True):
-            gaps[name] = np.maximum(gaps[name], np.abs(one - other[-size:]).max(axis=0))
+        for name, output, expected in zip(names, found, wanted, strict=True):
+            gaps[name] = np.maximum(gaps[name], np.abs(output - expected[-size:]).max(axis=0))
         agreements += (found[0].argmax(1) == wanted[0][-size:].argmax(1)).tolist()
+
+    def checked(what: str, differences: np.ndarray, tolerances: dict[str, float]) -> float:
+        """Return the largest difference, or raise an error if it is too large."""
+        gap = float(differences.max())
+        if not gap <= tolerances[weights]:  # NaN fails too
+            raise MpcacheError(
+                f"The self-check failed, so nothing was written: on {exported.provider}, {what} differ from "
+                f"PyTorch's by {gap:.2g}, and {tolerances[weights]:g} is allowed. {REMEDIES[weights]}"
+            )
+        return gap
+
     answer = task.output_names[-1]
-    gap = _checked(answer, gaps[answer] / unit, TOLERANCES, weights, exported.provider)
+    gap = checked(answer, gaps[answer] / unit, TOLERANCES)
     if task.has_classes and exported.metadata.head != "knn":  # one changed neighbour makes its logits jump
         # Probabilities that are all near 0 or 1 would hide a wrong mean or order of channels.
         size_of_logits = max(1.0, float(np.abs(wanted[0]).max()))
-        _checked(
-            "relative logits", gaps[names[0]] / size_of_logits, LOGIT_TOLERANCES, weights, exported.provider
-        )
-    novelty_gap = None
-    if NOVELTY in gaps:
-        novelty_gap = _checked(
-            "novelty scores", gaps[NOVELTY], NOVELTY_TOLERANCES, weights, exported.provider
-        )
+        checked("relative logits", gaps[names[0]] / size_of_logits, LOGIT_TOLERANCES)
+    novelty_gap = checked("novelty scores", gaps[NOVELTY], NOVELTY_TOLERANCES) if NOVELTY in gaps else None
     return {
         "max_difference": gap,
         "max_logit_difference": float(np.max(gaps[names[0]])),
@@ -127,16 +151,6 @@ def check_export(path: Path, reference: Reference, *, weights: str, device: str)
         "latency_ms": latency,
         "provider": exported.provider,
     }
-
-
-def _checked(what: str, gaps: np.ndarray, tolerances: dict[str, float], weights: str, provider: str) -> float:
-    """Return the largest gap, or raise an error if it is too large."""
-    if not (gap := float(gaps.max())) <= tolerances[weights]:  # NaN fails too
-        raise MpcacheError(
-            f"The self-check failed, so nothing was written: on {provider}, {what} differ from PyTorch's by "
-            f"{gap:.2g}, and {tolerances[weights]:g} is allowed. " + REMEDIES[weights]
-        )
-    return gap
 
 
 def _timed(model: Session, batch: dict[str, np.ndarray]) -> tuple[list[np.ndarray], float]:

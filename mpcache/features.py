@@ -1,6 +1,4 @@
-"""What a backbone gives a head. Those of middle blocks are the same from a cache as from the backbone.
-
-The Features that a head reads from middle blocks. They are the same from a cache as in an exported model.
+"""What a backbone gives a head. The Features of middle blocks are the same from a cache as in a model.
 
 Each token of a block's output is normalised, with no learned weights. The summary is the mean patch token,
 after the class token if there is one. Several blocks are joined along their channels, on the coarsest grid.
@@ -23,6 +21,10 @@ class Features(NamedTuple):
     summary: Tensor  # [batch, summary width]: what the model's own classifier reads
     tokens: Tensor  # [batch, tokens, token width]: patch tokens only, row by row
 
+    @classmethod
+    def of_summary(cls, summary: Tensor) -> "Features":
+        return cls(summary, summary[:, :0, None])
+
     def in_float32(self) -> "Features":
         return Features(self.summary.float(), self.tokens.float())
 
@@ -32,6 +34,11 @@ class BlockOutput(NamedTuple):
 
     tokens: Tensor  # [batch, tokens, width]: any class and register tokens, and then the patches
     patches: Tensor  # [batch, kept]: which patches these are; [batch, 0] if they are all there
+
+
+class Labelled(NamedTuple):
+    summary: Tensor  # [images, summary width]
+    targets: Tensor
 
 
 class Batch(NamedTuple):
@@ -61,14 +68,6 @@ def block_feature_shape(block: BlockShape, backbone: BackboneSpec) -> FeatureSha
     return FeatureShape(summary_width=summary_width, tokens=math.prod(grid), token_width=block.width)
 
 
-def joined_shape(shapes: Sequence[FeatureShape]) -> FeatureShape:
-    return FeatureShape(
-        summary_width=sum(shape.summary_width for shape in shapes),
-        tokens=min(shape.tokens for shape in shapes),
-        token_width=sum(shape.token_width for shape in shapes),
-    )
-
-
 def joined_tokens(parts: Sequence[Tensor], count: int, size: Size) -> Tensor:
     """Average each part's grid down to `count` tokens, and join the parts' channels."""
     pooled = [part if part.shape[1] == count else _pooled(part, count, size) for part in parts]
@@ -78,10 +77,6 @@ def joined_tokens(parts: Sequence[Tensor], count: int, size: Size) -> Tensor:
 def _pooled(tokens: Tensor, count: int, size: Size) -> Tensor:
     grid = required_grid(tokens.shape[1], size)
     coarser = (pooled_grid(grid, pool) for pool in range(2, max(grid) + 1))
-    wanted = next((one for one in coarser if math.prod(one) == count), None) or required_grid(count, size)
+    wanted = next((sides for sides in coarser if math.prod(sides) == count), None)
+    wanted = wanted or required_grid(count, size)
     return F.adaptive_avg_pool2d(tokens.transpose(1, 2).unflatten(2, grid), wanted).flatten(2).transpose(1, 2)
-
-
-class Labelled(NamedTuple):
-    summary: Tensor  # [images, summary width]
-    targets: Tensor

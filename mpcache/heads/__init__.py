@@ -1,12 +1,17 @@
 """Features → logits. A head knows nothing of storage or timm. docs/new-head.md shows how to add one."""
 
-from mpcache.heads.attentive import AttentiveProbe
 from mpcache.heads.head import Head
 from mpcache.heads.knn import NearestNeighbours
 from mpcache.heads.linear import LinearProbe
 from mpcache.heads.mlp import Perceptron
 from mpcache.heads.mp import Mhc3, MomentProbe
-from mpcache.heads.pooling import AveragePooling, BilinearPooling, CovariancePooling, RootCovariancePooling
+from mpcache.heads.pooling import (
+    AttentiveProbe,
+    AveragePooling,
+    BilinearPooling,
+    CovariancePooling,
+    RootCovariancePooling,
+)
 from mpcache.heads.ridge import RidgeProbe
 
 HEADS: dict[str, type[Head]] = {

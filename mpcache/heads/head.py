@@ -1,4 +1,4 @@
-""""""
+"""What the rest of mpcache expects of a head."""
 
 from collections.abc import Iterator
 from typing import ClassVar, Protocol
@@ -43,13 +43,8 @@ class Head(nn.Module):
         """Whether the head is fitted by `solve`, and not by gradient steps."""
         return False
 
-    @property
-    def mixes_in_linear(self) -> bool:
-        """Whether a linear probe can be folded into this head, with the options that it has."""
-        return self.can_mix_in_linear
-
-    def mix_in(self, linear: nn.Linear, share: float) -> None:
-        """Become (1 - share) times this head plus `share` times a linear probe on the summary."""
+    def mix_in(self, linear: nn.Linear, weight: float) -> None:
+        """Become (1 - weight) times this head plus `weight` times a linear probe on the summary."""
         raise NotImplementedError
 
 

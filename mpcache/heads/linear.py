@@ -52,7 +52,8 @@ def minimise(objective: Callable[[Tensor], tuple[float, Tensor]], start: Tensor,
         else:
             break  # no lower loss can be resolved in float32
         change = new_gradient - gradient
-        if (curvature := _dot(move, change)) > 0:
+        curvature = _dot(move, change)
+        if curvature > 0:
             history.append((move, change, curvature))
         point = point + move
         loss = new_loss
@@ -64,16 +65,16 @@ def _inverse_hessian_times(
     gradient: Tensor, history: deque[tuple[Tensor, Tensor, float]], scaling: Tensor
 ) -> Tensor:
     result = gradient.clone()
-    shares = []
+    alphas = []
     for move, change, curvature in reversed(history):
-        shares.append(_dot(move, result) / curvature)
-        result.sub_(change, alpha=shares[-1])
+        alphas.append(_dot(move, result) / curvature)
+        result.sub_(change, alpha=alphas[-1])
     result *= scaling
     if history:
         _, change, curvature = history[-1]
         result *= curvature / _dot(change, change * scaling)
-    for (move, change, curvature), share in zip(history, reversed(shares), strict=True):
-        result.add_(move, alpha=share - _dot(change, result) / curvature)
+    for (move, change, curvature), alpha in zip(history, reversed(alphas), strict=True):
+        result.add_(move, alpha=alpha - _dot(change, result) / curvature)
     return result
 
 
@@ -106,9 +107,8 @@ class LinearProbe(SolvedHead):
                 weight, bias = problem.solve(penalty, advance)
                 loss = 0.0
                 if held_out:
-                    loss = objective.calibrate(
-                        F.linear(held_out.summary, weight, bias), held_out.targets
-                    ).loss
+                    outputs = F.linear(held_out.summary, weight, bias)
+                    loss = objective.calibrate(outputs, held_out.targets).loss
                 tried.append((loss, penalty, weight, bias))
                 if len(tried) - 1 - np.argmin([entry[0] for entry in tried]) >= PATIENCE:
                     break

@@ -22,9 +22,8 @@ class Perceptron(Head):
         width = shape.summary_width
         self.hidden = nn.Sequential()
         for _ in range(layers - 1):
-            self.hidden.extend(
-                [nn.Linear(width, width), nn.ReLU(), nn.BatchNorm1d(width), nn.Dropout(DROPOUT)]
-            )
+            block = [nn.Linear(width, width), nn.ReLU(), nn.BatchNorm1d(width), nn.Dropout(DROPOUT)]
+            self.hidden.extend(block)
         self.classifier = zero_classifier(width, classes)
 
     def forward(self, features: Features) -> Tensor:

@@ -1,11 +1,4 @@
-"""Moment Probing and its second-order half, MHC³.
-
-MP's 3 by 3 convolution of stride 2, with a faster backward pass on the CPU.
-
-With so few channels, the library's gradient for the input takes six times as long as the forward pass.
-But the four pixels of each 2 by 2 cell of that gradient depend on just a 2 by 2 patch of the output's
-gradient, so all of it is one small matrix product and an interleave.
-"""
+"""Moment Probing and its second-order half, MHC³."""
 
 from typing import Any
 
@@ -29,6 +22,13 @@ MAX_GROUPS = 64
 
 
 class StridedConv(nn.Conv2d):
+    """A 3 by 3 convolution of stride 2, with a faster backward pass on the CPU.
+
+    With so few channels, the library's gradient for the input takes six times as long as the forward pass.
+    But the four pixels of each 2 by 2 cell of that gradient depend on just a 2 by 2 patch of the output's
+    gradient, so all of it is one small matrix product and an interleave.
+    """
+
     def __init__(self, channels: int) -> None:
         super().__init__(channels, channels, kernel_size=3, stride=2, bias=False)
 
@@ -147,12 +147,8 @@ class MomentProbe(Mhc3):
         with full_precision(of_moments):
             return (self.first_order(self.summary_norm(features.summary)) + of_moments) / 2
 
-    @property
-    def mixes_in_linear(self) -> bool:
-        return not self.options["batch_norm"]  # a linear probe reads the summary as it is
-
     @torch.no_grad()
-    def mix_in(self, linear: nn.Linear, share: float) -> None:
+    def mix_in(self, linear: nn.Linear, weight: float) -> None:
         for name in ("weight", "bias"):
-            getattr(self.second_order, name).mul_(1 - share)
-            getattr(self.first_order, name).mul_(1 - share).add_(getattr(linear, name), alpha=2 * share)
+            getattr(self.second_order, name).mul_(1 - weight)
+            getattr(self.first_order, name).mul_(1 - weight).add_(getattr(linear, name), alpha=2 * weight)

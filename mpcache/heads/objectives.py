@@ -13,8 +13,6 @@ from torch import Tensor
 from mpcache.tasks import CLASSIFICATION, MULTILABEL, REGRESSION, Task
 
 SPREADS = (2**-3, 2**7)  # the standard deviations of the logits that a temperature may give
-
-
 OUTPUTS_AT_A_TIME = 2**20
 
 # Computes some images' outputs on demand, where all of them at once would take gigabytes.
@@ -175,7 +173,8 @@ class Regression(Objective):
         self.deviation = torch.where(deviation > 0, deviation, 1.0)
 
     def adopt_units(self, scale: list[float], shift: list[float]) -> None:
-        self.deviation, self.mean = self.mean.new_tensor(scale), self.mean.new_tensor(shift)
+        self.deviation = self.mean.new_tensor(scale)
+        self.mean = self.mean.new_tensor(shift)
 
     def curvature(self, outputs: Tensor) -> float:
         return 1.0

@@ -1,4 +1,6 @@
-"""Heads that pool the tokens by a fixed formula, and may also classify the summary."""
+"""Heads that pool the tokens by a fixed formula or by learned queries."""
+
+import math
 
 import torch
 import torch.nn.functional as F
@@ -8,15 +10,16 @@ from mpcache.errors import require_between
 from mpcache.features import Features
 from mpcache.heads.head import Head
 from mpcache.heads.layers import full_precision, require_covariance, zero_classifier
-from mpcache.specs import FeatureShape
+from mpcache.specs import TASK_NAMES, FeatureShape
 
-STEPS = 5
+NEWTON_SCHULZ_STEPS = 5
 SMALLEST_TRACE = 1e-12
 MAX_MATRIX_SIDE = 512
 EPSILON = 1e-8
+QUERIES = 32
 
 
-def unit_root(tokens: Tensor, steps: int = STEPS) -> tuple[Tensor, Tensor]:
+def unit_root(tokens: Tensor, steps: int = NEWTON_SCHULZ_STEPS) -> tuple[Tensor, Tensor]:
     """For X [batch, tokens, width]: the root of XᵀX divided by its trace, and that trace [batch, 1, 1]."""
     trace = tokens.square().sum((1, 2), keepdim=True).clamp_min(SMALLEST_TRACE)
     tokens = tokens / trace.sqrt()
@@ -34,6 +37,8 @@ def unit_root(tokens: Tensor, steps: int = STEPS) -> tuple[Tensor, Tensor]:
 
 
 class PooledHead(Head):
+    """Classifies the tokens as a fixed formula pools them, and perhaps the summary too."""
+
     def __init__(self, shape: FeatureShape, classes: int, pooled_width: int, with_summary: bool) -> None:
         super().__init__()
         self.options = {"with_summary": with_summary}
@@ -132,3 +137,32 @@ class RootCovariancePooling(MatrixHead):
     def matrix(self, tokens: Tensor) -> Tensor:
         root, trace = unit_root(tokens - tokens.mean(1, keepdim=True))
         return root * (trace / tokens.shape[1]).sqrt()
+
+
+class AttentiveProbe(Head):
+    """Efficient probing (Psomas et al., ICLR 2026): learned queries pool the tokens.
+
+    Each query attends over the raw tokens and pools its own slice of one linear map of them. The map is
+    applied after the pooling, which gives the same values for far less work.
+    """
+
+    tasks = TASK_NAMES
+    learning_rate = 1e-3
+
+    def __init__(self, shape: FeatureShape, classes: int) -> None:
+        super().__init__()
+        self.options = {}
+        width = shape.token_width
+        sliced = math.ceil(width / QUERIES)
+        bound = 1 / math.sqrt(width)
+        self.queries = nn.Parameter(0.02 * torch.randn(QUERIES, width))
+        self.values = nn.Parameter(torch.empty(QUERIES, width, sliced).uniform_(-bound, bound))
+        self.norm = nn.BatchNorm1d(QUERIES * sliced, affine=False)
+        self.classifier = zero_classifier(QUERIES * sliced, classes)
+
+    def forward(self, features: Features) -> Tensor:
+        tokens = features.tokens
+        scores = tokens @ (self.queries.T / math.sqrt(tokens.shape[2]))
+        pooled = scores.transpose(1, 2).softmax(2) @ tokens  # [batch, queries, width]
+        slices = (pooled.transpose(0, 1) @ self.values).transpose(0, 1)
+        return self.classifier(self.norm(slices.flatten(1).float()))

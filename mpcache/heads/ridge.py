@@ -4,10 +4,9 @@ Tokens are projected on their principal axes and scaled to unit length. The uppe
 their second moments is one block of inputs, and the summary is the other; each is centred and scaled to
 unit length. Axes, centres and the leave-one-out error come from at most HELD_IMAGES evenly spaced images.
 
-Ridge regression of one-hot labels on two blocks of inputs, tuned by the exact leave-one-out error.
-
-The first block is scaled by the root of `share` and the second by that of 1 - `share`. The intercept has no
-penalty. One eigendecomposition for each share serves every penalty. It is made in float64, on the CPU.
+The blocks are scaled by the roots of `share` and 1 - `share`, and fitted to one-hot labels with an
+unpenalised intercept. The exact leave-one-out error chooses the share and the penalty. One
+eigendecomposition for each share, in float64 on the CPU, serves every penalty.
 """
 
 import math
@@ -37,11 +36,6 @@ MAX_PRIMAL_INPUTS = 16_384
 TOKENS_FOR_AXES = 65_536
 
 
-class Rows(NamedTuple):
-    inputs: Tensor
-    labels: Tensor
-
-
 class Fit(NamedTuple):
     share: float
     penalty: float
@@ -64,16 +58,16 @@ class System:
     input_mean: Tensor
     label_mean: Tensor
 
-    def __init__(self, held: Rows, first_block: int, objective: Objective) -> None:
+    def __init__(self, held: Batch, first_block: int, objective: Objective) -> None:
         self.held = held
         self.first_block = first_block
         self.objective = objective
         self.row_weights = _wide(self.sample_weights(held))
-        self.one_hot = _wide(objective.dense(held.labels))
+        self.one_hot = _wide(objective.dense(held.targets))
 
-    def sample_weights(self, rows: Rows) -> Tensor:
+    def sample_weights(self, rows: Batch) -> Tensor:
         weights = self.objective.weights
-        return rows.inputs.new_ones(len(rows.labels), 1) if weights is None else weights[rows.labels, None]
+        return rows.inputs.new_ones(len(rows.targets), 1) if weights is None else weights[rows.targets, None]
 
     def shares(self, share: float) -> Tensor:
         is_first = torch.arange(self.held.inputs.shape[1]) < self.first_block
@@ -86,9 +80,10 @@ class System:
 class Dual(System):
     """Solves through the kernel matrix, for few rows. All of them are `held` in memory."""
 
-    def __init__(self, held: Rows, first_block: int, objective: Objective) -> None:
+    def __init__(self, held: Batch, first_block: int, objective: Objective) -> None:
         super().__init__(held, first_block, objective)
-        self.total, roots = self.row_weights.sum(), self.row_weights.sqrt()
+        self.total = self.row_weights.sum()
+        roots = self.row_weights.sqrt()
         self.input_mean = _wide(self.sample_weights(held).T @ held.inputs) / self.total
         self.label_mean = self.row_weights.T @ self.one_hot / self.total
         self._labels = roots * (self.one_hot - self.label_mean)
@@ -115,15 +110,16 @@ class Dual(System):
 class Primal(System):
     """Solves through the scatter matrix, reading many rows once. `held` is a sample of them."""
 
-    def __init__(self, held: Rows, every: Iterable[Rows], first_block: int, objective: Objective) -> None:
+    def __init__(self, held: Batch, every: Iterable[Batch], first_block: int, objective: Objective) -> None:
         super().__init__(held, first_block, objective)
         width = held.inputs.shape[1]
         scatter = held.inputs.new_zeros(width, width)
-        sums, counts = (held.inputs.new_zeros(objective.outputs, columns) for columns in (width, 1))
+        sums = held.inputs.new_zeros(objective.outputs, width)
+        counts = held.inputs.new_zeros(objective.outputs, 1)
         for rows in every:
             weights = self.sample_weights(rows)
             scatter.addmm_(rows.inputs.T, weights * rows.inputs)
-            one_hot = objective.dense(rows.labels).T
+            one_hot = objective.dense(rows.targets).T
             sums.addmm_(one_hot, weights * rows.inputs)
             counts.addmm_(one_hot, weights)
         self.total = _wide(counts).sum()
@@ -213,13 +209,13 @@ class RidgeProbe(SolvedHead):
         del parts
         self.moment_mean = moments.mean(0)
         self.summary_mean = summaries.mean(0)
-        held = Rows(self._joined(moments, summaries), labels)
+        held = Batch(self._joined(moments, summaries), labels)
         del moments
         system: Dual | Primal
         if stride == 1 and len(train) <= inputs:
             system = Dual(held, moment_count, objective)
         else:
-            every = (Rows(self.inputs(features), targets) for features, targets in _every(1, train))
+            every = (Batch(self.inputs(features), targets) for features, targets in _every(1, train))
             system = Primal(held, [held] if stride == 1 else every, moment_count, objective)
         fit = best_fit(system, [chosen["moment_share"]], [chosen["penalty"]]) if chosen else best_fit(system)
         # Scores between 0 and 1 would be nearly uniform probabilities where no validation split calibrates.
@@ -258,9 +254,8 @@ class RidgeProbe(SolvedHead):
         return self.triangle(root)
 
     def _joined(self, moments: Tensor, summaries: Tensor) -> Tensor:
-        return torch.cat(
-            [F.normalize(moments - self.moment_mean), F.normalize(summaries - self.summary_mean)], 1
-        )
+        blocks = [moments - self.moment_mean, summaries - self.summary_mean]
+        return torch.cat([F.normalize(block) for block in blocks], 1)
 
 
 def _every(stride: int, train: Examples) -> Iterator[Batch]:

@@ -13,7 +13,7 @@ GRID = 10_000  # a threshold has four decimals, so that it can be typed as it is
 
 
 class Curve(NamedTuple):
-    """For each threshold, from the lowest: the share of the images answered, and the accuracy on those."""
+    """For each threshold, from the lowest: the fraction of the images answered, and the accuracy on those."""
 
     thresholds: np.ndarray
     shares: np.ndarray
@@ -23,14 +23,13 @@ class Curve(NamedTuple):
 def abstention_curve(answers: Answers) -> Curve:
     grid = np.arange(GRID + 1) / GRID
     steps, step_of = np.unique(np.searchsorted(grid, answers.confidence, "right") - 1, return_inverse=True)
-    counts, right = (
-        np.bincount(step_of, weights)[::-1].cumsum()[::-1] for weights in (None, answers.is_right)
-    )
+    counts = np.bincount(step_of)[::-1].cumsum()[::-1]
+    right = np.bincount(step_of, answers.is_right)[::-1].cumsum()[::-1]
     return Curve(grid[steps], counts / len(step_of), right / counts)
 
 
 def answered(answers: Answers, min_confidence: float) -> Json:
-    """The share of the images that reach the threshold, and the accuracy on them if there are any."""
+    """The fraction of the images that reach the threshold, and the accuracy on them if there are any."""
     is_right = answers.is_right[answers.confidence.astype(float) >= min_confidence]
     return {
         "images": len(is_right),
@@ -48,7 +47,8 @@ def confidence_thresholds(splits: dict[str, Answers]) -> list[Json]:
     for wanted in WANTED_ACCURACIES:
         threshold = None
         results = {}
-        if len(reached := np.flatnonzero(curve.accuracies >= wanted)):
+        reached = np.flatnonzero(curve.accuracies >= wanted)
+        if len(reached):
             threshold = float(curve.thresholds[reached[0]]) if reached[0] else 0.0
             results = {name: answered(answers, threshold) for name, answers in splits.items()}
         rows.append({"accuracy": wanted, "min_confidence": threshold, "answered": results})

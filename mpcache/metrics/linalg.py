@@ -1,11 +1,4 @@
-"""Linear algebra on features: decompositions, whitening, nearest neighbours and leave-one-out ridge
-regression.
-
-Each image's prediction from a model that was fitted on all the other images.
-
-The model is kernel ridge regression on the summaries, whose leave-one-out predictions have a closed form.
-The kernel is taken against a fixed number of landmark images, so memory does not grow with the pairs.
-"""
+"""Linear algebra on features: decompositions, whitening, nearest neighbours and leave-one-out regression."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -20,13 +13,13 @@ from mpcache.runtime.progress import progress
 MOST_AXES = 256  # beyond these, the variance counts as the same in every direction
 SMALLEST_VARIANCE = 1e-10
 MOST_IMAGES = 10_000  # enough to estimate a covariance or quantiles
-BLOCK = 2048
+BLOCK = 2048  # the rows that a search compares at a time
 LANDMARKS = 2048
 SHARPNESS = 0.5  # of the Gaussian kernel on summaries of length 1; a linear model found fewer planted errors
 PENALTIES = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
 SMALLEST_EIGENVALUE = 1e-4  # of the landmarks' kernel; smaller ones are rounding errors
-MOST_ROWS = 4096
-MOST_VALUES = 2**24  # in a batch
+MOST_ROWS = 4096  # in a batch of LeaveOneOut
+MOST_VALUES = 2**24  # in such a batch's targets
 
 
 def eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:
@@ -56,7 +49,7 @@ def principal_axes(deviations: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 class Whitening(nn.Module):
     axes: Tensor  # [width, axes]
-    reductions: Tensor  # [axes]: the share of each axis that is taken away
+    reductions: Tensor  # [axes]: the fraction of each axis that is taken away
     scale: Tensor  # multiplies what is left
 
     def __init__(self, axes: Tensor, reductions: Tensor, scale: Tensor) -> None:
@@ -100,24 +93,27 @@ def most_similar(queries: Tensor, rows: Tensor, count: int) -> tuple[Tensor, Ten
 
 
 class LeaveOneOut:
-    """`targets_of` gives these rows' targets as [rows, outputs], since all might not fit in memory."""
+    """Each image's prediction from a model that was fitted on all the other images.
+
+    The model is kernel ridge regression on the summaries, whose leave-one-out predictions have a closed form.
+    The kernel is taken against a fixed number of landmark images, so memory does not grow with the pairs.
+    `targets_of` gives some rows' targets as [rows, outputs], since all might not fit in memory.
+    """
 
     def __init__(self, summaries: Tensor, targets_of: Callable[[Tensor], Tensor]) -> None:
         self._points = F.normalize(summaries - summaries.mean(dim=0))
         self._targets_of = targets_of
         # Datasets are sorted by class, and so batches and landmarks are drawn from a shuffled order.
-        order = torch.randperm(len(summaries), generator=torch.Generator().manual_seed(0)).to(
-            summaries.device
-        )
+        generator = torch.Generator().manual_seed(0)
+        order = torch.randperm(len(summaries), generator=generator).to(summaries.device)
         outputs = targets_of(order[:1]).shape[1]
         self._batches = order.split(max(1, min(MOST_ROWS, MOST_VALUES // outputs)))
         self._landmarks = self._points[order[:LANDMARKS]]
         sizes, axes = _eigen(self._kernel(order[:LANDMARKS]))
         is_kept = sizes > SMALLEST_EIGENVALUE
         self._projection = axes[:, is_kept] / sizes[is_kept].sqrt()
-        self._mean = torch.stack([targets_of(rows).sum(dim=0) for rows in self._batches]).sum(dim=0) / len(
-            order
-        )
+        sums = torch.stack([targets_of(rows).sum(dim=0) for rows in self._batches])
+        self._mean = sums.sum(dim=0) / len(order)
 
         width = self._projection.shape[1]
         gram = summaries.new_zeros(width, width)
@@ -138,17 +134,13 @@ class LeaveOneOut:
             features = self._kernel(rows) @ self._projection
             targets = self._targets_of(rows)
             if penalty is None:
-                errors = {
-                    one: (self._predict(features, targets, one) - targets).square().sum() for one in PENALTIES
-                }
-                penalty = min(errors, key=lambda one: float(errors[one]))
+                errors = [(self._predict(features, targets, p) - targets).square().sum() for p in PENALTIES]
+                penalty = PENALTIES[errors.index(min(errors))]
             yield rows, self._predict(features, targets, penalty)
 
     def _predict(self, features: Tensor, targets: Tensor, penalty: float) -> Tensor:
         shrunk = features / (self._sizes + penalty)
-        leverage = (shrunk * features).sum(
-            dim=1, keepdim=True
-        )  # the weight of an image's own target in its fit
+        leverage = (shrunk * features).sum(dim=1, keepdim=True)  # the weight of its own target in a fit
         return (shrunk @ self._moments - leverage * (targets - self._mean)) / (1 - leverage) + self._mean
 
     def _kernel(self, rows: Tensor) -> Tensor:

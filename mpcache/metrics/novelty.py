@@ -19,7 +19,7 @@ from mpcache.metrics.linalg import Whitening, thinned
 # On validation splits, these two told held-out classes from known ones best. With all of the second distance
 # taken away, a model of several labels, which has only one Gaussian, would have no score.
 SHRINKAGE = 10
-RELATIVE_SHARE = 0.8
+RELATIVE_WEIGHT = 0.8
 QUANTILES = 256
 STEP_WIDTH = 0.01  # in standard deviations of the validation images' distances
 SMALLEST_STEP_WIDTH = 1e-3
@@ -69,18 +69,16 @@ class Novelty(nn.Module):
         def tensors(prefix: str, *names: str) -> dict[str, Tensor]:
             return {name: torch.tensor(arrays[prefix + name]) for name in names}
 
-        classes, overall = (
-            Gaussians(
-                Whitening(**tensors(f"{part}.whitening.", "axes", "reductions", "scale")),
-                **tensors(f"{part}.", "centres"),
-            )
-            for part in ("classes", "overall")
-        )
-        return cls(classes, overall, **tensors("", "mean", "quantiles", "step_width"))
+        def gaussians(prefix: str) -> Gaussians:
+            whitening = Whitening(**tensors(f"{prefix}whitening.", "axes", "reductions", "scale"))
+            return Gaussians(whitening, **tensors(prefix, "centres"))
+
+        buffers = tensors("", "mean", "quantiles", "step_width")
+        return cls(gaussians("classes."), gaussians("overall."), **buffers)
 
     def distances(self, summary: Tensor) -> Tensor:
         values = F.normalize(summary) - self.mean
-        return self.classes(values) - RELATIVE_SHARE * self.overall(values)
+        return self.classes(values) - RELATIVE_WEIGHT * self.overall(values)
 
     def forward(self, summary: Tensor) -> Tensor:
         # Soft steps keep the images beyond the last quantile in order, and rounding cannot make a score jump.
@@ -104,7 +102,8 @@ def fit_novelty(training: Labelled, validation: Labelled | None = None) -> dict[
         targets = targets[is_kept]
     values = F.normalize(summaries)
     one_group = torch.zeros(len(targets), dtype=torch.long)
-    values -= (mean := values.mean(dim=0))
+    mean = values.mean(dim=0)
+    values -= mean
     groups = _numbered_classes(targets) if targets.ndim == 1 else one_group
     novelty = Novelty(Gaussians.of(values, groups), Gaussians.of(values, one_group), mean=mean)
     distances = novelty.distances(thinned(unseen))

@@ -1,8 +1,6 @@
 """A model's outcomes on a split, and 95% intervals for its headline metric and for differences.
 
-95% intervals for a split's headline figure, and for the difference between two models on that split.
-
-They allow for which images happened to be drawn. Images of one group, such as a patient, are one draw.
+Intervals allow for which images happened to be drawn. Those of one group, such as a patient, are one draw.
 """
 
 import math
@@ -55,7 +53,7 @@ def calibration_error(bins: np.ndarray) -> float:
 
 
 class Estimate(NamedTuple):
-    """A figure and the `parts` whose mean estimates it. Parts of different groups are independent."""
+    """A metric and the `parts` whose mean estimates it. Parts of different groups are independent."""
 
     task: Task
     value: float
@@ -64,61 +62,61 @@ class Estimate(NamedTuple):
 
 
 def estimate(task: Task, trials: Sequence[np.ndarray], targets: np.ndarray, groups: np.ndarray) -> Estimate:
-    """Estimate the headline figure, averaged over the trials. Each trial is one model's outcomes."""
-    by_image = [figures for one in trials if (figures := task.image_metrics(one, targets)) is not None]
-    if not by_image:
+    """Estimate the headline metric, averaged over the trials. Each trial is one model's outcomes."""
+    by_image = [task.image_metrics(outcomes, targets) for outcomes in trials]
+    if by_image[0] is None:
         return _jackknifed(task, trials, targets, groups)
-    parts = np.mean(by_image, axis=0)
+    parts = np.array(by_image).mean(axis=0)
     return Estimate(task, float(parts.mean()), parts, groups)
 
 
-def interval(figure: Estimate) -> list[float] | None:
-    """Return the figure's 95% interval, or None if there is only one group."""
-    count = figure.groups.max() + 1
+def interval(metric: Estimate) -> list[float] | None:
+    """Return the metric's 95% interval, or None if there is only one group."""
+    count = metric.groups.max() + 1
     if count < 2:
         return None
-    variance = variance_of_mean(figure.parts, figure.groups)
+    variance = variance_of_mean(metric.parts, metric.groups)
     quantile = _quantile(count)
-    value = figure.value
+    value = metric.value
     margin = quantile * math.sqrt(variance)
-    if not figure.task.has_one_label:
-        return [max(0.0, value - margin), min(1.0 if figure.task.has_classes else math.inf, value + margin)]
+    if not metric.task.has_one_label:
+        return [max(0.0, value - margin), min(1.0 if metric.task.has_classes else math.inf, value + margin)]
     # Wilson's interval, for as many independent images as would give this variance.
-    size = np.clip(value * (1 - value) / variance, count, len(figure.parts)) if variance else count
+    size = np.clip(value * (1 - value) / variance, count, len(metric.parts)) if variance else count
     prior = quantile**2 / size
     margin = math.sqrt(prior * value * (1 - value) + prior**2 / 4)
     return [float(np.clip((value + prior / 2 + side * margin) / (1 + prior), 0, 1)) for side in (-1, 1)]
 
 
-def difference_interval(figure: Estimate, reference: Estimate) -> list[float] | None:
+def difference_interval(metric: Estimate, reference: Estimate) -> list[float] | None:
     """Return the paired 95% interval of the difference. Images on which both models agree add no noise."""
-    count = figure.groups.max() + 1
-    groups = figure.groups
+    count = metric.groups.max() + 1
+    groups = metric.groups
     if count < 2:
         return None
-    parts = figure.parts - reference.parts
-    centre = figure.value - reference.value
-    if figure.task.has_one_label:  # Bonett and Price: one more win and one more loss
+    parts = metric.parts - reference.parts
+    centre = metric.value - reference.value
+    if metric.task.has_one_label:  # Bonett and Price: one more win and one more loss
         parts = np.append(parts, [1, -1])
         groups = np.append(groups, [count, count + 1])
         centre = parts.mean()
     margin = _quantile(count) * math.sqrt(variance_of_mean(parts, groups))
-    limit = 1.0 if figure.task.has_classes else math.inf  # two shares cannot differ by more
+    limit = 1.0 if metric.task.has_classes else math.inf  # two shares cannot differ by more
     return [max(-limit, float(centre - margin)), min(limit, float(centre + margin))]
 
 
 def _jackknifed(
     task: Task, trials: Sequence[np.ndarray], targets: np.ndarray, groups: np.ndarray
 ) -> Estimate:
-    """Estimate a figure that is not a mean over images, such as mAP, by leaving out blocks in turn."""
+    """Estimate a metric that is not a mean over images, such as mAP, by leaving out blocks in turn."""
     blocks = groups % JACKKNIFE_BLOCKS
     count = blocks.max() + 1
 
-    def figure(kept: np.ndarray) -> float:
+    def metric(kept: np.ndarray) -> float:
         return float(np.mean([task.metrics(logits[kept], targets[kept])[task.headline] for logits in trials]))
 
-    whole = figure(blocks >= 0)
-    parts = [count * whole - (count - 1) * figure(blocks != block) for block in range(count)]
+    whole = metric(blocks >= 0)
+    parts = [count * whole - (count - 1) * metric(blocks != block) for block in range(count)]
     return Estimate(task, whole, np.array(parts), np.arange(count))
 
 

@@ -1,8 +1,6 @@
 """What a model predicts: one class, several labels, or numbers. This package needs no torch."""
 
-from mpcache.tasks.classification import Classification
-from mpcache.tasks.multilabel import Multilabel
-from mpcache.tasks.regression import Regression
+from mpcache.tasks.kinds import Classification, Multilabel, Regression
 from mpcache.tasks.task import Task
 
 CLASSIFICATION = Classification()

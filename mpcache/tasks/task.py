@@ -29,7 +29,7 @@ class Task:
     name: ClassVar[str]
     has_classes: ClassVar[bool] = True  # its outputs are classes, with probabilities
     has_one_label: ClassVar[bool] = False  # each image is of exactly one class
-    higher_is_better: ClassVar[bool] = True  # for its headline figure
+    higher_is_better: ClassVar[bool] = True  # for its headline metric
     output_names: ClassVar[tuple[str, ...]] = ("logits", "probabilities")  # of an exported model
 
     def __str__(self) -> str:
@@ -68,11 +68,13 @@ class Task:
     def metrics_by_target(
         self, names: list[str], outcomes: np.ndarray, targets: np.ndarray
     ) -> dict[str, Metrics] | None:
-        """Separate figures for each output, where their units differ."""
-        return None
+        """Separate metrics for each output of a regression, since their units differ."""
+        if self.has_classes:
+            return None
+        return {name: self.metrics(outcomes[:, [i]], targets[:, [i]]) for i, name in enumerate(names)}
 
     def image_metrics(self, outcomes: np.ndarray, targets: np.ndarray) -> np.ndarray | None:
-        """Each image's part in the headline figure, if that figure is their mean."""
+        """Each image's part in the headline metric, if that metric is their mean."""
         return None
 
     def squared_errors(self, outcomes: np.ndarray, targets: np.ndarray, balanced: bool = False) -> np.ndarray:
@@ -107,7 +109,7 @@ class Task:
 
     def confidences(self, outcomes: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The probabilities that the model stated, and whether each came true."""
-        raise NotImplementedError
+        return self.answers(outcomes, targets)
 
     def reliability(self, outcomes: np.ndarray, targets: np.ndarray) -> np.ndarray:
         """Rows of count, mean confidence and accuracy, for the bins of confidence that are not empty."""

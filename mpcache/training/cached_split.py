@@ -1,8 +1,8 @@
 """Batches of features from a cache."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Protocol
 
 import numpy as np
 import torch
@@ -18,31 +18,20 @@ from mpcache.features import (
     Labelled,
     block_feature_shape,
     block_features,
-    joined_shape,
     joined_tokens,
 )
-from mpcache.runtime.devices import upload
 from mpcache.runtime.progress import progress
 from mpcache.runtime.ranks import Ranks
-from mpcache.specs import BlockShape
+from mpcache.specs import BlockShape, FeatureShape
+from mpcache.training.scoring import Split
 from mpcache.training.token_stores import READ_BYTES, token_store
 
 BYTES_AT_A_TIME = 2**22
-# Gives a batch's rows of an array: whole, or at the positions [batch, kept].
-Take = Callable[[str, Tensor | None], Tensor]
 MIN_BLOCKS_IN_WINDOW = 128  # or a dataset that is sorted by class would show few classes at a time
 EVALUATION_TOKENS = {"cpu": 2048, "mps": 16384, "cuda": 65536}  # on a CPU, a batch should fit its caches
 
-
-class CachedInputs(Protocol):
-    arrays: list[str]  # the large arrays that a batch needs
-    tokens: int  # the patches in an image
-
-    def summaries(self, rows: np.ndarray) -> Tensor: ...
-
-    def batch(self, summary: Tensor, take: Take, picks: Tensor | None) -> Features | BlockOutput:
-        """A model's inputs, with all the patches or only the `picks` [batch, kept]."""
-        ...
+# Gives a batch's rows of an array: whole, or at the positions [batch, kept].
+Take = Callable[[str, Tensor | None], Tensor]
 
 
 class LastBlock:
@@ -54,13 +43,13 @@ class LastBlock:
         self.arrays: list[str] = [name for name in ("scales", "tokens") if name in cache.layout.features]
 
     def summaries(self, rows: np.ndarray) -> Tensor:
-        return torch.from_numpy(self.cache.read_into("summary", rows, self.cache.empty("summary", len(rows))))
+        return _read(self.cache, "summary", rows)
 
     def batch(self, summary: Tensor, take: Take, picks: Tensor | None) -> Features:
         tokens = take("tokens", picks).float()
-        return Features(
-            summary, tokens.mul_(take("scales", picks).unsqueeze(2)) if "scales" in self.arrays else tokens
-        )
+        if "scales" in self.arrays:
+            tokens.mul_(take("scales", picks).unsqueeze(2))
+        return Features(summary, tokens)
 
 
 class JoinedBlocks:
@@ -71,13 +60,19 @@ class JoinedBlocks:
         self.cache = cache
         self.middle = [block for block in layout.blocks if block.number in numbers]
         self.last = LastBlock(cache) if layout.depth in numbers else None
-        self.arrays = [block_array(block.number) for block in self.middle] + (
-            self.last.arrays if self.last else []
-        )
+        self.arrays = [block_array(block.number) for block in self.middle]
         shapes = [block_feature_shape(block, layout.backbone) for block in self.middle]
-        self.shape = joined_shape(shapes + ([layout.shape] if self.last else []))
-        self.tokens = self.shape.tokens
-        grids = {block.tokens for block in self.middle} | ({self.last.tokens} if self.last else set())
+        grids = {block.tokens for block in self.middle}
+        if self.last:
+            self.arrays += self.last.arrays
+            shapes.append(layout.shape)
+            grids.add(self.last.tokens)
+        self.tokens = min(shape.tokens for shape in shapes)
+        self.shape = FeatureShape(
+            summary_width=sum(shape.summary_width for shape in shapes),
+            tokens=self.tokens,
+            token_width=sum(shape.token_width for shape in shapes),
+        )
         self._needs_pooling = grids != {self.tokens}
 
     def summaries(self, rows: np.ndarray) -> Tensor:
@@ -86,9 +81,8 @@ class JoinedBlocks:
 
     def batch(self, summary: Tensor, take: Take, picks: Tensor | None) -> Features:
         if picks is not None and self._needs_pooling:  # the picks are among the pooled tokens
-            return Features(
-                summary, self.batch(summary, take, None).tokens.take_along_dim(picks.unsqueeze(2), 1)
-            )
+            tokens = self.batch(summary, take, None).tokens
+            return Features(summary, tokens.take_along_dim(picks.unsqueeze(2), 1))
         parts = [block_features(_sample(block, take, picks), block.prefix) for block in self.middle]
         parts += [self.last.batch(summary, take, picks)] if self.last else []
         size = self.cache.layout.backbone.preprocessing.crop
@@ -98,15 +92,13 @@ class JoinedBlocks:
     def _read_summaries(self, block: BlockShape, rows: np.ndarray) -> Tensor:
         name = block_array(block.number)
         step = max(1, BYTES_AT_A_TIME // self.cache.layout.features[name].row_bytes)
-        summaries = torch.empty(
-            len(rows), block_feature_shape(block, self.cache.layout.backbone).summary_width
-        )
+        shape = block_feature_shape(block, self.cache.layout.backbone)
+        summaries = torch.empty(len(rows), shape.summary_width)
         with progress(f"Summarising block {block.number}", len(rows)) as advance:
             for start in range(0, len(rows), step):
-                part = rows[start : start + step]
-                output = torch.from_numpy(self.cache.read_into(name, part, self.cache.empty(name, len(part))))
+                output = _read(self.cache, name, rows[start : start + step])
                 summaries[start : start + step] = block_features(output, block.prefix).summary
-                advance(len(part))
+                advance(len(output))
         return summaries
 
 
@@ -122,15 +114,23 @@ class StartingBlock:
         return torch.empty(len(rows), 0)  # the tuning changes them
 
     def batch(self, summary: Tensor, take: Take, picks: Tensor | None) -> BlockOutput:
-        return BlockOutput(
-            _sample(self.block, take, picks).float(), summary.long() if picks is None else picks
-        )
+        tokens = _sample(self.block, take, picks).float()
+        return BlockOutput(tokens, summary.long() if picks is None else picks)
+
+
+# Each has the large `arrays` that a batch needs, and an image's number of `tokens`. Its `batch` gives a
+# model's inputs, with all the patches or only the `picks` [batch, kept].
+CachedInputs = LastBlock | JoinedBlocks | StartingBlock
 
 
 def cached_inputs(cache: Cache, blocks: Sequence[int] = (), from_block: int | None = None) -> CachedInputs:
     if from_block:
         return StartingBlock(cache, from_block)
     return JoinedBlocks(cache, blocks) if blocks else LastBlock(cache)
+
+
+def _read(cache: Cache, name: str, rows: np.ndarray) -> Tensor:
+    return torch.from_numpy(cache.read_into(name, rows, cache.empty(name, len(rows))))
 
 
 def _sample(block: BlockShape, take: Take, picks: Tensor | None) -> Tensor:
@@ -141,10 +141,8 @@ def _sample(block: BlockShape, take: Take, picks: Tensor | None) -> Tensor:
     return take(block_array(block.number), picks)
 
 
-class CachedSplit:
+class CachedSplit(Split):
     """Serves a split's features from a cache. Summaries are small, and always held on the device."""
-
-    noun = "images"
 
     def __init__(
         self,
@@ -158,26 +156,15 @@ class CachedSplit:
         views: int = 0,
         max_bytes: int | None = None,
     ) -> None:
+        super().__init__(cache.catalog.dataset.targets(items), device, ranks)
         self.cache = cache
-        self.device = device
-        self.ranks = ranks
         self._rows = np.stack([cache.catalog.rows(items, view) for view in range(views + 1)])
         self._inputs = inputs or LastBlock(cache)
         self._summaries = self._inputs.summaries(self._rows.ravel()).to(device)
-        targets = cache.catalog.dataset.targets(items)
-        self.targets = torch.from_numpy(targets).to(device)
-        self._store = (
-            token_store(cache, self._inputs.arrays, self._rows, device, ranks, max_bytes)
-            if with_tokens
-            else None
-        )
-
-    def __len__(self) -> int:
-        return len(self.targets)
-
-    @property
-    def is_streamed(self) -> bool:
-        return self._store is not None and self._store.window_rows is not None
+        self._store = None
+        if with_tokens:
+            self._store = token_store(cache, self._inputs.arrays, self._rows, device, ranks, max_bytes)
+            self.is_streamed = self._store.window_rows is not None
 
     def summaries(self, views: bool = False) -> Labelled:
         count = len(self._rows) if views else 1
@@ -191,10 +178,10 @@ class CachedSplit:
         if self.is_streamed:  # neighbours are read together, and shuffled again within the window
             row_bytes = self.cache.layout.bytes_with(self._inputs.arrays)
             block = max(1, min(READ_BYTES // row_bytes, window // MIN_BLOCKS_IN_WINDOW))
-        blocks = random.permutation(-(-count // block))
+        blocks = random.permutation(math.ceil(count / block))
         images = (blocks[:, None] * block + np.arange(block)).ravel()
         views = random.integers(len(self._rows), size=len(blocks)).repeat(block)
-        order = np.resize((views * count + images)[images < count], -(-count // batch_size) * batch_size)
+        order = self._padded((views * count + images)[images < count], batch_size)
         windows = [order[i : i + window] for i in range(0, len(order), window)]
         if self.is_streamed or not isinstance(self._inputs, StartingBlock):  # otherwise, as in live training
             windows = [random.permutation(window) for window in windows]
@@ -203,24 +190,20 @@ class CachedSplit:
         edges = torch.arange(kept_tokens + 1, device=self.device) * tokens // kept_tokens
         starts = edges[:-1]
         widths = edges.diff()
-        own = slice(self.ranks.rank, None, self.ranks.count)
+        of_rank = slice(self.ranks.rank, None, self.ranks.count)
 
         def picks() -> Tensor:
             """Sample one token from each equal stretch: less noisy than a free draw, and cheaper."""
             draws = torch.randint(2**30, (batch_size, kept_tokens), generator=generator, device=self.device)
-            return starts + draws[own] % widths
+            return starts + draws[of_rank] % widths
 
-        own_windows = [window[own] for window in windows]
-        return self._batches(
-            own_windows, batch_size // self.ranks.count, picks if kept_tokens < tokens else None
-        )
+        windows = [window[of_rank] for window in windows]
+        return self._batches(windows, batch_size // self.ranks.count, picks if kept_tokens < tokens else None)
 
     def in_order(self, whole: bool = False) -> Iterator[Batch]:
         tokens = self._inputs.tokens if self._store else 1
         batch_size = max(1, min(1024, EVALUATION_TOKENS[self.device.type] // tokens))
-        own = self.ranks.share(len(self), whole)
-        window = self._window_size(batch_size)
-        return self._batches([own[i : i + window] for i in range(0, len(own), window)], batch_size, None)
+        return self._batches(self.rank_batches(self._window_size(batch_size), whole), batch_size, None)
 
     def _window_size(self, batch_size: int) -> int:
         limit = self._store.window_rows if self._store else None
@@ -233,12 +216,12 @@ class CachedSplit:
         rows = (self._rows.ravel()[window] for window in windows)
         gathers = self._store.open(rows) if self._store else [None] * len(windows)
         for window, gather in zip(windows, gathers, strict=True):
-            positions = upload(np.ascontiguousarray(window), self.device)
+            positions = self._upload(window)
             targets = self.targets[positions % len(self)]
             for start in range(0, len(window), batch_size):
                 batch = slice(start, start + batch_size)
                 summary = self._summaries.index_select(0, positions[batch])
-                inputs: Features | BlockOutput = Features(summary, summary[:, :0, None])
+                inputs: Features | BlockOutput = Features.of_summary(summary)
                 if gather:
                     inputs = self._inputs.batch(summary, partial(gather, batch), picks() if picks else None)
                 yield Batch(inputs, targets[batch])

@@ -26,8 +26,6 @@ if TYPE_CHECKING:  # training from a cache does without timm, which is slow to i
     from mpcache.backbones.backbone import Backbone
 
 SMALLEST_RELATIVE_SPREAD = 1e-5  # of a regression's target; float32 resolves a hundredth of that
-
-
 FEWEST_FOR_NOVELTY = 500
 PER_CLASS_FOR_NOVELTY = 20
 
@@ -76,15 +74,12 @@ class TrainingData:
     @property
     def trial_input(self) -> np.ndarray:
         """One input, by which to judge the time and the memory of a step."""
-        return np.random.default_rng(0).integers(
-            256, size=(1, *self.backbone.preprocessing.shape), dtype=np.uint8
-        )
+        size = (1, *self.backbone.preprocessing.shape)
+        return np.random.default_rng(0).integers(256, size=size, dtype=np.uint8)
 
     @property
     def novelty_sample(self) -> int:
-        """A tuned model's novelty score is fitted on this many images of each split, to
-        save most of a pass.
-        """
+        """How many images of each split fit a tuned model's novelty score. This saves most of a pass."""
         return max(FEWEST_FOR_NOVELTY, PER_CLASS_FOR_NOVELTY * len(self.dataset.classes))
 
     def shared(self, key: tuple[Hashable, ...], compute: Callable[[], Result]) -> Result:
@@ -94,7 +89,7 @@ class TrainingData:
             self.results[key] = compute()
         return self.results[key]
 
-    def head_rate(self, head: Head) -> float:
+    def head_lr(self, head: Head) -> float:
         """The default learning rate of a new head beside a tuning."""
         return head.learning_rate
 
@@ -125,9 +120,8 @@ class TrainingData:
         """An untrained head. One that cannot work on this data is refused."""
         require_task(config.head, self.dataset.task.name)
         options = config.head_options.given()
-        head = build_head(
-            config.head, self.shape, len(self.dataset.classes), options, config.seed, config.init_std
-        )
+        classes = len(self.dataset.classes)
+        head = build_head(config.head, self.shape, classes, options, config.seed, config.init_std)
         cache = None if config.runs_backbone else self.cache
         if head.reads_tokens and cache and (not self.blocks or cache.layout.depth in self.blocks):
             cache.require_tokens()
@@ -138,8 +132,8 @@ class TrainingData:
         return self.dataset.split("train") + (self.dataset.split("val") if with_validation else [])
 
     def trained_on(self, with_validation: bool) -> np.ndarray:
-        own = short_hashes(item.content for item in self.training_items(with_validation))
-        return np.union1d(own, self.earlier.trained_on) if self.earlier else np.unique(own)
+        hashes = short_hashes(item.content for item in self.training_items(with_validation))
+        return np.union1d(hashes, self.earlier.trained_on) if self.earlier else np.unique(hashes)
 
     def untrained_classes(self, with_validation: bool) -> list[str]:
         task = self.dataset.task
@@ -159,10 +153,10 @@ class TrainingData:
 
     def report_warnings(self, is_balanced: bool) -> list[str]:
         """The report also lists the skipped files, which the terminal showed when they were found."""
-        skipped = [f"{skip.path} ({skip.reason})" for skip in self.dataset.skipped]
-        return self.warnings(is_balanced) + (
-            [f"Files that were skipped: {shortlist(skipped)}."] if skipped else []
-        )
+        warnings = self.warnings(is_balanced)
+        if skipped := [f"{skip.path} ({skip.reason})" for skip in self.dataset.skipped]:
+            warnings.append(f"Files that were skipped: {shortlist(skipped)}.")
+        return warnings
 
     def _depth(self) -> int:
         from mpcache.backbones.loading import restore_backbone

@@ -16,7 +16,7 @@ from mpcache.training.token_stores import free_host_memory
 LESS_MEMORY = (
     "Use --accumulate 4, a smaller --batch-size or --img-size or, with a tuning, --grad-checkpointing."
 )
-FEW = 2
+SMALLEST_BATCH = 2
 
 Inputs = Tensor | BlockOutput
 
@@ -36,9 +36,9 @@ def dry_run(
     The inputs are those of one image.
     """
     trial = clone(network).train()
+    stopwatch = Stopwatch(device)
 
     def run(count: int) -> Cost:
-        stopwatch = Stopwatch(device)
         with stopwatch.running(), computing_in(precision, device):
             total = trial(_repeated(in_step, count)).float().sum()
         forward = stopwatch.read()
@@ -59,13 +59,13 @@ def dry_run(
 
     with forked_rng(device):
         if device.type == "cpu":  # the difference leaves out the weights
-            _require_memory((saved_bytes(FEW + 1) - saved_bytes(FEW)) * batch, batch)
+            _require_memory((saved_bytes(SMALLEST_BATCH + 1) - saved_bytes(SMALLEST_BATCH)) * batch, batch)
             batch = min(batch, backbone_batch_size(device))
         else:
-            run(max(FEW, batch))  # the first pass at a size chooses its kernels
-        cost = run(max(FEW, batch))
+            run(max(SMALLEST_BATCH, batch))  # the first pass at a size chooses its kernels
+        cost = run(max(SMALLEST_BATCH, batch))
         if in_scoring is not in_step:
-            with torch.no_grad(), (stopwatch := Stopwatch(device)).running():
+            with torch.no_grad(), stopwatch.running():
                 trial(_repeated(in_scoring, batch))
             cost = cost._replace(scoring=stopwatch.read() / batch)
     for name, values in trainable(trial).items():

@@ -22,8 +22,6 @@ from mpcache.training.schedule import Schedule
 from mpcache.training.scoring import Fitted, Split, compute_outputs, served_outcomes
 
 LINEAR_WEIGHTS = tuple(step / 10 for step in range(11))
-
-
 Listener = Callable[[Json], object]  # is told of each finished epoch
 
 
@@ -61,23 +59,21 @@ class Fitter:
 
         A `linear` probe is mixed into it. `stage` names the checkpoint.
         """
-        rates = self.schedule.lr
+        lrs = self.schedule.lr
         decays = self.schedule.config.weight_decay
         name = "refit" if self.chosen else stage
         if self.chosen:
-            rates = (self.chosen["lr"],)
+            lrs = (self.chosen["lr"],)
             decays = (self.chosen["weight_decay"],)
-            stage += f"-again-{rates[0]}-{decays[0]}"
+            stage += f"-again-{lrs[0]}-{decays[0]}"
         model = model.to(self.training.device)
-        grid = product(rates or [model.learning_rate], decays)
+        grid = product(lrs or [model.learning_rate], decays)
         candidates = [Candidate(clone(model), lr, decay) for lr, decay in grid]
 
         def report(candidate: Candidate) -> None:
             if self.listener and self.training.ranks.is_first:
-                rate = {"lr": candidate.learning_rate, "weight_decay": candidate.weight_decay}
-                self.listener(
-                    {"stage": name, **rate, "epochs": self.schedule.all_epochs, **candidate.history[-1]}
-                )
+                epochs = self.schedule.all_epochs
+                self.listener({"stage": name, **candidate.choices, "epochs": epochs, **candidate.history[-1]})
 
         Loop(
             source=self.training,
@@ -93,7 +89,7 @@ class Fitter:
         return self._best(candidates, linear)
 
     def validation_metric(self, outputs: Tensor | LazyOutputs) -> float:
-        """The task's headline figure, such as top-1 accuracy."""
+        """The task's headline metric, such as top-1 accuracy."""
         assert self.validation
         targets = self.validation.targets.cpu().numpy()
         rescaling = self.objective.rescaling(1)
@@ -112,18 +108,25 @@ class Fitter:
 
     def _best(self, candidates: list[Candidate], linear: Fitted | None) -> Fitted:
         started = time.perf_counter()
-        alive = self._survivors(candidates)
+        alive = [candidate for candidate in candidates if not candidate.diverged_in]
+        if not alive:
+            remedy = ", or --precision bf16 or fp32" if self.precision == "fp16" else ""
+            epoch = candidates[0].diverged_in
+            raise DivergedError(f"The loss is not finite in epoch {epoch}. Use a lower --lr{remedy}.")
+        for candidate in candidates:
+            if candidate.diverged_in:
+                log.warning("The learning rate %g diverged and is dropped.", candidate.learning_rate)
         best = alive[0]
-        share = self.chosen.get("linear_share", 0.0)
+        weight = self.chosen.get("linear_share", 0.0)
         outputs = None
         if self.validation:
-            best, share, outputs = self._choose(alive, linear.validation_outputs if linear else None)
+            best, weight, outputs = self._choose(alive, linear.validation_outputs if linear else None)
         seconds = time.perf_counter() - started + max(candidate.reading_seconds for candidate in candidates)
         seconds += sum(candidate.seconds for candidate in candidates)
-        choices = {"lr": best.learning_rate, "weight_decay": best.weight_decay}
+        choices = best.choices
         if linear and isinstance(best.model, Head):
-            best.model.mix_in(linear.model.classifier, share)
-            choices = linear.choices | {"linear_share": share} | choices
+            best.model.mix_in(linear.model.classifier, weight)
+            choices = linear.choices | {"linear_share": weight} | choices
             seconds += linear.seconds
         return Fitted(
             model=best.model,
@@ -136,7 +139,7 @@ class Fitter:
     def _choose(
         self, candidates: list[Candidate], of_linear: Tensor | None
     ) -> tuple[Candidate, float, Tensor]:
-        """The best candidate, the linear probe's share in it, and their outputs on validation."""
+        """The best candidate, the linear probe's weight in it, and their outputs on validation."""
         assert self.validation
         targets = self.validation.targets
         outputs = compute_outputs([candidate.model for candidate in candidates], self.validation)
@@ -144,10 +147,10 @@ class Fitter:
         if not finite:
             raise DivergedError("The trained model's outputs are not finite. Use a lower --lr.")
 
-        def badness(index: int, share: float) -> tuple[float, ...]:
+        def badness(index: int, weight: float) -> tuple[float, ...]:
             def mixed(rows: slice) -> Tensor:
-                own = outputs[index][rows]
-                return own if of_linear is None else own.lerp(of_linear[rows], share)
+                values = outputs[index][rows]
+                return values if of_linear is None else values.lerp(of_linear[rows], weight)
 
             if self.schedule.config.choose_by == "loss":
                 return (self.objective.calibrate(mixed, targets).loss,)
@@ -159,20 +162,9 @@ class Fitter:
             for pair in pairs:
                 ranking[pair] = badness(*pair) if len(pairs) > 1 else ()
                 advance(1)
-        index, share = min(pairs, key=ranking.__getitem__)
-        best = outputs[index] if of_linear is None else outputs[index].lerp_(of_linear, share)
-        return candidates[index], share, best
-
-    def _survivors(self, candidates: list[Candidate]) -> list[Candidate]:
-        if all(candidate.diverged_in for candidate in candidates):
-            remedy = ", or --precision bf16 or fp32" if self.precision == "fp16" else ""
-            raise DivergedError(
-                f"The loss is not finite in epoch {candidates[0].diverged_in}. Use a lower --lr{remedy}."
-            )
-        for candidate in candidates:
-            if candidate.diverged_in:
-                log.warning("The learning rate %g diverged and is dropped.", candidate.learning_rate)
-        return [candidate for candidate in candidates if not candidate.diverged_in]
+        index, weight = min(pairs, key=ranking.__getitem__)
+        best = outputs[index] if of_linear is None else outputs[index].lerp_(of_linear, weight)
+        return candidates[index], weight, best
 
 
 def _is_finite(values: Tensor) -> bool:

@@ -63,15 +63,14 @@ def load_images(source: Source, config: ProbeConfig, earlier: Run | None, hardwa
 
 def with_backbone(data: TrainingData, config: ProbeConfig, earlier: Run | None, ranks: Ranks) -> TrainingData:
     """Add the very weights that a cache was made from and, for live training, check for the very images."""
-    backbone = _prepared(restore_backbone(data.backbone, data.embedded_backbone), config.train)
+    train = config.train
+    backbone = _prepared(restore_backbone(data.backbone, data.embedded_backbone), train)
     data = replace(data, model=backbone, earlier=earlier, results={})
-    if config.train.cached_block:
+    if train.cached_block:
         return data
     level = logging.INFO
-    reason = (
-        f"--tune {config.train.tune} changes the features with every step, so the cached ones cannot be used"
-    )
-    if block := config.train.tuning.from_block:
+    reason = f"--tune {train.tune} changes the features with every step, so the cached ones cannot be used"
+    if block := train.tuning.from_block:
         level = logging.WARNING
         reason = f"{data.path} lacks block {block}, which `mpcache extract --blocks {block}` would add"
     log.log(level, "%s. Training live on the images in %s.", reason, data.dataset.root)

@@ -21,9 +21,9 @@ from mpcache.errors import MpcacheError
 from mpcache.features import Batch, Features, Labelled
 from mpcache.heads.objectives import OBJECTIVES
 from mpcache.runtime.devices import Hardware, backbone_batch_size, computing_in, training_precision, upload
-from mpcache.runtime.progress import progress
 from mpcache.specs import Preprocessing
 from mpcache.training.data import TrainingData
+from mpcache.training.scoring import Split
 
 RANDAUGMENT = "rand-m9-mstd0.5-inc1"
 TRANSLATION = 0.45  # of the side, at most
@@ -42,10 +42,9 @@ def _strong_view(
     with _seeded([seed]):
         height, width, _ = spec.shape
         if settings.crop == "paper":
-            shapes = [width / height * aspect for aspect in VIEW_ASPECT]
-            image = RandomResizedCropAndInterpolation(
-                spec.crop, ratio=shapes, interpolation=spec.interpolation
-            )(image)
+            ratio = [width / height * aspect for aspect in VIEW_ASPECT]
+            crop = RandomResizedCropAndInterpolation(spec.crop, ratio=ratio, interpolation=spec.interpolation)
+            image = crop(image)
             if settings.flip and random.random() < 0.5:
                 image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
         else:
@@ -73,37 +72,34 @@ class BatchAugmenter:
         images = batch.inputs.permute(0, 3, 1, 2).float()
         with _seeded(seeds):
             if settings.erasing:  # it fills with standard normal noise
-                spec = self.preprocessing
-                mean, std = (
-                    255 * images.new_tensor(values).view(3, 1, 1) for values in (spec.mean, spec.std)
-                )
+                mean = 255 * images.new_tensor(self.preprocessing.mean).view(3, 1, 1)
+                std = 255 * images.new_tensor(self.preprocessing.std).view(3, 1, 1)
                 erase = RandomErasing(settings.erasing, mode="pixel", device=images.device)
                 images = erase((images - mean) / std) * std + mean
-            if settings.mixes:  # with each image as a class of its own, the "labels" are the mixing shares
+            if settings.mixes:  # with each image as a class of its own, the "labels" are the mixing weights
                 mix = Mixup(settings.mixup, settings.cutmix, label_smoothing=0, num_classes=len(images))
-                images, shares = mix(images, torch.arange(len(images), device=images.device))
-                targets = shares @ self.dense(targets)
+                images, weights = mix(images, torch.arange(len(images), device=images.device))
+                targets = weights @ self.dense(targets)
         return Batch(images.permute(0, 2, 3, 1), targets)
 
 
 @contextmanager
 def _seeded(seeds: Sequence[int]) -> Iterator[None]:
     """Seed Python's and NumPy's global generators, which timm draws from, and restore them afterwards."""
-    before = random.getstate(), np.random.get_state()
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     seed = int(np.random.SeedSequence(seeds).generate_state(1)[0])
     random.seed(seed)
     np.random.seed(seed)
     try:
         yield
     finally:
-        random.setstate(before[0])
-        np.random.set_state(before[1])
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
-class LiveSplit:
+class LiveSplit(Split):
     """Gives a frozen backbone's Features or, if the backbone is tuned, the images themselves."""
-
-    noun = "images"
 
     def __init__(
         self,
@@ -118,11 +114,9 @@ class LiveSplit:
         dataset = data.dataset
         preprocessing = data.backbone.preprocessing
         device = hardware.device
+        super().__init__(dataset.targets(items), device, hardware.ranks)
         self.items = items
-        self.device = device
-        self.ranks = hardware.ranks
         self.decoders = decoders
-        self.targets = torch.from_numpy(dataset.targets(items)).to(device)
         self.loader = Loader(dataset.reader, preprocessing, augment=image_augmenter(config.augmentation))
         dense = OBJECTIVES[dataset.task](self.targets, len(dataset.classes), False).dense
         self.augmenter = BatchAugmenter(config.augmentation, preprocessing, dense)
@@ -131,46 +125,35 @@ class LiveSplit:
         self.precision = training_precision(config.precision, device, config.mode == CACHED)
         self.scoring_batch = min(backbone_batch_size(device), 4 * images_in_a_pass)
 
-    def __len__(self) -> int:
-        return len(self.items)
-
     def summaries(self, views: bool = False) -> Labelled:
         return Labelled(self._summaries, self.targets)
 
     def shuffled(self, batch_size: int, kept_tokens: int, random: np.random.Generator) -> Iterator[Batch]:
-        order = np.resize(random.permutation(len(self)), -(-len(self) // batch_size) * batch_size)
-        own = list(order.reshape(-1, batch_size)[:, self.ranks.rank :: self.ranks.count])
+        order = self._padded(random.permutation(len(self)), batch_size)
+        batches = list(order.reshape(-1, batch_size)[:, self.ranks.rank :: self.ranks.count])
         # An image's view depends on this seed and its content, and so not on the ranks or the workers.
         seed = int(random.integers(2**63))
-        for index, batch in enumerate(self._images(self.loader._replace(view_seed=seed), own, view=1)):
+        for index, batch in enumerate(self._images(self.loader._replace(view_seed=seed), batches, view=1)):
             yield self._encoded(self.augmenter(batch, [seed, index, self.ranks.rank]), training=True)
 
     def in_order(self, whole: bool = False) -> Iterator[Batch]:
-        own = self.ranks.share(len(self), whole)
-        size = self.scoring_batch
-        batches = [own[start : start + size] for start in range(0, len(own), size)]
-        for batch in self._images(self.loader, batches, view=0):
+        for batch in self._images(self.loader, self.rank_batches(self.scoring_batch, whole), view=0):
             yield self._encoded(batch, training=False)
 
     @cached_property
     def _summaries(self) -> Tensor:
-        own = []
-        with progress("Encoding", len(self.ranks.share(len(self)))) as advance:
-            for batch in self.in_order():
-                own.append(batch.inputs.summary.cpu().numpy().copy())  # a view would keep all the tokens
-                advance(len(batch.targets))
-        return torch.from_numpy(self.ranks.joined(own)).to(self.device)
+        return self._gather_summaries(batch.inputs for batch in self.in_order())
 
     def _images(self, loader: Loader, batches: Sequence[np.ndarray], view: int) -> Iterator[Batch]:
         requests = ([Request(self.items[i].path, self.items[i].content, view) for i in b] for b in batches)
         for positions, loaded in zip(batches, self.decoders.load_ahead(loader, requests), strict=True):
-            for position, reason in loaded.failures.items():
+            if loaded.failures:
+                position, reason = next(iter(loaded.failures.items()))
                 raise MpcacheError(
                     f"{loader.reader.place(self.items[positions[position]].path)}: {reason}. "
                     "Put the image back as it was, and run the same command again to resume."
                 )
-            targets = self.targets[upload(np.ascontiguousarray(positions), self.device)]
-            yield Batch(upload(loaded.pixels, self.device), targets)
+            yield Batch(upload(loaded.pixels, self.device), self.targets[self._upload(positions)])
 
     @torch.no_grad()
     def _encoded(self, batch: Batch, training: bool) -> Batch:

@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -66,8 +66,8 @@ class Step:
 
     def state(self) -> dict[str, Tensor]:
         """Return the tensors that a checkpoint needs: trainable weights, buffers and optimiser state."""
-        own = {**trainable(self.model), **dict(self.model.named_buffers())}
-        return {f"model/{name}": values for name, values in own.items()} | self.optimiser.state()
+        tensors = {**trainable(self.model), **dict(self.model.named_buffers())}
+        return {f"model/{name}": values for name, values in tensors.items()} | self.optimiser.state()
 
 
 class GraphedStep(Step):
@@ -115,6 +115,10 @@ class Candidate:
     reading_seconds: float = 0.0  # spent on reading batches, which all candidates share
     diverged_in: int | None = None  # the epoch in which it diverged
 
+    @property
+    def choices(self) -> Json:
+        return {"lr": self.learning_rate, "weight_decay": self.weight_decay}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Loop:
@@ -136,24 +140,25 @@ class Loop:
         ranks = self.source.ranks
         is_graphed = source.device.type == "cuda" and ranks.count == 1 and not self.runs_backbone
         kind = GraphedStep if is_graphed else Step
-        steps = [
-            kind(one.model, self.objective, schedule.config, one.weight_decay, self.precision, ranks)
-            for one in candidates
-        ]
-        state = {
-            f"{n}/{name}": values for n, step in enumerate(steps) for name, values in step.state().items()
-        }
+        steps = []
+        state: dict[str, Tensor] = {}
+        for number, candidate in enumerate(candidates):
+            decay = candidate.weight_decay
+            step = kind(candidate.model, self.objective, schedule.config, decay, self.precision, ranks)
+            steps.append(step)
+            state |= {f"{number}/{name}": values for name, values in step.state().items()}
         random = np.random.default_rng(self.seed)
         first = self._resume(candidates, state, random)
         images = (schedule.all_epochs - first) * self._batches * schedule.batch_size
-        with _repeatable(source.device), progress("Training", images, source.noun) as advance:
+        repeatable = attributes_set(torch.backends.cudnn, deterministic=True)
+        with repeatable, forked_rng(source.device), progress("Training", images, source.noun) as advance:
             for epoch in range(first, schedule.all_epochs):
                 running = [pair for pair in zip(candidates, steps, strict=True) if not pair[0].diverged_in]
                 if not running:
                     break
                 self._epoch(epoch, running, random, advance)
                 if self.checkpoint:
-                    kept = [{k: v for k, v in vars(one).items() if k != "model"} for one in candidates]
+                    kept = [{k: v for k, v in vars(each).items() if k != "model"} for each in candidates]
                     facts = {"epochs": epoch + 1, "random": random.bit_generator.state, "candidates": kept}
                     self.checkpoint.save(state, facts)
                 for candidate, _ in running:  # after saving, so that an error in a callback loses nothing
@@ -196,19 +201,18 @@ class Loop:
         for index, batch in enumerate(source.shuffled(schedule.batch_size, schedule.train_tokens, random)):
             place = (epoch, index, self._batches)
             for (candidate, step), stopwatch in zip(running, stopwatches, strict=True):
-                step.optimiser.backbone_rate.fill_(schedule.rate(candidate.learning_rate, *place))
-                step.optimiser.head_rate.fill_(
-                    schedule.rate(schedule.config.head_lr or candidate.learning_rate, *place)
-                )
+                peak = candidate.learning_rate
+                step.optimiser.backbone_lr.fill_(schedule.lr_at(peak, *place))
+                step.optimiser.head_lr.fill_(schedule.lr_at(schedule.config.head_lr or peak, *place))
                 with stopwatch.running():
                     step(batch)
             advance(schedule.batch_size)
             is_checked = self.runs_backbone and index % LIVE_STEPS_BETWEEN_CHECKS == 1
             if is_checked and not any(math.isfinite(self._mean_loss(step)) for _, step in running):
                 break
-        own_seconds = [stopwatch.read() for stopwatch in stopwatches]
-        reading = max(0.0, time.perf_counter() - started - sum(own_seconds))
-        for (candidate, step), seconds in zip(running, own_seconds, strict=True):
+        step_seconds = [stopwatch.read() for stopwatch in stopwatches]
+        reading = max(0.0, time.perf_counter() - started - sum(step_seconds))
+        for (candidate, step), seconds in zip(running, step_seconds, strict=True):
             candidate.seconds += seconds
             candidate.reading_seconds += reading
             self._close_epoch(epoch + 1, candidate, step)
@@ -225,8 +229,8 @@ class Loop:
         watched = self.watch(candidate.model.eval()) if self.watch else {}
         candidate.history.append({"epoch": number, "loss": loss, **watched})
         if self.runs_backbone:
-            figures = "".join(f", {name} {value:.4g}" for name, value in watched.items())
-            log.info("Epoch %d of %d: loss %.4g%s.", number, self.schedule.all_epochs, loss, figures)
+            metrics = "".join(f", {name} {value:.4g}" for name, value in watched.items())
+            log.info("Epoch %d of %d: loss %.4g%s.", number, self.schedule.all_epochs, loss, metrics)
 
     def _mean_loss(self, step: Step) -> float:
         return float(np.mean(self.source.ranks.gather(step.summed_loss.item()))) / self._batches
@@ -237,10 +241,3 @@ def _seed_dropout(device: torch.device, seeds: list[int]) -> None:
     torch.default_generator.manual_seed(seed)
     if device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)
-
-
-@contextmanager
-def _repeatable(device: torch.device) -> Iterator[None]:
-    """Make cuDNN's gradients deterministic for the block, and restore the caller's random state after it."""
-    with attributes_set(torch.backends.cudnn, deterministic=True), forked_rng(device):
-        yield

@@ -1,18 +1,30 @@
-"""What is fitted: a head on a frozen backbone. TunedNetwork extends this to a head with a tuning."""
+"""What is fitted, and its record as a Run. TunedNetwork extends this from a head to a head with a tuning."""
 
-from mpcache.config.training import LIVE, TrainConfig
+import math
+
+import torch
+
+from mpcache.config.training import LIVE, OptimisationConfig, TrainConfig
 from mpcache.heads.head import Head, SolvedHead
 from mpcache.heads.linear import LinearProbe
+from mpcache.runs.run import BACKBONE_PREFIX, Record, Run
 from mpcache.runtime.progress import log
+from mpcache.runtime.version import __version__
 from mpcache.specs import Json
 from mpcache.training.data import TrainingData
 from mpcache.training.dry_run import Cost
 from mpcache.training.fitting import Fitter
+from mpcache.training.network import Network, parameter_count
+from mpcache.training.optimiser import lars_reach
 from mpcache.training.schedule import Schedule
 from mpcache.training.scoring import Fitted
 
+LEAST_REACH = 2  # on EuroSAT, validation accuracy falls steeply below this, and peaks near twice this
+
 
 class Method:
+    """A head on a frozen backbone."""
+
     def __init__(self, config: TrainConfig, data: TrainingData, head: Head) -> None:
         self.config = config
         self.data = data
@@ -20,7 +32,7 @@ class Method:
         self.tuning_options: Json = {}
 
     def prepare(self, schedule: Schedule, precision: str) -> Cost:
-        """Refuse what cannot train, and measure a slow method's rates. A head's are negligible."""
+        """Refuse what cannot train, and measure a slow method's cost. A head's is negligible."""
         return Cost(0.0, 0.0)
 
     def expected_seconds(self, schedule: Schedule, cost: Cost, with_test: bool) -> float:
@@ -34,11 +46,12 @@ class Method:
         head = self.head
         if isinstance(head, SolvedHead) and head.is_solved_with(config.optimisation.optimiser):
             is_unaugmented = config.mode == LIVE and not config.reads_text
-            log.info(
-                "Solving %s%s.", config.head, " on the plain images, with no augmentation" * is_unaugmented
-            )
+            note = " on the plain images, with no augmentation" if is_unaugmented else ""
+            log.info("Solving %s%s.", config.head, note)
             return self._linear_probe(fitter) if type(head) is LinearProbe else fitter.solve(head)
-        mixes = config.mix and head.mixes_in_linear and (fitter.validation or fitter.chosen)
+        # A linear probe reads the summary as it is, so it cannot be folded in after a BatchNorm.
+        can_mix = head.can_mix_in_linear and not head.options.get("batch_norm")
+        mixes = config.mix and can_mix and (fitter.validation or fitter.chosen)
         fitter.announce(config.head)
         return fitter.train(head, self._linear_probe(fitter) if mixes else None)
 
@@ -49,3 +62,78 @@ class Method:
             return fitter.solve(LinearProbe(self.data.shape, fitter.objective.outputs))
 
         return solve() if fitter.chosen else self.data.shared(("linear", self.config.balance), solve)
+
+
+def make_run(
+    fitted: Fitted, method: Method, settings: Json, rescaling: tuple[list[float], list[float]]
+) -> Run:
+    """`settings` are those that the trainer worked with."""
+    config = method.config
+    data = method.data
+    head = fitted.model
+    state = {}
+    unreached = []
+    if isinstance(fitted.model, Network):
+        head = fitted.model.head
+        state = {BACKBONE_PREFIX + name: values for name, values in fitted.model.backbone.own_state().items()}
+        unreached = fitted.model.backbone.unreached()
+    state = head.state_dict() | state
+    record = Record(
+        mode=config.mode,
+        trainable_parameters=parameter_count(fitted.model),
+        choices=dict(fitted.choices),
+        truncated=data.truncated,
+        untrained=data.untrained_classes(config.refit),
+        warnings=data.warnings(config.balance) + _lars_warnings(config, data, settings, fitted.choices),
+        seconds={"train": fitted.seconds, "total": fitted.seconds},
+        settings=_used_settings(config, settings, fitted.choices, head.reads_tokens),
+        history=fitted.history,
+        versions={"mpcache": __version__, "torch": str(torch.__version__)},
+    )
+    return Run(
+        task=data.dataset.task,
+        blocks=list(data.blocks),
+        from_block=config.tuning.from_block,
+        backbone=data.backbone,
+        shape=data.shape,
+        classes=data.dataset.classes,
+        head=config.head,
+        head_options=head.options,
+        tuning=config.tune,
+        tuning_options=method.tuning_options,
+        unreached=unreached,
+        scale=rescaling[0],
+        shift=rescaling[1],
+        record=record,
+        weights={name: values.detach().cpu().contiguous().numpy() for name, values in state.items()},
+        novelty={},
+        tokenizer=data.tokenizer,
+        trained_on=data.trained_on(config.refit),
+        embedded_backbone=data.embedded_backbone,
+    )
+
+
+def _used_settings(config: TrainConfig, settings: Json, choices: Json, reads_tokens: bool) -> Json:
+    """The settings that played a part. With the head and the tuning, they repeat the run."""
+    unused = set() if "lr" in choices else set(OptimisationConfig.settings())  # a solved head has no rate
+    if config.mode == LIVE or not (reads_tokens or config.tune):
+        unused.add("train_tokens")
+    if config.optimisation.optimiser not in (None, "adamw"):
+        unused.add("betas")
+    settings = settings | {"seed": config.seed, "lr": settings["lr"] or [choices.get("lr")]}
+    if not config.samples:  # so that repeating the run does not put the thumbnails back in
+        settings["samples"] = False
+    return {name: value for name, value in settings.items() if name not in unused}
+
+
+def _lars_warnings(config: TrainConfig, data: TrainingData, settings: Json, choices: Json) -> list[str]:
+    if not ("lr" in choices and config.init_std and config.optimisation.optimiser == "lars"):
+        return []
+    steps = settings["epochs"] * math.ceil(len(data.training_items(config.refit)) / settings["batch_size"])
+    reach = lars_reach(settings["head_lr"] or choices["lr"], steps)
+    if reach >= LEAST_REACH:
+        return []
+    return [
+        f"In {steps:,} steps at this rate, LARS leaves much of the head's random start, so the figures "
+        f"understate the backbone. Multiply the rate or --epochs by about {2 * LEAST_REACH / reach:,.0f}."
+    ]

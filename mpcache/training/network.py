@@ -20,17 +20,6 @@ class Network(nn.Module):
         return self.head(self.backbone(inputs).in_float32())
 
 
-class SummaryOf(nn.Module):
-    """Gives a tuned backbone's summaries where a model would give logits."""
-
-    def __init__(self, network: Network) -> None:
-        super().__init__()
-        self.backbone = network.backbone
-
-    def forward(self, inputs: Tensor | BlockOutput) -> Tensor:
-        return self.backbone(inputs).summary.float()
-
-
 def clone(model: Model) -> Model:
     return copy.deepcopy(model, {id(p): p for p in model.parameters() if not p.requires_grad})
 

@@ -37,7 +37,8 @@ class Optimiser:
         self.averages = {name: values.detach().clone() for name, values in parameters.items() if config.ema}
         self.loss_scale = torch.full((), FIRST_LOSS_SCALE, device=self.device) if scales_loss else None
         # Tensors, so that a CUDA graph sees them change.
-        self.backbone_rate, self.head_rate = (torch.zeros((), device=self.device) for _ in range(2))
+        self.backbone_lr = torch.zeros((), device=self.device)
+        self.head_lr = torch.zeros((), device=self.device)
         self._groups: dict[tuple[bool, bool], list[str]] = {}
         for name, values in parameters.items():  # biases and norms do not decay
             self._groups.setdefault((name.startswith(BACKBONE_PREFIX), values.ndim > 1), []).append(name)
@@ -54,9 +55,9 @@ class Optimiser:
         if self.loss_scale is not None:
             overflowed = 1 - torch.nn.utils.get_total_norm(gradients.values()).isfinite().float()
         for (in_backbone, are_matrices), names in self._groups.items():
-            rate = self.backbone_rate if in_backbone else self.head_rate
+            lr = self.backbone_lr if in_backbone else self.head_lr
             shared: Json = {
-                "lr": rate if self.device.type == "cuda" else rate.item(),
+                "lr": lr if self.device.type == "cuda" else lr.item(),
                 "weight_decay": self.decay if are_matrices else 0.0,
                 "grad_scale": self.loss_scale,
                 "found_inf": overflowed,
@@ -91,9 +92,9 @@ class Optimiser:
             self.loss_scale.mul_(torch.where(overflowed > 0, 0.5, LOSS_SCALE_GROWTH))
         if self.averages:  # a short memory at first, or a short run would keep its initial weights
             count = next(iter(self.counts.values()))
-            share = 1 - ((1 + count) / (10 + count)).clamp_max(self.config.ema)
+            weight = 1 - ((1 + count) / (10 + count)).clamp_max(self.config.ema)
             for name, average in self.averages.items():
-                average.lerp_(self.parameters[name], share)
+                average.lerp_(self.parameters[name], weight)
         for parameter in self.parameters.values():
             parameter.grad = None
 
@@ -103,9 +104,8 @@ class Optimiser:
             self.parameters[name].copy_(average)
 
     def _lars_direction(self, weights: Tensor, gradient: Tensor) -> Tensor:
-        direction = (
-            gradient if self.loss_scale is None else gradient / self.loss_scale
-        ) + self.decay * weights
+        unscaled = gradient if self.loss_scale is None else gradient / self.loss_scale
+        direction = unscaled + self.decay * weights
         size = weights.norm()
         length = direction.norm()
         return direction * torch.where((size > 0) & (length > 0), LARS_TRUST * size / length, 1.0)

@@ -38,16 +38,19 @@ class PruningSearch:
     def __init__(self, initial: Network, config: TuningConfig, has_validation: bool) -> None:
         self.initial = initial
         self.report = Json()
+        prompts = find_prompts(initial).length
         # Ratios that round to the same counts are one candidate.
-        self.tokens = _counts(config.prune_tokens or (0.0,), find_prompts(initial).length, FEWEST_TOKENS)
+        self.tokens = _counts(config.prune_tokens or (0.0,), prompts, FEWEST_TOKENS)
         self.segments = _counts(config.prune_segments or (0.0,), SEGMENTS, FEWEST_SEGMENTS)
         if self.tokens == self.segments == [0]:
             raise MpcacheError(
-                f"These shares round down to none of {find_prompts(initial).length} prompts and none of "
-                f"{SEGMENTS} segments. Give a larger --prune-tokens or --prune-segments."
+                f"These shares round down to none of {prompts} prompts and none of {SEGMENTS} segments. "
+                "Give a larger --prune-tokens or --prune-segments."
             )
         self.retrainings = len(self.tokens) * len(self.segments)
-        self.scoring_passes = 1 + sum(count > 0 for count in self.tokens) * any(self.segments)
+        self.scoring_passes = 1
+        if any(self.segments):  # they are scored again after each removal of tokens
+            self.scoring_passes += sum(count > 0 for count in self.tokens)
         if self.retrainings > 1 and not has_validation:
             raise MpcacheError("There is no validation split to choose by. Give each --prune-* one value.")
 
@@ -58,7 +61,7 @@ class PruningSearch:
         seconds = first.seconds + time.perf_counter() - started
         fitter = replace(fitter, chosen=first.choices)
 
-        def figure(fitted: Fitted) -> float | None:
+        def metric(fitted: Fitted) -> float | None:
             outputs = fitted.validation_outputs
             return None if outputs is None else fitter.validation_metric(outputs)
 
@@ -74,18 +77,18 @@ class PruningSearch:
                 log.warning("This retraining diverged and is dropped.")
                 continue
             seconds += fitted.seconds
-            share = _pruned_fraction(mask)
-            merit = figure(fitted)
-            tried.append({"tokens": tokens, "segments": segments, "share": share, headline: merit})
-            rank = (fitter.task.merit(merit or 0), share)  # ties go to more pruning
+            fraction = _pruned_fraction(mask)
+            merit = metric(fitted)
+            tried.append({"tokens": tokens, "segments": segments, "share": fraction, headline: merit})
+            rank = (fitter.task.merit(merit or 0), fraction)  # ties go to more pruning
             if leader is None or rank > leader:
                 leader = rank
                 best = fitted
                 self._best_mask = mask
         self.report = {
             **_mask_facts(best.model),
-            headline: figure(best),
-            f"unpruned_{headline}": figure(first),
+            headline: metric(best),
+            f"unpruned_{headline}": metric(first),
             "tried": tried,
         }
         return replace(best, seconds=seconds)
@@ -101,11 +104,9 @@ class PruningSearch:
         return network
 
     def _masks(self, fitter: Fitter, trained: Network) -> dict[tuple[int, int], Tensor]:
-        # Scores are in float32, which takes twice the memory of a 16-bit training.
-        batch = math.ceil(
-            fitter.schedule.images_in_a_pass(fitter.training.ranks.count)
-            / (1 if fitter.precision == "fp32" else 2)
-        )
+        batch = fitter.schedule.images_in_a_pass(fitter.training.ranks.count)
+        if fitter.precision != "fp32":  # scores are in float32, which takes twice the memory
+            batch = math.ceil(batch / 2)
 
         def scores(tokens: int, mask: Tensor) -> dict[str, Tensor]:
             """Compute or load the scores. Saving them gives a resumed search exactly the same masks."""

@@ -41,13 +41,12 @@ class Schedule:
         epochs = min(epochs, max(FEWEST_EPOCHS, ENOUGH_IMAGES_SEEN // images))
         epochs = max(epochs, math.ceil(FEWEST_STEPS / math.ceil(images / batch_size)))
         usual_tokens = min(MOST_TOKENS, max(FEWEST_TOKENS, round(tokens * TOKEN_FRACTION)))
+        scaled_lrs = tuple(lr * batch_size / BASE_BATCH for lr in config.base_lr or ())
         return cls(
             config=config,
             epochs=epochs if config.epochs is None else config.epochs,
             batch_size=batch_size,
-            lr=tuple(rate * batch_size / BASE_BATCH for rate in config.base_lr)
-            if config.base_lr
-            else config.lr,
+            lr=scaled_lrs or config.lr,
             train_tokens=min(tokens, config.train_tokens or usual_tokens),
         )
 
@@ -63,25 +62,27 @@ class Schedule:
     def images_in_a_pass(self, ranks: int) -> int:
         return math.ceil(self.batch_size / (ranks * self.config.accumulate))
 
-    def rate(self, peak: float, epoch: int, batch: int, batches: int) -> float:
+    def lr_at(self, peak: float, epoch: int, batch: int, batches: int) -> float:
         if epoch >= self.epochs:
             return LOWEST_LR
         if self.config.schedule == "epoch":  # as in timm, the warm-up hides the start of the cosine
-            if epoch < (warm := round(self.config.warmup * self.epochs)):
+            warm = round(self.config.warmup * self.epochs)
+            if epoch < warm:
                 return FIRST_LR + (peak - FIRST_LR) * epoch / warm
             return LOWEST_LR + (peak - LOWEST_LR) * _cosine(epoch / self.epochs)
         step = epoch * batches + batch
         steps = self.epochs * batches
-        if step < (warm := math.ceil(self.config.warmup * steps)):
+        warm = math.ceil(self.config.warmup * steps)
+        if step < warm:
             return peak * ((step + 1) / warm)
         return peak * _cosine((step - warm + 1) / (steps - warm + 1))
 
     def as_settings(self) -> Json:
         """The settings that repeat this schedule. `lr` stands in for `base_lr`."""
         resolved = to_json(self)
-        return {
-            name: value for name, value in (resolved.pop("config") | resolved).items() if name != "base_lr"
-        }
+        settings = resolved.pop("config") | resolved
+        del settings["base_lr"]
+        return settings
 
 
 def _cosine(done: float) -> float:

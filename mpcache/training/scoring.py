@@ -1,8 +1,9 @@
 """A split as training sees it, and models' outputs on it, in float32 and with all tokens."""
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from mpcache.features import Batch, Features
 from mpcache.heads.head import Examples
 from mpcache.heads.objectives import Objective, in_parts
 from mpcache.metrics.scores import Scored
-from mpcache.runtime.devices import computing_in
+from mpcache.runtime.devices import computing_in, upload
 from mpcache.runtime.progress import progress
 from mpcache.runtime.ranks import Ranks
 from mpcache.specs import Json
@@ -21,17 +22,43 @@ from mpcache.tasks import Task
 SUMMARIES_AT_A_TIME = 256
 
 
-class Split(Examples, Protocol):
+class Split(Examples):
     """What training expects of a split, whether its features are cached or computed as needed."""
 
-    noun: str  # what messages call its examples
-    device: torch.device
-    ranks: Ranks
-    targets: Tensor
+    noun = "images"  # what messages call its examples
+    is_streamed = False  # whether its tokens are read from disk in every epoch
+
+    def __init__(self, targets: np.ndarray, device: torch.device, ranks: Ranks) -> None:
+        self.targets = torch.from_numpy(targets).to(device)
+        self.device = device
+        self.ranks = ranks
+
+    def __len__(self) -> int:
+        return len(self.targets)
 
     def shuffled(self, batch_size: int, kept_tokens: int, random: np.random.Generator) -> Iterator[Batch]:
         """Yield this rank's part of each batch for one epoch. The last batch is filled with repeats."""
-        ...
+        raise NotImplementedError
+
+    def rank_batches(self, size: int, whole: bool = False) -> list[np.ndarray]:
+        """This rank's consecutive positions, or those of the whole split, in batches."""
+        positions = self.ranks.share(len(self), whole)
+        return [positions[start : start + size] for start in range(0, len(positions), size)]
+
+    def _padded(self, order: np.ndarray, batch_size: int) -> np.ndarray:
+        return np.resize(order, math.ceil(len(self) / batch_size) * batch_size)
+
+    def _upload(self, values: np.ndarray) -> Tensor:
+        return upload(np.ascontiguousarray(values), self.device)
+
+    def _gather_summaries(self, batches: Iterable[Features]) -> Tensor:
+        """Join the summaries of this rank's batches with those of the other ranks."""
+        parts = []
+        with progress("Encoding", len(self.ranks.share(len(self))), self.noun) as advance:
+            for features in batches:
+                parts.append(features.summary.cpu().numpy().copy())  # a view would keep all the tokens
+                advance(len(features.summary))
+        return torch.from_numpy(self.ranks.joined(parts)).to(self.device)
 
 
 @dataclass(kw_only=True)
@@ -101,9 +128,6 @@ def served_outcomes(
 def _batches(models: Sequence[nn.Module], split: Split) -> Iterator[Batch]:
     if any(getattr(model, "reads_tokens", True) for model in models):
         return split.in_order()
-    own = split.ranks.share(len(split))
-    summary, targets = (
-        values[own[0] : own[-1] + 1] if len(own) else values[:0] for values in split.summaries()
-    )
-    parts = zip(summary.split(SUMMARIES_AT_A_TIME), targets.split(SUMMARIES_AT_A_TIME), strict=True)
-    return (Batch(Features(part, part[:, :0, None]), wanted) for part, wanted in parts if len(wanted))
+    summary, targets = split.summaries()
+    parts = (slice(rows[0], rows[-1] + 1) for rows in split.rank_batches(SUMMARIES_AT_A_TIME))
+    return (Batch(Features.of_summary(summary[part]), targets[part]) for part in parts)

@@ -21,18 +21,19 @@ from mpcache.heads.head import Head
 from mpcache.heads.linear import LinearProbe
 from mpcache.runs.run import Run
 from mpcache.runtime.devices import Hardware, computing_in, upload
-from mpcache.runtime.progress import log, progress
+from mpcache.runtime.progress import log
 from mpcache.runtime.ranks import Ranks
 from mpcache.specs import TextSpec
 from mpcache.training.data import TrainingData
+from mpcache.training.scoring import Split
 
 BATCHES_SORTED_TOGETHER = 20  # with more, the same texts would share a batch in every epoch
-BATCH_ON_CPU = 32
-BATCH_ON_GPU = 256  # for scoring
+CPU_SCORING_BATCH = 32
+GPU_SCORING_BATCH = 256
 LOGIT_STEP = 2  # chosen on Banking77's validation split
 
 
-class TextSplit:
+class TextSplit(Split):
     """Gives the Features of a `frozen` backbone or, without one, the token ids and their mask."""
 
     noun = "texts"
@@ -40,39 +41,30 @@ class TextSplit:
     def __init__(
         self, texts: Tokenised, targets: np.ndarray, hardware: Hardware, frozen: nn.Module | None
     ) -> None:
+        super().__init__(targets, hardware.device, hardware.ranks)
         self.texts = texts
-        self.device = hardware.device
-        self.ranks = hardware.ranks
-        self.targets = torch.from_numpy(targets).to(self.device)
-        self._frozen = frozen and frozen.to(self.device)
-
-    def __len__(self) -> int:
-        return len(self.targets)
+        self.scoring_batch = CPU_SCORING_BATCH if self.device.type == "cpu" else GPU_SCORING_BATCH
+        self._frozen = None if frozen is None else frozen.to(self.device)
 
     def summaries(self, views: bool = False) -> Labelled:
         return Labelled(self._summaries, self.targets)
 
     def shuffled(self, batch_size: int, kept_tokens: int, random: np.random.Generator) -> Iterator[Batch]:
-        order = np.resize(random.permutation(len(self)), -(-len(self) // batch_size) * batch_size)
+        order = self._padded(random.permutation(len(self)), batch_size)
         pools = np.arange(len(order)) // (BATCHES_SORTED_TOGETHER * batch_size)
         order = order[np.lexsort((self.texts.lengths[order], pools))]
         for rows in random.permutation(order.reshape(-1, batch_size)):
             yield self._batch(rows[self.ranks.rank :: self.ranks.count])
 
     def in_order(self, whole: bool = False) -> Iterator[Batch]:
-        return map(self._batch, self._in_parts(whole))
-
-    def _in_parts(self, whole: bool) -> list[np.ndarray]:
-        own = self.ranks.share(len(self), whole)
-        size = BATCH_ON_CPU if self.device.type == "cpu" else BATCH_ON_GPU
-        return [own[start : start + size] for start in range(0, len(own), size)]
+        return map(self._batch, self.rank_batches(self.scoring_batch, whole))
 
     def _batch(self, rows: np.ndarray) -> Batch:
-        positions = upload(np.ascontiguousarray(rows), self.device)
+        positions = self._upload(rows)
         if self._frozen is None:
             return Batch(self._inputs(rows), self.targets[positions])
         summary = self._summaries[positions]  # text has no augmentation, so one pass serves every epoch
-        return Batch(Features(summary, summary[:, :0, None]), self.targets[positions])
+        return Batch(Features.of_summary(summary), self.targets[positions])
 
     def _inputs(self, rows: np.ndarray) -> Tensor:
         return upload(self.texts.batch(rows), self.device)
@@ -81,13 +73,9 @@ class TextSplit:
     @torch.no_grad()
     def _summaries(self) -> Tensor:
         assert self._frozen
-        own = []
-        count = len(self.ranks.share(len(self)))
-        with progress("Encoding", count, self.noun) as advance, computing_in("fp32", self.device):
-            for rows in self._in_parts(whole=False):
-                own.append(self._frozen(self._inputs(rows)).summary.cpu().numpy())
-                advance(len(rows))
-        return torch.from_numpy(self.ranks.joined(own)).to(self.device)
+        inputs = map(self._inputs, self.rank_batches(self.scoring_batch))
+        with computing_in("fp32", self.device):
+            return self._gather_summaries(map(self._frozen, inputs))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,7 +91,7 @@ class TextData(TrainingData):
     def trial_input(self) -> np.ndarray:
         return self.typical_input
 
-    def head_rate(self, head: Head) -> float:
+    def head_lr(self, head: Head) -> float:
         """A step moves a logit by the rate times the size of [CLS], in which encoders differ widely."""
         if not isinstance(head, LinearProbe) or head.options["batch_norm"]:
             return head.learning_rate
@@ -132,13 +120,11 @@ def load_texts(source: Source, config: ProbeConfig, earlier: Run | None, ranks: 
     warnings = truncation_warnings(texts.truncated, len(items), texts.max_length)
     if not warnings:
         log.info("No text was truncated: the longest has %d tokens.", texts.lengths.max())
-    by_length = np.argsort(texts.lengths, stable=True)  # so that scoring pads little
+    by_length = [items[row] for row in np.argsort(texts.lengths, stable=True)]  # so that scoring pads little
     typical = texts.batch([np.abs(texts.lengths - texts.lengths.mean()).argmin()])
     return TextData(
         path=source.path,
-        dataset=replace(
-            dataset, items=[items[row] for row in by_length], warnings=dataset.warnings + warnings
-        ),
+        dataset=replace(dataset, items=by_length, warnings=dataset.warnings + warnings),
         backbone=backbone.spec,
         shape=backbone.measure(),
         texts=texts,

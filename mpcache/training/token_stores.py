@@ -1,14 +1,14 @@
 """Where cached tokens are kept during training: mapped in memory, held on a GPU, or streamed from disk.
 
 A store is asked for a sequence of windows, each a list of rows. For each it gives a function that
-gathers a slice of that list, as stored, on the device.
+gathers a slice of that list, as stored, on the device. Its `window_rows`, if any, limits their length.
 """
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 import psutil
@@ -30,21 +30,18 @@ Gather = Callable[[slice, str, Tensor | None], Tensor]  # of that array; the las
 
 
 def token_budget(device: torch.device) -> int:
-    free = _free_gpu_memory(device) if device.type == "cuda" else free_host_memory()
-    return int(free * FRACTION_FOR_TOKENS)
-
-
-def _free_gpu_memory(device: torch.device) -> int:
-    """Return the free GPU memory plus PyTorch's cached blocks, which the driver counts as used."""
+    if device.type != "cuda":
+        return int(free_host_memory() * FRACTION_FOR_TOKENS)
+    # The driver counts PyTorch's cached blocks as used.
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + cached
+    return int((torch.cuda.mem_get_info(device)[0] + cached) * FRACTION_FOR_TOKENS)
 
 
 def free_host_memory() -> int:
     """Return the free memory within the limits of a container or cluster job, which psutil ignores."""
     memory = psutil.Process().memory_info()
-    own = memory.rss - getattr(memory, "shared", 0)
-    return max(0, min([psutil.virtual_memory().available, *(limit - own for limit in _cgroup_limits())]))
+    used = memory.rss - getattr(memory, "shared", 0)
+    return max(0, min([psutil.virtual_memory().available, *(limit - used for limit in _cgroup_limits())]))
 
 
 def _cgroup_limits() -> list[int]:
@@ -54,19 +51,11 @@ def _cgroup_limits() -> list[int]:
         _, controllers, group = line.split(":", 2)
         if controllers in ("", "memory"):  # version 2, version 1
             name = "memory.limit_in_bytes" if controllers else "memory.max"
-            own = Path(group.lstrip("/"))
-            for file in (CGROUPS / controllers / level / name for level in (own, *own.parents)):
-                if file.exists() and (text := file.read_text().strip()).isdigit():
-                    limits.append(int(text))
+            path = Path(group.lstrip("/"))
+            files = [CGROUPS / controllers / level / name for level in (path, *path.parents)]
+            texts = [file.read_text().strip() for file in files if file.exists()]
+            limits += [int(text) for text in texts if text.isdigit()]
     return limits
-
-
-class TokenStore(Protocol):
-    @property
-    def window_rows(self) -> int | None:
-        """How many rows a window may have; None if it may have all."""
-
-    def open(self, windows: Iterable[np.ndarray]) -> Iterator[Gather]: ...
 
 
 def token_store(
@@ -76,7 +65,7 @@ def token_store(
     device: torch.device,
     ranks: Ranks,
     max_bytes: int | None,
-) -> TokenStore:
+) -> "Mapped | Resident | Streamed":
     """Choose the fastest store that fits in memory. `rows` are all the rows that it will be asked for."""
     rows = np.unique(rows)
     budget = token_budget(device) if max_bytes is None else min(token_budget(device), max_bytes)
@@ -87,11 +76,9 @@ def token_store(
     if len(rows) * cache.layout.bytes_with(arrays) > budget:
         log.info("The tokens of %s rows do not fit in memory, and are streamed from disk.", f"{len(rows):,}")
         return Streamed(cache, arrays, device, window_bytes)
-    return (
-        Resident(cache, arrays, rows, device, window_bytes)
-        if device.type == "cuda"
-        else Mapped(cache, device)
-    )
+    if device.type == "cuda":
+        return Resident(cache, arrays, rows, device, window_bytes)
+    return Mapped(cache, device)
 
 
 class Mapped:
@@ -104,13 +91,11 @@ class Mapped:
         self.device = device
 
     def open(self, windows: Iterable[np.ndarray]) -> Iterator[Gather]:
-        for rows in windows:
+        return (partial(self._gather, rows) for rows in windows)
 
-            def gather(batch: slice, name: str, picks: Tensor | None, rows: np.ndarray = rows) -> Tensor:
-                chosen = None if picks is None else picks.cpu().numpy()
-                return torch.from_numpy(self.cache.gather(name, rows[batch], chosen)).to(self.device)
-
-            yield gather
+    def _gather(self, rows: np.ndarray, batch: slice, name: str, picks: Tensor | None) -> Tensor:
+        chosen = None if picks is None else picks.cpu().numpy()
+        return torch.from_numpy(self.cache.gather(name, rows[batch], chosen)).to(self.device)
 
 
 class Resident:
@@ -133,7 +118,7 @@ class Resident:
 
     def open(self, windows: Iterable[np.ndarray]) -> Iterator[Gather]:
         for rows in windows:
-            yield _gather_from(self.stored, upload(np.searchsorted(self.rows, rows), self.device))
+            yield partial(_gather, self.stored, upload(np.searchsorted(self.rows, rows), self.device))
 
 
 class Streamed:
@@ -165,11 +150,11 @@ class Streamed:
             torch.cuda.set_device(self._copies.device)  # a new thread starts on the first GPU
         distinct, positions = np.unique(rows, return_inverse=True)
         stored = self._next_buffer(len(distinct))
-        share = -(-len(distinct) // READERS)
+        step = -(-len(distinct) // READERS)
         reads = [
-            readers.submit(self.cache.read_into, name, distinct[i : i + share], values.numpy()[i : i + share])
+            readers.submit(self.cache.read_into, name, distinct[i : i + step], values.numpy()[i : i + step])
             for name, values in stored.items()
-            for i in range(0, len(distinct), share)
+            for i in range(0, len(distinct), step)
         ]
         for read in reads:
             read.result()
@@ -185,18 +170,17 @@ class Streamed:
         """Return the idle buffer. Reusing it is cheaper, as touching fresh memory costs more than a read."""
         self._buffers.rotate()
         buffer = self._buffers[0]
+        pinned = self._copies is not None
         for name in self.arrays:
             if len(buffer.get(name, ())) < rows:
-                buffer[name] = _allocate(
-                    self.cache, name, rows, torch.device("cpu"), self._copies is not None
-                )
+                buffer[name] = _allocate(self.cache, name, rows, torch.device("cpu"), pinned)
         return {name: values[:rows] for name, values in buffer.items()}
 
     def _hand_over(self, stored: Stored, positions: Tensor) -> Gather:
         if self._copies is not None:
             for values in (*stored.values(), positions):
                 values.record_stream(torch.cuda.current_stream(self.device))
-        return _gather_from(stored, positions)
+        return partial(_gather, stored, positions)
 
 
 def _allocate(cache: Cache, name: str, rows: int, device: torch.device, pinned: bool = False) -> Tensor:
@@ -206,12 +190,9 @@ def _allocate(cache: Cache, name: str, rows: int, device: torch.device, pinned: 
     )
 
 
-def _gather_from(stored: Stored, positions: Tensor) -> Gather:
-    def gather(batch: slice, name: str, picks: Tensor | None) -> Tensor:
-        values = stored[name]
-        if picks is None:
-            return values.index_select(0, positions[batch])
-        flat = torch.add(picks, positions[batch].unsqueeze(1), alpha=values.shape[1]).flatten()
-        return values.flatten(0, 1).index_select(0, flat).unflatten(0, picks.shape)
-
-    return gather
+def _gather(stored: Stored, positions: Tensor, batch: slice, name: str, picks: Tensor | None) -> Tensor:
+    values = stored[name]
+    if picks is None:
+        return values.index_select(0, positions[batch])
+    flat = torch.add(picks, positions[batch].unsqueeze(1), alpha=values.shape[1]).flatten()
+    return values.flatten(0, 1).index_select(0, flat).unflatten(0, picks.shape)

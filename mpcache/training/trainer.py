@@ -15,8 +15,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mpcache.config.training import CACHED, LIVE, HeadOptions, TrainConfig
 from mpcache.data.dataset import Item
@@ -35,9 +34,8 @@ from mpcache.training.checkpointer import Checkpointer
 from mpcache.training.data import TrainingData
 from mpcache.training.dry_run import LESS_MEMORY, Cost
 from mpcache.training.fitting import Fitter, Listener
-from mpcache.training.methods import Method
-from mpcache.training.network import SummaryOf
-from mpcache.training.recording import make_run
+from mpcache.training.methods import Method, make_run
+from mpcache.training.network import Network
 from mpcache.training.schedule import EPOCHS, EPOCHS_FROM_A_BLOCK, Schedule
 from mpcache.training.scoring import Fitted, Split, calibrate_and_score, compute_outputs
 
@@ -53,9 +51,7 @@ class Search(NamedTuple):
 
 
 class Trainer:
-    """Building it checks that the settings suit the data. A slow training saves each epoch with a
-    `checkpointer`.
-    """
+    """Building it checks that the settings suit the data. A `checkpointer` saves each epoch."""
 
     def __init__(
         self,
@@ -85,18 +81,16 @@ class Trainer:
         if config.balance and not data.dataset.task.has_classes:
             raise MpcacheError(f"--balance is for classes, and {data.path} has regression targets.")
         if self.schedule.candidates > 1 and not data.dataset.split("val"):
-            raise MpcacheError(
-                f"{data.path} has no validation split to choose a rate on. Give one --lr and one "
-                f"--weight-decay."
-            )
+            remedy = "Give one --lr and one --weight-decay."
+            raise MpcacheError(f"{data.path} has no validation split to choose a rate on. {remedy}")
 
     def train(self, with_test: bool = True, with_baseline: bool = False) -> Run:
         """Make the whole run. For a tuning, `with_baseline` also trains its head on the cache."""
         with self._decoders, self._resumable():
             if seconds := self.expected_seconds(with_test):
                 duration = timedelta(seconds=round(seconds))
-                rate = 1 / self.cost.training
-                log.info("Estimated time: %s, at %.1f %s a second.", duration, rate, self.data.dataset.noun)
+                speed = 1 / self.cost.training
+                log.info("Estimated time: %s, at %.1f %s a second.", duration, speed, self.data.dataset.noun)
             baseline = self._train_baseline() if with_baseline and self.config.tune else None
             fitted = self._refit() if self.config.refit else self._search.fitted
             run = self._scored_run(fitted, with_test)
@@ -132,9 +126,9 @@ class Trainer:
         items = dataset.split("val")
         validation = self._open(items) if items else None
         fitted = self.method.fit(self._fitter(objective, training, validation, {}))
-        is_streamed = isinstance(training, CachedSplit) and training.is_streamed
         summaries = [split.summaries() for split in (training, validation) if split and not self.config.tune]
-        return Search(fitted, objective, validation.targets if validation else None, is_streamed, summaries)
+        targets = validation.targets if validation else None
+        return Search(fitted, objective, targets, training.is_streamed, summaries)
 
     def _refit(self) -> Fitted:
         """The new model keeps the search's validation outputs, since it has trained on those images."""
@@ -172,16 +166,15 @@ class Trainer:
         return run
 
     def _novelty(self, fitted: Fitted) -> dict[str, np.ndarray]:
-        """Heads on the same features share one score. A tuned backbone's comes from a
-        sample of each split.
-        """
+        """Heads on the same features share one score. A tuning's comes from a sample of each split."""
         if not self.config.tune:
             return self.data.shared(("novelty",), lambda: fit_novelty(*self._search.summaries))
+        summariser = Network(fitted.model.backbone, lambda features: features.summary)
         summaries = []
         for items in filter(None, map(self.data.dataset.split, ("train", "val"))):
             rows = random.Random(0).sample(range(len(items)), min(len(items), self.data.novelty_sample))
             split = self._open([items[row] for row in sorted(rows)])
-            summaries.append(Labelled(compute_outputs([SummaryOf(fitted.model)], split)[0], split.targets))
+            summaries.append(Labelled(compute_outputs([summariser], split)[0], split.targets))
         return fit_novelty(*summaries)
 
     def _fitter(
@@ -189,6 +182,7 @@ class Trainer:
     ) -> Fitter:
         config = self.config
         name = short_name(config.head, config.tune, self.data.blocks, config.tuning.from_block)
+        labels = {"model": name, "seed": config.seed}
         listener = self.listener
         return Fitter(
             task=self.data.dataset.task,
@@ -200,7 +194,7 @@ class Trainer:
             precision=self.precision,
             runs_backbone=config.runs_backbone,
             watches=config.mode == LIVE,
-            listener=listener and (lambda epoch: listener({"model": name, "seed": config.seed} | epoch)),
+            listener=(lambda epoch: listener(labels | epoch)) if listener else None,
             checkpointer=self.checkpointer,
             chosen=chosen,
         )
@@ -232,15 +226,12 @@ class Trainer:
         tokens = (self._inputs or self.data.shape).tokens
         multiple = ranks * (2 if config.augmentation.mixes else 1)  # mixup and CutMix take images in pairs
         epochs = EPOCHS_FROM_A_BLOCK if config.tuning.from_block else EPOCHS
-        schedule = Schedule.of(
-            config.optimisation, len(self.data.dataset.split("train")), tokens, multiple, epochs
-        )
+        images = len(self.data.dataset.split("train"))
+        schedule = Schedule.of(config.optimisation, images, tokens, multiple, epochs)
         samples_tokens = self.data.dataset.task.can_sample_tokens or config.optimisation.train_tokens
         if config.mode == LIVE or not samples_tokens:
             schedule = replace(schedule, train_tokens=tokens)
-        has_batch_norm = any(
-            isinstance(module, torch.nn.BatchNorm1d) for module in self.method.head.modules()
-        )
+        has_batch_norm = any(isinstance(layer, nn.BatchNorm1d) for layer in self.method.head.modules())
         if schedule.batch_size < ranks * config.optimisation.accumulate * (2 if has_batch_norm else 1):
             raise MpcacheError(
                 f"A batch of {schedule.batch_size} is too small: each pass of each rank needs "
@@ -270,11 +261,9 @@ class Trainer:
         """What the same head reaches on the cache with default settings, to show what the tuning gains."""
         cache = self.data.cache
         head = self.method.head
-        if (
-            not cache
-            or (cache.layout.summary_only and head.reads_tokens)
-            or not self.data.dataset.split("val")
-        ):
+        if not cache or not self.data.dataset.split("val"):
+            return None
+        if cache.layout.summary_only and head.reads_tokens:
             return None
         kept = {name: getattr(self.config, name) for name in ("head", "seed", "balance", "mix", "precision")}
         config = TrainConfig(mode=CACHED, head_options=HeadOptions.build(head.options), **kept)

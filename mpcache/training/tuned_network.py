@@ -17,7 +17,7 @@ from mpcache.runtime.progress import log
 from mpcache.specs import Json, differences, to_json
 from mpcache.training.cached_split import StartingBlock
 from mpcache.training.data import TrainingData
-from mpcache.training.dry_run import Cost, dry_run
+from mpcache.training.dry_run import Cost, Inputs, dry_run
 from mpcache.training.fitting import Fitter
 from mpcache.training.methods import Method
 from mpcache.training.network import Network, trainable
@@ -32,7 +32,7 @@ TOKEN_FRACTION = 1 / 4
 FEWEST_TOKENS = 48  # of a cached block, in a step
 
 
-def require_same_model(earlier: Run, config: TrainConfig) -> None:
+def _require_same_model(earlier: Run, config: TrainConfig) -> None:
     """Options that the user leaves out are taken from the earlier run."""
     if earlier.blocks:
         raise MpcacheError(
@@ -44,11 +44,8 @@ def require_same_model(earlier: Run, config: TrainConfig) -> None:
     wanted: Json = {"head": config.head, **config.head_options.given()}
     if earlier.tuning:
         recorded |= {"tuning": earlier.tuning, "--from-block": earlier.from_block, **earlier.tuning_options}
-        wanted |= {
-            "tuning": config.tune,
-            "--from-block": config.tuning.from_block,
-            **config.tuning.options.given(),
-        }
+        wanted |= {"tuning": config.tune, "--from-block": config.tuning.from_block}
+        wanted |= config.tuning.options.given()
     _refuse(differences(recorded, recorded | wanted), config)
 
 
@@ -72,7 +69,7 @@ def _refuse(differing: list[str], config: TrainConfig) -> None:
 def configured_tuning(config: TrainConfig, earlier: Run | None) -> Tuning:
     assert config.tune
     if earlier:
-        require_same_model(earlier, config)
+        _require_same_model(earlier, config)
     options = earlier.tuning_options if earlier and earlier.tuning else config.tuning.options.given()
     tuning = tuning_named(config.tune, options)
     if config.tuning.prunes:
@@ -89,34 +86,34 @@ class TunedNetwork(Method):
         head = continued_head(earlier, data, config) if earlier else data.new_head(config)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(config.seed + 1)  # the head has drawn from the seed itself
-            tuned = Tuned(
-                data.model, tuning, Start.NEUTRAL if earlier else Start.FRESH, config.tuning.from_block
-            )
+            start = Start.NEUTRAL if earlier else Start.FRESH
+            tuned = Tuned(data.model, tuning, start, config.tuning.from_block)
         if earlier and earlier.tuning:
             load_tuning(earlier, tuned)
         self.network = Network(tuned, head).to(hardware.device)
         self.search: PruningSearch | None = None
 
-        rates = config.optimisation
-        if not (rates.lr or rates.base_lr):  # the user's --lr holds for both; by default, each has its own
-            head_lr = rates.head_lr or (WARM_HEAD_LR if earlier else data.head_rate(head))
-            rates = replace(rates, lr=(tuning.learning_rate,), head_lr=head_lr)
+        steps = config.optimisation
+        if not (steps.lr or steps.base_lr):  # the user's --lr holds for both; by default, each has its own
+            head_lr = steps.head_lr or (WARM_HEAD_LR if earlier else data.head_lr(head))
+            steps = replace(steps, lr=(tuning.learning_rate,), head_lr=head_lr)
         if config.cached_block:
-            rates = replace(rates, train_tokens=_tokens_in_a_step(config, tuning, data, config.cached_block))
-        super().__init__(replace(config, optimisation=rates), data, head)
+            steps = replace(steps, train_tokens=_tokens_in_a_step(config, tuning, data, config.cached_block))
+        super().__init__(replace(config, optimisation=steps), data, head)
         self.tuning_options = to_json(tuning)
 
     def prepare(self, schedule: Schedule, precision: str) -> Cost:
-        """Try one pass, to refuse what cannot train and to measure the rates of all ranks together."""
+        """Try one pass, to refuse what cannot train and to measure the speed of all ranks together."""
         config = self.config
         ranks = self.hardware.ranks.count
         if config.tuning.prunes:
             self.search = PruningSearch(self.network, config.tuning, "val" in self.data.dataset.split_sizes)
         batch = schedule.images_in_a_pass(ranks)
         image = torch.from_numpy(self.data.trial_input).to(self.hardware.device)
-        whole, sampled = (
-            self._block_examples(image, schedule.train_tokens) if config.cached_block else (image, image)
-        )
+        whole: Inputs = image
+        sampled = whole
+        if config.cached_block:
+            whole, sampled = self._block_examples(image, schedule.train_tokens)
         cost = dry_run(self.network, sampled, whole, batch, precision, self.hardware.device)
         if not trainable(self.network.backbone):
             raise MpcacheError(
@@ -140,18 +137,17 @@ class TunedNetwork(Method):
         search = self.search
         validations = 1 if self.config.cached_block else epochs + 1
         one_training = epochs * train * cost.training + validations * val * cost.scoring
-        seconds = schedule.candidates * one_training + with_test * test * cost.scoring
+        seconds = schedule.candidates * one_training
+        if with_test:
+            seconds += test * cost.scoring
         for_novelty = min(train, self.data.novelty_sample) + min(val, self.data.novelty_sample)
         seconds += for_novelty * cost.scoring
         if self.config.refit and val:
             seconds += epochs * (train + val) * cost.training
         if search:
             seconds += search.retrainings * one_training + search.scoring_passes * train * cost.training
-            log.info(
-                "Pruning adds scoring passes (%d) and whole retrainings (%d).",
-                search.scoring_passes,
-                search.retrainings,
-            )
+            message = "Pruning adds scoring passes (%d) and whole retrainings (%d)."
+            log.info(message, search.scoring_passes, search.retrainings)
         return seconds
 
     @torch.no_grad()
@@ -162,9 +158,8 @@ class TunedNetwork(Method):
         prefix = cut.first.blocks.prefix
         if prefix + kept == whole.tokens.shape[1]:
             return whole, whole
-        return whole, BlockOutput(
-            whole.tokens[:, : prefix + kept], torch.arange(kept, device=image.device)[None]
-        )
+        patches = torch.arange(kept, device=image.device)[None]
+        return whole, BlockOutput(whole.tokens[:, : prefix + kept], patches)
 
 
 def _tokens_in_a_step(config: TrainConfig, tuning: Tuning, data: TrainingData, block: int) -> int:

@@ -1,11 +1,9 @@
 """Ways to add or unfreeze parameters in a backbone. A tuning knows nothing of heads or training."""
 
-from mpcache.tuning.adapters import Adapter, AdaptFormer, Lora
+from mpcache.tuning.adapters import Adapter, AdaptFormer, Lora, Psrp, Ssf
 from mpcache.tuning.prompting import E2vpt, PromptTuning, PTuningV2, VptDeep, VptShallow
-from mpcache.tuning.recalibration import Psrp, Ssf
-from mpcache.tuning.sidetune import Sidetune
 from mpcache.tuning.tuning import Tuning
-from mpcache.tuning.unfreezing import Bias, Full, Partial
+from mpcache.tuning.unfreezing import Bias, Full, Partial, Sidetune
 
 TUNINGS: dict[str, type[Tuning]] = {
     "psrp": Psrp,

@@ -1,9 +1,4 @@
-"""A backbone with a tuning applied.
-
-Rewriting the attention of EVA-02 and BEiT as a ViT has it, with the same outputs, so that tunings fit.
-
-These models bypass their `qkv` layer to leave out the keys' bias, or have three layers in its place.
-"""
+"""A backbone with a tuning applied."""
 
 from dataclasses import fields
 from typing import Any
@@ -19,30 +14,6 @@ from mpcache.features import BlockOutput, Features
 from mpcache.specs import Json
 from mpcache.tuning import TUNINGS
 from mpcache.tuning.tuning import BEIT, EVA, Start, Tuning, find_family
-
-
-def join_projections(model: Any) -> None:
-    """Give each attention one `qkv` layer that holds its biases and is called as a module."""
-    for block in model.blocks:
-        attention = block.attn
-        if attention.qkv is None:
-            layers = [attention.q_proj, attention.k_proj, attention.v_proj]
-            biases = [
-                layer.weight.new_zeros(layer.out_features) if layer.bias is None else layer.bias
-                for layer in layers
-            ]
-            attention.qkv = _frozen_linear(torch.cat([layer.weight for layer in layers]), torch.cat(biases))
-            attention.q_proj = attention.k_proj = attention.v_proj = None
-        elif attention.q_bias is not None:
-            bias = torch.cat([attention.q_bias, attention.k_bias, attention.v_bias])
-            attention.qkv = _frozen_linear(attention.qkv.weight, bias)
-            attention.q_bias = attention.k_bias = attention.v_bias = None
-
-
-def _frozen_linear(weight: Tensor, bias: Tensor) -> nn.Linear:
-    layer = nn.Linear(weight.shape[1], weight.shape[0], device="meta")
-    layer.weight, layer.bias = (nn.Parameter(values, requires_grad=False) for values in (weight, bias))
-    return layer
 
 
 def tuning_named(name: str, options: Json) -> Tuning:
@@ -67,7 +38,8 @@ def require_supported(name: str, backbone: Backbone, from_block: int | None = No
         )
     if from_block:
         require_later_blocks(backbone, from_block)
-        if (families := TUNINGS[name].families_from_block) is not None and family not in families:
+        families = TUNINGS[name].families_from_block
+        if families is not None and family not in families:
             raise MpcacheError(
                 f"--tune {name} cannot start at a middle block of {backbone.spec.name}. Leave out "
                 "--from-block, or use --tune ssf."
@@ -87,7 +59,7 @@ class Tuned(nn.Module):
         cut = CutBackbone(backbone, from_block) if from_block else None
         self.has_joined_projections = bool(tuning.families) and find_family(backbone.model) in (EVA, BEIT)
         if self.has_joined_projections:
-            join_projections(backbone.model)
+            _join_projections(backbone.model)
         frozen = list((cut or backbone).buffers())
         applied = tuning.apply(backbone, start)
         self.inner = cut or applied
@@ -119,3 +91,30 @@ class Tuned(nn.Module):
             if isinstance(module, Foldable):
                 self.inner.set_submodule(name, module.folded())
         return self.inner.requires_grad_(False).eval()
+
+
+def _join_projections(model: Any) -> None:
+    """Give each attention of an EVA-02 or BEiT one `qkv` layer, as a ViT has, so that tunings fit.
+
+    These models bypass their `qkv` layer to leave out the keys' bias, or have three layers in its place.
+    """
+    for block in model.blocks:
+        attention = block.attn
+        if attention.qkv is None:
+            layers = [attention.q_proj, attention.k_proj, attention.v_proj]
+            biases = [
+                layer.weight.new_zeros(layer.out_features) if layer.bias is None else layer.bias
+                for layer in layers
+            ]
+            attention.qkv = _frozen_linear(torch.cat([layer.weight for layer in layers]), torch.cat(biases))
+            attention.q_proj = attention.k_proj = attention.v_proj = None
+        elif attention.q_bias is not None:
+            bias = torch.cat([attention.q_bias, attention.k_bias, attention.v_bias])
+            attention.qkv = _frozen_linear(attention.qkv.weight, bias)
+            attention.q_bias = attention.k_bias = attention.v_bias = None
+
+
+def _frozen_linear(weight: Tensor, bias: Tensor) -> nn.Linear:
+    layer = nn.Linear(weight.shape[1], weight.shape[0], device="meta")
+    layer.weight, layer.bias = (nn.Parameter(values, requires_grad=False) for values in (weight, bias))
+    return layer

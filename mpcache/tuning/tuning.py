@@ -44,10 +44,9 @@ def find_family(model: nn.Module) -> str | None:
 
 def _is_plain(model: Any, block: Any, attention: Any) -> bool:
     """Whether the blocks and the stem are standard. Tunings fit no other block, nor a hybrid stem."""
-    blocks = [
-        type(one) is block and type(one.attn) is attention and hasattr(one.mlp, "fc2") for one in model.blocks
-    ]
-    return type(model.patch_embed) is PatchEmbed and bool(blocks) and all(blocks)
+    if type(model.patch_embed) is not PatchEmbed or not model.blocks:
+        return False
+    return all(type(b) is block and type(b.attn) is attention and hasattr(b.mlp, "fc2") for b in model.blocks)
 
 
 class Site(NamedTuple):

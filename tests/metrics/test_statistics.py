@@ -8,7 +8,7 @@ from sklearn.calibration import calibration_curve
 
 from mpcache.metrics.scores import difference_interval, estimate, interval
 from mpcache.tasks import CLASSIFICATION, TASKS
-from mpcache.tasks.classification import OUTCOME
+from mpcache.tasks.kinds import OUTCOME
 
 pytestmark = pytest.mark.filterwarnings("ignore:y_pred contains classes not in y_true")
 

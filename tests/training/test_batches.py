@@ -66,7 +66,7 @@ def test_an_epoch_shows_one_view_of_each_image(device, store, viewed, monkeypatc
 @pytest.mark.skipif(not token_stores.Path("/proc/self/cgroup").exists(), reason="no control groups")
 def test_a_containers_limit_counts(tmp_path, monkeypatch):
     (tmp_path / "memory").mkdir()
-    for name in ("memory.max", "memory/token_stores.limit_in_bytes"):
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
         (tmp_path / name).write_text("1000\n")
     monkeypatch.setattr(token_stores, "CGROUPS", tmp_path)
     assert token_stores.free_host_memory() == 0

@@ -22,7 +22,7 @@ def test_momentum_steps_follow_their_formulas(name, scales_loss):
     wanted = {"matrix": torch.randn(3, 4), "zeros": torch.zeros(2, 2), "vector": torch.randn(3)}
     found = {key: values.clone().requires_grad_() for key, values in wanted.items()}
     optimiser = Optimiser(found, OptimisationConfig(optimiser=name), 0.02, scales_loss)
-    optimiser.head_rate.fill_(0.5)
+    optimiser.head_lr.fill_(0.5)
     velocities = dict.fromkeys(wanted, 0)
     for step in range(4):
         overflows = scales_loss and step == 1
@@ -45,4 +45,4 @@ def test_the_schedule_by_epochs_is_timms():
     assert ours.all_epochs == 40
     for epoch in range(40):
         schedule.step(epoch)
-        assert ours.rate(1e-4, epoch, 2, 3) == pytest.approx(optimiser.param_groups[0]["lr"])
+        assert ours.lr_at(1e-4, epoch, 2, 3) == pytest.approx(optimiser.param_groups[0]["lr"])

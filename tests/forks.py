@@ -13,7 +13,7 @@ CONTEXT.set_forkserver_preload(
         "mpcache.api.extract",
         "mpcache.api.probe",
         "mpcache.training.live_data",
-        "mpcache.report.documents",
+        "mpcache.report.charts",
         "zarr",
     ]
 )

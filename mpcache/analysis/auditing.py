@@ -2,16 +2,22 @@
 
 import json
 import shlex
+from collections.abc import Iterator
+from itertools import combinations_with_replacement
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
-from mpcache.analysis.suspects import Doubt, Duplicate, doubts_about, near_duplicates
 from mpcache.cache.reader import Cache
 from mpcache.config.inputs import DECIMAL_MARKS
 from mpcache.data.checks import dataset_warnings
-from mpcache.data.dataset import Dataset, Item
+from mpcache.data.dataset import SPLITS, Dataset, Item
 from mpcache.errors import MpcacheError
+from mpcache.metrics.linalg import BLOCK, LeaveOneOut, Whitening, most_similar, thinned
 from mpcache.report.cells import as_csv, inert_path, is_formula
 from mpcache.report.documents import versioned_json
 from mpcache.report.templates import TEMPLATES, thumbnail
@@ -23,12 +29,112 @@ from mpcache.runtime.outputs import FolderKind, claim
 from mpcache.runtime.progress import warn
 from mpcache.specs import Json, Preprocessing
 
+# Whitening weakens what the images of a class share, and so leaves what is particular to one picture.
+SHRINKAGE = 0.1
+LEAST_SIMILARITY = 0.8
+SHARPNESSES = (2, 4, 6, 8, 12, 16, 24, 32)  # candidates for turning ridge outputs into logits
+SUSPECT_DEVIATIONS = 3
+DEVIATIONS_IN_A_MEDIAN = 1.4826  # of normal errors: the standard deviation over the median absolute error
+
 INVISIBLE = "\u200b"  # in front of a formula, it keeps a spreadsheet from running it; mpcache drops it
 MOST_SUSPECTS = 120
 MOST_PAIRS = 48
 TABLE = "labels.csv"
 RECORD = "audit.json"
 AUDIT = FolderKind("an audit", record=RECORD, keys=("suspects", "table_sha256"), names=(RECORD, PAGE))
+
+
+class Duplicate(NamedTuple):
+    image: int
+    original: int  # of the same split or an earlier one
+    similarity: float
+
+
+def near_duplicates(items: list[Item], summaries: Tensor) -> list[Duplicate]:
+    """Pair each image with its nearest one in each split. Pairs across splits come first, closest first."""
+    values = F.normalize(summaries)
+    values -= values.mean(dim=0)
+    whitening = Whitening.of(thinned(values).cpu(), SHRINKAGE).to(values.device)
+    for block in values.split(BLOCK):
+        block.copy_(F.normalize(whitening(block)))
+    names = np.array([item.split for item in items])
+    splits = [np.flatnonzero(names == name) for name in SPLITS if name in names]
+    pairs = {}
+    for earlier, later in combinations_with_replacement(splits, 2):
+        count = 2 if earlier is later else 1  # in its own split, an image finds itself too
+        similarities, nearest = most_similar(values[later], values[earlier], count)
+        for row, place in torch.nonzero(similarities >= LEAST_SIMILARITY).tolist():
+            image = int(later[row])
+            original = int(earlier[nearest[row, place]])
+            if earlier is later:
+                original, image = sorted((image, original))
+            if image != original:
+                is_copy = items[image].content == items[original].content
+                pairs[image, original] = 1.0 if is_copy else min(1.0, float(similarities[row, place]))
+    found = (Duplicate(*pair, similarity) for pair, similarity in pairs.items())
+    return sorted(found, key=lambda pair: (names[pair.image] == names[pair.original], -pair.similarity))
+
+
+class Doubt(NamedTuple):
+    score: float  # higher is more suspect
+    suggested: str | None  # a label as the dataset writes it, if the given one is suspect
+
+
+def doubts_about(dataset: Dataset, summaries: Tensor) -> list[Doubt]:
+    """One for each of the dataset's images, in their order."""
+    targets = torch.from_numpy(dataset.targets(dataset.items)).to(summaries.device)
+    if dataset.task.has_one_label:
+        found = dict(_one_label(summaries, targets, dataset))
+    elif dataset.task.has_classes:
+        found = dict(_several_labels(summaries, targets, dataset))
+    else:
+        found = dict(_numbers(summaries, targets))
+    return [found[row] for row in range(len(targets))]
+
+
+def _one_label(summaries: Tensor, targets: Tensor, dataset: Dataset) -> Iterator[tuple[int, Doubt]]:
+    """The score is the probability of the other classes together."""
+    classes = dataset.classes
+    sharpness = None
+    fitted = LeaveOneOut(summaries, lambda rows: F.one_hot(targets[rows], len(classes)).float())
+    for rows, outputs in fitted.batches():
+        given = targets[rows]
+        if sharpness is None:
+            losses = {scale: float(F.cross_entropy(outputs * scale, given)) for scale in SHARPNESSES}
+            sharpness = min(losses, key=losses.__getitem__)
+        surprise = F.cross_entropy(outputs * sharpness, given, reduction="none").cpu().double()
+        columns = (rows, 1 - (-surprise).exp(), outputs.argmax(dim=1), given)
+        for row, score, best, label in zip(*(column.tolist() for column in columns), strict=True):
+            yield row, Doubt(score, None if best == label else classes[best])
+
+
+def _several_labels(summaries: Tensor, targets: Tensor, dataset: Dataset) -> Iterator[tuple[int, Doubt]]:
+    """The score is the largest gap between a label's 0 or 1 and its prediction."""
+    classes = np.array(dataset.classes, object)
+    for rows, outputs in LeaveOneOut(summaries, targets.__getitem__).batches():
+        scores = (outputs * (1 - 2 * targets[rows]) + targets[rows]).amax(dim=1).clamp(min=0)
+        is_present = (outputs > 0.5).cpu().numpy()
+        for row, score, present in zip(rows.tolist(), scores.tolist(), is_present, strict=True):
+            yield row, Doubt(score, dataset.task.make_label(classes[present]) if score > 0.5 else None)
+
+
+def _numbers(summaries: Tensor, targets: Tensor) -> Iterator[tuple[int, Doubt]]:
+    """The score is the largest error of a target, in standard deviations of the usual errors."""
+    # A mistyped number can be huge, and would otherwise spoil the predictions for all similar images.
+    bounds = np.quantile(targets.cpu().numpy(), [0.01, 0.99], axis=0, method="nearest")
+    tamed = targets.clamp(*torch.tensor(bounds).to(targets))
+    centre = tamed.mean(dim=0)
+    spread = tamed.std(dim=0).clamp(min=torch.finfo().tiny)
+    predicted = torch.empty_like(targets)
+    for rows, outputs in LeaveOneOut(summaries, ((tamed - centre) / spread).__getitem__).batches():
+        predicted[rows] = outputs * spread + centre
+    errors = (predicted - targets).abs()
+    smallest = 1e-6 * targets.abs().amax(dim=0) + 1e-30
+    usual = (DEVIATIONS_IN_A_MEDIAN * errors.median(dim=0).values).clamp(min=smallest)
+    scores = (errors / usual).amax(dim=1)
+    for row, (score, values) in enumerate(zip(scores.tolist(), predicted.tolist(), strict=True)):
+        rounded = [float(f"{value:.6g}") for value in values]
+        yield row, Doubt(score, json.dumps(rounded) if score > SUSPECT_DEVIATIONS else None)
 
 
 def label_table(
@@ -45,9 +151,8 @@ def label_table(
             return [None] * len(names)
         if dataset.task.has_classes:
             return [_inert(label)]
-        return [
-            _inert(str(number).replace(".", ",")) if decimal_comma else number for number in json.loads(label)
-        ]
+        numbers = json.loads(label)
+        return [_inert(str(number).replace(".", ",")) for number in numbers] if decimal_comma else numbers
 
     def row(index: int) -> Json:
         item = items[index]
@@ -106,6 +211,12 @@ def audit_cache(path: Path, folder: Path, root: Path | None, device: torch.devic
         order = sorted(range(len(items)), key=lambda i: (doubts[i].suggested is None, -doubts[i].score))
         warnings = dataset_warnings(dataset, is_balanced=True)
         warn(warnings)
+        suspects = []
+        for index in order:
+            score, suggested = doubts[index]
+            if suggested is not None:
+                suggestion = {"suggested": dataset.plain_label(suggested), "score": score}
+                suspects.append(_described(items[index], dataset) | suggestion)
         results = {
             "cache": str(path),
             "report": str(folder / PAGE),
@@ -113,12 +224,7 @@ def audit_cache(path: Path, folder: Path, root: Path | None, device: torch.devic
             "command": None if dataset.memory else command,
             "task": dataset.task.name,
             "images": len(items),
-            "suspects": [
-                _described(items[i], dataset)
-                | {"suggested": dataset.plain_label(suggested), "score": doubts[i].score}
-                for i in order
-                if (suggested := doubts[i].suggested) is not None
-            ],
+            "suspects": suspects,
             "duplicates": [
                 {
                     "images": [_described(items[i], dataset) for i in (original, image)],
@@ -132,12 +238,8 @@ def audit_cache(path: Path, folder: Path, root: Path | None, device: torch.devic
         # `extract` remembers --decimal-mark, and would read a point as lying between thousands.
         decimal_comma = DECIMAL_MARKS.get(cache.catalog.source.get("options", {}).get("decimal_mark")) == ","
         table = label_table(dataset, order, doubts, duplicates, decimal_comma)
-        contents = {
-            TABLE: table,
-            PAGE: audit_page(results, dataset, cache.layout.backbone.preprocessing),
-            RECORD: versioned_json(results),
-        }
-        output.write(contents)
+        page = audit_page(results, dataset, cache.layout.backbone.preprocessing)
+        output.write({TABLE: table, PAGE: page, RECORD: versioned_json(results)})
     return results
 
 

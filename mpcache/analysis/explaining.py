@@ -1,7 +1,5 @@
 """What each prediction rests on: the tokens that drove it, and the nearest training images.
 
-A map of the tokens that drove one output of a model, and a check of that map.
-
 The map holds integrated gradients (Sundararajan et al., 2017), summed over each token's patch, on the way
 from a plain grey image to the real one. It needs only gradients, and so suits every backbone and head.
 """
@@ -38,12 +36,15 @@ from mpcache.runtime.outputs import FolderKind, Output, claim
 from mpcache.runtime.progress import progress, warn
 from mpcache.specs import Grid, Json, find_grid
 
-STEPS = 4
-OWN_SHARE = 0.25  # of a token's value; the rest is the mean of its neighbourhood, which is less noisy
+GRADIENT_STEPS = 4
+TOKEN_WEIGHT = 0.25  # in its own value; the rest is the mean of its neighbourhood, which is less noisy
 MASKED_FRACTION = 0.2
 RANDOM_MASKS = 3
 DARKEST = 0.15  # the brightness of a token that did not raise the score
 BRIGHT_QUANTILE = 0.95  # so that one extreme token does not darken all the others
+USUAL_GRID = (14, 14)  # for a backbone whose tokens form none
+NEAREST_IMAGES = 4
+MOST_IMAGES = 1000
 RECORD = "explanations.json"
 EXPLANATIONS = FolderKind(
     "a page of explanations",
@@ -52,9 +53,6 @@ EXPLANATIONS = FolderKind(
     names=(PAGE, RECORD),
     option="--explain",
 )
-MOST_IMAGES = 1000
-USUAL_GRID = (14, 14)  # for a backbone whose tokens form none
-NEAREST = 4
 
 
 @dataclass(frozen=True)
@@ -68,10 +66,11 @@ class MaskedImage:
 
     def token_map(self) -> Tensor:
         """Return how much each token raised the score, as [rows, columns]."""
-        levels = (torch.arange(STEPS, device=self.pixels.device) + 0.5) / STEPS
+        levels = (torch.arange(GRADIENT_STEPS, device=self.pixels.device) + 0.5) / GRADIENT_STEPS
         masks = levels[:, None, None].repeat(1, *self.grid).requires_grad_()
         gradients = torch.autograd.grad(self._scores(masks).sum(), masks)[0].mean(dim=0)
-        return F.avg_pool2d(gradients[None], 3, 1, 1, count_include_pad=False)[0].lerp(gradients, OWN_SHARE)
+        smoothed = F.avg_pool2d(gradients[None], 3, 1, 1, count_include_pad=False)[0]
+        return smoothed.lerp(gradients, TOKEN_WEIGHT)
 
     @torch.no_grad()
     def check(self, token_map: Tensor) -> dict[str, float]:
@@ -83,11 +82,8 @@ class MaskedImage:
         masks = torch.ones(1 + len(orders), count)
         masks[1:].scatter_(1, torch.stack(orders)[:, : max(1, round(count * MASKED_FRACTION))], 0)
         scores = self._scores(masks.unflatten(1, self.grid).to(self.pixels.device))
-        return {
-            "whole": float(scores[0]),
-            "top_masked": float(scores[1]),
-            "random_masked": float(scores[2:].mean()),
-        }
+        whole, top_masked = scores[:2].tolist()
+        return {"whole": whole, "top_masked": top_masked, "random_masked": float(scores[2:].mean())}
 
     def _scores(self, masks: Tensor) -> Tensor:
         kept = F.interpolate(masks[:, None], self.pixels.shape[:2])[:, 0, :, :, None]
@@ -97,15 +93,9 @@ class MaskedImage:
 def map_picture(pixels: np.ndarray, token_map: np.ndarray) -> str:
     """The image, lit where the map is high."""
     raised = token_map.clip(0)
-    shares = (raised / (np.quantile(raised, BRIGHT_QUANTILE) or raised.max() or 1)).clip(0, 1)
-    light = Image.fromarray(shares.astype(np.float32)).resize(pixels.shape[1::-1], Image.Resampling.BILINEAR)
+    levels = (raised / (np.quantile(raised, BRIGHT_QUANTILE) or raised.max() or 1)).clip(0, 1)
+    light = Image.fromarray(levels.astype(np.float32)).resize(pixels.shape[1::-1], Image.Resampling.BILINEAR)
     return as_data_url((pixels * (DARKEST + (1 - DARKEST) * np.asarray(light)[:, :, None])).astype(np.uint8))
-
-
-def explanations_page(results: Json, explained: list[tuple[Json, Json]]) -> bytes:
-    """`explained` has each image's facts and pictures."""
-    template = TEMPLATES.get_template("explanations.html")
-    return template.render(**results, explained=explained, label_text=label_text).encode()
 
 
 @contextmanager
@@ -138,11 +128,8 @@ class TrainingImages:
         self.dataset = cache.catalog.dataset
         is_known = np.isin(short_hashes(item.content for item in self.dataset.items), run.trained_on)
         self._items = list(compress(self.dataset.items, is_known))
-        if (
-            not self._items
-            or self.dataset.is_unlabelled
-            or cache.layout.backbone.conflicts_with(run.backbone)
-        ):
+        has_other_features = cache.layout.backbone.conflicts_with(run.backbone)
+        if not self._items or self.dataset.is_unlabelled or has_other_features:
             raise MpcacheError(f"{source} is no longer the cache that {run.path} was trained on.")
         summaries = cache.gather("summary", cache.catalog.rows(self._items))
         self._summaries = F.normalize(torch.from_numpy(summaries)).to(model.device)
@@ -153,10 +140,9 @@ class TrainingImages:
     def nearest(self, pixels: Tensor) -> list[tuple[Item, float]]:
         with computing_in("fp32", pixels.device):
             summary = F.normalize(self._backbone(pixels[None]).summary)
-            [similarities], [rows] = most_similar(summary, self._summaries, NEAREST)
-        return [
-            (self._items[row], value) for row, value in zip(rows.tolist(), similarities.tolist(), strict=True)
-        ]
+            [similarities], [rows] = most_similar(summary, self._summaries, NEAREST_IMAGES)
+        items = [self._items[row] for row in rows.tolist()]
+        return list(zip(items, similarities.tolist(), strict=True))
 
 
 class Explainer:
@@ -166,12 +152,15 @@ class Explainer:
         self._dataset = dataset
         self._output = output
         self._training = None
-        self._warnings = []
+        self._warnings: list[str] = []
         try:
             self._training = TrainingImages(model)
         except MpcacheError as error:
-            self._warnings.append(f"The nearest training images are left out: {error}")
-        warn(self._warnings)
+            self._warn(f"The nearest training images are left out: {error}")
+
+    def _warn(self, warning: str) -> None:
+        self._warnings.append(warning)
+        warn([warning])
 
     def following(
         self, batches: Generator[list[Prediction], None, None]
@@ -188,26 +177,22 @@ class Explainer:
                 explained.append(self._explain(prediction, items[str(prediction.path)]))
                 advance(1)
         if flat := sum(not np.any(facts["map"]) for facts, _ in explained):
-            self._warnings.append(
-                f"{flat:,} maps are empty, since the answer has no gradient, as is usual for knn."
-            )
-            warn(self._warnings[-1:])
+            self._warn(f"{flat:,} maps are empty, since the answer has no gradient, as is usual for knn.")
         results = {"model": str(self._model.run.path), "task": self._model.task, "warnings": self._warnings}
         record = versioned_json(results | {"explanations": [facts for facts, _ in explained]})
-        self._output.write({PAGE: explanations_page(results, explained), RECORD: record})
+        template = TEMPLATES.get_template("explanations.html")
+        html = template.render(**results, explained=explained, label_text=label_text)
+        self._output.write({PAGE: html.encode(), RECORD: record})
 
     def _explain(self, prediction: Prediction, item: Item) -> tuple[Json, Json]:
         """Return the facts, and the pictures for the page."""
         run = self._model.run
         device = self._model.device
         preprocessing = run.backbone.preprocessing
-        loaded = Loader(self._dataset.reader, preprocessing, window_is_fixed=True).load(
-            [Request(item.path, item.content)]
-        )
+        reader = self._dataset.reader
+        loaded = Loader(reader, preprocessing, window_is_fixed=True).load([Request(item.path, item.content)])
         if loaded.failures:
-            raise MpcacheError(
-                f"--explain needs {self._dataset.reader.place(item.path)}: {loaded.failures[0]}."
-            )
+            raise MpcacheError(f"--explain needs {reader.place(item.path)}: {loaded.failures[0]}.")
         pixels = torch.from_numpy(loaded.pixels[0]).to(device)
         output = int(prediction.outputs.argmax()) if run.task.has_classes else 0
         image = MaskedImage(

@@ -39,10 +39,9 @@ class AccuracyCheck:
         self._device = device
         dataset, _ = open_labelled(source, config, self._model)
         self._training = dataset.split("train")
-        self._dataset = replace(
-            dataset, items=_validation_images(dataset, run.trained_on, with_test), skipped=[]
-        )
-        if not self._dataset.items:
+        items = _validation_images(dataset, run.trained_on, with_test)
+        self._dataset = replace(dataset, items=items, skipped=[])
+        if not items:
             raise MpcacheError(
                 f"--int8 is checked on validation images, and {source} has none that can be read in "
                 f"{dataset.root}. {GIVE_IMAGES}"

@@ -17,8 +17,9 @@ from mpcache.data.tokenising import Tokenised, truncation_warnings
 from mpcache.errors import MpcacheError
 from mpcache.export.metadata import Metadata
 from mpcache.runtime.progress import warn
-from mpcache.specs import Preprocessing, TextSpec
+from mpcache.specs import TextSpec
 
+ONE_IMAGE = (str, os.PathLike, bytes, bytearray, memoryview, Image.Image, Mapping, io.IOBase)
 TEXTS_FOR_AN_IMAGE = 4  # in a batch
 BATCHES_SORTED_TOGETHER = 16
 
@@ -42,10 +43,8 @@ def listed_images(images: Any) -> list[Any]:
         images = images.iloc[:, 0] if images.shape[1:] == (1,) else images
         if images.ndim > 1:
             raise MpcacheError("Give the DataFrame's column of images, and not all its columns.")
-    is_one = isinstance(
-        images, str | os.PathLike | bytes | bytearray | memoryview | Image.Image | Mapping | io.IOBase
-    )
-    if is_one or getattr(images, "ndim", None) in (2, 3) or not isinstance(images, Iterable):
+    is_one = isinstance(images, ONE_IMAGE) or getattr(images, "ndim", None) in (2, 3)
+    if is_one or not isinstance(images, Iterable):
         images = [images]
     return [image.read() if isinstance(image, io.IOBase) else image for image in images]
 
@@ -72,38 +71,16 @@ def input_batches(
 ) -> Batches:
     """Unreadable images join `skipped`. Without that list they are an error, so that no position is lost."""
     if isinstance(dataset, TextDataset) != bool(metadata.tokenizer):
-        raise MpcacheError(
-            f"The model reads {'text' if metadata.tokenizer else 'images'}, and these are {dataset.noun}."
-        )
+        expected = "text" if metadata.tokenizer else "images"
+        raise MpcacheError(f"The model reads {expected}, and these are {dataset.noun}.")
     if isinstance(dataset, TextDataset):
-        return _text_batches(dataset, str(metadata.tokenizer), TEXTS_FOR_AN_IMAGE * size)
-    return _image_batches(dataset, metadata.backbone.preprocessing, size, accelerated, skipped)
-
-
-def _text_batches(dataset: TextDataset, tokenizer: str, size: int) -> Batches:
-    """Texts of similar length share a batch, so that little is padding."""
-    texts = Tokenised(tokenizer, [dataset.texts[item.path] for item in dataset.items])
-    warn(truncation_warnings(texts.truncated, len(dataset.items), texts.max_length))
-    window = size * BATCHES_SORTED_TOGETHER
-    for start in range(0, len(dataset.items), window):
-        order = start + np.argsort(texts.lengths[start : start + window], stable=True)
-        for rows in np.split(order, range(size, len(order), size)):
-            yield rows.tolist(), texts.batch(rows)
-
-
-def _image_batches(
-    dataset: Dataset,
-    preprocessing: Preprocessing,
-    size: int,
-    accelerated: bool,
-    skipped: list[Skipped] | None,
-) -> Batches:
+        yield from _text_batches(dataset, str(metadata.tokenizer), TEXTS_FOR_AN_IMAGE * size)
+        return
     items = dataset.items
     starts = range(0, len(items), size)
-    requests = (
-        [Request(item.path, item.content) for item in items[start : start + size]] for start in starts
-    )
-    loader = Loader(dataset.reader, preprocessing, window_is_fixed=True)
+    chunks = (items[start : start + size] for start in starts)
+    requests = ([Request(item.path, item.content) for item in chunk] for chunk in chunks)
+    loader = Loader(dataset.reader, metadata.backbone.preprocessing, window_is_fixed=True)
     flaws = Flaws()
     with Decoders(None, accelerated) as decoders:
         for start, batch in zip(starts, decoders.load_ahead(loader, requests), strict=True):
@@ -116,3 +93,14 @@ def _image_batches(
                 yield readable, batch.pixels
             flaws.add(batch.flaws)
     warn(flaws.warnings())
+
+
+def _text_batches(dataset: TextDataset, tokenizer: str, size: int) -> Batches:
+    """Texts of similar length share a batch, so that little is padding."""
+    texts = Tokenised(tokenizer, [dataset.texts[item.path] for item in dataset.items])
+    warn(truncation_warnings(texts.truncated, len(dataset.items), texts.max_length))
+    window = size * BATCHES_SORTED_TOGETHER
+    for start in range(0, len(dataset.items), window):
+        order = start + np.argsort(texts.lengths[start : start + window], stable=True)
+        for rows in np.split(order, range(size, len(order), size)):
+            yield rows.tolist(), texts.batch(rows)

@@ -32,8 +32,7 @@ def _matched_values(dataset: Dataset, quantities: list[str], is_named: bool) -> 
     if missing := [name for name in quantities if plain_name(name) not in loose]:
         raise MpcacheError(
             f"The dataset lacks the model's targets {shortlist(missing)}. They are matched by name; "
-            f"for a single "
-            "one, give the table and name its column with --label-column."
+            "for a single one, give the table and name its column with --label-column."
         )
     return values[:, [exact.get(name, loose[plain_name(name)]) for name in quantities]]
 
@@ -64,14 +63,15 @@ def _matched_labels(
     if unknown:
         effect = "their images count as wrong" if task.has_one_label else "the figures leave them out"
         warnings.append(f"The model lacks these classes, so {effect}: {shortlist(unknown)}.")
-    if not task.has_one_label and (absent := sorted(set(classes) - found - set(respelled.values()))):
+    absent = sorted(set(classes) - found - set(respelled.values()))
+    if absent and not task.has_one_label:
         warnings.append(
-            f"No image here has these labels, so predicting one counts as wrong: "
-            f"{shortlist(absent)}. If they "
-            "have columns, add those to --label-column."
+            f"No image here has these labels, so predicting one counts as wrong: {shortlist(absent)}. "
+            "If they have columns, add those to --label-column."
         )
     labels = [task.make_label(respelled.get(n, n) for n in task.names_in(item.label)) for item in items]
-    return task.encode(labels, classes), classes + unknown[::-1] if task.has_one_label else classes, warnings
+    names = classes + unknown[::-1] if task.has_one_label else classes
+    return task.encode(labels, classes), names, warnings
 
 
 def _written_otherwise(labels: set[str], classes: list[str]) -> dict[str, str]:

@@ -44,8 +44,7 @@ class Model(ABC):
     """`mpcache.load` returns this. Its public members are `predict`, `embed`, `preprocess` and `module`.
 
     They take one image or several: paths, files' bytes, PIL images, arrays or tensors. A model of text takes
-    strings, or pairs of them. Threads may share it: they decode at the same time, and take turns at the
-    model.
+    strings, or pairs of them. Threads may share it: they decode together, and take turns at the model.
     """
 
     def __init__(self, metadata: Metadata, is_accelerated: bool, takes_features: bool) -> None:
@@ -83,9 +82,7 @@ class Model(ABC):
         raise MpcacheError("An ONNX file has no `module`. Load the run that it was exported from.")
 
     def preprocess(self, images: Any) -> np.ndarray:
-        """Return the input of `module`: uint8 [images, height, width, 3], or ids and mask as [texts, 2,
-        length].
-        """
+        """Return `module`'s input: uint8 [images, height, width, 3], or ids and mask [texts, 2, length]."""
         dataset, _ = given_dataset(images, self.metadata)
         shape = self.metadata.backbone.preprocessing.shape
         for positions, inputs in input_batches(dataset, self.metadata, len(dataset.items) or 1):
@@ -104,8 +101,7 @@ class Model(ABC):
     ) -> Iterator[tuple[list[int], Outputs]]:
         """Yield the positions and the outputs of the dataset's samples, in order. This is the one loop.
 
-        The cache is used if the model can start from it. Unreadable images join `skipped`, or else are an
-        error.
+        The cache is used if the model can start from it. Unreadable images join `skipped`, or are an error.
         """
         if cache and self._uses(cache):
             batches = self._numbered(self._cached_outputs(cache, dataset.items))
@@ -126,9 +122,7 @@ class Model(ABC):
             paths = [dataset.items[position].path for position in positions]
             batch = make_predictions(self.metadata, paths, outputs, min_confidence)
             if isinstance(dataset, TextDataset):
-                batch = [
-                    prediction._replace(text=dataset.texts[str(prediction.path)]) for prediction in batch
-                ]
+                batch = [answer._replace(text=dataset.texts[str(answer.path)]) for answer in batch]
             any_left = True
             yield batch
         refuse_skipped(dataset, dataset.skipped, strict=strict, any_left=any_left)
@@ -170,11 +164,8 @@ class Model(ABC):
         dataset = replace(dataset, items=[dataset.items[position] for position in scored], skipped=skipped)
         columns = (targets[scored], np.concatenate(calibrated), np.concatenate(uncalibrated or calibrated))
         names = np.array([item.split for item in dataset.items])
-        splits = {
-            name: Scored(task, *(column[names == name] for column in columns))
-            for name in SPLITS
-            if name in names
-        }
+        present = [name for name in SPLITS if name in names]
+        splits = {name: Scored(task, *(column[names == name] for column in columns)) for name in present}
         return Scores(dataset, splits, classes, warnings)
 
     def cache_problem(self, cache: Cache) -> str | None:
@@ -187,11 +178,9 @@ class Model(ABC):
         if not (self.takes_features or self.needed_blocks):
             return (
                 f"The model starts from images, so it cannot read the features in {cache.path}. "
-                f"Give the images, "
-                "or a run that was trained on cached features."
+                "Give the images, or a run that was trained on cached features."
             )
-        missing = set(self.needed_blocks) - {*layout.block_numbers, layout.depth}
-        if missing:
+        if missing := set(self.needed_blocks) - {*layout.block_numbers, layout.depth}:
             listed = ",".join(map(str, sorted(missing)))
             return f"{cache.path} lacks features that the run reads, from --blocks {listed}. {remedy}"
         reads_last_block = self.takes_features or layout.depth in self.needed_blocks
@@ -204,9 +193,8 @@ class Model(ABC):
         if not (cache and self._uses(cache)) or cache.layout.backbone.preprocessing.decoding == decoding:
             return []
         return [
-            f"{cache.path} and the model treat colour profiles, and JPEGs of over "
-            f"{LARGE_JPEG_PIXELS:,} pixels, "
-            "differently. If you have such images, give the images for the model's exact figures."
+            f"{cache.path} and the model treat colour profiles, and JPEGs of over {LARGE_JPEG_PIXELS:,} "
+            "pixels, differently. If you have such images, give the images for the model's exact figures."
         ]
 
     def _uses(self, cache: Cache) -> bool:
@@ -225,9 +213,8 @@ class Model(ABC):
         size = BATCH_OF_TOKENS if reads_tokens else BATCH_OF_SUMMARIES
         for start in range(0, len(rows), size):
             batch = rows[start : start + size]
-            yield self.forward_features(
-                cache.gather("summary", batch), read_tokens(batch) if reads_tokens else None
-            )
+            tokens = read_tokens(batch) if reads_tokens else None
+            yield self.forward_features(cache.gather("summary", batch), tokens)
 
     def _computed_outputs(
         self, dataset: Dataset, skipped: list[Skipped] | None

@@ -16,7 +16,6 @@ from mpcache.data.tables.columns import UNNAMED_LABEL
 from mpcache.data.text_sources import TextSource
 from mpcache.errors import MpcacheError, flag
 from mpcache.export.metadata import FEATURES, IMAGES, TEXT
-from mpcache.export.runtime import CPU, Session
 from mpcache.model.model import Model
 from mpcache.model.predictions import Outputs
 from mpcache.specs import TextSpec
@@ -26,12 +25,12 @@ class OnnxModel(Model):
     """A Model that runs an exported file, without PyTorch."""
 
     def __init__(self, path: Path, device: str) -> None:
+        from mpcache.export.runtime import CPU, Session  # a run does without onnxruntime
+
         self._path = path
         self._session = Session(path, device)
-        is_accelerated = self._session.provider != CPU
-        super().__init__(
-            self._session.metadata, is_accelerated, takes_features=FEATURES[0] in self._session.inputs
-        )
+        takes_features = FEATURES[0] in self._session.inputs
+        super().__init__(self._session.metadata, self._session.provider != CPU, takes_features)
 
     def forward(self, inputs: np.ndarray) -> Outputs:
         if self.takes_features:
@@ -58,8 +57,6 @@ def open_model(path: Path, device: str, precision: str) -> Model:
     if has_image_suffix(path.name):
         raise MpcacheError(f"{path} is an image. Give the run or the ONNX file first, and then the images.")
     if path.suffix.lower() == ".onnx" or path.is_file():
-        from mpcache.model.opening import OnnxModel
-
         if precision != "fp32":
             raise MpcacheError(f"--precision is for runs; that of {path} was fixed when it was exported.")
         return OnnxModel(path, device)
@@ -101,20 +98,15 @@ def leak_warnings(dataset: Dataset, trained_on: np.ndarray) -> list[str]:
     """Warn of scored images that the model was trained on. They must be readable."""
     if not len(trained_on):
         return []
-    reader = dataset.reader
+    read = dataset.reader.read
     held_out = (item for item in dataset.items if item.split != "train")
-    hashed = [
-        item._replace(content=item.content or content_hash(reader.read(item.path))) for item in held_out
-    ]
+    hashed = [item._replace(content=item.content or content_hash(read(item.path))) for item in held_out]
     return seen_before(hashed, trained_on, "The run", dataset.noun)
 
 
 def _for_model(config: SourceConfig, model: Model) -> SourceConfig:
     """Set the config to read the model's task and, for regression, the columns that it was trained on."""
-    if (
-        not model.metadata.task.has_classes
-        and config.label_column is None
-        and model.classes != [UNNAMED_LABEL]
-    ):
+    has_named_targets = not model.metadata.task.has_classes and model.classes != [UNNAMED_LABEL]
+    if has_named_targets and config.label_column is None:
         config = replace(config, label_column=",".join(model.classes))
     return replace(config, task=model.task)

@@ -23,11 +23,11 @@ from mpcache.tasks.task import Task, require_finite
 
 SUFFIXES = (".csv", ".jsonl")
 # A spreadsheet that saves our file again drops the quotes, so --force spares the user's edits.
-OWN_CSV_HEADER = re.compile(
+CSV_HEADER = re.compile(
     rb'"path"(,"labels?","confidence"(,"class_\d+","probability_\d+")*|(,"predicted_([^"]|"")*")+)'
     rb'(,"abstained")?(,"novelty")?(,"text")?(,"text_pair")?\r\n'
 )
-OWN_JSON_KEYS = [
+JSON_KEYS = [
     ["path", "label", "probabilities", "confidence"],
     ["path", "labels", "probabilities", "confidence"],
     ["path", "values"],
@@ -82,11 +82,12 @@ class Prediction(NamedTuple):
 
     def as_json(self, top_k: int | None) -> Json:
         answer: Json
-        if not self.task.has_classes:
-            answer = {"values": dict(zip(self.classes, self.outputs.tolist(), strict=True))}
-        else:
-            key, labels = ("label", self.labels[0]) if self.task.has_one_label else ("labels", self.labels)
+        if self.task.has_classes:
+            key = "label" if self.task.has_one_label else "labels"
+            labels = self.labels[0] if self.task.has_one_label else self.labels
             answer = {key: None if self.abstained else labels, "probabilities": self.ranked(top_k)}
+        else:
+            answer = {"values": dict(zip(self.classes, self.outputs.tolist(), strict=True))}
         return {"path": self.path, **answer, **self.remarks}
 
 
@@ -117,7 +118,8 @@ def write_predictions(
     first = next(batches, None)  # an earlier file stays until the model has been seen to work
     if first is None:
         raise MpcacheError(f"No images were given, so there is nothing to write to {path}.")
-    written = size = 0
+    written = 0
+    size = 0
     with suppress(OSError):
         _digest_file(path).unlink()
     try:
@@ -141,7 +143,7 @@ def write_predictions(
 
 def _encoded(path: Path, batch: list[Prediction], top_k: int | None, with_header: bool) -> bytes:
     if path.suffix.lower() == ".csv":
-        return as_csv([_csv_row(one, top_k) | one.remarks for one in batch], with_header)
+        return as_csv([_csv_row(prediction, top_k) | prediction.remarks for prediction in batch], with_header)
     return "".join(json.dumps(_json_row(prediction, top_k)) + "\n" for prediction in batch).encode()
 
 
@@ -153,9 +155,8 @@ def _json_row(prediction: Prediction, top_k: int | None) -> Json:
 def _csv_row(prediction: Prediction, top_k: int | None) -> Json:
     row: Json = {"path": inert_path(str(prediction.path))}
     if not prediction.task.has_classes:
-        return row | {
-            f"predicted_{name}": value for name, value in prediction.as_json(None)["values"].items()
-        }
+        values = prediction.as_json(None)["values"]
+        return row | {f"predicted_{name}": value for name, value in values.items()}
     labels = prediction.labels
     if prediction.abstained:
         row["label" if prediction.task.has_one_label else "labels"] = None
@@ -177,24 +178,20 @@ def _digest_file(path: Path) -> Path:
 
 
 def _users_work(path: Path) -> list[str] | None:
-    if not _is_own(path):
+    with path.open("rb") as file:
+        lines = iter(lambda: file.readline(MAX_LINE_BYTES), b"")
+        is_csv = path.suffix.lower() == ".csv"
+        is_ours = CSV_HEADER.fullmatch(next(lines)) if is_csv else all(map(_is_prediction, lines))
+    if not is_ours:
         return None
     digest = _digest_file(path)
     return ["changes"] if digest.is_file() and digest.read_text() != file_digest(path) else []
 
 
-def _is_own(path: Path) -> bool:
-    with path.open("rb") as file:
-        lines = iter(lambda: file.readline(MAX_LINE_BYTES), b"")
-        if path.suffix.lower() == ".csv":
-            return bool(OWN_CSV_HEADER.fullmatch(next(lines)))
-        return all(map(_is_own_json, lines))
-
-
-def _is_own_json(line: bytes) -> bool:
+def _is_prediction(line: bytes) -> bool:
     try:
         row = json.loads(line)
         keys = [key for key in row if key not in REMARKS]
-        return keys in OWN_JSON_KEYS and isinstance(row.get("values", row.get("probabilities")), dict)
+        return keys in JSON_KEYS and isinstance(row.get("values", row.get("probabilities")), dict)
     except (AttributeError, RecursionError, TypeError, ValueError):
         return not line.endswith(b"\n") and line.startswith(b'{"path": ')  # cut off by a kill

@@ -68,9 +68,8 @@ class TorchModel(Model):
         return self._run_head(*self._encode(torch.from_numpy(inputs).to(self.device)))
 
     def forward_features(self, summary: np.ndarray, tokens: np.ndarray | None) -> Outputs:
-        return self._run_head(
-            torch.from_numpy(summary), torch.empty(0) if tokens is None else torch.from_numpy(tokens)
-        )
+        token_values = torch.empty(0) if tokens is None else torch.from_numpy(tokens)
+        return self._run_head(torch.from_numpy(summary), token_values)
 
     def _cached_outputs(self, cache: Cache, items: list[Item]) -> Iterator[Outputs]:
         if self.takes_features:

@@ -20,9 +20,8 @@ def results_csv(results: Json) -> bytes:
 
 def as_csv(rows: list[Json], with_header: bool = True) -> bytes:
     file = io.StringIO()
-    writer = csv.DictWriter(
-        file, list(dict.fromkeys(name for row in rows for name in row)), quoting=csv.QUOTE_NONNUMERIC
-    )
+    columns = dict.fromkeys(name for row in rows for name in row)
+    writer = csv.DictWriter(file, list(columns), quoting=csv.QUOTE_NONNUMERIC)
     if with_header:
         writer.writeheader()
     writer.writerows({name: _inert(value) for name, value in row.items()} for row in rows)
@@ -31,7 +30,7 @@ def as_csv(rows: list[Json], with_header: bool = True) -> bytes:
 
 def by_split(metrics: Json) -> Json:
     """Flatten the metrics into columns such as test_top1."""
-    return {f"{split}_{name}": value for split, figures in metrics.items() for name, value in figures.items()}
+    return {f"{split}_{name}": value for split, values in metrics.items() for name, value in values.items()}
 
 
 def inert_path(path: str) -> str:
@@ -79,15 +78,14 @@ def table_cells(results: Json) -> list[list[str]]:
     rows = results["results"]
     has_caches = len({row["cache"] for row in rows}) > 1
 
-    figures = [row["metrics"].get(split, {}) for row in rows]
-    balanced = [one.get("balanced_accuracy") for one in figures]
-    is_skewed = any(abs(one.get("top1", 0) - one.get("balanced_accuracy", 0)) > SKEW for one in figures)
+    reported = [row["metrics"].get(split, {}) for row in rows]
+    is_skewed = any(abs(part.get("top1", 0) - part.get("balanced_accuracy", 0)) > SKEW for part in reported)
+
+    def cell(metrics: Json, name: str) -> str:
+        return metric_text(name, metrics[name]) if name in metrics else ""
 
     def bounds(interval: list[float] | None, signed: bool = False) -> str:
         return " to ".join(metric_text(metric, bound, signed) for bound in interval or ())
-
-    def figure(row: Json, name: str | None) -> str:
-        return metric_text(metric, row["metrics"][name][metric]) if name in row["metrics"] else ""
 
     def difference(versus: Json | None) -> str:
         if not versus:
@@ -95,28 +93,23 @@ def table_cells(results: Json) -> list[list[str]]:
         interval = f" ({bounds(versus['interval'], True)})" if versus["interval"] else ""
         return f"{metric_text(metric, versus['difference'], True)}{interval} {versus['verdict']}"
 
-    def is_best(row: Json) -> bool:
-        return len(rows) > 1 and row == results["best"]
-
     def versus_best(row: Json) -> str:
-        if not (versus := row["versus_best"]):
-            return "best" if is_best(row) else ""
-        return difference(versus) if results.get("dataset") else versus["verdict"]
+        if versus := row["versus_best"]:
+            return difference(versus) if results.get("dataset") else versus["verdict"]
+        return "best" if len(rows) > 1 and row == results["best"] else ""
 
+    validation: list[Json] = [row["metrics"].get("val", {}) if split == "test" else {} for row in rows]
     columns = [
         ("run", [row["run"] if results.get("dataset") else "" for row in rows]),
         ("cache", [row["cache"] if has_caches else "" for row in rows]),
         ("head", [model_name(row) for row in rows]),
-        (f"val {TITLES[metric]}", [figure(row, "val" if split == "test" else None) for row in rows]),
-        (f"{split} {TITLES[metric]}", [figure(row, split) for row in rows]),
+        (f"val {TITLES[metric]}", [cell(metrics, metric) for metrics in validation]),
+        (f"{split} {TITLES[metric]}", [cell(metrics, metric) for metrics in reported]),
         ("95% interval", [bounds(row["interval"]) for row in rows]),
-        (
-            "balanced",
-            [metric_text("top1", value) if is_skewed and value is not None else "" for value in balanced],
-        ),
+        ("balanced", [cell(metrics, "balanced_accuracy") if is_skewed else "" for metrics in reported]),
         ("versus linear", [difference(row["versus_linear"]) for row in rows]),
         ("versus best", [versus_best(row) for row in rows]),
-        (f"{split} score", [metric_text("score", one["score"]) if "score" in one else "" for one in figures]),
+        (f"{split} score", [cell(metrics, "score") for metrics in reported]),
         ("parameters", [f"{row['trainable_parameters']:,}" for row in rows]),
         ("MB", [f"{row['model_bytes'] / 1e6:,.1f}" if row["model_bytes"] else "" for row in rows]),
         ("ms an image", [f"{row['latency_ms']:,.1f}" if row["latency_ms"] else "" for row in rows]),
@@ -132,7 +125,7 @@ def series_cells(results: Json) -> list[list[str]]:
     if rows[0]["dataset"] and "score" in results["metrics"].get("test", {}):
         return _superglue_cells(results)
 
-    def figure(row: Json, split: str, metric: str) -> str:
+    def cell(row: Json, split: str, metric: str) -> str:
         spread = f" ± {metric_text(metric, row['spread'][split][metric])}" if row.get("spread") else ""
         return metric_text(metric, row["metrics"][split][metric]) + spread
 
@@ -142,9 +135,9 @@ def series_cells(results: Json) -> list[list[str]]:
         ("shots", [str(row["shots"] or "") for row in rows] + [""] * len(groups)),
         ("seeds", [str(len(row["seeds"])) for row in rows] + [""] * len(groups)),
     ]
-    for split, figures in results["metrics"].items():
-        metric = next(name for name in ("score", *HEADLINES.values()) if name in figures)
-        cells = [figure(row, split, metric) for row in (*rows, *groups.values())]
+    for split, metrics in results["metrics"].items():
+        metric = next(name for name in ("score", *HEADLINES.values()) if name in metrics)
+        cells = [cell(row, split, metric) for row in (*rows, *groups.values())]
         columns.append((f"{split} {TITLES[metric]}", cells))
     return _filled(columns)
 
@@ -153,12 +146,11 @@ def _superglue_cells(results: Json) -> list[list[str]]:
     """The E²VPT paper's table: each task's own metric on its val.jsonl, and their mean."""
     rows = results["results"]
     mean = "mean" if len(rows) == len(SUPERGLUE_TASKS) else f"mean of {len(rows)}"
-    figures = [metric_text("score", one["metrics"]["test"]["score"]) for one in (*rows, results)]
-    table = [["model", *(row["dataset"] for row in rows), mean], [model_name(results), *figures]]
+    scores = [metric_text("score", row["metrics"]["test"]["score"]) for row in (*rows, results)]
+    table = [["model", *(row["dataset"] for row in rows), mean], [model_name(results), *scores]]
     if rows[0]["spread"]:
-        table.append(
-            ["± over seeds", *(metric_text("score", row["spread"]["test"]["score"]) for row in rows), ""]
-        )
+        spreads = [metric_text("score", row["spread"]["test"]["score"]) for row in rows]
+        table.append(["± over seeds", *spreads, ""])
     return table
 
 

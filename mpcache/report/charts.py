@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import wraps
 from itertools import cycle
@@ -32,23 +33,12 @@ STYLE: Any = {
     "grid.color": "#e6e8eb",
     "legend.frameon": False,
 }
-PALETTE = [
-    "#6b7280",
-    "#e69f00",
-    "#0072b2",
-    "#009e73",
-    "#d55e00",
-    "#cc79a7",
-    "#56b4e9",
-    "#332288",
-    "#999933",
-    "#882255",
-    "#000000",
-]
-COLOURS = dict(zip(HEADS, cycle(PALETTE)))
 BLUE = "#0072b2"
 ORANGE = "#e69f00"
 GREY = "#9ca3af"
+OKABE_ITO = [ORANGE, BLUE, "#009e73", "#d55e00", "#cc79a7", "#56b4e9"]  # colour-blind readers tell them apart
+PALETTE = ["#6b7280", *OKABE_ITO, "#332288", "#999933", "#882255", "#000000"]
+HEAD_COLOURS = dict(zip(HEADS, cycle(PALETTE)))
 MARKERS = "os^DvP"
 DASHES = ("-", "--", ":", "-.")
 MOST_POINTS = 2000
@@ -83,15 +73,14 @@ def metric_against_seconds(axes: Any, results: Json) -> None:
         axes.plot(seconds, row["metrics"][split][metric], marker, color=colour, label=_short_name(row))
         if row["interval"]:
             axes.plot([seconds] * 2, row["interval"], color=colour, linewidth=1)
-    for number, marker in zip(range(len(caches) if len(caches) > 1 else 0), cycle(MARKERS)):
-        axes.plot([], [], marker, color=GREY, label=f"cache {number + 1}")
+    _label_caches(axes, len(caches), MARKERS)
     axes.set(xscale="log", xlabel="seconds to train", ylabel=f"{split} {TITLES[metric]}")
     low, high = axes.get_xlim()
     axes.set_xlim(low / 1.5, high * 1.5)
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
     axes.xaxis.set_minor_formatter(NullFormatter())
-    _name_values(axes.yaxis, metric)
+    _format_metric(axes, metric)
     _legend(axes)
 
 
@@ -103,17 +92,16 @@ def training_losses(axes: Any, rows: Sequence[ResultRow]) -> None:
         if history := row.run.record.history:
             dashes = DASHES[caches.index(row.cache) % len(DASHES)]
             _curve(axes, history, "loss", color=_colours(names)[name], linestyle=dashes, label=name)
-    for number, dashes in zip(range(len(caches) if len(caches) > 1 else 0), cycle(DASHES)):
-        axes.plot([], [], linestyle=dashes, color=GREY, label=f"cache {number + 1}")
+    _label_caches(axes, len(caches), DASHES)
     axes.set(ylabel="training loss")
     _legend(axes)
 
 
 @chart
 def validation_curve(axes: Any, history: list[Json], metric: str) -> None:
-    _curve(axes, [entry for entry in history if f"val_{metric}" in entry], f"val_{metric}", color=BLUE)
+    _curve(axes, history, f"val_{metric}", color=BLUE)
     axes.set(ylabel=f"val {TITLES[metric]}")
-    _name_values(axes.yaxis, metric)
+    _format_metric(axes, metric)
 
 
 @chart
@@ -122,12 +110,12 @@ def against_shots(axes: Any, rows: list[Json]) -> None:
     shots = [row["shots"] for row in rows]
     axes.plot(shots, [row["metrics"][split]["top1"] for row in rows], color=BLUE)
     for row in rows:
-        figures = [trial["metrics"][split]["top1"] for trial in row["seeds"]]
-        axes.plot([row["shots"]] * len(figures), figures, ".", color=BLUE, alpha=0.6)
+        values = [trial["metrics"][split]["top1"] for trial in row["seeds"]]
+        axes.plot([row["shots"]] * len(values), values, ".", color=BLUE, alpha=0.6)
     axes.set(xscale="log", xlabel="training images of each class", ylabel=f"{split} top-1")
     axes.set_xticks(shots, map(str, shots))
     axes.minorticks_off()
-    _name_values(axes.yaxis, "top1")
+    _format_metric(axes, "top1")
 
 
 @chart
@@ -135,34 +123,33 @@ def reliability(axes: Any, scored: Scored) -> None:
     axes.plot([0, 1], [0, 1], color=GREY, linewidth=1)
     for (stage, bins), colour in zip(scored.reliability().items(), (ORANGE, BLUE), strict=True):
         counts, confidence, accuracy = bins.T
-        axes.plot(
-            confidence, accuracy, color=colour, linewidth=1, label=f"{stage}: {calibration_error(bins):.1%}"
-        )
+        label = f"{stage}: {calibration_error(bins):.1%}"
+        axes.plot(confidence, accuracy, color=colour, linewidth=1, label=label)
         axes.scatter(confidence, accuracy, 6 + 250 * counts / counts.sum(), colour, clip_on=False, zorder=3)
     titles = ("confidence", "accuracy") if scored.task.has_one_label else ("probability", "share present")
     axes.set(xlim=(0, 1), ylim=(0, 1), xlabel=titles[0], ylabel=titles[1])
-    for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_formatter(PercentFormatter(1))
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
     _legend(axes, title="calibration error")
 
 
 @chart
 def accuracy_against_coverage(axes: Any, splits: dict[str, Scored]) -> None:
     for (name, scored), colour in zip(reversed(splits.items()), (BLUE, ORANGE), strict=False):
-        _, shares, accuracies = abstention_curve(scored.answers)
-        step = -(-len(shares) // MOST_POINTS)
-        marker = "." if len(shares) < 40 else None
-        axes.plot(shares[::step], accuracies[::step], color=colour, linewidth=1.2, marker=marker, label=name)
+        _, coverage, accuracy = abstention_curve(scored.answers)
+        step = math.ceil(len(coverage) / MOST_POINTS)
+        marker = "." if len(coverage) < 40 else None
+        axes.plot(coverage[::step], accuracy[::step], color=colour, linewidth=1.2, marker=marker, label=name)
     axes.set(xlim=(0, 1.01), xlabel="share answered, the most confident first", ylabel="accuracy on those")
     axes.set_ylim(top=min(1.005, axes.get_ylim()[1]))
-    for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_formatter(PercentFormatter(1))
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
     _legend(axes)
 
 
 @chart
 def predicted_against_true(axes: Any, scored: Scored, column: int) -> None:
-    step = -(-len(scored.targets) // MOST_POINTS)
+    step = math.ceil(len(scored.targets) / MOST_POINTS)
     true = scored.targets[::step, column]
     predicted = scored.outcomes[::step, column]
     axes.plot([true.min(), true.max()], [true.min(), true.max()], color=GREY, linewidth=1)
@@ -191,8 +178,9 @@ def pruning_mask(axes: Any, mask: list[list[int]]) -> None:
 
 
 def _curve(axes: Any, history: list[Json], name: str, **style: Any) -> None:
-    epochs, values = ([entry[key] for entry in history] for key in ("epoch", name))
-    axes.plot(epochs, values, marker="." if len(history) < 40 else None, linewidth=1.2, **style)
+    epochs = [entry["epoch"] for entry in history if name in entry]
+    values = [entry[name] for entry in history if name in entry]
+    axes.plot(epochs, values, marker="." if len(values) < 40 else None, linewidth=1.2, **style)
     axes.set(xlabel="epoch")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
 
@@ -209,20 +197,24 @@ def _short_name(model: Json) -> str:
 def _colours(names: Iterable[str]) -> dict[str, str]:
     """A head has the same colour in every report. Other models get the colours that are left."""
     distinct = list(dict.fromkeys(names))
-    own = {name: COLOURS[name] for name in distinct if name in COLOURS}
-    free = [colour for colour in PALETTE if colour not in own.values()] or PALETTE
-    return own | dict(zip((name for name in distinct if name not in own), cycle(free)))
+    fixed = {name: HEAD_COLOURS[name] for name in distinct if name in HEADS}
+    free = [colour for colour in PALETTE if colour not in fixed.values()] or PALETTE
+    return fixed | dict(zip((name for name in distinct if name not in fixed), cycle(free)))
 
 
-def _name_values(axis: Any, metric: str) -> None:
+def _format_metric(axes: Any, metric: str) -> None:
     if metric not in PLAIN_NUMBERS:
-        axis.set_major_formatter(PercentFormatter(1))
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
 
 
-def _legend(axes: Any, **options: Any) -> None:
-    handles, labels = axes.get_legend_handles_labels()
-    first = dict(reversed(list(zip(labels, handles, strict=True))))
-    labels = list(dict.fromkeys(labels))
-    axes.legend(
-        [first[label] for label in labels], labels, loc="upper left", bbox_to_anchor=(1.02, 1), **options
-    )
+def _label_caches(axes: Any, count: int, styles: Sequence[str]) -> None:
+    if count > 1:
+        for number, style in zip(range(1, count + 1), cycle(styles)):
+            axes.plot([], [], style, color=GREY, label=f"cache {number}")
+
+
+def _legend(axes: Any, title: str | None = None) -> None:
+    first: dict[str, Any] = {}
+    for handle, label in zip(*axes.get_legend_handles_labels(), strict=True):
+        first.setdefault(label, handle)
+    axes.legend(first.values(), first.keys(), loc="upper left", bbox_to_anchor=(1.02, 1), title=title)

@@ -1,47 +1,35 @@
-"""The files that `probe`, `compare` and `fit` write for people. The page has no script and
-fetches nothing.
-"""
+"""The report that `probe`, `compare` and `fit` write. Its page has no script and fetches nothing."""
 
 import json
 import shlex
 from collections import Counter
-from collections.abc import Sequence
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from mpcache.data.dataset import Item
 from mpcache.metrics.abstention import confidence_thresholds
 from mpcache.metrics.scores import Scored
-from mpcache.report import charts
 from mpcache.report.cells import as_csv, model_name, results_csv, table_cells
 from mpcache.report.rows import ResultRow
 from mpcache.report.templates import TEMPLATES, thumbnail
 from mpcache.runs.run import CLASSES_CSV, PAGE, RESULTS_CSV, RESULTS_JSON
 from mpcache.runtime.display import HEADLINES
 from mpcache.runtime.paths import without_absolute_paths
-from mpcache.specs import Json, require_readable_version
+from mpcache.specs import Json
 
-MISTAKES = 24
-PAIRS = 10
-OPEN_CLASSES = 12
+MOST_MISTAKES = 24
+MOST_PAIRS = 10
+OPEN_CLASSES = 12  # the others are folded away
 MOST_CLASSES = 2000
 MOST_SCATTERS = 4
 FORMAT_VERSION = 1  # of results.json and series.json
 REFERENCE = "linear"  # every row is measured against this head, on the last block of the same cache
 
 
-class Mistake(NamedTuple):
-    position: int  # in the split
-    truth: str
-    answer: str
-
-
 def by_class(scored: Scored, names: list[str]) -> list[Json]:
     """Return each class's or target's metrics, worst first. Precision or recall over no images is None."""
     if by_target := scored.task.metrics_by_target(names, scored.outcomes, scored.targets):
-        rows: list[Json] = [{"target": name, **figures} for name, figures in by_target.items()]
+        rows: list[Json] = [{"target": name, **metrics} for name, metrics in by_target.items()]
         return sorted(rows, key=lambda row: row["r2"])
     counts = (values.tolist() for values in scored.task.class_counts(scored.outcomes, scored.targets))
     rows = [
@@ -65,21 +53,29 @@ def confused_pairs(scored: Scored, names: list[str]) -> list[Json]:
     pairs = Counter(zip(scored.targets[is_wrong], scored.outcomes["predicted"][is_wrong], strict=True))
     return [
         {"truth": names[truth], "answer": names[answer], "images": count, "share": count / sizes[truth]}
-        for (truth, answer), count in pairs.most_common(PAIRS)
+        for (truth, answer), count in pairs.most_common(MOST_PAIRS)
     ]
 
 
-def worst_mistakes(scored: Scored, names: list[str]) -> list[Mistake]:
-    """Return the most confident mistakes or, for regression, the largest."""
-    task = scored.task
-    outcomes = scored.outcomes
-    targets = scored.targets
-    sizes = task.mistake_sizes(outcomes, targets)
-    order = np.argsort(-sizes, stable=True)[:MISTAKES].tolist()
-    return [Mistake(i, *task.describe_mistake(i, names, outcomes, targets)) for i in order if sizes[i] > 0]
+def worst_mistakes(row: ResultRow, split: str, names: list[str]) -> Iterator[Json]:
+    """The most confident mistakes or, for regression, the largest."""
+    scored = row.run.splits[split]
+    items = row.dataset.split(split)
+    sizes = scored.task.mistake_sizes(scored.outcomes, scored.targets)
+    worst = np.argsort(-sizes, stable=True)[:MOST_MISTAKES]
+    for position in worst[sizes[worst] > 0].tolist():
+        item = items[position]
+        truth, answer = scored.task.describe_mistake(position, names, scored.outcomes, scored.targets)
+        excerpt = image = None
+        if row.run.record.shows_samples:
+            excerpt = row.dataset.excerpt(item)
+            image = None if excerpt else thumbnail(row.dataset, item, row.run.backbone.preprocessing)
+        yield {"truth": truth, "answer": answer, "path": item.path, "excerpt": excerpt, "image": image}
 
 
 def page(results: Json, rows: Sequence[ResultRow], chosen: ResultRow) -> bytes:
+    from mpcache.report import charts  # matplotlib is slow to import, and only one rank needs it
+
     pruning = chosen.run.record.pruning
     metric = HEADLINES[results["task"]]
     history = chosen.run.record.history
@@ -106,45 +102,30 @@ def page(results: Json, rows: Sequence[ResultRow], chosen: ResultRow) -> bytes:
 
 
 def _detail(chosen: ResultRow, split: str) -> Json:
+    from mpcache.report import charts
+
     run = chosen.run
     names = chosen.class_names or run.classes
-    items = chosen.dataset.split(split)
-    splits = run.splits
-    scored = splits[split]
-    shows_images = run.record.shows_samples
+    scored = run.splits[split]
     classes = by_class(scored, names)
-    is_regression = not scored.task.has_classes
+    has_classes = scored.task.has_classes
+    answers = {name: outcomes.answers for name, outcomes in run.splits.items() if has_classes}
+    targets = [] if has_classes else names[:MOST_SCATTERS]
     return {
         "metrics": run.record.metrics,
         "linear_share": run.record.choices.get("linear_share"),
         "temperature": run.temperature,
-        "reliability": None if is_regression else charts.reliability(scored),
-        "abstention": None if is_regression else charts.accuracy_against_coverage(splits),
-        "thresholds": confidence_thresholds(
-            {name: one.answers for name, one in splits.items() if not is_regression}
-        ),
-        "scatters": {
-            name: charts.predicted_against_true(scored, column)
-            for column, name in enumerate(names[:MOST_SCATTERS] if is_regression else [])
-        },
+        "reliability": charts.reliability(scored) if has_classes else None,
+        "abstention": charts.accuracy_against_coverage(run.splits) if has_classes else None,
+        "thresholds": confidence_thresholds(answers),
+        "scatters": {name: charts.predicted_against_true(scored, i) for i, name in enumerate(targets)},
         "worst_classes": classes[:OPEN_CLASSES],
         "other_classes": classes[OPEN_CLASSES:MOST_CLASSES],
         "unlisted_classes": len(classes[MOST_CLASSES:]),
-        "shows_images": shows_images,
+        "shows_images": run.record.shows_samples,
         "pairs": confused_pairs(scored, names),
-        "mistakes": [
-            {"truth": truth, "answer": answer, **_sample(chosen, items[position])}
-            for position, truth, answer in worst_mistakes(scored, names)
-        ],
+        "mistakes": list(worst_mistakes(chosen, split, names)),
     }
-
-
-def _sample(row: ResultRow, item: Item) -> Json:
-    excerpt = image = None
-    if row.run.record.shows_samples:
-        excerpt = row.dataset.excerpt(item)
-        image = None if excerpt else thumbnail(row.dataset, item, row.run.backbone.preprocessing)
-    return {"path": item.path, "excerpt": excerpt, "image": image}
 
 
 def report_on(
@@ -152,11 +133,9 @@ def report_on(
     best: ResultRow,
     warnings: list[str],
     references: dict[str, ResultRow] | None = None,
-    entries: Json | None = None,
+    **entries: object,
 ) -> tuple[Json, dict[str, bytes]]:
     """Return the results, with any further `entries`, and the report's files. `references` are by cache."""
-    from mpcache.report.documents import page  # matplotlib is slow to import, and only one rank needs it
-
     table = [row.as_json((references or {}).get(row.cache), best) for row in rows]
     results = {
         "task": best.dataset.task.name,
@@ -164,7 +143,7 @@ def report_on(
         "results": table,
         "best": table[rows.index(best)],
         "warnings": warnings,
-        **(entries or {}),
+        **entries,
     }
     contents = {
         PAGE: page(results, rows, best),
@@ -172,19 +151,11 @@ def report_on(
         RESULTS_CSV: results_csv(without_absolute_paths(results)),
     }
     if best.split:
-        contents[CLASSES_CSV] = as_csv(
-            by_class(best.run.splits[best.split], best.class_names or best.run.classes)
-        )
+        classes = by_class(best.run.splits[best.split], best.class_names or best.run.classes)
+        contents[CLASSES_CSV] = as_csv(classes)
     return results, contents
 
 
 def versioned_json(results: Json) -> bytes:
-    return (
-        json.dumps({"format_version": FORMAT_VERSION, **without_absolute_paths(results)}, indent=2).encode()
-        + b"\n"
-    )
-
-
-def require_known_format(path: Path, record: Json) -> None:
-    """Refuse a newer format. A file without a version is version 1, from the first release."""
-    require_readable_version(path, record.get("format_version", 1), FORMAT_VERSION)
+    record = {"format_version": FORMAT_VERSION, **without_absolute_paths(results)}
+    return json.dumps(record, indent=2).encode() + b"\n"

@@ -1,4 +1,4 @@
-"""The table of results: one row for each model, whose figures are means over its seeds."""
+"""The table of results: one row for each model, whose metrics are means over its seeds."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -45,9 +45,8 @@ class ResultRow:
 
     def errors(self, split: str) -> np.ndarray:
         """Each image's calibrated squared error, as a mean over the seeds. Accuracy is far noisier."""
-        return np.mean([_squared_errors(run, split) for run in self.runs], axis=0, dtype=float)[
-            self._order(split)
-        ]
+        errors = np.mean([_squared_errors(run, split) for run in self.runs], axis=0, dtype=float)
+        return errors[self._order(split)]
 
     @cached_property
     def estimate(self) -> Estimate:
@@ -105,14 +104,12 @@ class ResultRow:
 
 
 def reduced(metrics: list[Json], reduce: Callable[[list[float]], Any]) -> Json:
-    """Apply `reduce`, such as the mean, to each figure that all metrics have. AUROC needs two classes."""
+    """Apply `reduce`, such as the mean, to each metric that all the runs have. AUROC needs two classes."""
     result = {}
-    for split, figures in metrics[0].items():
-        if all(split in other for other in metrics):
-            shared = [name for name in figures if all(name in other[split] for other in metrics)]
-            result[split] = {
-                name: float(reduce([other[split][name] for other in metrics])) for name in shared
-            }
+    for split in metrics[0]:
+        if all(split in run for run in metrics):
+            names = [name for name in metrics[0][split] if all(name in run[split] for run in metrics)]
+            result[split] = {name: float(reduce([run[split][name] for run in metrics])) for name in names}
     return result
 
 

@@ -14,6 +14,7 @@ from mpcache.runtime.paths import without_absolute_paths
 from mpcache.runtime.version import __version__
 from mpcache.specs import Preprocessing
 
+THUMBNAIL_SIDE = 160
 TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("mpcache.report", ""),
     autoescape=True,
@@ -22,23 +23,19 @@ TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
 )
 TEMPLATES.filters["text"] = lambda value: printable(without_absolute_paths(str(value)))
-SIDE = 160
-
-
 TEMPLATES.globals |= {"figure": metric_text, "titles": TITLES, "version": __version__}
 
 
 def thumbnail(dataset: Dataset, item: Item, preprocessing: Preprocessing) -> str | None:
     """Return a thumbnail as a data URL, or None if the file is gone or has changed since it was scored."""
-    batch = Loader(dataset.reader, preprocessing, window_is_fixed=True).load(
-        [Request(item.path, item.content)]
-    )
+    loader = Loader(dataset.reader, preprocessing, window_is_fixed=True)
+    batch = loader.load([Request(item.path, item.content)])
     return None if batch.failures else as_data_url(batch.pixels[0])
 
 
 def as_data_url(pixels: np.ndarray) -> str:
     image = Image.fromarray(pixels)
     file = io.BytesIO()
-    image.thumbnail((SIDE, SIDE))
+    image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
     image.save(file, "JPEG", quality=80)
     return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"

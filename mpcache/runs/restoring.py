@@ -20,9 +20,8 @@ MISFIT = "The run's run.json does not fit its weights. Was it edited?"
 
 
 def restore_head(run: Run) -> CalibratedHead:
-    state = {
-        n: torch.tensor(values) for n, values in run.weights.items() if not n.startswith(BACKBONE_PREFIX)
-    }
+    names = [name for name in run.weights if not name.startswith(BACKBONE_PREFIX)]
+    state = {name: torch.tensor(run.weights[name]) for name in names}
     try:
         head = build_head(run.head, run.shape, len(run.classes), run.head_options)
         head.load_state_dict(state)
@@ -67,10 +66,11 @@ def restore_features(run: Run, backbone: "Backbone | None" = None) -> nn.Module:
 @torch.no_grad()
 def load_tuning(run: Run, tuned: "Tuned") -> None:
     """Load the run's tuned weights. Those that the head does not depend on are listed, but not stored."""
-    own = {BACKBONE_PREFIX + name: values for name, values in tuned.own_state().items()}
+    state = {BACKBONE_PREFIX + name: values for name, values in tuned.own_state().items()}
     stored = {name: values for name, values in run.weights.items() if name.startswith(BACKBONE_PREFIX)}
-    odd = own.keys() ^ (stored.keys() | {BACKBONE_PREFIX + name for name in run.unreached})
-    if odd := odd or {name for name, values in stored.items() if own[name].shape != values.shape}:
+    odd = state.keys() ^ (stored.keys() | {BACKBONE_PREFIX + name for name in run.unreached})
+    odd = odd or {name for name, values in stored.items() if state[name].shape != values.shape}
+    if odd:
         raise MpcacheError(f"{MISFIT} These differ: {shortlist(sorted(odd))}.")
     for name, values in stored.items():
-        own[name].copy_(torch.tensor(values))
+        state[name].copy_(torch.tensor(values))

@@ -52,7 +52,7 @@ RUN = FolderKind(
 ONE_PER_OUTPUT = ("classifier.bias", "second_order.bias", "class_weights")  # each head has one of these
 BACKBONE_PREFIX = "backbone."  # of the names of the weights that a tuning trained
 PATH_SETTINGS = ("source", "root", "backbone", "weights", "init", "cache_dir")
-CROSS_VALIDATED = "cross_validated"
+CROSS_VALIDATED = "cross_validated"  # the name of an array in OUTCOMES
 
 
 @dataclass(kw_only=True)
@@ -122,9 +122,7 @@ class Run:
     tokenizer: str | None  # as JSON, if it reads text
     splits: dict[str, Scored] = field(default_factory=dict)  # the outcome of each held-out image
     cross_validated: np.ndarray | None = None  # each training image's error, from another fold's model
-    skipped: list[Skipped] = field(
-        default_factory=list
-    )  # the files that a training left out; they are not stored
+    skipped: list[Skipped] = field(default_factory=list)  # the files that training left out; not stored
 
     @property
     def temperature(self) -> float:
@@ -143,13 +141,10 @@ class Run:
         """Take these outcomes, and record all that follows from them."""
         record = self.record
         self.splits = splits
-        record.metrics = {
-            name: scored.metrics_on(dataset, name, self.classes) for name, scored in splits.items()
-        }
+        classes = self.classes
+        record.metrics = {name: scored.metrics_on(dataset, name, classes) for name, scored in splits.items()}
         if not self.task.has_classes:
-            record.metrics_by_target = {
-                name: scored.by_target(self.classes) for name, scored in splits.items()
-            }
+            record.metrics_by_target = {name: scored.by_target(classes) for name, scored in splits.items()}
             return
         errors = {
             name: {stage: calibration_error(bins) for stage, bins in scored.reliability().items()}
@@ -225,11 +220,11 @@ class Run:
             return content
 
         samples = safetensors.numpy.load(checked(SAMPLES))
-        if samples["images"].shape[1:] != backbone.preprocessing.shape:
-            raise ValueError(
-                f"it was trained on images of {samples['images'].shape[1]} pixels, not its crop size"
-            )
+        shape = samples["images"].shape[1:]
+        if shape != backbone.preprocessing.shape:
+            raise ValueError(f"it was trained on images of {shape[0]} pixels, not its crop size")
         stored["samples"] = len(samples["images"])
+        recorded = {entry.name: stored[entry.name] for entry in fields(Record) if entry.name in stored}
         run = cls(
             path=path,
             task=TASKS[stored["task"]],
@@ -245,9 +240,7 @@ class Run:
             unreached=list(stored["tuning"]["unreached"]),
             scale=list(map(float, stored["output"]["scale"])),
             shift=list(map(float, stored["output"]["shift"])),
-            record=Record(
-                **{entry.name: stored[entry.name] for entry in fields(Record) if entry.name in stored}
-            ),
+            record=Record(**recorded),
             weights=safetensors.numpy.load(checked(WEIGHTS)),
             novelty=safetensors.numpy.load(checked(NOVELTY)) if NOVELTY in stored["sha256"] else {},
             trained_on=samples["trained_on"],
@@ -258,14 +251,12 @@ class Run:
         return run
 
     def _check_against_tensors(self) -> None:
-        """Check run.json against the tensors. An edit does not stop it from loading, so classes can be
-        renamed.
-        """
+        """run.json has no digest, so that classes can be renamed. An edit must still fit the tensors."""
         outputs = next((len(self.weights[name]) for name in ONE_PER_OUTPUT if name in self.weights), None)
         check_classes(self.classes, outputs)
         if not len(self.scale) == len(self.shift) == (1 if self.task.has_classes else len(self.classes)):
             raise ValueError(f"its output scale does not fit a {self.task} model")
-        numbers = [*self.blocks, *([] if self.from_block is None else [self.from_block])]
+        numbers = self.blocks if self.from_block is None else [*self.blocks, self.from_block]
         if not all(type(number) is int and number > 0 for number in numbers):
             raise ValueError("its blocks are not whole numbers from 1 on")
 
@@ -290,7 +281,9 @@ def shipped_run(fit: Path) -> Path:
     """The folder of the run that a fit has exported."""
     record = json_record(fit / FIT_RECORD, ()) or {}
     results = json_record(fit / RESULTS_JSON, ("best",))  # an earlier release named it only there
-    name = record.get("shipped") or (results and Path(results["best"]["run"]).name)
+    name = record.get("shipped")
+    if results and not name:
+        name = Path(results["best"]["run"]).name
     if not name:
         raise MpcacheError(f"{fit} has no model yet. Run the same `mpcache fit` command again.")
     return fit / name if "/" in name else fit / FIT_RUNS / name

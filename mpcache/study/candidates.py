@@ -24,7 +24,7 @@ from mpcache.runtime.version import __version__
 from mpcache.specs import Json, to_json
 from mpcache.training.data import TrainingData
 
-# A run records the model, the rates and the seed that these settings came to.
+# A run records the model, the learning rates and the seed that these settings came to.
 RECORDED_AS_RESOLVED = ("head", "tune", "base_lr", "seeds")
 
 
@@ -40,17 +40,13 @@ class Candidate:
     def recorded_settings(self, used: Json, data: TrainingData, hardware: Hardware) -> Json:
         """The requested settings, under those that the trainer `used`. Together they repeat the run."""
         config = self.config
-        names = [
-            name for name in RECIPE_SETTINGS if name in config.requested and name not in RECORDED_AS_RESOLVED
-        ]
-        settings = {name: config.requested[name] for name in names} | used
+        names = [name for name in RECIPE_SETTINGS if name not in RECORDED_AS_RESOLVED]
+        settings = _among(config.requested, names) | used
         if not self.source.is_cache:
             settings["backbone"] = config.backbone.backbone
         if not (self.source.is_cache or self.source.is_text):  # as a recipe, the run skips the pilot
             settings = data.backbone.preprocessing.chosen_settings() | settings
-        if (
-            config.cache_dir
-        ):  # the head may have trained in another precision than the one that made its cache
+        if config.cache_dir:  # the head may have trained in another precision than its cache was made in
             settings["precision"] = resolve_precision(config.train.precision, hardware.device)
         return settings
 
@@ -112,16 +108,13 @@ class Inputs:
 
         config = candidate.config
         source = candidate.source
-        requested = config.requested
-        options = {name: requested[name] for name in (*FIXED_BY_EXTRACT, "root") if name in requested}
+        options = _among(config.requested, (*FIXED_BY_EXTRACT, "root"))
         options["precision"] = resolve_precision(config.train.precision, self._hardware.device)
         if blocks := config.train.blocks or config.train.cached_block:
             options["blocks"] = blocks
         suffix = hash_values(str(source.path.resolve()), options, _weights_hash(config))[:8]
         cache = folder / files.named_after(source.path, f"-{suffix}.zarr")
-        options |= {
-            name: requested[name] for name in ("recipe", "device", "workers", "strict") if name in requested
-        }
+        options |= _among(config.requested, ("recipe", "device", "workers", "strict"))
         if cache not in self._caches:
             self._caches.clear()  # a series of tasks would otherwise hold them all
             with start_extraction(source, ExtractConfig.of(options), cache) as extraction:
@@ -140,6 +133,10 @@ def hash_items(dataset: Dataset) -> str:
     return table.hexdigest()
 
 
+def _among(settings: Json, names: Iterable[str]) -> Json:
+    return {name: settings[name] for name in names if name in settings}
+
+
 def _data_hash(source: Source, config: ProbeConfig) -> str:
     if source.is_cache:
         catalog = store_at(source.path).read_catalog()
@@ -150,9 +147,7 @@ def _data_hash(source: Source, config: ProbeConfig) -> str:
 
 
 def _weights_hash(config: ProbeConfig) -> str:
-    places = [
-        Path(config.requested[name]) for name in ("backbone", "weights", "init") if name in config.requested
-    ]
+    places = map(Path, _among(config.requested, ("backbone", "weights", "init")).values())
     return _files_hash(path for place in places for path in (place, *sorted(place.glob("*"))))
 
 

@@ -68,9 +68,8 @@ def cross_validate(config: TrainConfig, data: TrainingData, hardware: Hardware) 
     training = data.dataset.split("train")
     errors: dict[Item, float] = {}
     for fold in map(set, filter(None, make_folds(training, FOLDS))):
-        run = Trainer(config, data.with_dataset(_with_test_split(data.dataset, fold)), hardware).trial(
-            with_test=True
-        )
+        fold_data = data.with_dataset(_with_test_split(data.dataset, fold))
+        run = Trainer(config, fold_data, hardware).trial(with_test=True)
         held_out = (item for item in training if item in fold)
         errors.update(zip(held_out, run.splits["test"].squared_errors(config.balance), strict=True))
     return np.array([errors[item] for item in training])

@@ -71,14 +71,12 @@ def compare_caches(
     for cache, data, prefix in zip(caches, datasets, _prefixes(caches), strict=True):
         candidates += _candidates(cache, data, models, settings, prefix)
     is_balanced = bool(settings.get("balance"))
-    warnings = list(
-        dict.fromkeys(warning for data in datasets for warning in data.report_warnings(is_balanced))
-    )
+    repeated = [warning for data in datasets for warning in data.report_warnings(is_balanced)]
+    warnings = list(dict.fromkeys(repeated))
+    command = hash_values(settings, models.heads, models.tunings)
 
     with folder.claimed():
-        folder.begin(
-            [candidate.name for candidate in candidates], hash_values(settings, models.heads, models.tunings)
-        )
+        folder.begin([candidate.name for candidate in candidates], command)
         for candidate in candidates:
             study.check(candidate)
         warn(warnings)
@@ -87,16 +85,14 @@ def compare_caches(
         rows = list(study.rows.values())
         references = {str(cache): _reference(study, cache, settings) for cache in caches}
         results, report = report_on(rows, study.best(), warnings, references)
-        folder.finish({**report})
+        folder.finish(report)
     return {"report": str(path / PAGE), **results}
 
 
 def _candidates(
     cache: Source, data: TrainingData, models: Models, settings: Json, prefix: str
 ) -> Iterator[Candidate]:
-    """The heads on the last block, then on each cached one (mp, unless heads are named), and then the
-    tunings.
-    """
+    """The heads on the last block, then on each cached one (mp, unless heads are named), then tunings."""
     assert data.cache
     variants: list[Json] = []
     for head in models.heads:
@@ -153,9 +149,8 @@ def _comparable_data(study: Study, caches: list[Source]) -> list[TrainingData]:
     for other in datasets[1:]:
         if difference := _difference(datasets[0].dataset, other.dataset):
             raise MpcacheError(
-                f"{caches[0]} and {other.path} cannot be compared: their {difference}. Extract "
-                f"both from the same "
-                "source, with the same --val-fraction and --seed."
+                f"{caches[0]} and {other.path} cannot be compared: their {difference}. "
+                "Extract both from the same source, with the same --val-fraction and --seed."
             )
     require_validation(datasets[0].dataset, caches[0])
     return datasets
@@ -202,11 +197,10 @@ def compare_runs(
         for row in rows:
             missing = row.missing_classes(classes)
             if len(missing) > len(best.missing_classes(classes)):
-                warnings.append(
-                    f"{row.run.path} cannot be the best, since it cannot predict {shortlist(missing)}."
-                )
+                reason = f"it cannot predict {shortlist(missing)}"
+                warnings.append(f"{row.run.path} cannot be the best, since {reason}.")
         warn(warnings)
-        results, report = report_on(rows, best, warnings, entries={"dataset": str(source)})
+        results, report = report_on(rows, best, warnings, dataset=str(source))
         output.write(report)
     return {"report": str(path / PAGE), **results}
 
@@ -216,7 +210,7 @@ def _require_comparable(runs: list[Run]) -> None:
         raise MpcacheError("compare takes two or more different runs. To score one, use `mpcache eval`.")
     first = runs[0]
     for other in runs[1:]:
-        # Figures that are means over the labels or the targets need the same ones.
+        # Metrics that are means over the labels or the targets need the same ones.
         has_same_outputs = first.task.has_one_label or set(other.classes) == set(first.classes)
         if other.task != first.task or not has_same_outputs:
             raise MpcacheError(
@@ -249,9 +243,8 @@ def _held_out(
     hashes = short_hashes(item.content for item in dataset.items)
     is_seen = np.isin(hashes, np.concatenate([run.trained_on for run in runs]))
     splits = {"train": "val", "": unsplit}
-    kept = [
-        item._replace(split=splits.get(item.split, item.split)) for item in compress(dataset.items, ~is_seen)
-    ]
+    unseen = compress(dataset.items, ~is_seen)
+    kept = [item._replace(split=splits.get(item.split, item.split)) for item in unseen]
     if not kept:
         raise MpcacheError(f"The runs were trained on all these {dataset.noun}. Give another dataset too.")
     warnings = []

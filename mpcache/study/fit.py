@@ -29,23 +29,22 @@ from mpcache.runtime.progress import OutOfTimeError, log, silenced, time_limit, 
 from mpcache.runtime.ranks import Ranks
 from mpcache.specs import Json
 from mpcache.study.candidates import Candidate, hash_items, hash_values
-from mpcache.study.fit_folder import CACHE, MODEL, FitFolder, class_warnings
+from mpcache.study.folder import CACHE, FIT, MODEL, FitFolder, class_warnings
 from mpcache.study.planning import BackboneCost, Workload, faster_extraction, with_middle_blocks
 from mpcache.study.probe_settings import probe_config
 from mpcache.study.study import Study
 from mpcache.tasks import Task
 from mpcache.training.fitting import Listener
 
-DEFAULT = "mp"
+DEFAULT_HEAD = "mp"
 PREFERRED_TUNINGS = ("lora", "psrp", "ssf")
-TIME_OF_A_HEAD = 0.2  # of the time that is left, so that no slow head crowds out the tunings
 
 SECONDS_AFTER_EXTRACTION = 600  # if no limit is given
 REPORT_SECONDS = 3
-GRACE = (
-    0.08  # the fraction of the limit by which extraction or the winner's test may overrun, and not be lost
-)
-TIME_FOR_OTHER_TESTS = 0.1  # of the limit; the losers' test figures decide nothing
+TIME_OF_A_HEAD = 0.2  # of the time that is left, so that no slow head crowds out the tunings
+TIME_FOR_OTHER_TESTS = 0.1  # of the limit; the losers' test metrics decide nothing
+GRACE = 0.08  # of the limit: extraction or the winner's test may overrun by this, and not be lost
+
 ONLY_FOR_TRAINING = ("seed", "balance", "samples")
 REMEMBERED = (*ONLY_FOR_TRAINING, "precision", "flip")  # as the cache remembers the settings of extraction
 FOR_TRAINING = (*REMEMBERED, *ExecutionConfig.settings())
@@ -84,18 +83,17 @@ class Fit:
         self.given = given
         self.started = started
         # As in probe, the seed leaves the held-out split and the views alone.
-        self.config = ExtractConfig.of(
-            {name: value for name, value in given.items() if name not in ONLY_FOR_TRAINING}
-        )
+        for_extraction = {name: value for name, value in given.items() if name not in ONLY_FOR_TRAINING}
+        self.config = ExtractConfig.of(for_extraction)
         self.training = {name: given[name] for name in FOR_TRAINING if given.get(name, "auto") != "auto"}
         TrainConfig.build(self.training)  # checks the values before the long part
         self.hardware = Hardware.of(self.config.execution, Ranks())
-        self.folder = FitFolder(path, self.config.execution.force)
+        self.folder = FitFolder(path, FIT, self.config.execution.force)
         self.study = Study(
             self.hardware,
             self.folder,
             compares=True,
-            default=DEFAULT,
+            default=DEFAULT_HEAD,
             seconds_left=self._seconds_for_work,
             listener=listener,
         )
@@ -121,24 +119,25 @@ class Fit:
         data = study.inputs.cached(cache)
         assert data.cache
         require_validation(data.dataset, cache)
-        self.folder.clear_unless(
-            hash_values(study.inputs.hash(self._candidate(cache, {})), self.training.get("flip"))
-        )
+        default = self._candidate(cache, {}, time_fraction=1)
+        self.folder.clear_unless(hash_values(study.inputs.hash(default), self.training.get("flip")))
         study.add(self._candidate(cache, {"head": REFERENCE}))  # whatever the time, there has to be a model
-        study.add(replace(self._candidate(cache, {}), time_fraction=1))
+        study.add(default)
         for changes in head_candidates(data.cache.layout, data.dataset.task):
-            study.add(replace(self._candidate(cache, changes), time_fraction=TIME_OF_A_HEAD))
+            study.add(self._candidate(cache, changes, TIME_OF_A_HEAD))
         study.cross_validate(TIME_OF_A_HEAD)
         for number, changes in enumerate(tuning_candidates(data.cache.layout, self.cost.tunings)):
-            study.add(replace(self._candidate(cache, changes), time_fraction=1, may_shorten=number == 0))
+            study.add(replace(self._candidate(cache, changes, time_fraction=1), may_shorten=number == 0))
 
-    def _candidate(self, cache: Source, changes: Json) -> Candidate:
-        settings = self.training | changes | {"flip": None}
-        if changes.get("tune") and not changes["from_block"]:  # only a live training reads the images
-            settings["flip"] = self.training.get("flip")
-            settings["root"] = self.given.get("root") if self.source.is_cache else None
+    def _candidate(self, cache: Source, changes: Json, time_fraction: float | None = None) -> Candidate:
+        settings = self.training | changes
+        is_live = changes.get("tune") and not changes["from_block"]
+        if not is_live:  # only a live training reads the images
+            settings["flip"] = None
+        elif self.source.is_cache:
+            settings["root"] = self.given.get("root")
         config = probe_config(cache, given_values(settings))
-        return Candidate(config.name, cache, config)
+        return Candidate(config.name, cache, config, time_fraction=time_fraction)
 
     def _seconds_left(self) -> float:
         return self.end - time.monotonic() - REPORT_SECONDS
@@ -164,11 +163,9 @@ class Fit:
 
     def _extracted_cache(self) -> Source:
         path = self.folder.path / CACHE
+        seconds = self.end + GRACE * self.limit - time.monotonic()
         try:
-            with (
-                time_limit(self.end + GRACE * self.limit - time.monotonic()),
-                start_extraction(self.source, self.config, path) as extraction,
-            ):
+            with time_limit(seconds), start_extraction(self.source, self.config, path) as extraction:
                 self._plan(extraction)
                 warnings = extraction.run()["warnings"]
         except OutOfTimeError:
@@ -193,13 +190,13 @@ class Fit:
             raise MpcacheError("fit chooses on a validation split. Give a --val-fraction above 0.")
         self.cost = BackboneCost.measure(backbone, config.cache.precision, self.hardware.device)
         extraction.config = with_middle_blocks(config, backbone, len(dataset.items), path)
-        if unfinished := self.folder.force and self.folder.receipt.unfinished:
+        unfinished = self.folder.receipt.unfinished
+        if self.folder.force and unfinished:
             extraction.resumes = unfinished == self._command_hash(extraction.readable, backbone)
         self._require_time(backbone, Workload.of(extraction))
         with silenced():  # extraction will tell how it holds them out
-            require_validation(
-                assign_splits(extraction.readable, HoldOut(fraction=config.reading.val_fraction)), self.source
-            )
+            held_out = assign_splits(extraction.readable, HoldOut(fraction=config.reading.val_fraction))
+            require_validation(held_out, self.source)
         if files.is_vacant(path):  # otherwise, the cache itself refuses other images
             self.folder.refuse_unrelated(extraction.readable)
         extraction.check()
@@ -237,42 +234,34 @@ class Fit:
         if not study.score_test(best, self._seconds_for_work() + GRACE * self.limit):
             warnings.append("There was no time to score the test split. Run the same command again to do so.")
         model = self.folder.path / MODEL
-        device = self.config.execution.device
+        device = "cpu" if self.config.execution.device == "mps" else self.config.execution.device
         with files.scratch_beside(model) as scratch:
-            check = export_run(
-                run, scratch, lambda: best.dataset, device="cpu" if device == "mps" else device
-            )
+            check = export_run(run, scratch, lambda: best.dataset, device=device)
             rows = sorted(study.rows.values(), key=lambda row: row.run.record.training_seconds)
             end = time.monotonic() + min(self._seconds_left(), TIME_FOR_OTHER_TESTS * self.limit)
             for row in rows:
                 study.score_test(row, end - time.monotonic())
-                row.run.splits = {
-                    name: scored for name, scored in row.run.splits.items() if name in run.splits
-                }
+                if "test" not in run.splits:  # the report compares all rows on the winner's split
+                    row.run.splits.pop("test", None)
 
             previous = self.folder.supersede(run)
             warnings += class_warnings(previous, run.classes)
             warn(warnings)
-            of_data = self._reading_warnings + study.inputs.cached(cache).report_warnings(
-                run.record.is_balanced
-            )
-            entries = {
-                "model": str(model),
-                "previous": previous and str(previous),
-                "left_out": study.left_out,
-            }
+            data_warnings = study.inputs.cached(cache).report_warnings(run.record.is_balanced)
+            warnings = self._reading_warnings + data_warnings + warnings
             references = {str(cache): study.rows[REFERENCE]}
-            results, report = report_on(rows, best, of_data + warnings, references, entries)
+            paths = {"model": str(model), "previous": str(previous) if previous else None}
+            results, report = report_on(rows, best, warnings, references, **paths, left_out=study.left_out)
             exported = {path.name: path for path in scratch.parent.glob(f"{MODEL}*")}
             self.folder.ship(run, {**exported, **report})
+        external_data = check["external_data"] and f"{model}.data"
         return results | {
             "metrics": run.record.metrics,
             "metrics_by_target": run.record.metrics_by_target,
             "run": str(run.path),
             "cache": str(cache),
             "report": str(self.folder.path / PAGE),
-            "export": check
-            | {"model": str(model), "external_data": check["external_data"] and f"{model}.data"},
+            "export": check | {"model": str(model), "external_data": external_data},
             "skipped": [skip._asdict() for skip in best.dataset.skipped],
             "seconds": time.monotonic() - self.started,
         }

@@ -25,16 +25,18 @@ from mpcache.runtime import files
 from mpcache.runtime.devices import backbone_batch_size, computing_in, resolve_precision
 from mpcache.runtime.progress import log
 from mpcache.specs import make_size, sides, size_text
-from mpcache.training.stopwatch import Stopwatch
+from mpcache.study.serving_cost import fastest_pass
 from mpcache.tuning.tuned import supported_tunings
 
 # An export traces each module and then passes images through the model, to check it.
 EXPORT_SECONDS = 4.0
 SECONDS_PER_MODULE = 0.03
 CHECKED_IMAGES = 25
-FEWEST_BLOCKS_FOR_TWO = 6
-DECODED_IMAGES = 8
-DISK_FRACTION = 0.8
+
+FEWEST_BLOCKS_FOR_TWO = 6  # a shallower backbone gets one middle block
+DISK_FRACTION = 0.8  # of the free space, which the cache may take
+DECODED_IMAGES = 8  # to time the decoding
+
 SMALLEST_SIDE = 56
 USUAL_STRIDE = 32
 SMALL_BACKBONE = "mobilenetv3_small_100"
@@ -52,22 +54,19 @@ class BackboneCost(NamedTuple):
         count = backbone_batch_size(device)
         images = torch.zeros(count, *shape, dtype=torch.uint8, device=device)
         backbone.measure()  # it refuses a size that the model cannot take
-        stopwatch = Stopwatch(device)
-        seconds = []
+        backbone.to(device)
         with torch.no_grad(), computing_in(resolve_precision(precision, device), device):
-            for _ in range(2):  # the first pass may choose its kernels
-                with stopwatch.running():
-                    backbone.to(device)(images)
-                seconds.append(stopwatch.read() / count)
-        tracing = EXPORT_SECONDS + SECONDS_PER_MODULE * len(list(backbone.modules()))
+            seconds = fastest_pass(backbone, images, 2, device) / count  # the first may choose its kernels
         backbone.cpu()
-        return cls(min(seconds), tracing + CHECKED_IMAGES * min(seconds), supported_tunings(backbone))
+        tracing = EXPORT_SECONDS + SECONDS_PER_MODULE * len(list(backbone.modules()))
+        return cls(seconds, tracing + CHECKED_IMAGES * seconds, supported_tunings(backbone))
 
 
 def with_middle_blocks(config: ExtractConfig, backbone: Backbone, images: int, cache: Path) -> ExtractConfig:
     """By default, keep the blocks at one and two thirds of the depth, or the last stage but one."""
     blocks = find_blocks(backbone.model, backbone.spec.preprocessing.crop)
-    if config.cache.blocks or blocks is None or (depth := len(blocks)) < 2:
+    depth = 0 if blocks is None else len(blocks)
+    if config.cache.blocks or depth < 2:
         return config
     numbers = (round(depth / 3), round(2 * depth / 3)) if depth >= FEWEST_BLOCKS_FOR_TWO else (depth - 1,)
     if config.cache.dtype != "float32" and backbone.overflows_float16(numbers):
@@ -76,9 +75,8 @@ def with_middle_blocks(config: ExtractConfig, backbone: Backbone, images: int, c
         )
         return config
     shape = backbone.measure()
-    values = shape.tokens * shape.token_width + sum(
-        b.tokens * b.width for b in backbone.measure_blocks(numbers)
-    )
+    values = shape.tokens * shape.token_width
+    values += sum(block.tokens * block.width for block in backbone.measure_blocks(numbers))
     needed = images * (1 + config.cache.views) * values * (4 if config.cache.dtype == "float32" else 2)
     if needed > DISK_FRACTION * shutil.disk_usage(cache.parent).free + files.size_on_disk(cache):
         log.warning("No middle block is tried, since the cache would then take %s.", files.size_text(needed))
@@ -100,7 +98,8 @@ class Workload(NamedTuple):
         backbone = extraction.backbone
         hardware = extraction.hardware
         cache = extraction.store.path
-        missing = rows = sum(1 + config.cache.views * (item.split in ("", "train")) for item in dataset.items)
+        rows = sum(1 + config.cache.views * (item.split in ("", "train")) for item in dataset.items)
+        missing = rows
         if not files.is_vacant(cache) and (extraction.resumes or not config.execution.force):
             extraction.store.recover()
             catalog = store_at(cache).read_catalog()
@@ -111,9 +110,8 @@ class Workload(NamedTuple):
             rows += pilot
             missing += pilot
         loader = Loader(dataset.reader, with_any_window(backbone.spec.preprocessing), window_is_fixed=True)
-        sample = [
-            Request(item.path) for item in dataset.items[:: math.ceil(len(dataset.items) / DECODED_IMAGES)]
-        ]
+        step = math.ceil(len(dataset.items) / DECODED_IMAGES)
+        sample = [Request(item.path) for item in dataset.items[::step]]
         loader.load(sample[:1])  # this imports the decoders
         started = time.perf_counter()
         loader.load(sample)

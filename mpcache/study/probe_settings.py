@@ -5,7 +5,6 @@ A flag that cannot apply is an error. A recipe's setting that cannot apply is le
 
 from collections.abc import Iterable
 from dataclasses import fields
-from pathlib import Path
 
 from mpcache.cache.reader import store_at
 from mpcache.config.inputs import FIXED_BY_EXTRACT, BackboneConfig
@@ -49,9 +48,8 @@ def probe_config(source: Source, given: Json) -> ProbeConfig:
     if tuning:
         _check_tuning(settings, head, tuning)
     else:
-        settings.refuse(
-            [*TuningConfig.settings(), "head_lr"], "needs a tuning", "Give --tune NAME, or --head mp+."
-        )
+        for_tunings = [*TuningConfig.settings(), "head_lr"]
+        settings.refuse(for_tunings, "needs a tuning", "Give --tune NAME, or --head mp+.")
         _check_solved_head(settings, head)
     _check_source(settings, source)
 
@@ -115,13 +113,13 @@ class _Settings:
             spelling = flag(f"no_{name}" if self.values[name] is False else name)
             raise MpcacheError(f"{spelling} {reason}. {remedy}")
 
-    def keep_known_options(self, owner: str, every: Iterable[str], own: list[str]) -> None:
-        self.leave_out([name for name in every if name not in own], f"is no option of {owner}")
-        require_known_options(owner, self.among(every), own)
+    def keep_known_options(self, owner: str, every: Iterable[str], known: list[str]) -> None:
+        self.leave_out([name for name in every if name not in known], f"is no option of {owner}")
+        require_known_options(owner, self.among(every), known)
 
 
 def _check_text(settings: _Settings) -> None:
-    from mpcache.tuning import TUNINGS
+    from mpcache.tuning import TUNINGS  # training from a cache does without timm
 
     settings.refuse(ONLY_FOR_IMAGES, "is for images", "Leave it out for text.")
     head, tuning = head_and_tuning(settings.values)
@@ -144,13 +142,12 @@ def _check_tuning(settings: _Settings, head: str, tuning: str) -> None:
     from mpcache.tuning import TUNINGS  # training from a cache does without timm
 
     require_choice("tuning", tuning, TUNINGS)
-    own = [field.name for field in fields(TUNINGS[tuning])]
-    settings.keep_known_options(f"--tune {tuning}", TuningOptions.settings(), own)
+    options = [field.name for field in fields(TUNINGS[tuning])]
+    settings.keep_known_options(f"--tune {tuning}", TuningOptions.settings(), options)
     settings.refuse(["blocks"], "is for a frozen backbone", "To tune the last blocks, give --from-block.")
     if "from_block" not in settings.values:
-        settings.refuse(
-            ["cache_dir"], "is for a frozen backbone", "Without --from-block, a tuning trains live."
-        )
+        remedy = "Without --from-block, a tuning trains live."
+        settings.refuse(["cache_dir"], "is for a frozen backbone", remedy)
     if tuning == "sidetune":
         settings.refuse(["grad_checkpointing"], "saves nothing with sidetune", "Use --accumulate.")
     if not HEADS[head].is_trainable:
@@ -182,7 +179,7 @@ def _check_source(settings: _Settings, source: Source) -> None:
         settings.refuse([*FIXED_BY_EXTRACT, "cache_dir"], f"was fixed when {source} was extracted", remedy)
         for_live.append("root")
         block = values.get("from_block")
-        if block and block not in _cached_blocks(source.path):
+        if block and block not in store_at(source.path).read_catalog().layout.block_numbers:
             values["mode"] = LIVE
             if values.pop("train_tokens", None):
                 settings.notify(f"--train-tokens does not apply, since block {block} is not cached.")
@@ -193,12 +190,7 @@ def _check_source(settings: _Settings, source: Source) -> None:
         for name, plain in PLAIN_IMAGES.items():  # a cached block has them so already
             if values.get(name) == plain:
                 del values[name]
-        settings.refuse(
-            for_live, "is for live training", "Give the images, or use `mpcache extract --views`."
-        )
+        remedy = "Give the images, or use `mpcache extract --views`."
+        settings.refuse(for_live, "is for live training", remedy)
     else:
         settings.refuse(for_live, "is for live training", "Give --tune NAME, or the images without a cache.")
-
-
-def _cached_blocks(cache: Path) -> list[int]:
-    return store_at(cache).read_catalog().layout.block_numbers

@@ -66,12 +66,9 @@ class Series:
                 series_report.make_row(task, groups.get(task or ""), shots, self._runs(study, task, shots))
                 for task, shots in product(self.sources, self.shots)
             ]
-            results = {
-                "head": self.config.train.head,
-                "tuning": self.config.train.tune,
-                **series_report.summarise(rows),
-            }
-            ranks.on_first(lambda: folder.finish({**series_report.documents(results)}))
+            train = self.config.train
+            results = {"head": train.head, "tuning": train.tune, **series_report.summarise(rows)}
+            ranks.on_first(lambda: folder.finish(series_report.documents(results)))
         results["seconds"]["total"] = time.perf_counter() - started
         return results
 
@@ -79,9 +76,8 @@ class Series:
         config = self.config.with_settings(shots=shots, seeds=None)
         runs = []
         for seed in self.seeds:
-            run = study.add(
-                Candidate(_run_name(task, shots, seed), self.sources[task], config.with_settings(seed=seed))
-            )
+            name = _run_name(task, shots, seed)
+            run = study.add(Candidate(name, self.sources[task], config.with_settings(seed=seed)))
             assert run
             runs.append(replace(run, weights={}, embedded_backbone=None))  # only their records are needed
             if len(runs) == 1 and config.train.refit:  # VTAB-1k's protocol searches once

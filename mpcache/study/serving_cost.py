@@ -14,7 +14,18 @@ from mpcache.runs.run import Run
 from mpcache.runtime.progress import log
 from mpcache.training.stopwatch import Stopwatch
 
-TIMED_PASSES = 5  # the fastest counts, since other work on the machine only ever adds time
+TIMED_PASSES = 5
+
+
+def fastest_pass(model: nn.Module, inputs: Any, passes: int, device: torch.device) -> float:
+    """In seconds. The fastest counts, since other work on the machine only ever adds time."""
+    stopwatch = Stopwatch(device)
+    seconds = []
+    for _ in range(passes):
+        with stopwatch.running():
+            model(inputs)
+        seconds.append(stopwatch.read())
+    return min(seconds)
 
 
 class _Measured(NamedTuple):
@@ -55,13 +66,8 @@ class ServingCosts:
         with _TensorsInUse() as used:
             outputs = model(inputs)
         weights = [*model.parameters(), *model.buffers()]
-        stopwatch = Stopwatch(self.device)
-        seconds = []
-        for _ in range(TIMED_PASSES):
-            with stopwatch.running():
-                model(inputs)
-            seconds.append(stopwatch.read())
-        return _Measured(outputs, sum(w.nbytes for w in weights if id(w) in used.ids), min(seconds))
+        size = sum(weight.nbytes for weight in weights if id(weight) in used.ids)
+        return _Measured(outputs, size, fastest_pass(model, inputs, TIMED_PASSES, self.device))
 
 
 class _TensorsInUse(TorchFunctionMode):
@@ -74,5 +80,5 @@ class _TensorsInUse(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        self.ids.update(id(one) for one in tree_leaves((args, kwargs)) if isinstance(one, Tensor))
+        self.ids.update(id(leaf) for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor))
         return func(*args, **(kwargs or {}))

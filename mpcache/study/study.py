@@ -41,8 +41,7 @@ NO_TIME = "It did not fit in the time limit."
 
 
 class Study:
-    """If it `compares`, its runs get their serving costs. Otherwise each gets a report, and chooses its
-    block.
+    """If it `compares`, its runs get their serving costs. If not, each chooses its block and gets a report.
 
     With `seconds_left`, the test split is scored only after the choice, by `score_test`.
     """
@@ -53,7 +52,7 @@ class Study:
         folder: StudyFolder | None = None,
         *,
         compares: bool = False,
-        default: str | None = None,
+        default: str = "",
         seconds_left: Callable[[], float] | None = None,
         listener: Listener | None = None,
     ) -> None:
@@ -65,7 +64,7 @@ class Study:
         self.left_out: list[Json] = []
         self._folder = folder
         self._compares = compares
-        self._default = default
+        self._default = default  # the name of the row that leads unless another is clearly ahead
         self._seconds_left = seconds_left
         self._listener = listener
         self._costs = ServingCosts(hardware.device)
@@ -121,13 +120,11 @@ class Study:
 
     def best(self) -> ResultRow:
         rows = list(self.rows.values())
-        return choosing.choose(rows, rows[0].dataset.classes, self.rows.get(self._default or ""))
+        return choosing.choose(rows, rows[0].dataset.classes, self.rows.get(self._default))
 
     def cross_validate(self, time_fraction: float) -> None:
-        """If the validation split leaves doubt between the default and another head, try
-        both on folds too.
-        """
-        default = self.rows.get(self._default or "")
+        """If the validation split leaves doubt between the default and another head, try both on folds."""
+        default = self.rows.get(self._default)
         doubtful = choosing.in_doubt(list(self.rows.values()), default) if default else []
         needed = choosing.FOLDS * sum(row.run.record.training_seconds for row in doubtful)
         if not doubtful or needed > time_fraction * self._seconds_to_train():
@@ -141,7 +138,7 @@ class Study:
                 row.run.save(Output(row.run.path, RUN, force=True))
 
     def score_test(self, row: ResultRow, seconds: float) -> bool:
-        """Add the test split's figures to a run, and say whether there was time."""
+        """Add the test split's metrics to a run, and say whether there was time."""
         run = row.run
         items = row.dataset.split("test")
         if "test" in run.splits or not items:
@@ -176,9 +173,8 @@ class Study:
             pass  # a damaged run is trained again
         if not output.force:
             raise MpcacheError(
-                f"{output.path} was made with other settings or files. Remove it, choose another "
-                f"output with -o, "
-                "or replace it with --force."
+                f"{output.path} was made with other settings or files. "
+                "Remove it, choose another output with -o, or replace it with --force."
             )
         return None
 
@@ -210,8 +206,8 @@ class Study:
             self._candidates[self.rows[name]] = candidate
         self.rows[name].runs.append(run)
         metric = run.task.headline
-        figure = metric_text(metric, run.record.metrics["val"][metric])
-        log.info("%s has a validation %s of %s.", candidate.name, TITLES[metric], figure)
+        value = metric_text(metric, run.record.metrics["val"][metric])
+        log.info("%s has a validation %s of %s.", candidate.name, TITLES[metric], value)
 
     def _trainer(self, candidate: Candidate, path: Path) -> Trainer:
         require_time()
@@ -225,9 +221,7 @@ class Study:
         return Trainer(config, data, self.hardware, checkpointer, self._listener)
 
     def _choose_block(self, candidate: Candidate, data: TrainingData) -> Trainer:
-        """Try the head on each cached block, and return the trainer of the best, which has
-        made its search.
-        """
+        """Try the head on each cached block. Return the best one's trainer, which has made its search."""
         assert data.cache
         layout = data.cache.layout
         trainers = {}
@@ -247,10 +241,8 @@ class Study:
             log.info("Trying block %d.", block)
             blocks[ResultRow(str(data.path), data.dataset, [trainer.trial()])] = block
         best = blocks[choosing.choose(list(blocks))]
-        errors = ", ".join(
-            f"{row.errors('val').mean():.3g} for block {block}" for row, block in blocks.items()
-        )
-        log.info("Chose block %d. The validation error is %s.", best, errors)
+        errors = [f"{row.errors('val').mean():.3g} for block {block}" for row, block in blocks.items()]
+        log.info("Chose block %d. The validation error is %s.", best, ", ".join(errors))
         trainers[best].note_choice({"blocks": [best]}, sum(row.run.record.training_seconds for row in blocks))
         return trainers[best]
 
@@ -264,7 +256,7 @@ class Study:
             return
         with files.sole_writer(output.path):  # this also restores a run that a kill left half replaced
             run.save(output, report)
-        self._folder.note_progress()
+        self._folder.receipt.write(self._folder.path)  # from here on, a command with --force can resume
 
     @contextmanager
     def _attempt(self, name: str, time_fraction: float | None) -> Iterator[None]:
@@ -303,10 +295,9 @@ class Study:
 
     def _score(self, model: TorchModel, row: ResultRow, items: list[Item]) -> dict[str, Scored]:
         cache = self.inputs.cached(self._candidates[row].source).cache
+        dataset = replace(row.dataset, items=items, skipped=[])
         with silenced():  # training has warned of these labels already
-            return model.score(
-                replace(row.dataset, items=items, skipped=[]), cache, temperature=model.run.temperature
-            ).splits
+            return model.score(dataset, cache, temperature=model.run.temperature).splits
 
     def _fitted_to_time(self, candidate: Candidate) -> Candidate:
         """Return a tuning with the longest schedule that can be finished, counting epochs that were saved."""

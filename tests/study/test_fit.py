@@ -14,6 +14,7 @@ from mpcache import MpcacheError
 from mpcache.api import fit as job
 from mpcache.data.dataset import Dataset, Item
 from mpcache.report.rows import ResultRow
+from mpcache.runs.run import Run
 from mpcache.runtime import progress
 from mpcache.study import choosing, fit, planning, study
 from mpcache.training import schedule, tuned_network
@@ -159,6 +160,38 @@ def test_flags_are_remembered_and_runs_with_others_are_deleted(stripes, clock):
     assert Path("out/runs/mp-block2/notes.txt").exists()
     assert {row["seeds"][0]["seed"] for row in result["results"]} == {1}
     assert "image/jpeg" not in Path("out/report.html").read_text()
+
+
+def test_the_users_runs_and_checkpoints_are_spared_even_under_a_candidates_name(cache, clock):
+    mpcache.fit(cache, "out", time_limit=15)
+    mpcache.probe(cache, "out/runs/mp", seed=7, force=True)
+    Path("out/runs/ridge").rename("moved")
+    Path("out/runs/ridge").symlink_to(Path("moved").resolve())
+    checkpoints = Path("out/runs/mine.unfinished/mpcache-settings.json")
+    checkpoints.parent.mkdir()
+    checkpoints.write_text("{}")
+    paths = [Path("out/runs/mp/run.json"), Path("moved/run.json"), checkpoints]
+    before = [path.read_bytes() for path in paths]
+    assert names(mpcache.fit(cache, "out", time_limit=15, force=True)) == ["linear", "mp.2", "ridge.2"]
+    assert [path.read_bytes() for path in paths] == before
+
+
+def test_the_superseded_model_is_kept_once_and_no_file_has_an_absolute_path(stripes, clock):
+    out = Path("out").resolve()
+    assert mpcache.fit(stripes, out, time_limit=30, **tiny.DEEP)["previous"] is None
+    model = (out / "model.onnx").read_bytes()
+    with mock.patch.object(fit.Fit, "_ship", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        mpcache.fit(stripes, out, time_limit=30, seed=1, force=True, **tiny.DEEP)
+    assert Run.load(out).record.seed == 0  # the model that is there still has its run
+    with mock.patch.object(study.Study, "train", side_effect=AssertionError):
+        result = mpcache.fit(stripes, out, time_limit=16, seed=1, force=True, **tiny.DEEP)
+    assert [str(path) for path in (out / "previous").iterdir()] == [result["previous"]]
+    assert (out / "previous/1/model.onnx").read_bytes() == model
+    assert Run.load(out / "previous/1").record.seed == 0
+    for path in out.rglob("*"):
+        if path.is_file() and "cache.zarr" not in path.parts:
+            for folder in (out.parent, stripes.parent):
+                assert str(folder).encode() not in path.read_bytes(), path
 
 
 def test_a_renamed_target_is_renamed_in_the_model(stripes, tmp_path, clock):

@@ -21,7 +21,8 @@ def test_the_page_of_commands_is_current_and_has_every_option():
         assert flags <= set(re.findall(r"--[\w-]+", section))
 
 
-def test_the_commands_of_the_tutorial(images, cli):
+def test_the_commands_of_the_tutorial(images, cli, monkeypatch):
+    monkeypatch.setattr("mpcache.study.fit.tuning_candidates", lambda *_: [])
     shutil.copytree(images, "photos")
     tiny.save(tiny.picture(0), Path("new/photo.jpg"))
     page = (DOCS / "tutorial.md").read_text()
@@ -31,10 +32,13 @@ def test_the_commands_of_the_tutorial(images, cli):
     for program, *words in commands:
         if program == "python":
             assert "red" in tiny.python(*words)
-        elif words[0] == "extract":  # later flags win, so this swaps in the tiny backbone
+        elif words[0] in ("extract", "fit"):  # later flags win, so this swaps in the tiny backbone
             cli(*words, *tiny.FLAGS)
         else:
-            cli(*words, *["--epochs", 1] if words[0] in ("probe", "compare") and ".zarr" in words[1] else [])
+            cli(*words)
+        if words[0] == "audit":
+            table = Path("audit/labels.csv")
+            table.write_text(re.sub(r'(train/red/\d+.png"?,"?)red', r"\1blue", table.read_text(), count=1))
 
 
 def anchors_of(page):
@@ -43,7 +47,7 @@ def anchors_of(page):
 
 
 def test_every_link_leads_somewhere():
-    for page in (tiny.REPOSITORY / "README.md", *DOCS.glob("*.md")):
+    for page in (*tiny.REPOSITORY.glob("*.md"), *DOCS.glob("*.md")):
         text = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
         for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
             target = page.parent / name if name else page

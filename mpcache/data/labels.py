@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 
+from mpcache.config.inputs import SourceConfig
 from mpcache.data.dataset import MAX_CLASSES, Dataset, Item, Skipped
 from mpcache.data.spelling import appearance, tidied
 from mpcache.errors import MpcacheError, shortlist
@@ -24,12 +25,12 @@ FEWEST_IDS = 6
 DISTINCT_FRACTION = 0.85
 
 
-def unify_labels(dataset: Dataset, source: object, label_case: str) -> None:
+def unify_labels(dataset: Dataset, source: object, config: SourceConfig) -> None:
     """Merge labels that look the same. `label_case` decides on case, as `a` and `A` may be two classes."""
     task = dataset.task
     if not task.has_classes:
         return
-    _leave_out_unlabelled(dataset, source)
+    _leave_out_unlabelled(dataset, source, config.names_task)
     counts = dataset.class_sizes()
     if not task.has_one_label and len(counts) * len(dataset.items) > MAX_TARGET_VALUES:
         raise MpcacheError(f"{source}: images times labels exceeds the limit of {MAX_TARGET_VALUES:,}.")
@@ -55,12 +56,12 @@ def unify_labels(dataset: Dataset, source: object, label_case: str) -> None:
     for label, count in counts.items():
         cases[tidy[label].casefold()][tidy[label]] += count
     clashes = [" / ".join(sorted(forms)) for forms in cases.values() if len(forms) > 1]
-    if clashes and label_case == "error":
+    if clashes and config.label_case == "error":
         raise MpcacheError(
             f"{source} has labels that differ only in letter case: {shortlist(clashes)}. Correct them, or "
             "give --label-case merge (one class) or --label-case keep (separate classes)."
         )
-    if label_case == "merge":
+    if config.label_case == "merge":
         for label, name in tidy.items():
             forms = cases[name.casefold()]
             tidy[label] = max(sorted(forms), key=forms.__getitem__)
@@ -99,7 +100,7 @@ def refuse_other_task(dataset: Dataset, source: object) -> None:
     )
 
 
-def _leave_out_unlabelled(dataset: Dataset, source: object) -> None:
+def _leave_out_unlabelled(dataset: Dataset, source: object, names_task: bool) -> None:
     task = dataset.task
     classes = set(dataset.class_sizes())
     names = {name for name in classes if NOT_YET.fullmatch(re.sub(r"[\W_]", "", name).casefold())}
@@ -108,7 +109,7 @@ def _leave_out_unlabelled(dataset: Dataset, source: object) -> None:
         names |= classes & EMPTY_LISTS
     if all(len(name) > 1 or name.isdecimal() for name in classes - PLACEHOLDERS):  # else they are symbols
         names |= classes & PLACEHOLDERS
-    names |= _minus_ones(dataset, classes - names, source)
+    names |= _minus_ones(dataset, classes - names, source, names_task)
     if not names:
         return
     kept = []
@@ -129,16 +130,18 @@ def _leave_out_unlabelled(dataset: Dataset, source: object) -> None:
     )
 
 
-def _minus_ones(dataset: Dataset, classes: set[str], source: object) -> set[str]:
+def _minus_ones(dataset: Dataset, classes: set[str], source: object, names_task: bool) -> set[str]:
     """-1 stands for no label beside names, or classes that count from 0. Beside 1 or -2, it is a class."""
     marks = classes & {"-1", "-1.0"}
     others = {name.removesuffix(".0") for name in classes - marks}
     if not marks or others <= {"1", "+1"} or any(re.fullmatch(r"-\d.*|\+\d", name) for name in others):
         return set()
     is_trained = not marks.isdisjoint(item.label for item in dataset.items if item.split in ("", "train"))
-    if is_trained and others in ({"0"}, {"0", "1"}):
+    if not (is_trained and others in ({"0"}, {"0", "1"})):
+        return marks
+    if not names_task:
         raise MpcacheError(
-            f"{source} has the labels -1 and {shortlist(sorted(others))}, and -1 may be a class "
-            "or stand for no label. Leave those cells empty, or give that class another name."
+            f"{source} has the labels -1 and {shortlist(sorted(others))}, and -1 may be a class or stand "
+            "for no label. If it is a class, give --task classification. If not, leave those cells empty."
         )
-    return marks
+    return set()

@@ -64,7 +64,7 @@ class Source:
             dataset = self._read_folder(config, reading)
         else:
             dataset = replace(self._read_table(config, cached_root), reading=BY_TABLES)
-        unify_labels(dataset, self, config.label_case)
+        unify_labels(dataset, self, config)
         return dataset
 
     def read_for_training(

@@ -128,7 +128,7 @@ class TextSource(Source):
                 "Name the columns with --text-column."
             )
         if config:
-            unify_labels(dataset, self, config.label_case)
+            unify_labels(dataset, self, config)
         return dataset
 
     def has_only_texts(self) -> bool:

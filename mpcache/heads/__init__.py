@@ -1,4 +1,4 @@
-"""Features → logits. A head knows nothing of storage or timm. docs/new-head.md shows how to add one."""
+"""Features → logits. A head knows nothing of storage or timm. docs/architecture.md shows how to add one."""
 
 from mpcache.heads.head import Head
 from mpcache.heads.knn import NearestNeighbours

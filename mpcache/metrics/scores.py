@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import stdtrit
 
 from mpcache.data.dataset import Dataset
 from mpcache.tasks.task import Answers, Metrics, Task
@@ -126,4 +125,6 @@ def variance_of_mean(parts: np.ndarray, groups: np.ndarray) -> float:
 
 
 def _quantile(groups: int) -> float:
+    from scipy.special import stdtrit  # `info` loads a run, and starts sooner without
+
     return float(stdtrit(groups - 1, 0.975))

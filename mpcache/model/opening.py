@@ -109,4 +109,4 @@ def _for_model(config: SourceConfig, model: Model) -> SourceConfig:
     has_named_targets = not model.metadata.task.has_classes and model.classes != [UNNAMED_LABEL]
     if has_named_targets and config.label_column is None:
         config = replace(config, label_column=",".join(model.classes))
-    return replace(config, task=model.task)
+    return replace(config, task=model.task, names_task="-1" in model.classes)  # so that -1 stays a class

@@ -22,17 +22,18 @@ from mpcache.specs import Json
 from mpcache.tasks.task import Task, require_finite
 
 SUFFIXES = (".csv", ".jsonl")
+REMARKS = ("abstained", "novelty", "text", "text_pair")  # in the order of their columns
 # A spreadsheet that saves our file again drops the quotes, so --force spares the user's edits.
 CSV_HEADER = re.compile(
     rb'"path"(,"labels?","confidence"(,"class_\d+","probability_\d+")*|(,"predicted_([^"]|"")*")+)'
-    rb'(,"abstained")?(,"novelty")?(,"text")?(,"text_pair")?\r\n'
+    + "".join(f'(,"{name}")?' for name in REMARKS).encode()
+    + b"\r\n"
 )
 JSON_KEYS = [
     ["path", "label", "probabilities", "confidence"],
     ["path", "labels", "probabilities", "confidence"],
     ["path", "values"],
 ]
-REMARKS = ("abstained", "novelty", "text", "text_pair")
 MAX_LINE_BYTES = 100_000_000
 
 

@@ -209,3 +209,14 @@ def test_a_workbook_with_a_stray_cell_far_away_is_refused():
     book.save("t.xlsx")
     with pytest.raises(MpcacheError, match="stray cell in row 1,000,000, column 60"):
         labels("t.xlsx")
+
+
+def test_minus_one_beside_zero_and_one_is_a_class_only_if_the_task_is_named(shortcuts):
+    paths = [f"{number}.png" for number in range(12)]
+    write(paths)
+    pd.DataFrame({"path": paths, "label": [-1, 0, 1] * 4}).to_csv("data/t.csv", index=False)
+    with pytest.raises(MpcacheError, match="-1 may be a class"):
+        labels("data/t.csv")
+    mpcache.probe("data/t.csv", "run", head="knn", task="classification", **tiny.OPTIONS)
+    assert mpcache.info("run")["classes"] == ["-1", "0", "1"]
+    assert mpcache.evaluate("run", "data/t.csv")["splits"] == {"test": 12}

@@ -197,7 +197,7 @@ def test_each_head_learns_reloads_and_exports(head, digits):
 
 
 def test_the_page_on_adding_a_head(cache):
-    page = (tiny.REPOSITORY / "docs/new-head.md").read_text()
+    page = (tiny.REPOSITORY / "docs/architecture.md").read_text().partition("### A new head")[2]
     module, registration, commands = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)
     shutil.copytree(tiny.REPOSITORY / "mpcache", "mpcache", ignore=shutil.ignore_patterns("__pycache__"))
     shutil.copytree(cache, "photos.zarr")

@@ -28,11 +28,13 @@ def test_no_pixels_are_stored(images, cache, run):
     assert not any(leaks(path, pixels) for path in (cache, run, Path("pickle")))
 
 
-def test_an_update_removes_the_pixels_that_an_earlier_release_stored():
-    old = shutil.copytree(tiny.REPOSITORY / "tests/fixtures/v1", Path("v1"))
-    assert tiny.stock(old / "cache.zarr", "images/samples").size
-    mpcache.extract(old / "images", old / "cache.zarr")
-    assert not tiny.stock(old / "cache.zarr", "images/samples").size
+@pytest.mark.parametrize("name", ["cache.zarr", "cache.h5"])
+def test_compact_removes_the_pixels_that_an_earlier_release_stored(name):
+    cache = shutil.copytree(tiny.REPOSITORY / "tests/fixtures/v1", Path("v1")) / name
+    image = tiny.stock(cache, "images/samples")[0].tobytes()
+    mpcache.compact(cache)
+    assert not tiny.stock(cache, "images/samples").size
+    assert not any(image in content for content in tiny.contents(cache).values())
 
 
 def test_runs_reports_and_models_name_no_absolute_path(tmp_path, monkeypatch):

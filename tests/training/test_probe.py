@@ -115,7 +115,7 @@ def test_a_streamed_cache_trains_as_well(digits, tmp_path):
 
 
 def test_int8_tokens_train_like_float16(digits):
-    mpcache.extract(digits.with_suffix(""), "c.h5", dtype="int8", **tiny.OPTIONS)
+    mpcache.extract(digits.with_suffix(""), "c.h5", dtype="int8", resize_mode="shortest", **tiny.OPTIONS)
     runs = [
         mpcache.probe(c, name, epochs=2, train_tokens=8, mix=False)
         for c, name in ((digits, "a"), ("c.h5", "b"))

@@ -12,14 +12,18 @@ from mpcache.runtime.progress import log
 MAX_TARGET_VALUES = 1_000_000_000  # multilabel targets are held as a matrix of images by labels
 NOT_YET = re.compile(
     r"(no|missing|without)(label|class|tag|annotation)s?"
-    r"|(un|non|not|notyet|tobe)(labell?ed|annotated|tagged|sorted|categori[sz]ed|assigned)(yet|images|data)?"
+    r"|(un|non|not|notyet|tobe)(labell?ed|annotated|tagged|sorted|categori[sz]ed|classified|assigned)"
+    r"(yet|(image|img|photo|picture|pic|file|sample)s?|data|pool|set)?"
     r"|(to|needs?)(label|labell?ing|sort|annotate)|todo|tbd"
 )
 # What pandas and spreadsheets write for a missing value. NA, null, none and unknown are often real classes.
-MISSING_VALUES = {"nan", "NaN", "NaT", "<NA>", "N/A", "n/a", "#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!"}
+MISSING_VALUE = re.compile(
+    r"nan|NaN|NAN|NaT|\\N|\[\]|#N/A|#[A-Z/0]+[!?]|(?i:n/a|n\.a\.|[(<](na|null|none|blank|empty|missing)[)>])"
+)
 EMPTY_LISTS = {"NA", "None", "null", "NULL", "character(0)"}
-PLACEHOLDERS = {"?", "-"}
+PLACEHOLDER = re.compile(r"\?+|[-\u2013\u2014]+")
 NOT_LABELLED = "not labelled yet"
+MOST_GRADES = 7  # more classes of one letter are an alphabet, in which ? and - are classes too
 MANY_CLASSES = 20
 FEWEST_IDS = 6
 DISTINCT_FRACTION = 0.85
@@ -104,11 +108,14 @@ def _leave_out_unlabelled(dataset: Dataset, source: object, names_task: bool) ->
     task = dataset.task
     classes = set(dataset.class_sizes())
     names = {name for name in classes if NOT_YET.fullmatch(re.sub(r"[\W_]", "", name).casefold())}
-    names |= classes & MISSING_VALUES
+    names |= set(filter(MISSING_VALUE.fullmatch, classes))
     if not task.has_one_label:
         names |= classes & EMPTY_LISTS
-    if all(len(name) > 1 or name.isdecimal() for name in classes - PLACEHOLDERS):  # else they are symbols
-        names |= classes & PLACEHOLDERS
+    placeholders = set(filter(PLACEHOLDER.fullmatch, classes))
+    characters = [name for name in classes - placeholders if len(name) == 1 and not name.isdecimal()]
+    are_symbols = len(characters) > MOST_GRADES or not all(map(str.isalpha, characters))
+    if not are_symbols and len(placeholders) < len(classes):
+        names |= placeholders
     names |= _minus_ones(dataset, classes - names, source, names_task)
     if not names:
         return

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -118,6 +119,28 @@ def unread_archives(listing: Listing, dataset: Dataset) -> list[str]:
         return sorted(path for path in archives if split_mentioned(path) not in ("", *dataset.split_sizes))
     holders = {path.rpartition("/")[0] for path in (*(i.path for i in dataset.items), *dict(dataset.skipped))}
     return sorted(archives - holders - {above.as_posix() for path in holders for above in Path(path).parents})
+
+
+def packed_images(listing: Listing) -> list[str]:
+    """List the archives among loose images that hold other images, such as a class that was
+    never unpacked.
+    """
+    archives = [path for path in listing.others if path.lower().endswith((".zip", ".tar"))]
+    if listing.containers or not archives:
+        return []
+    loose = {tuple(path.split("/")[-2:]) for path in listing.images}
+
+    def is_unpacked(member: Path) -> bool:
+        folders = (member.parent.name, member.parent.stem, member.parent.parent.name)
+        return any((folder, member.name) in loose for folder in folders)
+
+    packed = []
+    for archive in archives:
+        with suppress(MpcacheError, OSError):  # a damaged one may hold anything
+            members = [Path(path) for path, is_image in _members(listing.root, archive) if is_image]
+            if 2 * sum(map(is_unpacked, members)) < len(members):
+                packed.append(archive)
+    return packed
 
 
 def _add(listing: Listing, files: Iterator[tuple[str, bool]]) -> None:

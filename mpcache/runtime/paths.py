@@ -12,6 +12,12 @@ from mpcache.errors import MpcacheError
 ADDRESS = re.compile(r"[a-zA-Z][a-zA-Z\d+.-]+::?/|[\w.-]+@[\w.-]+:")  # a Path has turned s3:// into s3:/
 PATH_START = re.compile(r"(?<![\w.:/\\+~-])(?:[A-Za-z]:)?" + re.escape(os.sep))
 LONGEST_NAME = 255
+# The folders of a file on any system, such as one that a table lists and this machine lacks.
+FOLDERS_OF_A_FILE = re.compile(
+    r"(?<![\w.:/\\+~-])(?:[A-Za-z]:[/\\]|[/\\]{1,2})"
+    r"(?:[^/\\,:;\n]{1,255}(?<! )[/\\])+"
+    r"(?=[^/\\,:;\n]{1,255}\.\w)"
+)
 
 
 def refuse_address(value: object) -> None:
@@ -23,9 +29,9 @@ def refuse_address(value: object) -> None:
 
 
 def without_absolute_paths(value: Any) -> Any:
-    """Shorten each path in a text, or in the texts of a JSON value, whose folder exists on this machine.
+    """Shorten each absolute path in a text, or in the texts of a JSON value.
 
-    Going by what exists leaves labels such as /m/01g317 alone.
+    A path leads to a file's name or through a folder that exists, unlike labels such as /m/01g317.
     """
     if isinstance(value, dict):
         return {name: without_absolute_paths(inner) for name, inner in value.items()}
@@ -33,6 +39,7 @@ def without_absolute_paths(value: Any) -> Any:
         return list(map(without_absolute_paths, value))
     if not isinstance(value, str):
         return value
+    value = FOLDERS_OF_A_FILE.sub(lambda match: match[0] if os.path.isdir(match[0]) else "", value)
     position = 0
     while match := PATH_START.search(value, position):
         start = match.start()

@@ -329,3 +329,17 @@ decode(Path("large.png").read_bytes(), Decoding())
 print((peak() - before) / 5000**2)
 """
     assert float(tiny.python("-c", script)) < most_bytes_a_pixel
+
+
+@pytest.mark.parametrize("odd", ["saturated", "other scale", "no data", "two codes"])
+def test_an_odd_image_or_codes_for_no_data_do_not_spoil_the_window(odd, folder):
+    images = np.random.default_rng(0).uniform(100, 1000, (20, 40, 40)).astype(np.float32)
+    if odd == "two codes":
+        images[:, :5] = -9999
+        images[:, -5:] = -32768
+    else:
+        images[0] = {"saturated": 65535, "other scale": 60 * images[0], "no data": np.finfo("f4").min}[odd]
+    for number, image in enumerate(images):
+        tifffile.imwrite(folder / f"{number}.tif", image)
+    mpcache.extract(folder.parent, "c.h5", **tiny.OPTIONS)
+    assert mpcache.info("c.h5")["backbone"]["preprocessing"]["window"] == pytest.approx([15, 1085], abs=15)

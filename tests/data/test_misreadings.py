@@ -110,7 +110,17 @@ def test_a_table_of_labels_that_cannot_be_read_is_not_passed_over():
         labels()
 
 
-@pytest.mark.parametrize("pattern", ["{folder}/{stem}_mask.png", "{folder}/masks/{stem}.png"])
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "{folder}/{stem}_mask.png",
+        "{folder}/masks/{stem}.png",
+        "{folder}/{stem}Mask.png",
+        "{folder}/{stem}.png_mask (1).png",
+        "{folder}/masks/mask_{stem}.png",
+        "SegmentationClass/{stem}.png",
+    ],
+)
 def test_masks_are_not_photos(pattern):
     write(OF_FOLDERS)
     for path in map(Path, OF_FOLDERS):
@@ -125,7 +135,9 @@ def test_photos_of_people_in_masks_are_photos():
     assert labels().keys() == set(paths)
 
 
-@pytest.mark.parametrize("name", ["no_label", "Unlabeled", "to label", "unsorted", "TODO"])
+@pytest.mark.parametrize(
+    "name", ["no_label", "Unlabeled", "to label", "unsorted", "TODO", "Unlabelled photos"]
+)
 def test_not_labelled_yet_is_no_class(name):
     write([*OF_FOLDERS, f"{name}/0.png", f"{name}/1.png"])
     assert labels() == OF_FOLDERS
@@ -220,3 +232,27 @@ def test_minus_one_beside_zero_and_one_is_a_class_only_if_the_task_is_named(shor
     mpcache.probe("data/t.csv", "run", head="knn", task="classification", **tiny.OPTIONS)
     assert mpcache.info("run")["classes"] == ["-1", "0", "1"]
     assert mpcache.evaluate("run", "data/t.csv")["splits"] == {"test": 12}
+
+
+@pytest.mark.parametrize("cell", ["#NUM!", "\\N", "N/a", "(blank)", "???", "-"])
+def test_what_programs_and_people_write_for_no_label(cell):
+    write(PETS)
+    pd.DataFrame({"path": list(PETS), "label": [*"AAABBB", cell, cell]}).to_csv("data/t.csv", index=False)
+    assert list(labels("data/t.csv").values()) == list("AAABBB")
+
+
+def test_a_class_of_flat_pictures_is_not_taken_for_masks():
+    write(OF_FOLDERS)
+    for number in range(4):
+        tiny.save(Image.new("L", (40, 40), number), Path(f"data/shipping_label/{number}.png"))
+    assert list(labels().values()).count("shipping_label") == 4
+
+
+@pytest.mark.parametrize("archive", ["fox.tar", "cat/more.tar"])
+def test_images_that_were_never_unpacked_are_not_passed_over(archive):
+    write(OF_FOLDERS)
+    Path("data/backup.tar").write_bytes(tar([(path, b"") for path in OF_FOLDERS]))
+    assert labels() == OF_FOLDERS
+    Path("data", archive).write_bytes(tar([("8.png", png(8)), ("9.png", png(9))]))
+    with pytest.raises(MpcacheError, match=f"has images in {archive} that"):
+        labels()

@@ -79,3 +79,12 @@ def test_without_the_images_the_check_still_catches_a_wrong_input(fault, flat_im
     with caplog.at_level("INFO", "mpcache"), pytest.raises(MpcacheError, match="differ"):
         mpcache.export_onnx("run", device="cpu")
     assert "made-up" in caplog.text
+
+
+def test_paths_of_other_machines_in_a_table_are_not_reported(flat_images):
+    rows = [f"{path.relative_to(flat_images)},{path.parent.name}" for path in flat_images.rglob("*.png")]
+    missing = [r"C:\Users\alice\x.jpg,red", r"\\nas\alice\y.jpg,red", "/home/alice/My Photos/z.jpg,red"]
+    (flat_images / "t.csv").write_text("\n".join(["path,label", *rows, *missing]))
+    mpcache.probe(flat_images / "t.csv", "run", head="knn", **tiny.OPTIONS)
+    assert all(name in Path("run/results.json").read_text() for name in ("x.jpg", "y.jpg", "z.jpg"))
+    assert not any(b"alice" in content for content in tiny.contents(Path("run")).values())

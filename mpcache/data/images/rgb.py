@@ -21,6 +21,10 @@ FLOAT_OVERSHOOT = 0.05  # resampling leaves values a little outside 0 to 1
 SAMPLED_PIXELS = 2**14
 PIXEL_TAIL = 0.005  # the fraction at each end of an image's values that may be outliers
 IMAGE_TAIL = 0.02  # and of a dataset's images
+FURTHER_CODES = 2  # for "no data", beside an image's extremes
+FEWEST_LEVELS = 16
+FAR_OFF = 3  # in spans of the median image
+ODD_FRACTION = 0.1  # if more images than this lie far off, they are part of the data
 WINDOW_MARGIN = 0.1  # keeps small bright or dark details apart from the rest
 
 
@@ -47,7 +51,8 @@ def to_eight_bits(values: np.ndarray, window: tuple[float, ...] | None) -> np.nd
     if values.dtype == np.uint8:
         return values
     low, high = window or _full_range(values.dtype)
-    scaled = (values.astype(np.float32) - low) * (255 / (high - low))
+    with np.errstate(over="ignore"):  # the lowest float32 is a usual code for "no data"
+        scaled = (values.astype(np.float32) - low) * (255 / (high - low))
     return np.nan_to_num(scaled.clip(0, 255)).round().astype(np.uint8)
 
 
@@ -73,16 +78,40 @@ def used_range(values: np.ndarray, has_window: bool, shown: float | None = None)
         return None
     # The extremes themselves are often hot pixels, or a code for "no data" that covers much of the image.
     inner = sample[(sample > sample.min()) & (sample < sample.max())]
+    for _ in range(FURTHER_CODES):
+        inner = _without_detached_extremes(inner)
     low, high = np.quantile(inner if inner.size else sample, [PIXEL_TAIL, 1 - PIXEL_TAIL])
     return UsedRange(float(low), float(high), shown)
+
+
+def _without_detached_extremes(values: np.ndarray) -> np.ndarray:
+    """Drop the lowest and the highest value, if it lies further from the others than they span."""
+    levels = np.unique(values)
+    if len(levels) < FEWEST_LEVELS:
+        return values
+    low = levels[1]
+    high = levels[-2]
+    return values[(values >= low - (high - low)) & (values <= high + (high - low))]
+
+
+def _typical(ranges: Sequence[UsedRange]) -> Sequence[UsedRange]:
+    """Leave out constant images, and a few whose values lie far from those of all the others."""
+    varied = [used for used in ranges if used.high > used.low] or ranges
+    low = np.median([used.low for used in varied])
+    high = np.median([used.high for used in varied])
+    reach = FAR_OFF * (high - low)
+    near = [used for used in varied if low - reach <= used.low and used.high <= high + reach]
+    are_few = len(varied) - len(near) <= max(1, ODD_FRACTION * len(varied))
+    return near if near and are_few else varied
 
 
 def window_for(ranges: Sequence[UsedRange]) -> tuple[float, float] | None:
     """Return one window for these images, or None if they have enough contrast without."""
     if not ranges:
         return None
-    low = float(np.quantile([used.low for used in ranges], IMAGE_TAIL))
-    high = float(np.quantile([used.high for used in ranges], 1 - IMAGE_TAIL))
+    typical = _typical(ranges)
+    low = float(np.quantile([used.low for used in typical], IMAGE_TAIL))
+    high = float(np.quantile([used.high for used in typical], 1 - IMAGE_TAIL))
     if not UsedRange(low, high, max(used.shown for used in ranges)).is_narrow:
         return None
     margin = WINDOW_MARGIN * (high - low) or 1.0

@@ -12,7 +12,7 @@ from mpcache.data.layouts.class_folders import read_class_folders, unplaced, wit
 from mpcache.data.layouts.found_tables import LISTS, TABLES, read_found_tables
 from mpcache.data.layouts.masks import find_masks
 from mpcache.data.layouts.shards import read_shards
-from mpcache.data.listing import Listing, refuse_unsupported, unread_archives
+from mpcache.data.listing import Listing, packed_images, refuse_unsupported, split_mentioned, unread_archives
 from mpcache.data.tables.annotations import Annotation, AnnotationError, find_annotations, refuse_unread
 from mpcache.data.tables.columns import Columns, MissingColumnError, NoLabelTableError
 from mpcache.errors import MpcacheError, shortlist
@@ -50,6 +50,8 @@ def read_listing(listing: Listing, config: SourceConfig, reading: str | None = N
         if dataset and any(item.label for item in dataset.items):
             if not reading and name in (BY_FOLDERS, BY_NAMES):
                 readers.refuse_other_labels(dataset)
+            if name == BY_FOLDERS and not config.class_depth:
+                _refuse_packed_images(listing)
             if masks:
                 dataset.warnings.append(f"{len(masks):,} masks are left out: {shortlist(sorted(masks), 3)}.")
             return replace(readers.finished(dataset), reading=name)
@@ -176,6 +178,15 @@ class _Readers:
     @cached_property
     def _folders(self) -> Dataset:
         return read_class_folders(self.listing, self.config.class_depth)
+
+
+def _refuse_packed_images(listing: Listing) -> None:
+    """An archive that is named after a split only gets a warning, since it often has no labels."""
+    if packed := [path for path in packed_images(listing) if not split_mentioned(path)]:
+        raise MpcacheError(
+            f"{listing.root} has images in {shortlist(packed)} that its class folders lack. Unpack them or "
+            "move them away. To read only the folders, give --class-depth 1."
+        )
 
 
 def _with_class_folders(dataset: Dataset, in_folders: list[Item]) -> Dataset:

@@ -13,11 +13,17 @@ from mpcache.data.listing import Listing
 from mpcache.errors import MpcacheError
 from mpcache.specs import Decoding
 
-MASK_WORD = (
-    r"(?:masks?|seg(?:mentations?|masks?|s)?|gt|ground[_ -]?truths?|labels?|annotations?|trimaps?|mattes?)"
+MASK_WORD = r"(?:masks?|seg(?:ment(?:ations?|ed)|masks?|s)?|gt|ground[_ -]?truths?|trimaps?|mattes?)"
+LABEL_WORD = r"(?:labels?|annotations?)"  # a class may end in one, as shipping_label does
+ANY_WORD = rf"(?:{MASK_WORD}|{LABEL_WORD})"
+IN_NAME = re.compile(rf"^{ANY_WORD}[_. -]?|[_. -]?{ANY_WORD}(?:[_-]?\d+| \(\d+\))?$", re.IGNORECASE)
+IN_FOLDER = re.compile(
+    rf"(?:(?:^|[/_ -]){MASK_WORD}(?:class|object)?|(?:^|/|(?:train|val|test)[_ -]){LABEL_WORD})(?:/|$)",
+    re.IGNORECASE,
 )
-IN_NAME = re.compile(rf"^{MASK_WORD}[_.-]|[_. -]{MASK_WORD}(?:[_-]?\d+)?$", re.IGNORECASE)
-IN_FOLDER = re.compile(rf"(?:^|[/_ -]){MASK_WORD}(?:/|$)", re.IGNORECASE)
+OF_A_PHOTO = re.compile(
+    r"^(?:image|img|photo)[_. -]?|[_. -](?:image|img|photo|jpe?g|png|tiff?)$", re.IGNORECASE
+)
 JPEG = re.compile(r"\.jpe?g$", re.IGNORECASE)
 LOOKED_AT = 8  # of the files of a folder that are named in one way
 SIDE = 64
@@ -28,15 +34,16 @@ FLAT_FRACTION = 0.95
 
 def find_masks(listing: Listing) -> set[str]:
     """A mask is named after a photo, and has a few flat colours. Either alone may be true of a photo too."""
-    by_stem = {_stem(path): path for path in listing.images if not IN_FOLDER.search(posixpath.dirname(path))}
-    jpegs = {posixpath.splitext(path)[0]: path for path in listing.images if JPEG.search(path)}
+    photos = [path for path in listing.images if not IN_FOLDER.search(posixpath.dirname(path))]
+    by_stem = {OF_A_PHOTO.sub("", _stem(path)): path for path in photos}
+    jpegs = {name: path for path in filter(JPEG.search, photos) for name in (path, JPEG.sub("", path))}
     namesakes: dict[tuple[str, bool], dict[str, str]] = defaultdict(dict)
     for path in listing.images:
         folder = posixpath.dirname(path)
         stem = _stem(path)
         is_named = bool(IN_NAME.search(stem))
         if is_named or IN_FOLDER.search(folder):
-            photo = by_stem.get(IN_NAME.sub("", stem))
+            photo = by_stem.get(OF_A_PHOTO.sub("", IN_NAME.sub("", stem)))
         else:
             photo = jpegs.get(posixpath.splitext(path)[0])
         if photo and photo != path:

@@ -192,8 +192,7 @@ def audit_page(results: Json, dataset: Dataset, preprocessing: Preprocessing) ->
 
 
 def audit_cache(path: Path, folder: Path, root: Path | None, device: torch.device, force: bool) -> Json:
-    if not files.is_cache_path(path):
-        raise MpcacheError(f"{path} is not a cache (.zarr, .h5). Make one with `mpcache extract`.")
+    files.require_cache_path(path)
     cache = Cache(path)
     cache.require_labels()
     dataset = cache.catalog.dataset.located(root)

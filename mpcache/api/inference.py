@@ -21,7 +21,7 @@ from mpcache.data.text_sources import TextSource
 from mpcache.errors import MpcacheError, require_at_least, require_choice
 from mpcache.metrics.abstention import answered, require_usable_threshold
 from mpcache.model.model import Model
-from mpcache.model.opening import leak_warnings, open_labelled, open_model, with_splits
+from mpcache.model.opening import leak_warnings, open_labelled, open_model
 from mpcache.model.predictions import Prediction, claim_predictions, write_predictions
 from mpcache.papers.benchmarks import open_source
 from mpcache.papers.shifts import corruption_errors, restriction
@@ -225,7 +225,7 @@ def _chosen_items(dataset: Dataset, split: str | None, source: Source) -> list[I
         log.info(message, source, dataset.noun)
     elif split is None and all(item.auto_split for item in dataset.items):
         log.info("%s has only a held-out validation split, so only those images are scored.", source)
-    items = with_splits(dataset.items)
+    items = dataset.with_default_split("test").items
     if split is None:
         return [item for item in items if item.split != "train"] or items
     require_choice("split", split, SPLITS)

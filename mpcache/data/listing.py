@@ -122,10 +122,12 @@ def unread_archives(listing: Listing, dataset: Dataset) -> list[str]:
 
 
 def packed_images(listing: Listing) -> list[str]:
-    """List the archives among loose images that hold other images, such as a class that was
-    never unpacked.
+    """List the archives among loose images that hold other images, such as a class that was never unpacked.
+
+    One that is named after a split is left to `unread_archives`, since it often has no labels.
     """
     archives = [path for path in listing.others if path.lower().endswith((".zip", ".tar"))]
+    archives = [path for path in archives if not split_mentioned(path)]
     if listing.containers or not archives:
         return []
     loose = {tuple(path.split("/")[-2:]) for path in listing.images}

@@ -8,7 +8,7 @@ import numpy as np
 from mpcache.cache.reader import Cache
 from mpcache.config.inputs import SourceConfig
 from mpcache.data.checks import seen_before
-from mpcache.data.dataset import Dataset, Item
+from mpcache.data.dataset import Dataset
 from mpcache.data.formats import has_image_suffix
 from mpcache.data.images.samples import content_hash
 from mpcache.data.sources import Source
@@ -87,11 +87,6 @@ def open_labelled(
     if model and dataset.task != model.metadata.task:
         raise MpcacheError(f"{source} has {dataset.task} targets, and the model is for {model.task}.")
     return replace(dataset, skipped=[], root=config.root or dataset.root), cache
-
-
-def with_splits(items: list[Item]) -> list[Item]:
-    """Assign the images that have no split to the test split."""
-    return [item if item.split else item._replace(split="test") for item in items]
 
 
 def leak_warnings(dataset: Dataset, trained_on: np.ndarray) -> list[str]:

@@ -21,7 +21,7 @@ from mpcache.data.checks import dataset_warnings, refuse_skipped, report_skipped
 from mpcache.data.dataset import Dataset, Item
 from mpcache.data.sources import Source
 from mpcache.errors import MpcacheError, require_choice
-from mpcache.model.opening import leak_warnings, open_labelled, with_splits
+from mpcache.model.opening import leak_warnings, open_labelled
 from mpcache.model.torch_model import TorchModel
 from mpcache.report import charts
 from mpcache.report.cells import SPACES, recall_cells
@@ -176,7 +176,7 @@ def measure_recall(
     dataset, cache = open_labelled(source, config)
     if not dataset.task.has_one_label:
         raise MpcacheError(f"Recall needs one class for each image, and {source} has {dataset.task} targets.")
-    items = with_splits(dataset.items)
+    items = dataset.with_default_split("test").items
     split = split or ("test" if any(item.split == "test" for item in items) else "val")
     require_choice("split", split, ("val", "test"))
     if sum(item.split == split for item in items) < 2:

@@ -21,6 +21,11 @@ def is_cache_path(path: Path) -> bool:
     return path.suffix.lower() in (".zarr", *HDF5_SUFFIXES)
 
 
+def require_cache_path(path: Path) -> None:
+    if not is_cache_path(path):
+        raise MpcacheError(f"{path} is not a cache (.zarr, .h5). Make one with `mpcache extract`.")
+
+
 def named_after(source: Path, ending: str) -> Path:
     """Return a default output path in the current folder, named after the input."""
     source = Path(os.path.abspath(source))

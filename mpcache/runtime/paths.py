@@ -10,13 +10,15 @@ from typing import Any
 from mpcache.errors import MpcacheError
 
 ADDRESS = re.compile(r"[a-zA-Z][a-zA-Z\d+.-]+::?/|[\w.-]+@[\w.-]+:")  # a Path has turned s3:// into s3:/
-PATH_START = re.compile(r"(?<![\w.:/\\+~-])(?:[A-Za-z]:)?" + re.escape(os.sep))
+AT_A_START = r"(?<![\w.:/\\+~-])"  # and not inside a word, a relative path or an address
+PATH_START = re.compile(AT_A_START + r"(?:[A-Za-z]:)?" + re.escape(os.sep))
 LONGEST_NAME = 255
 # The folders of a file on any system, such as one that a table lists and this machine lacks.
 FOLDERS_OF_A_FILE = re.compile(
-    r"(?<![\w.:/\\+~-])(?:[A-Za-z]:[/\\]|[/\\]{1,2})"
-    r"(?:[^/\\,:;\n]{1,255}(?<! )[/\\])+"
-    r"(?=[^/\\,:;\n]{1,255}\.\w)"
+    AT_A_START
+    + r"(?:[A-Za-z]:[/\\]|[/\\]{1,2})"
+    + r"(?:[^/\\,:;\n]{1,255}(?<! )[/\\])+"
+    + r"(?=[^/\\,:;\n]{1,255}\.\w)"
 )
 
 

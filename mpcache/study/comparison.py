@@ -143,8 +143,7 @@ def _comparable_data(study: Study, caches: list[Source]) -> list[TrainingData]:
     if len({cache.path.resolve() for cache in caches}) < len(caches):
         raise MpcacheError("A cache is given twice. To repeat its trainings, use --seeds.")
     for cache in caches:
-        if not cache.is_cache:
-            raise MpcacheError(f"{cache} is not a cache (.zarr, .h5). Make one with `mpcache extract`.")
+        files.require_cache_path(cache.path)
     datasets = [study.inputs.cached(cache) for cache in caches]
     for other in datasets[1:]:
         if difference := _difference(datasets[0].dataset, other.dataset):

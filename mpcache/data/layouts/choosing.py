@@ -12,7 +12,7 @@ from mpcache.data.layouts.class_folders import read_class_folders, unplaced, wit
 from mpcache.data.layouts.found_tables import LISTS, TABLES, read_found_tables
 from mpcache.data.layouts.masks import find_masks
 from mpcache.data.layouts.shards import read_shards
-from mpcache.data.listing import Listing, packed_images, refuse_unsupported, split_mentioned, unread_archives
+from mpcache.data.listing import Listing, packed_images, refuse_unsupported, unread_archives
 from mpcache.data.tables.annotations import Annotation, AnnotationError, find_annotations, refuse_unread
 from mpcache.data.tables.columns import Columns, MissingColumnError, NoLabelTableError
 from mpcache.errors import MpcacheError, shortlist
@@ -181,8 +181,7 @@ class _Readers:
 
 
 def _refuse_packed_images(listing: Listing) -> None:
-    """An archive that is named after a split only gets a warning, since it often has no labels."""
-    if packed := [path for path in packed_images(listing) if not split_mentioned(path)]:
+    if packed := packed_images(listing):
         raise MpcacheError(
             f"{listing.root} has images in {shortlist(packed)} that its class folders lack. Unpack them or "
             "move them away. To read only the folders, give --class-depth 1."

@@ -12,7 +12,6 @@ import safetensors.torch
 import timm
 import timm.data
 import timm.layers
-import torch
 from torch import nn
 
 from mpcache.backbones import checkpoints, transformers_format, transformers_library
@@ -20,6 +19,7 @@ from mpcache.backbones.backbone import Backbone
 from mpcache.backbones.checkpoints import Checkpoint, Repository, State, hash_state, without_classifier
 from mpcache.config.inputs import RANDOM_WEIGHTS, BackboneConfig
 from mpcache.errors import DISK_ERRORS, MpcacheError
+from mpcache.runtime.devices import seeded
 from mpcache.runtime.progress import log
 from mpcache.specs import CURRENT_DECODING, BackboneSpec, Json, Preprocessing, Size, resized
 
@@ -76,13 +76,12 @@ def create(architecture: str, arguments: Json, *, pretrained: bool = False) -> n
     if pretrained:  # with another number of classes, timm would let any missing key stay random
         keywords.pop("num_classes", None)
     try:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
+        with seeded(0):
             return timm.create_model(architecture, pretrained=pretrained, **keywords)
     except (ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:
         reason = " ".join(str(error).split())[:600]
         raise MpcacheError(f"timm cannot build {architecture} with {arguments}: {reason}") from None
-    except Exception as error:  # the errors of a download fraction no base class
+    except Exception as error:  # the errors of a download share no base class
         is_local = isinstance(error, MemoryError) or getattr(error, "errno", None) in DISK_ERRORS
         if is_local or not pretrained:
             raise

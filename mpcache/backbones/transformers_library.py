@@ -18,6 +18,7 @@ from mpcache.backbones import transformers_format
 from mpcache.backbones.checkpoints import Checkpoint, State, announce_choice, candidates, misfits_text
 from mpcache.data.images.loader import fit
 from mpcache.errors import MpcacheError, import_extra
+from mpcache.runtime.devices import seeded
 from mpcache.specs import Json, Preprocessing, Size, read_size, sides
 
 ARCHITECTURE = "transformers"  # in a spec, whose arguments are then the model's `config` and the `img_size`
@@ -118,14 +119,13 @@ def create(arguments: Json, state: State | None, origin: object) -> LibraryModel
 
 def library_model(settings: Json, state: State | None, origin: object, main_input: str) -> Any:
     """Build the model with these weights, or with seeded random ones. The library renames older keys."""
-    with library(settings.get("model_type")) as transformers, torch.random.fork_rng(devices=[]):
+    with library(settings.get("model_type")) as transformers, seeded(0):
         config = _model_config(transformers, settings)
         kind = transformers.MODEL_MAPPING[type(config)]
         if kind.main_input_name != main_input:
             raise ValueError("it does not take images")
         if getattr(config, "mask_ratio", None) is not None:
             raise ValueError("it masks patches at random; give timm's name, such as vit_base_patch16_224.mae")
-        torch.default_generator.manual_seed(0)
         if state is None:
             model = kind(config)
         else:
@@ -193,7 +193,7 @@ def library(model_type: object) -> Iterator[Any]:
         yield transformers
     except (MpcacheError, MemoryError):
         raise
-    except Exception as error:  # the library's errors fraction no base class
+    except Exception as error:  # the library's errors share no base class
         reason = " ".join(str(error).split())[:300]
         raise MpcacheError(
             f"The Transformers model of type {model_type!r} cannot be loaded: {reason}."

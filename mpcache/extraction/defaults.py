@@ -19,8 +19,10 @@ from mpcache.data.images.loader import fit
 from mpcache.data.images.rgb import window_for
 from mpcache.data.scan import with_any_window
 from mpcache.errors import MpcacheError
+from mpcache.extraction.rows import cpu_streams
 from mpcache.metrics.linalg import LeaveOneOut
 from mpcache.runtime.devices import backbone_batch_size, computing_in, resolve_precision
+from mpcache.runtime.host import keep_freed_memory
 from mpcache.runtime.progress import log, progress
 from mpcache.specs import WHOLE_FRAME, Json, Preprocessing, size_text
 
@@ -107,7 +109,6 @@ def _pilot_sample(dataset: Dataset) -> list[Item]:
     return items if len(items) >= FEWEST_PILOT_IMAGES and len({item.label for item in items}) > 1 else []
 
 
-@torch.no_grad()
 def _lead_of_crop(
     dataset: Dataset,
     sample: list[Item],
@@ -125,22 +126,30 @@ def _lead_of_crop(
         del sample[PILOT_BUDGET:]  # in place, since the caller reports its size
     elif len(sample) > PILOT_BUDGET:
         block = max(1, len(blocks) * PILOT_BUDGET // len(sample))
-    items: list[Item] = []
-    batches = []
-    size = backbone_batch_size(device)
+
+    @torch.no_grad()  # each stream has its own mode
+    def summarise(batch: list[Item]) -> dict[Item, Tensor]:
+        framed = _in_both_framings(dataset, batch, cropped)
+        if not framed:
+            return {}
+        pixels = torch.from_numpy(np.concatenate(list(framed.values()))).to(device)
+        with computing_in(precision, device):
+            return dict(zip(framed, backbone.summaries(pixels, block).float().cpu().split(2), strict=True))
+
+    size = backbone_batch_size(device) // 2
+    batches = [sample[start : start + size] for start in range(0, len(sample), size)]
+    found: dict[Item, Tensor] = {}
+    keep_freed_memory()
     backbone.to(device)
-    with progress("Choosing the framing", len(sample)) as advance, computing_in(precision, device):
-        for start in range(0, len(sample), size):
-            framed = _in_both_framings(dataset, sample[start : start + size], cropped)
-            items += framed
-            if framed:
-                pixels = torch.from_numpy(np.concatenate(list(framed.values()))).to(device)
-                batches.append(backbone.summaries(pixels, block).float().cpu())
-            advance(len(sample[start : start + size]))
+    with progress("Choosing the framing", len(sample)) as advance, cpu_streams(device) as map_all:
+        for batch, pairs in zip(batches, map_all(summarise, batches), strict=True):
+            found |= pairs
+            advance(len(batch))
     backbone.cpu()
-    if len(items) < FEWEST_PILOT_IMAGES or not all(batch.isfinite().all() for batch in batches):
+    items = list(found)
+    if len(items) < FEWEST_PILOT_IMAGES or not all(pair.isfinite().all() for pair in found.values()):
         return 0.0
-    summaries = torch.cat(batches)
+    summaries = torch.cat(list(found.values()))
     targets = _dense_targets(replace(dataset, items=items))
     gains = _leave_one_out_errors(summaries[1::2], targets) - _leave_one_out_errors(summaries[::2], targets)
     return float(gains.mean() / gains.std().clamp_min(1e-9)) * math.sqrt(len(gains))

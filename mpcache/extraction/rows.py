@@ -39,10 +39,10 @@ PEAKS = "peaks"
 
 
 @contextmanager
-def cpu_streams() -> Iterator[Callable[..., Iterator[Any]]]:
+def cpu_streams(device: torch.device) -> Iterator[Callable[..., Iterator[Any]]]:
     """Yield a `map` that runs on the streams, or the plain one if the threads cannot be shared equally."""
     threads = torch.get_num_threads()
-    if threads % STREAMS:
+    if device.type != "cpu" or threads % STREAMS:
         yield map
         return
     all_started = threading.Barrier(STREAMS)  # so that each thread takes one of the calls
@@ -75,8 +75,7 @@ class Encoder:
         self._held = ExitStack()
 
     def __enter__(self) -> Self:
-        if self.device.type == "cpu":
-            self._map = self._held.enter_context(cpu_streams())
+        self._map = self._held.enter_context(cpu_streams(self.device))
         return self
 
     def __exit__(self, *details: object) -> None:

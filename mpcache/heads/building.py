@@ -2,12 +2,12 @@
 
 import inspect
 
-import torch
 from torch import nn
 
 from mpcache.errors import MpcacheError, require_choice, require_known_options
 from mpcache.heads import HEADS
 from mpcache.heads.head import Head
+from mpcache.runtime.devices import seeded
 from mpcache.specs import FeatureShape, Json
 
 
@@ -27,8 +27,7 @@ def build_head(
     name: str, shape: FeatureShape, classes: int, options: Json, seed: int = 0, init_std: float | None = None
 ) -> Head:
     require_known_options(f"--head {name}", options, option_names(name))
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+    with seeded(seed):
         head = HEADS[name](shape, classes, **options)
         for layer in head.modules():
             if init_std and isinstance(layer, nn.Linear):

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mpcache.runtime.devices import seeded
 from mpcache.runtime.progress import progress
 
 MOST_AXES = 256  # beyond these, the variance counts as the same in every direction
@@ -38,8 +39,7 @@ def eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:
 
 def principal_axes(deviations: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Return the largest variances of rows on the CPU, and their axes as [width, count]."""
-    with suppress(torch.linalg.LinAlgError), torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
+    with suppress(torch.linalg.LinAlgError), seeded(0):
         _, sizes, axes = torch.svd_lowrank(deviations, count, niter=1)
         if sizes.isfinite().all() and axes.isfinite().all():
             return sizes.square() / len(deviations), axes

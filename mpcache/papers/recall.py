@@ -27,7 +27,7 @@ from mpcache.report import charts
 from mpcache.report.cells import SPACES, recall_cells
 from mpcache.report.templates import TEMPLATES
 from mpcache.runs.run import Run
-from mpcache.runtime.devices import resolve_device
+from mpcache.runtime.devices import resolve_device, seeded
 from mpcache.runtime.files import StrPath
 from mpcache.runtime.outputs import DIGEST_NAME, FileKind, Output
 from mpcache.runtime.progress import progress, warn
@@ -91,8 +91,7 @@ def trained_map(summaries: Tensor, labels: np.ndarray, seed: int) -> PoincareMap
     counts = counts[counts > 1]
     if len(counts) < 2:
         return None
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+    with seeded(seed):
         model = PoincareMap(summaries.shape[1]).to(summaries.device)
     random = np.random.default_rng(seed)
     size = min(CLASSES_IN_A_BATCH, len(counts))

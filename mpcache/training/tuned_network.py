@@ -11,7 +11,7 @@ from mpcache.features import BlockOutput
 from mpcache.heads.head import Head
 from mpcache.runs.restoring import load_tuning, restore_head
 from mpcache.runs.run import Run
-from mpcache.runtime.devices import Hardware
+from mpcache.runtime.devices import Hardware, seeded
 from mpcache.runtime.display import blocks_text
 from mpcache.runtime.progress import log
 from mpcache.specs import Json, differences, to_json
@@ -84,8 +84,7 @@ class TunedNetwork(Method):
         earlier = data.earlier
         tuning = configured_tuning(config, earlier)
         head = continued_head(earlier, data, config) if earlier else data.new_head(config)
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(config.seed + 1)  # the head has drawn from the seed itself
+        with seeded(config.seed + 1):  # the head has drawn from the seed itself
             start = Start.NEUTRAL if earlier else Start.FRESH
             tuned = Tuned(data.model, tuning, start, config.tuning.from_block)
         if earlier and earlier.tuning:

@@ -11,6 +11,7 @@ import shutil
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from sklearn.metrics import roc_auc_score
@@ -24,11 +25,11 @@ TRIALS = 5
 EXPLAINED = 40
 
 
-def relabelled(cache: Path, items: list[Item]) -> Path:
+def relabelled(cache: Path, items: list[Item], **options: Any) -> Path:
     """Give a scratch cache these labels, which computes nothing."""
     with (table := cache.with_suffix(".csv")).open("w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows([("path", "label", "split"), *(item[:3] for item in items)])
-    mpcache.extract(table, cache)
+    mpcache.extract(table, cache, **options)
     return cache
 
 

@@ -17,8 +17,10 @@ from mpcache.cli.output import (
     sample_noun,
     show,
     targets_table,
+    with_verdict,
 )
 from mpcache.config.inputs import RESTRICTIONS, SourceConfig, TextConfig
+from mpcache.config.training import TrainConfig
 from mpcache.errors import require_at_least
 from mpcache.runtime.display import TITLES, label_text, metric_text
 from mpcache.specs import Json
@@ -99,6 +101,7 @@ def _prediction_line(prediction: "Prediction", top_k: int | None) -> str:
 @click.command("eval", cls=Job)
 @click.argument("model")
 @click.argument("source", metavar="SOURCE|CACHE")
+@options.output(help="Also write the report, into this folder.")
 @click.option(
     "--split",
     type=click.Choice(["train", "val", "test"]),
@@ -115,9 +118,11 @@ def _prediction_line(prediction: "Prediction", top_k: int | None) -> str:
 )
 @options.from_config(SourceConfig, (*options.TABLE_SETTINGS, "decimal_mark"))
 @options.from_config(TextConfig, ["text_column"])
+@options.from_config(TrainConfig, ["samples"])
 @options.device()
 @options.precision
 @options.strict
+@options.force
 def evaluate(result: Json) -> Iterator[str]:
     """Score a run or an ONNX file on labelled images or texts.
 
@@ -126,10 +131,10 @@ def evaluate(result: Json) -> Iterator[str]:
     \b
     Examples:
       mpcache eval model.onnx photos/test
-      mpcache eval run photos.zarr --json
+      mpcache eval run march/ -o march-report
     """
     noun = sample_noun(result)
-    yield from metrics_table(result["metrics"])
+    yield from with_verdict(result, metrics_table(result))
     yield from targets_table(result["metrics_by_target"])
     yield f"Scored {' and '.join(f'{count:,} {split}' for split, count in result['splits'].items())} {noun}."
     for split, sure in (result["answered"] or {}).items():
@@ -140,6 +145,8 @@ def evaluate(result: Json) -> Iterator[str]:
         yield from aligned([["corruption", "error"], *errors])
     if result["mce"] is not None:
         yield f"mCE: {result['mce']:.1%}"
+    if result["report"]:
+        yield f"Wrote {result['report']}."
 
 
 @click.command("export-onnx", cls=Job)

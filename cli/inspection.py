@@ -109,7 +109,7 @@ def info(result: Json) -> Iterator[str]:
     if pruning := result.get("pruning"):
         facts["pruned"] = f"{pruning['share']:.1%} of the visual prompts"
     yield from (f"{name:<10}{value}" for name, value in facts.items())
-    yield from metrics_table(result.get("metrics", {}))
+    yield from metrics_table(result)
     yield from (f"Warning: {warning}" for warning in result.get("warnings", []))
     if result["kind"] == "cache" and not result["complete"]:
         yield "It is incomplete. Run the same `mpcache extract` command again to finish it."

@@ -9,8 +9,10 @@ from collections.abc import Callable, Iterable, Iterator
 
 import click
 
+from mpcache.errors import shortlist
 from mpcache.report.cells import table_cells
-from mpcache.runtime.display import PLAIN_NUMBERS, TITLES, metric_text, printable
+from mpcache.report.verdict import Verdict, best_facts
+from mpcache.runtime.display import PLAIN_NUMBERS, TITLES, metric_text, printable, shown_metrics
 from mpcache.specs import Json
 
 
@@ -62,13 +64,35 @@ def aligned(table: list[list[str]], names: int = 1) -> Iterator[str]:
 
 def comparison_table(results: Json) -> Iterator[str]:
     table = table_cells(results)
-    yield from aligned(table, table[0].index("head") + 1)
+    yield from with_verdict(best_facts(results), aligned(table, table[0].index("head") + 1))
     if results["split"] == "val":
         yield "There is no test figure. These images also guided the choices, so the figures are optimistic."
+    yield from changes_lines(results["changes"])
 
 
-def metrics_table(metrics: Json) -> Iterator[str]:
-    names = [name for name in TITLES if any(name in values for values in metrics.values())]
+def with_verdict(facts: Json, table: Iterable[str]) -> list[str]:
+    """The table, and what its figures are worth. Not beating the baseline is said first."""
+    verdict = Verdict.of(facts, sample_noun(facts))
+    if not verdict:
+        return list(table)
+    return [*table, *verdict.sentences()] if verdict.beats_baseline else [*verdict.sentences(), *table]
+
+
+def changes_lines(changes: Json | None) -> Iterator[str]:
+    if not changes:
+        return
+    yield (
+        f"From {changes['old']} to {changes['new']}, {changes['better']:,} of {changes['images']:,} "
+        f"{changes['split']} images got better and {changes['worse']:,} worse."
+    )
+    for word, sign in (("Worse", -1), ("Better", 1)):
+        if names := [row["name"] for row in changes["classes"][::-sign] if sign * row["change"] > 0]:
+            yield f"  {word}: {shortlist(names)}"
+
+
+def metrics_table(result: Json) -> Iterator[str]:
+    metrics = result.get("metrics", {})
+    names = shown_metrics(metrics, result.get("baseline", {}))
     if metrics:
         yield "split" + "".join(f"{TITLES[name]:>10}" for name in names)
     for split, values in metrics.items():

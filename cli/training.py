@@ -7,7 +7,14 @@ import click
 from mpcache.api.keywords import TrainingKeywords
 from mpcache.cli import caches, inference, options
 from mpcache.cli.options import Job, SectionedJob
-from mpcache.cli.output import aligned, comparison_table, metrics_table, next_step, targets_table
+from mpcache.cli.output import (
+    aligned,
+    comparison_table,
+    metrics_table,
+    next_step,
+    targets_table,
+    with_verdict,
+)
 from mpcache.config.inputs import BackboneConfig, SourceConfig
 from mpcache.config.jobs import ExecutionConfig, ExtractConfig, ProbeConfig
 from mpcache.config.training import TrainConfig
@@ -99,7 +106,7 @@ def probe(result: Json) -> Iterator[str]:
         yield f"Wrote {result['report']}, and each run beside it."
         yield next_step("export-onnx", result["results"][-1]["seeds"][0]["run"])
         return
-    yield from metrics_table(result["metrics"])
+    yield from with_verdict(result, metrics_table(result))
     yield from targets_table(result["metrics_by_target"])
     if weight := result["choices"].get("linear_share"):
         yield f"Mixed in {weight:.0%} of the linear probe, which scored best on validation."

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from mpcache.runs.run import Run
+from mpcache.runs.run import Record, Run
 from mpcache.runtime.version import __version__
-from mpcache.specs import BackboneSpec, require_readable_version, to_json
+from mpcache.specs import BackboneSpec, FeatureShape, require_readable_version, to_json
 from mpcache.tasks import TASKS, Task
 
 FORMAT_VERSION = 2
@@ -44,6 +44,21 @@ class Metadata:
             tuning=run.tuning,
             has_novelty=has_novelty,
             tokenizer=run.tokenizer,
+        )
+
+    def as_run(self, path: Path) -> Run:
+        """A run without weights or a history, to hold the outcomes of an exported file."""
+        settings = {"seed": None, "balance": False}
+        return Run(
+            path=path,
+            task=self.task,
+            backbone=self.backbone,
+            shape=FeatureShape(summary_width=0, tokens=0, token_width=0),
+            classes=self.classes,
+            head=self.head,
+            tuning=self.tuning,
+            tokenizer=self.tokenizer,
+            record=Record(mode="", trainable_parameters=0, seconds={"train": 0}, settings=settings),
         )
 
     @property

@@ -52,7 +52,7 @@ class MomentProbeClassifier(ClassifierMixin, BaseEstimator):
         lr: float | None = None,
         weight_decay: float | None = None,
         batch_size: int | None = None,
-        balance: bool = False,
+        balance: bool | None = None,
         val_fraction: float = 0.2,
         refit: bool = True,
         seed: int = 0,

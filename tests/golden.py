@@ -82,7 +82,7 @@ def dataset(folder):
         state[name] = (is_scale + random.integers(-128, 129, values.shape) / 1024).astype(np.float32)
     safetensors.numpy.save_file(state, weights := folder / "weights.safetensors")
     backbone = {"backbone": "test_vit", "weights": weights, "img_size": 32, "backbone_args": ARGUMENTS}
-    return table, backbone | {"resize_mode": "shortest", "flip": True}
+    return table, backbone | {"resize_mode": "shortest", "flip": True, "group_column": "none"}
 
 
 @cache
@@ -95,7 +95,12 @@ def cache_for(task, folder):
 @cache
 def train(name, folder):
     source, task, options = CASES[name].values()
-    options = options | MACHINE | ({"side_backbone": "test_resnet"} if name == "tuned-sidetune" else {})
+    options = (
+        {"balance": False}
+        | options
+        | MACHINE
+        | ({"side_backbone": "test_resnet"} if name == "tuned-sidetune" else {})
+    )
     if "init" in options:
         options["init"] = train(options["init"], folder)
     if source == "cached":
@@ -116,6 +121,7 @@ def outcome(name, folder):
     for setting in record["path_keys"]:
         record["settings"][setting] = "FOLDER/" + record["settings"][setting]
     record["settings"].pop("resize_mode", None)  # it only keeps the pilot from changing the framing
+    record["settings"].pop("group_column", None)
     if record["backbone"]["origin"] == "random":  # their last bits depend on the CPU
         del record["backbone"]["weights_hash"]
     for rule in FIRST_DECODING:  # the records are older than these, which change none of their images

@@ -70,6 +70,17 @@ def save(image, path, **options):
     return path
 
 
+def dicom(path, values, kind="MONOCHROME2", **tags):
+    import pydicom  # the GPU check does without it
+
+    scan = pydicom.Dataset()
+    scan.SOPClassUID = pydicom.uid.SecondaryCaptureImageStorage
+    scan.set_pixel_data(np.ascontiguousarray(values), kind, 8 * values.itemsize)
+    scan.update(tags)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scan.save_as(path, enforce_file_format=True)
+
+
 def class_folders(root, per_class, first_seed=0):
     seeds = iter(range(first_seed, first_seed + 10**6))
     for colour in COLOURS:

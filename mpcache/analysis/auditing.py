@@ -16,8 +16,10 @@ from mpcache.cache.reader import Cache
 from mpcache.config.inputs import DECIMAL_MARKS
 from mpcache.data.checks import dataset_warnings
 from mpcache.data.dataset import SPLITS, Dataset, Item
+from mpcache.data.groups import group_numbers
 from mpcache.errors import MpcacheError
-from mpcache.metrics.linalg import BLOCK, LeaveOneOut, Whitening, most_similar, thinned
+from mpcache.metrics.linalg import LeaveOneOut, ParticularSpace, most_similar
+from mpcache.metrics.lookalikes import grouped_dataset
 from mpcache.report.cells import as_csv, inert_path, is_formula
 from mpcache.report.documents import versioned_json
 from mpcache.report.templates import TEMPLATES, thumbnail
@@ -29,7 +31,6 @@ from mpcache.runtime.outputs import FolderKind, claim
 from mpcache.runtime.progress import warn
 from mpcache.specs import Json, Preprocessing
 
-# Whitening weakens what the images of a class share, and so leaves what is particular to one picture.
 SHRINKAGE = 0.1
 LEAST_SIMILARITY = 0.8
 SHARPNESSES = (2, 4, 6, 8, 12, 16, 24, 32)  # candidates for turning ridge outputs into logits
@@ -52,11 +53,7 @@ class Duplicate(NamedTuple):
 
 def near_duplicates(items: list[Item], summaries: Tensor) -> list[Duplicate]:
     """Pair each image with its nearest one in each split. Pairs across splits come first, closest first."""
-    values = F.normalize(summaries)
-    values -= values.mean(dim=0)
-    whitening = Whitening.of(thinned(values).cpu(), SHRINKAGE).to(values.device)
-    for block in values.split(BLOCK):
-        block.copy_(F.normalize(whitening(block)))
+    values = ParticularSpace(summaries, SHRINKAGE).points(summaries)
     names = np.array([item.split for item in items])
     splits = [np.flatnonzero(names == name) for name in SPLITS if name in names]
     pairs = {}
@@ -80,45 +77,61 @@ class Doubt(NamedTuple):
     suggested: str | None  # a label as the dataset writes it, if the given one is suspect
 
 
+Doubts = Iterator[tuple[int, Doubt]]  # with each image's row
+
+
 def doubts_about(dataset: Dataset, summaries: Tensor) -> list[Doubt]:
     """One for each of the dataset's images, in their order."""
     targets = torch.from_numpy(dataset.targets(dataset.items)).to(summaries.device)
+    groups = group_numbers(dataset.items)
     if dataset.task.has_one_label:
-        found = dict(_one_label(summaries, targets, dataset))
+        found = dict(_one_label(summaries, targets, groups, dataset))
     elif dataset.task.has_classes:
-        found = dict(_several_labels(summaries, targets, dataset))
+        found = dict(_several_labels(summaries, targets, groups, dataset))
     else:
-        found = dict(_numbers(summaries, targets))
+        found = dict(_numbers(summaries, targets, groups))
     return [found[row] for row in range(len(targets))]
 
 
-def _one_label(summaries: Tensor, targets: Tensor, dataset: Dataset) -> Iterator[tuple[int, Doubt]]:
-    """The score is the probability of the other classes together."""
+def _one_label(summaries: Tensor, targets: Tensor, groups: np.ndarray, dataset: Dataset) -> Doubts:
+    """The score is the probability of the other classes together, as if none were commoner than the label."""
     classes = dataset.classes
     sharpness = None
-    fitted = LeaveOneOut(summaries, lambda rows: F.one_hot(targets[rows], len(classes)).float())
+    sizes = targets.bincount(minlength=len(classes))
+    pairs = torch.from_numpy(groups).to(targets) * len(classes) + targets
+    _, pair_of, in_group = pairs.unique(return_inverse=True, return_counts=True)
+    examples = sizes[targets] - in_group[pair_of]  # of its class, from which an image is predicted
+    fitted = LeaveOneOut(summaries, lambda rows: F.one_hot(targets[rows], len(classes)).float(), groups)
     for rows, outputs in fitted.batches():
         given = targets[rows]
         if sharpness is None:
             losses = {scale: float(F.cross_entropy(outputs * scale, given)) for scale in SHARPNESSES}
             sharpness = min(losses, key=losses.__getitem__)
-        surprise = F.cross_entropy(outputs * sharpness, given, reduction="none").cpu().double()
-        columns = (rows, 1 - (-surprise).exp(), outputs.argmax(dim=1), given)
-        for row, score, best, label in zip(*(column.tolist() for column in columns), strict=True):
-            yield row, Doubt(score, None if best == label else classes[best])
+        advantages = (sizes / examples[rows, None].clamp_min(1)).clamp_min(1).scatter(1, given[:, None], 1)
+        logits = outputs * sharpness - advantages.log()
+        surprise = F.cross_entropy(logits, given, reduction="none").cpu().double()
+        # A class of one subject cannot be predicted at all. One of a single image may be a typing mistake.
+        is_judged = (examples[rows] > 0) | (sizes[given] == 1)
+        is_suspect = is_judged & (logits.argmax(dim=1) != given)
+        columns = (rows, (1 - (-surprise).exp()) * is_judged.cpu(), logits.argmax(dim=1), is_suspect)
+        for row, score, best, suspect in zip(*(column.tolist() for column in columns), strict=True):
+            yield row, Doubt(score, classes[best] if suspect else None)
 
 
-def _several_labels(summaries: Tensor, targets: Tensor, dataset: Dataset) -> Iterator[tuple[int, Doubt]]:
+def _several_labels(summaries: Tensor, targets: Tensor, groups: np.ndarray, dataset: Dataset) -> Doubts:
     """The score is the largest gap between a label's 0 or 1 and its prediction."""
     classes = np.array(dataset.classes, object)
-    for rows, outputs in LeaveOneOut(summaries, targets.__getitem__).batches():
+    # A rare label is predicted too low, which must not count against the images that have it.
+    allowance = (0.5 / targets.mean(dim=0).clamp(min=1e-9)).clamp(min=1).sqrt()
+    for rows, plain in LeaveOneOut(summaries, targets.__getitem__, groups).batches():
+        outputs = torch.where(targets[rows] > 0, plain.clamp(min=0) * allowance, plain)
         scores = (outputs * (1 - 2 * targets[rows]) + targets[rows]).amax(dim=1).clamp(min=0)
         is_present = (outputs > 0.5).cpu().numpy()
         for row, score, present in zip(rows.tolist(), scores.tolist(), is_present, strict=True):
             yield row, Doubt(score, dataset.task.make_label(classes[present]) if score > 0.5 else None)
 
 
-def _numbers(summaries: Tensor, targets: Tensor) -> Iterator[tuple[int, Doubt]]:
+def _numbers(summaries: Tensor, targets: Tensor, groups: np.ndarray) -> Doubts:
     """The score is the largest error of a target, in standard deviations of the usual errors."""
     # A mistyped number can be huge, and would otherwise spoil the predictions for all similar images.
     bounds = np.quantile(targets.cpu().numpy(), [0.01, 0.99], axis=0, method="nearest")
@@ -126,7 +139,7 @@ def _numbers(summaries: Tensor, targets: Tensor) -> Iterator[tuple[int, Doubt]]:
     centre = tamed.mean(dim=0)
     spread = tamed.std(dim=0).clamp(min=torch.finfo().tiny)
     predicted = torch.empty_like(targets)
-    for rows, outputs in LeaveOneOut(summaries, ((tamed - centre) / spread).__getitem__).batches():
+    for rows, outputs in LeaveOneOut(summaries, ((tamed - centre) / spread).__getitem__, groups).batches():
         predicted[rows] = outputs * spread + centre
     errors = (predicted - targets).abs()
     smallest = 1e-6 * targets.abs().amax(dim=0) + 1e-30
@@ -195,7 +208,7 @@ def audit_cache(path: Path, folder: Path, root: Path | None, device: torch.devic
     files.require_cache_path(path)
     cache = Cache(path)
     cache.require_labels()
-    dataset = cache.catalog.dataset.located(root)
+    dataset = grouped_dataset(cache).located(root)
     if len({item.label for item in dataset.items}) < 2:
         raise MpcacheError(f"All images of {path} have the same label, so none can be told to be wrong.")
     keep_freed_memory()
@@ -204,7 +217,7 @@ def audit_cache(path: Path, folder: Path, root: Path | None, device: torch.devic
         command += ["--root", str(root)]
     with claim(folder, AUDIT, force) as output:
         items = dataset.items
-        summaries = torch.from_numpy(cache.gather("summary", cache.catalog.rows(items))).to(device)
+        summaries = torch.from_numpy(cache.summaries(items)).to(device)
         doubts = doubts_about(dataset, summaries)
         duplicates = near_duplicates(items, summaries)
         order = sorted(range(len(items)), key=lambda i: (doubts[i].suggested is None, -doubts[i].score))

@@ -131,8 +131,7 @@ class TrainingImages:
         has_other_features = cache.layout.backbone.conflicts_with(run.backbone)
         if not self._items or self.dataset.is_unlabelled or has_other_features:
             raise MpcacheError(f"{source} is no longer the cache that {run.path} was trained on.")
-        summaries = cache.gather("summary", cache.catalog.rows(self._items))
-        self._summaries = F.normalize(torch.from_numpy(summaries)).to(model.device)
+        self._summaries = F.normalize(torch.from_numpy(cache.summaries(self._items))).to(model.device)
         # The model has not run yet, so a tuning has not yet changed its backbone.
         self._backbone = (copy.deepcopy(model.backbone) if run.tuning else model.backbone).to(model.device)
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Generator, Iterable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
@@ -13,6 +13,7 @@ from mpcache.api.keywords import TableKeywords, spelled_out
 from mpcache.cache.reader import Cache
 from mpcache.config.inputs import IMAGENET_SUBSETS, SourceConfig
 from mpcache.config.setting import given_values
+from mpcache.data.checks import seen_before
 from mpcache.data.containers import exists, is_folder
 from mpcache.data.dataset import SPLITS, Dataset, Item
 from mpcache.data.listing import find_images, refuse_unsupported
@@ -21,15 +22,20 @@ from mpcache.data.text_sources import TextSource
 from mpcache.errors import MpcacheError, require_at_least, require_choice
 from mpcache.metrics.abstention import answered, require_usable_threshold
 from mpcache.model.model import Model
-from mpcache.model.opening import leak_warnings, open_labelled, open_model
+from mpcache.model.opening import open_labelled, open_model, scored_row
 from mpcache.model.predictions import Prediction, claim_predictions, write_predictions
 from mpcache.papers.benchmarks import open_source
 from mpcache.papers.shifts import corruption_errors, restriction
+from mpcache.report.documents import report_on
+from mpcache.runs.run import PAGE
 from mpcache.runtime.files import StrPath, is_cache_path
 from mpcache.runtime.isolation import isolated
+from mpcache.runtime.outputs import FolderKind, claim
 from mpcache.runtime.paths import refuse_address
 from mpcache.runtime.progress import log, warn
 from mpcache.specs import Json, TextSpec
+
+EVALUATION = FolderKind("an evaluation")
 
 
 @isolated
@@ -164,6 +170,7 @@ def _images_at(path: Path) -> list[str]:
 def evaluate(
     model: StrPath,
     source: Any,
+    output: StrPath | None = None,
     *,
     split: str | None = None,
     restrict: str = "auto",
@@ -172,13 +179,16 @@ def evaluate(
     decimal_mark: str | None = None,
     device: str = "auto",
     precision: str = "fp32",
+    samples: bool = True,
     strict: bool = False,
+    force: bool = False,
     **settings: Unpack[TableKeywords],
 ) -> Json:
     """Accuracy on the validation and test splits, or on `split`. Classes are matched by name.
 
     Images in a source that has no splits count as its test split. With `min_confidence`, `answered` gives
     the share of each split that reaches it, and the accuracy on those images. `source` may be in memory.
+    With an `output` folder, the report is written there.
     """
     given = given_values(locals() | settings)
     config = SourceConfig.build(given)
@@ -193,14 +203,25 @@ def evaluate(
     if restricted_to in IMAGENET_SUBSETS and is_unsplit:
         dataset.items = [item._replace(split="test") for item in dataset.items]
 
+    training = dataset.split("train")
     dataset = replace(dataset, items=_chosen_items(dataset, split, source))
-    dataset, splits, classes, warnings = opened.score(dataset, cache, config, strict=strict, kept=kept)
-    leaks = leak_warnings(dataset, opened.trained_on)
-    warn(leaks)
-    metrics = {name: scored.metrics_on(dataset, name, opened.classes) for name, scored in splits.items()}
+    with claim(Path(output), EVALUATION, force) if output else nullcontext() as folder:
+        unscored = [] if dataset.split("train") else training
+        row, warnings = scored_row(opened, dataset, cache, config, unscored, strict=strict, kept=kept)
+        dataset = row.dataset
+        record = row.run.record
+        splits = row.run.splits
+        leaks = seen_before(dataset.items, row.run.trained_on, "The run", dataset.noun)
+        warn(leaks)
+        if folder:
+            record.settings = record.settings | {"samples": samples and record.shows_samples}
+            row = replace(row, cache=str(source))
+            folder.write(report_on([row], row, warnings + leaks, dataset=str(source))[1])
     result = {
-        "metrics": metrics,
-        "metrics_by_target": None,
+        "metrics": record.metrics,
+        "metrics_by_target": record.metrics_by_target,
+        **record.worth,
+        "report": str(Path(output, PAGE)) if output else None,
         "splits": dataset.split_sizes,
         "answered": None,
         "restricted_to": restricted_to,
@@ -208,8 +229,6 @@ def evaluate(
         "warnings": warnings + leaks,
         "skipped": [skip._asdict() for skip in dataset.skipped],
     }
-    if not task.has_classes:
-        result["metrics_by_target"] = {name: scored.by_target(classes) for name, scored in splits.items()}
     if min_confidence is not None:
         result["answered"] = {
             name: answered(scored.answers, min_confidence) for name, scored in splits.items()

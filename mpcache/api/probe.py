@@ -22,7 +22,7 @@ from mpcache.training.fitting import Listener
 
 RECORD_KEYS = (
     *("mode", "trainable_parameters", "metrics", "metrics_by_target", "calibration", "thresholds", "choices"),
-    *("cached", "pruning", "samples", "warnings", "seconds"),
+    *("intervals", "baseline", "clean", "groups", "cached", "pruning", "samples", "warnings", "seconds"),
 )
 
 

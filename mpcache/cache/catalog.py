@@ -4,6 +4,7 @@ import json
 import sys
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import repeat
 from pathlib import Path
 from typing import Self
 from urllib.parse import quote, unquote
@@ -12,15 +13,17 @@ import numpy as np
 import xxhash
 
 from mpcache.cache.layout import Layout
-from mpcache.data.dataset import Dataset, Item, Skipped
+from mpcache.data.dataset import OUTDATED, Dataset, Item, Skipped
+from mpcache.data.groups import with_guessed_groups
 from mpcache.data.images.samples import IN_MEMORY, MemoryReader
 from mpcache.data.splits import HoldOut, assign_splits
+from mpcache.data.tables.columns import NO_COLUMN
 from mpcache.errors import MpcacheError
 from mpcache.runtime.version import __version__
 from mpcache.specs import Json, to_json
 from mpcache.tasks import TASKS
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 ESCAPED = "percent-encoded:"
 CONTENT_BYTES = 16
 RowKey = tuple[bytes, int]  # an image's content hash, and a view of it
@@ -65,9 +68,11 @@ class Catalog:
         return any(view for _, view in self.row_keys)
 
     def rows(self, items: list[Item], view: int = 0) -> np.ndarray:
-        """Return each image's row for `view`. Images outside the training split give their plain row."""
-        rows = [self.row_by_key[item.content, view if item.split == "train" else 0] for item in items]
-        return np.array(rows, np.int64)
+        """Return each image's row for `view`. Those that are or were held out give their plain row."""
+        with_views = {item.content for item in self.dataset.split("train")} if view else set()
+        views = (view if item.split == "train" and item.content in with_views else 0 for item in items)
+        keys = zip((item.content for item in items), views, strict=True)
+        return np.array([self.row_by_key[key] for key in keys], np.int64)
 
     def used_rows(self) -> np.ndarray:
         """A mask of the rows that some image needs."""
@@ -105,6 +110,7 @@ class Catalog:
             "images/row": self.rows(items),
             "images/carved": np.array([item.auto_split for item in items], np.uint8),
             "images/stamp": np.array([item.stamp for item in items], np.uint64),
+            "images/lookalike": np.array([item.lookalike for item in items], np.int64),
             "images/samples": np.zeros((0, *self.layout.backbone.preprocessing.shape), np.uint8),
             "rows/content": np.frombuffer(contents, np.uint8).reshape(-1, CONTENT_BYTES),
             "rows/view": np.array([view for _, view in self.row_keys], np.uint16),
@@ -135,14 +141,17 @@ class Catalog:
             map(bool, numbers("images/carved")),
             (row_keys[row][0] for row in numbers("images/row")),
             numbers("images/stamp"),
+            numbers("images/lookalike") if "images/lookalike" in columns else repeat(0),
         )
         skipped = map(Skipped, text("skipped/path"), text("skipped/reason"))
         root = Path(_unescape(header["root"]))
         memory = MemoryReader({}, image_column="") if root == Path(IN_MEMORY) else None
         task = TASKS[header["task"]]
+        dataset = Dataset(root, list(items), list(skipped), task, header.get("quantities", []), memory)
+        dataset.finds_groups = header.get("source", {}).get("options", {}).get("group_column") != NO_COLUMN
         return cls(
             layout=Layout.from_json(header["layout"]),
-            dataset=Dataset(root, list(items), list(skipped), task, header.get("quantities", []), memory),
+            dataset=dataset,
             hold_out=HoldOut(**header["carving"]),
             views=Views(**header["views"]),
             row_keys=row_keys,
@@ -175,9 +184,34 @@ def _unescape(text: str) -> str:
 def plan(blank: Catalog, dataset: Dataset, earlier: Catalog | None) -> Catalog:
     """Build the catalog from the settings in `blank`. Existing rows keep their places, even if unused."""
     remembered = earlier.dataset.items if earlier and earlier.hold_out == blank.hold_out else []
-    planned = assign_splits(replace(dataset, skipped=sorted(dataset.skipped)), blank.hold_out, remembered)
-    row_keys = dict.fromkeys(earlier.row_keys if earlier else [])
-    for view in range(blank.views.count + 1):  # all plain images in the dataset's order, then view 1...
-        keys = [(item.content, view) for item in planned.items if view in blank.views.of(item)]
+    dataset = replace(with_guessed_groups(dataset), skipped=sorted(dataset.skipped))
+    if earlier and dataset.finds_groups:
+        dataset.items = _with_known_lookalikes(dataset.items, earlier.dataset.items)
+    planned = assign_splits(dataset, blank.hold_out, remembered)
+    return with_rows(replace(blank, row_keys=earlier.row_keys if earlier else []), planned)
+
+
+def with_rows(catalog: Catalog, dataset: Dataset) -> Catalog:
+    """Put this dataset into the catalog, and append the rows that it lacks."""
+    row_keys = dict.fromkeys(catalog.row_keys)
+    for view in range(catalog.views.count + 1):  # all plain images in the dataset's order, then view 1...
+        keys = [(item.content, view) for item in dataset.items if view in catalog.views.of(item)]
         row_keys.update(dict.fromkeys(keys))
-    return replace(blank, dataset=planned, row_keys=list(row_keys))
+    return replace(catalog, dataset=dataset, row_keys=list(row_keys))
+
+
+def _with_known_lookalikes(items: list[Item], earlier: list[Item]) -> list[Item]:
+    """An image keeps its number while all that the search went by is the same."""
+
+    def key(item: Item) -> tuple[object, ...]:
+        return item.content, item.label, item.group, item.given_split
+
+    searched = [item for item in earlier if item.lookalike]
+    numbers = {key(item): item.lookalike for item in searched}
+    known = {name for item in searched for name in (item.content, item.path)}
+    return [
+        item._replace(lookalike=numbers.get(key(item), OUTDATED))
+        if item.content in known or item.path in known
+        else item
+        for item in items
+    ]

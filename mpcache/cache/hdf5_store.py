@@ -20,7 +20,7 @@ import safetensors.numpy
 
 from mpcache.cache.catalog import Catalog
 from mpcache.cache.layout import RowArray
-from mpcache.cache.store import HEADER, TABLES, WEIGHTS, Chunk, Store, foreign_attributes
+from mpcache.cache.store import HEADER, WEIGHTS, Chunk, Store, foreign_attributes
 from mpcache.runtime import files
 from mpcache.runtime.host import ctrl_c_deferred
 from mpcache.specs import Json
@@ -31,6 +31,7 @@ END_ADDRESS = slice(28, 36)  # in superblock versions 2 and 3
 LIBRARY_VERSION = ("v110", "v110")  # the first with checksummed chunk indexes
 SPACER_BYTES = 60_000  # an attribute this small counts as metadata
 CHUNKS_PER_SPACER = 500
+REWRITTEN = ("images/split", "images/lookalike")  # once the features show the look-alikes
 
 
 class Hdf5Store(Store):
@@ -168,15 +169,20 @@ def _write_tables(file: h5py.File, catalog: Catalog, weights: bytes | None) -> N
     header, columns = catalog.encode()
     # Text has fixed length, because HDF5 never reuses the space of variable-length strings.
     file.attrs[HEADER] = np.bytes_(json.dumps(header))
-    for name in [*TABLES, *([WEIGHTS] if weights is not None else [])]:
-        if name in file:
-            del file[name]
     for name, values in columns.items():
         if isinstance(values, list):
             encoded = [value.encode() for value in values]
             values = np.array(encoded, h5py.string_dtype("utf-8", max([1, *map(len, encoded)])))
-        file.create_dataset(name, data=values, compression="gzip" if values.nbytes > PAGE else None)
+        # A column that stays in its place is not moved to the file's end, where truncation would destroy it.
+        if name in file and (file[name].shape, file[name].dtype) == (values.shape, values.dtype):
+            if not np.array_equal(file[name][...], values):
+                file[name][...] = values
+            continue
+        file.pop(name, None)
+        is_compressed = values.nbytes > PAGE and name not in REWRITTEN
+        file.create_dataset(name, data=values, compression="gzip" if is_compressed else None)
     if weights is not None:
+        file.pop(WEIGHTS, None)
         file.create_dataset(WEIGHTS, data=np.frombuffer(weights, np.uint8))
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from mpcache.cache.rows import RowFiles, checksum, sealed
 from mpcache.cache.store import Store
+from mpcache.data.dataset import Item
 from mpcache.errors import MpcacheError, shortlist
 from mpcache.runtime.files import HDF5_SUFFIXES, is_cache_path
 
@@ -99,6 +100,9 @@ class Cache:
         for position in np.flatnonzero(~self._checked[name][rows]).tolist():
             self._check(name, int(rows[position]), out[position])
         return out
+
+    def summaries(self, items: list[Item]) -> np.ndarray:
+        return self.gather("summary", self.catalog.rows(items))
 
     def token_values(self, rows: np.ndarray) -> np.ndarray:
         """The tokens as float32, whatever the storage type."""

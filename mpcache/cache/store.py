@@ -19,11 +19,12 @@ from mpcache.specs import Json, require_readable_version
 HEADER = "mpcache"
 WEIGHTS = "backbone/weights"
 TABLES = {
-    "images": ("path", "label", "split", "group", "row", "carved", "stamp", "samples"),
+    "images": ("path", "label", "split", "group", "row", "carved", "stamp", "lookalike", "samples"),
     "rows": ("content", "view"),
     "skipped": ("path", "reason"),
 }
 COLUMNS = tuple(f"{table}/{name}" for table, names in TABLES.items() for name in names)
+FIRST_VERSIONS = {"images/lookalike": 3}  # of the format that has this column
 GROUPS = (*TABLES, "backbone")
 ARRAYS = (CHECKSUMS, *FEATURE_ARRAYS, WEIGHTS, *COLUMNS)
 
@@ -58,7 +59,8 @@ class Store(ABC):
             if header is None:
                 raise MpcacheError(f"{self.path} exists, but is not an mpcache cache. Give another name.")
             require_readable_version(self.path, header["format_version"], FORMAT_VERSION)
-            return Catalog.decode(self.path, header, {name: self._read_column(name) for name in COLUMNS})
+            names = [name for name in COLUMNS if FIRST_VERSIONS.get(name, 1) <= header["format_version"]]
+            return Catalog.decode(self.path, header, {name: self._read_column(name) for name in names})
         except (MpcacheError, PermissionError, MemoryError):
             raise
         except Exception as error:  # the libraries raise all kinds on damaged files

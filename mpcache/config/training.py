@@ -257,15 +257,21 @@ class TrainConfig(Config):
         "The cached blocks whose output the head reads, together.",
         usual="the cached one that is best on validation",
     )
-    balance: bool = setting(False, "Let rare classes count as much as common ones.")
+    balance: bool | None = setting(
+        None,
+        "Let rare classes count as much as common ones. --no-balance gives the plain probabilities.",
+        usual="halfway",
+    )
     seed: int = setting(0, "The same seed gives the same run.", limits=(0, MAX_SEED))
     samples: bool = setting(True, "Show thumbnails of your images, or quote your texts, in the report.")
     mix: bool = setting(True, "Mix a linear probe into mp, in the share that scores best on validation.")
     init_std: float | None = setting(
         None, "Start the head's linear layers at random, with this deviation.", is_fraction=True
     )
-    refit: bool = setting(
-        False, "After all choices are made, train again on the training and validation images."
+    refit: bool | None = setting(
+        None,
+        "After all choices are made, train again on the training and validation images.",
+        usual="for a head on a cache, if mpcache has held out whole subjects",
     )
     precision: str = setting("auto", PRECISION_HELP, choices=PRECISIONS)
     optimisation: OptimisationConfig = field(default_factory=OptimisationConfig)

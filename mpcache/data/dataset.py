@@ -28,6 +28,7 @@ SPLIT_NAMES = {
 }
 MAX_CLASSES = 100_000
 MAX_IMAGES = 20_000_000
+OUTDATED = -1  # in place of a number of look-alikes: the image has changed since they were searched for
 EXCERPT = 300  # characters
 Text = tuple[str, ...]  # one text, or a pair
 
@@ -40,6 +41,12 @@ class Item(NamedTuple):
     auto_split: bool = False  # mpcache chose the split, by holding out a validation split
     content: bytes = b""  # a 16-byte hash of the file
     stamp: int = 0  # hash of the file's size, times and inode; if it is unchanged, so is `content`
+    lookalike: int = 0  # a number from 1 on that look-alikes share; 0 before the search, or OUTDATED
+
+    @property
+    def given_split(self) -> str:
+        """The split before a validation split was held out."""
+        return "train" if self.auto_split or not self.split else self.split
 
 
 class Skipped(NamedTuple):
@@ -57,6 +64,7 @@ class Dataset:
     task: Task = CLASSIFICATION
     quantities: list[str] = field(default_factory=list)  # the names of a regression's targets
     memory: MemoryReader | None = None  # holds the images if they are not files; `root` is then only a name
+    finds_groups: bool = True  # False with --group-column none
     # A cache's table stores none of these.
     reading: str = ""  # the layout that was taken; a cache records it, so that it is updated as it was made
     deep: list[str] = field(default_factory=list)  # the paths of the images that may need a window
@@ -74,6 +82,11 @@ class Dataset:
     @property
     def is_unlabelled(self) -> bool:
         return bool(self.items) and not self.items[0].label
+
+    @property
+    def needs_lookalikes(self) -> bool:
+        is_searchable = self.finds_groups and not self.is_unlabelled
+        return is_searchable and any(item.lookalike <= 0 for item in self.items)
 
     @property
     def reader(self) -> SampleReader:

@@ -14,6 +14,7 @@ from mpcache.data.layouts.choosing import BY_TABLES, FIRST_RELEASE, needs_table,
 from mpcache.data.layouts.held_rows import read_held_images, read_held_rows
 from mpcache.data.listing import find_images, list_files, refuse_unsupported
 from mpcache.data.tables.annotations import COCO, CVAT, recognise, refuse_unread
+from mpcache.data.tables.columns import NO_COLUMN
 from mpcache.data.tables.datasets import read_table
 from mpcache.errors import MpcacheError, shortlist
 from mpcache.runtime.files import is_cache_path
@@ -65,6 +66,7 @@ class Source:
         else:
             dataset = replace(self._read_table(config, cached_root), reading=BY_TABLES)
         unify_labels(dataset, self, config)
+        dataset.finds_groups = config.group_column != NO_COLUMN
         return dataset
 
     def read_for_training(

@@ -1,21 +1,25 @@
 """Holding out a validation split from the training images.
 
-Images that share a group or their bytes move together, as one unit. Units keep the side that they had
+Related images move together, as one unit. Units keep the side that they had
 before; new ones are taken in a seeded order and go to validation while that brings their classes closer
 to the wanted fraction. Every class keeps a training image.
 """
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-import numpy as np
 import xxhash
 
-from mpcache.data.dataset import Dataset, Item
+from mpcache.data.dataset import SPLITS, Dataset, Item
+from mpcache.data.groups import describe_groups, related_sets, with_guessed_groups
 from mpcache.errors import shortlist
 from mpcache.runtime.progress import log
 from mpcache.tasks import Task
+
+# Of the wanted number of validation images.
+ENOUGH = 0.75
+TOO_FEW = 0.25
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,20 +28,9 @@ class HoldOut:
     seed: int = 0
 
 
-def group_key(item: Item) -> str:
-    """Return the group without letter case. A needless merge is harmless, but a missed one is a leak."""
-    return item.group.casefold()
-
-
-def group_numbers(items: Iterable[Item]) -> np.ndarray:
-    """Number the independent draws from 0. Images of one group, and copies of a file, are one draw."""
-    numbers: dict[str | bytes, int] = {}
-    return np.array([numbers.setdefault(group_key(item) or item.content, len(numbers)) for item in items])
-
-
 def make_folds(items: list[Item], count: int) -> list[list[Item]]:
     """Deal the units out into folds, class by class."""
-    units = sorted(_units(items), key=lambda unit: (unit[0].label, min(item.content for item in unit)))
+    units = sorted(related_sets(items), key=lambda unit: (unit[0].label, min(item.content for item in unit)))
     return [[item for unit in units[fold::count] for item in unit] for fold in range(count)]
 
 
@@ -45,13 +38,28 @@ def assign_splits(dataset: Dataset, hold_out: HoldOut, earlier: Iterable[Item] =
     """Give every image a split, `train` by default, and hold out a validation split if there is none."""
     if dataset.is_unlabelled:
         return dataset
-    dataset = dataset.with_default_split("train")
+    dataset = with_guessed_groups(dataset.with_default_split("train"))
     if hold_out.fraction == 0 or dataset.split("val"):
         return dataset
     pool = dataset.split("train")
     if not dataset.task.has_one_label:
         pool = _labelled_by_rarest_class(pool, dataset.task)
-    held_out = _choose_validation(pool, hold_out, [item for item in earlier if item.auto_split])
+    earlier = [item for item in earlier if item.auto_split]
+    held_out, moved = _choose_validation(pool, hold_out, earlier)
+    if len(held_out) < TOO_FEW * hold_out.fraction * len(pool) and any(item.lookalike for item in pool):
+        # Most classes are one subject. The leak that follows is reported like any other.
+        held_out, moved = _choose_validation([item._replace(lookalike=0) for item in pool], hold_out, earlier)
+    if moved:
+        log.warning(
+            "%d validation images moved to training: their group, a copy or a look-alike is in the training "
+            "split, or their class has no other training image.",
+            moved,
+        )
+    if pool and not held_out:
+        log.warning(
+            "No validation split can be held out: each class lies in one image or one group. "
+            "To ignore the groups, give --group-column none."
+        )
     items = [
         item._replace(split="val" if item.content in held_out else "train", auto_split=True)
         if item.split == "train"
@@ -61,11 +69,13 @@ def assign_splits(dataset: Dataset, hold_out: HoldOut, earlier: Iterable[Item] =
     return replace(dataset, items=items)
 
 
-def announce_splits(dataset: Dataset, hold_out: HoldOut) -> None:
+def announce_dataset(dataset: Dataset) -> None:
+    """This comes before the search for look-alikes, and so leaves out the split that mpcache holds out."""
     if dataset.is_unlabelled:
         log.info("Found %s images.", f"{len(dataset.items):,}")
         return
-    sizes = ", ".join(f"{size:,} {split}" for split, size in dataset.split_sizes.items())
+    given = Counter(item.given_split for item in dataset.items)
+    sizes = ", ".join(f"{given[split]:,} {split}" for split in SPLITS if given[split])
     kinds = f"in {len(dataset.classes):,} classes"
     if dataset.quantities:
         kinds = f"for {shortlist(dataset.quantities)}"
@@ -74,6 +84,14 @@ def announce_splits(dataset: Dataset, hold_out: HoldOut) -> None:
     if dataset.task.has_classes:
         counts = dataset.class_sizes()
         log.info("Classes: %s.", shortlist([f"{name} ({counts[name]:,})" for name in dataset.classes], 8))
+
+
+def announce_splits(dataset: Dataset, hold_out: HoldOut) -> None:
+    if groups := describe_groups(dataset):
+        log.info(
+            f"Groups: {groups['images']:,} training {dataset.noun} form {groups['count']:,} groups, found by "
+            f"{groups['source']}. Each stays on one side wherever {dataset.noun} are held out."
+        )
     if held_out := sum(item.auto_split and item.split == "val" for item in dataset.items):
         log.warning(
             f"No validation split: {held_out:,} training {dataset.noun} are held out as one "
@@ -88,28 +106,11 @@ def _labelled_by_rarest_class(items: list[Item], task: Task) -> list[Item]:
     return [item._replace(label=name) for item, name in zip(items, rarest, strict=True)]
 
 
-def _units(pool: list[Item]) -> list[list[Item]]:
-    parent: dict[str | bytes, str | bytes] = {}
-
-    def find(key: str | bytes) -> str | bytes:
-        while key in parent:
-            parent[key] = parent.get(parent[key], parent[key])
-            key = parent[key]
-        return key
-
-    for item in pool:
-        if item.group and find(item.content) != find(group_key(item)):
-            parent[find(item.content)] = find(group_key(item))
-    units = defaultdict(list)
-    for item in pool:
-        units[find(item.content)].append(item)
-    return list(units.values())
-
-
-def _choose_validation(pool: list[Item], hold_out: HoldOut, earlier: list[Item]) -> set[bytes]:
+def _choose_validation(pool: list[Item], hold_out: HoldOut, earlier: list[Item]) -> tuple[set[bytes], int]:
+    """Return the validation images, and the number of earlier ones that are no longer among them."""
     by_content = {item.content: item.split for item in earlier}
     by_path = {item.path: item.split for item in earlier}  # an edited image keeps its side too
-    units = _units(pool)
+    units = related_sets(pool)
     units.sort(key=lambda unit: xxhash.xxh3_64_intdigest(min(item.content for item in unit), hold_out.seed))
     sizes = Counter(item.label for item in pool)
     wanted = {label: max(1.0, size * hold_out.fraction) for label, size in sizes.items()}
@@ -136,22 +137,11 @@ def _choose_validation(pool: list[Item], hold_out: HoldOut, earlier: list[Item])
             new.append(unit)
         elif "val" in sides and ("train" in sides or not take_if_training_remains(unit)):
             moved += sides.count("val")
-    if moved:
-        log.warning(
-            "%d validation images moved to training: their group or a copy of them is in the training "
-            "split, or their class has no other training image.",
-            moved,
-        )
     for unit in new:
         if gain(unit) > 0:
             take_if_training_remains(unit)
-    if not chosen:  # a few large groups: one that overshoots is better than no validation
-        for unit in sorted(new, key=len):
-            if take_if_training_remains(unit):
-                break
-    if pool and not chosen:
-        log.warning(
-            "No validation split can be held out: each class lies in one image or one group. "
-            "To ignore a table's group column, give --group-column none."
-        )
-    return chosen
+    for unit in sorted(new, key=len):  # large groups: some that overshoot are better than little validation
+        is_needed = taken.total() < ENOUGH * hold_out.fraction * len(pool)
+        if is_needed and not any(taken[item.label] for item in unit):
+            take_if_training_remains(unit)
+    return chosen, moved

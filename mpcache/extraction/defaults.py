@@ -15,12 +15,15 @@ from mpcache.backbones.loading import with_given_settings
 from mpcache.config.inputs import BackboneConfig
 from mpcache.data.dataset import Dataset, Item
 from mpcache.data.formats import pillow_settings
+from mpcache.data.groups import group_numbers, with_guessed_groups
 from mpcache.data.images.loader import fit
 from mpcache.data.images.rgb import window_for
 from mpcache.data.scan import with_any_window
 from mpcache.errors import MpcacheError
 from mpcache.extraction.rows import cpu_streams
 from mpcache.metrics.linalg import LeaveOneOut
+from mpcache.metrics.lookalikes import with_lookalikes
+from mpcache.metrics.scores import lead_in_standard_errors
 from mpcache.runtime.devices import backbone_batch_size, computing_in, resolve_precision
 from mpcache.runtime.host import keep_freed_memory
 from mpcache.runtime.progress import log, progress
@@ -151,8 +154,18 @@ def _lead_of_crop(
         return 0.0
     summaries = torch.cat(list(found.values()))
     targets = _dense_targets(replace(dataset, items=items))
-    gains = _leave_one_out_errors(summaries[1::2], targets) - _leave_one_out_errors(summaries[::2], targets)
-    return float(gains.mean() / gains.std().clamp_min(1e-9)) * math.sqrt(len(gains))
+    groups = _sample_groups(replace(dataset, items=items), summaries.view(len(items), -1))
+    of_crop, of_whole = (_left_out_errors(summaries[n::2], targets, groups) for n in range(2))
+    return lead_in_standard_errors((of_whole - of_crop).numpy(), groups)
+
+
+def _sample_groups(sample: Dataset, summaries: Tensor) -> np.ndarray:
+    """Number the related images of a sample that has one of each, whatever their splits."""
+    sample = with_guessed_groups(replace(sample, items=[item._replace(split="") for item in sample.items]))
+    rows = {item.content: row for row, item in enumerate(sample.items)}
+    if sample.finds_groups:
+        sample = with_lookalikes(sample, lambda items: summaries[[rows[item.content] for item in items]])
+    return group_numbers(sample.items)
 
 
 def _in_both_framings(dataset: Dataset, items: list[Item], cropped: Preprocessing) -> dict[Item, np.ndarray]:
@@ -175,8 +188,8 @@ def _dense_targets(dataset: Dataset) -> Tensor:
     return (targets - targets.mean(dim=0)) / targets.std(dim=0).clamp_min(torch.finfo().tiny)
 
 
-def _leave_one_out_errors(summaries: Tensor, targets: Tensor) -> Tensor:
+def _left_out_errors(summaries: Tensor, targets: Tensor, groups: np.ndarray) -> Tensor:
     errors = torch.empty(len(targets))
-    for rows, predicted in LeaveOneOut(summaries, targets.__getitem__).batches():
+    for rows, predicted in LeaveOneOut(summaries, targets.__getitem__, groups).batches():
         errors[rows] = (predicted - targets[rows]).square().sum(dim=1)
     return errors

@@ -16,6 +16,7 @@ from mpcache.data.dataset import Dataset
 from mpcache.data.layouts.choosing import FIRST_RELEASE
 from mpcache.data.sources import UNLABELLED, Source
 from mpcache.data.tables.columns import (
+    NO_COLUMN,
     UNNAMED_LABEL,
     USUAL_NAMES,
     Columns,
@@ -78,6 +79,8 @@ class ExistingCache(NamedTuple):
         root = self.catalog.dataset.root
         if _is_audit_table(source):  # its columns are ours, whatever those of the user's table were
             options = {name: value for name, value in recorded.items() if name in KEPT_FOR_AN_AUDIT}
+            if not self.catalog.dataset.finds_groups:
+                options["group_column"] = NO_COLUMN
             if quantities := self.catalog.dataset.quantities:
                 options["label_column"] = ",".join(quantities)
             dataset, record = read_source(source, ExtractConfig.of(options | config.requested), None, root)
@@ -134,6 +137,8 @@ class ExistingCache(NamedTuple):
         """How the source was read before, unless the user now asks for something else."""
         record = self.catalog.source
         new_options = config.requested.keys() - record.get("options", {}).keys()
+        if config.reading.group_column == NO_COLUMN:
+            new_options.discard("group_column")
         if any(name == "class_depth" or name.endswith("_column") for name in new_options):
             return None
         if source.holds_images != self._was_folder() or self._is_unlabelled():
@@ -177,7 +182,7 @@ def read_source(
     if config.reading.root:
         options["root"] = str(resolved(config.reading.root))
     if config.cache.unlabelled:
-        unsupported = sorted(options.keys() - {"path_column", "root"})
+        unsupported = sorted(options.keys() - {"path_column", "root", "group_column"})
         if config.cache.views:
             unsupported.append("views")
         if unsupported:

@@ -8,6 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, Self
 
+import numpy as np
+
 from mpcache.backbones.loading import load_backbone, restore_backbone
 from mpcache.cache.catalog import Catalog, Views
 from mpcache.cache.layout import Layout
@@ -17,16 +19,17 @@ from mpcache.cache.store import Store
 from mpcache.config.jobs import ExtractConfig
 from mpcache.data.checks import dataset_warnings, refuse_lost_classes, refuse_skipped, report_skipped
 from mpcache.data.dataset import Dataset
+from mpcache.data.groups import describe_groups
 from mpcache.data.images.loader import Flaws
 from mpcache.data.images.workers import Decoders
 from mpcache.data.scan import scan
 from mpcache.data.sources import Source
-from mpcache.data.splits import HoldOut
+from mpcache.data.splits import HoldOut, announce_splits
 from mpcache.errors import MpcacheError
 from mpcache.extraction.defaults import apply_settings, choose_settings
 from mpcache.extraction.existing import ExistingCache, read_source
 from mpcache.extraction.rows import fill_rows
-from mpcache.extraction.update import Work, begin_update, catalog_to_resume, finish_update
+from mpcache.extraction.update import Work, begin_update, catalog_to_resume, finish_update, regroup
 from mpcache.runs.run import Run
 from mpcache.runtime import files
 from mpcache.runtime.devices import Hardware, resolve_precision
@@ -112,31 +115,23 @@ class Extraction:
 
     def run(self) -> Json:
         ranks = self.hardware.ranks
-        strict = self.config.execution.strict
         layout = self._layout()  # it refuses a size or a block before the files are read
         if self.chooses_defaults:
             apply_settings(self.backbone, ranks.on_first(self._choose_settings))
         blank = self._blank_catalog(replace(layout, backbone=self.backbone.spec))
         work = ranks.on_first(lambda: self._begin(blank))
-        planned = replace(work.catalog, dataset=work.catalog.dataset.located(memory=self._memory))
-        row_files = RowFiles(self.store, planned)
-        batch_size = self.config.cache.batch_size
-        filled = fill_rows(
-            row_files, work.pending, self.backbone, self.hardware, self._decoders, batch_size, strict
-        )
-
-        unreadable: dict[bytes, str] = {}
         flaws = Flaws()
-        for of_rank in ranks.gather(filled):
-            unreadable |= of_rank.unreadable
-            flaws.add(of_rank.flaws)
-        catalog = ranks.on_first(lambda: finish_update(self.store, planned, self.dataset, unreadable))
+        provisional = self._fill(work, flaws)
+        final = ranks.on_first(lambda: regroup(self.store, provisional))
+        # Images that have moved to training may need views.
+        catalog = self._fill(final, Flaws()) if len(final.pending) else final.catalog
         stored = catalog.dataset
         warnings = dataset_warnings(stored) + flaws.warnings()
         if ranks.is_first:
+            announce_splits(stored, catalog.hold_out)
             report_skipped(stored.skipped)
             warn(warning for warning in warnings if warning not in work.warnings)
-        extracted = len(catalog.items_in(work.pending))
+        extracted = len(catalog.items_in(np.concatenate([work.pending, final.pending])))
         return {
             "cache": str(self.store.path),
             "images": len(stored.items),
@@ -147,9 +142,26 @@ class Extraction:
             "layout": stored.layout,
             "classes": stored.classes,
             "splits": stored.split_sizes,
+            "groups": describe_groups(stored),
             "warnings": warnings,
             "seconds": time.perf_counter() - self._started,
         }
+
+    def _fill(self, work: Work, flaws: Flaws) -> Catalog:
+        """Compute the pending rows, and return the catalog without the images that proved unreadable."""
+        ranks = self.hardware.ranks
+        planned = replace(work.catalog, dataset=work.catalog.dataset.located(memory=self._memory))
+        row_files = RowFiles(self.store, planned)
+        batch_size = self.config.cache.batch_size
+        strict = self.config.execution.strict
+        filled = fill_rows(
+            row_files, work.pending, self.backbone, self.hardware, self._decoders, batch_size, strict
+        )
+        unreadable: dict[bytes, str] = {}
+        for of_rank in ranks.gather(filled):
+            unreadable |= of_rank.unreadable
+            flaws.add(of_rank.flaws)
+        return ranks.on_first(lambda: finish_update(self.store, planned, self.dataset, unreadable))
 
     def _begin(self, blank: Catalog) -> Work:
         force = self.config.execution.force

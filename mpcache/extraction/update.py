@@ -11,14 +11,16 @@ import numpy as np
 
 from mpcache.backbones import checkpoints
 from mpcache.backbones.backbone import Backbone
-from mpcache.cache.catalog import Catalog, plan
+from mpcache.cache.catalog import Catalog, plan, with_rows
 from mpcache.cache.layout import Layout
+from mpcache.cache.reader import Cache
 from mpcache.cache.rows import RowFiles
 from mpcache.cache.store import Store, weights_checksum
 from mpcache.data.checks import dataset_warnings, refuse_lost_classes, refuse_skipped
 from mpcache.data.dataset import Dataset, Skipped
-from mpcache.data.splits import announce_splits
+from mpcache.data.splits import announce_dataset
 from mpcache.errors import MpcacheError, shortlist
+from mpcache.metrics.lookalikes import grouped_dataset
 from mpcache.runtime import files
 from mpcache.runtime.display import blocks_text
 from mpcache.runtime.outputs import refuse_to_delete
@@ -109,6 +111,17 @@ def finish_update(store: Store, catalog: Catalog, listed: Dataset, unreadable: d
     return catalog
 
 
+def regroup(store: Store, catalog: Catalog) -> Work:
+    """Look-alikes show only in the features, so the validation split is final only once those are there."""
+    if not catalog.dataset.needs_lookalikes:
+        return Work(catalog, np.empty(0, np.int64), [])
+    dataset = replace(catalog.dataset, items=grouped_dataset(Cache(store.path)).items)
+    catalog = with_rows(catalog, dataset)
+    refuse_to_delete(store.path, store.lost_in_update(catalog.layout), "an update")
+    store.write_catalog(catalog, None)
+    return Work(catalog, np.flatnonzero(catalog.used_rows() & ~RowFiles(store, catalog).written()), [])
+
+
 def refuse_other_settings(path: Path, backbone: BackboneSpec, differing: list[str]) -> None:
     if differing:
         raise MpcacheError(
@@ -171,7 +184,7 @@ def _is_unrelated(earlier: Catalog, dataset: Dataset) -> bool:
 
 def _announce(store: Store, catalog: Catalog, missing: np.ndarray) -> None:
     layout = catalog.layout
-    announce_splits(catalog.dataset, catalog.hold_out)
+    announce_dataset(catalog.dataset)
     kept = "summaries only"
     if not layout.summary_only:
         kept = f"{layout.shape.tokens} tokens of {layout.shape.token_width} {layout.dtype} values an image"

@@ -9,12 +9,18 @@ from torch import Tensor, nn
 from mpcache.features import Batch, Features, Labelled
 from mpcache.heads.objectives import Objective
 from mpcache.specs import Json
+from mpcache.tasks.task import Serving
 
 
 class Examples(Protocol):
     """A split, as a solved head sees it."""
 
     def __len__(self) -> int: ...
+
+    @property
+    def groups(self) -> Tensor:
+        """A number for each image, which related images share."""
+        ...
 
     def summaries(self, views: bool = False) -> Labelled:
         """Return the plain images' summaries and, with `views`, those of any cached augmented views."""
@@ -64,16 +70,16 @@ class SolvedHead(Head):
 
 
 class CalibratedHead(nn.Module):
-    """Scales a head's outputs by its temperature or, for regression, back to the targets' units."""
+    """Gives a head's outputs as they are served."""
 
     scale: Tensor
     shift: Tensor
 
-    def __init__(self, head: Head, scale: list[float], shift: list[float]) -> None:
+    def __init__(self, head: Head, serving: Serving) -> None:
         super().__init__()
         self.head = head
-        self.register_buffer("scale", torch.tensor(scale))
-        self.register_buffer("shift", torch.tensor(shift))
+        self.register_buffer("scale", torch.tensor(serving.scale))
+        self.register_buffer("shift", torch.tensor(serving.shift))
 
     def forward(self, features: Features) -> Tensor:
         return self.head(features) * self.scale + self.shift

@@ -11,9 +11,14 @@ from scipy.optimize import minimize_scalar
 from torch import Tensor
 
 from mpcache.tasks import CLASSIFICATION, MULTILABEL, REGRESSION, Task
+from mpcache.tasks.task import UNCHANGED, Serving
 
 SPREADS = (2**-3, 2**7)  # the standard deviations of the logits that a temperature may give
 OUTPUTS_AT_A_TIME = 2**20
+PRIOR_POWER = 0.5  # with 1, balanced accuracy gains little more, and top-1 loses much
+THRESHOLD_MOVES = torch.linspace(-2, 2, 17)  # in logits, from where the prior puts a label's threshold
+SOFTNESS = 0.5  # of a decision, in logits, so that no single image sets a threshold
+COST_OF_A_MOVE = 0.1  # in F1, over the label's number of validation images
 
 # Computes some images' outputs on demand, where all of them at once would take gigabytes.
 LazyOutputs = Callable[[slice], Tensor]
@@ -25,9 +30,13 @@ class Calibration(NamedTuple):
 
 
 class Objective:
-    """A task's loss, built from the training targets. `balanced` weights rare and common classes alike."""
+    """A task's loss, built from the training targets.
 
-    def __init__(self, targets: Tensor, outputs: int, balanced: bool) -> None:
+    `balanced` weights rare and common classes alike. With None, the outputs are shifted to the rare ones.
+    """
+
+    def __init__(self, targets: Tensor, outputs: int, balanced: bool | None) -> None:
+        self._targets = targets
         self.outputs = outputs
         self.balanced = balanced
         self.weights = self.class_weights(targets)
@@ -38,7 +47,7 @@ class Objective:
         """What an exported model returns, in the order of its task's `output_names`."""
         return (outputs,)
 
-    def adopt_units(self, scale: list[float], shift: list[float]) -> None:
+    def adopt_units(self, serving: Serving) -> None:
         """Take over the target scale and shift of a trained head. Only regression has them."""
 
     def class_weights(self, targets: Tensor) -> Tensor | None:
@@ -91,9 +100,22 @@ class Objective:
         best = minimize_scalar(loss, bounds=tuple(map(math.log, SPREADS)), options={"xatol": 1e-3})
         return Calibration(spread / math.exp(best.x), float(best.fun))
 
-    def rescaling(self, temperature: float) -> tuple[list[float], list[float]]:
-        """The scale and shift that turn a head's outputs into what is served."""
-        return [1 / temperature], [0.0]
+    def plain(self) -> Serving:
+        """What turns a head's outputs into logits or values, with nothing fitted."""
+        return UNCHANGED
+
+    def serving(self, outputs: Tensor | None, targets: Tensor | None) -> Serving:
+        """Fit what turns a head's outputs into those that are served, on any validation split."""
+        temperature = 1.0
+        if outputs is not None and targets is not None:
+            temperature = self.calibrate(outputs, targets).temperature
+        shift = (
+            self._shift_to_rare(outputs, targets, temperature) if self.balanced is None else torch.zeros(1)
+        )
+        return Serving([1 / temperature], shift.tolist() if shift.any() else [0.0])
+
+    def _shift_to_rare(self, outputs: Tensor | None, targets: Tensor | None, temperature: float) -> Tensor:
+        raise NotImplementedError
 
     def _losses(self, outputs: Tensor, targets: Tensor, smoothing: float, weights: Tensor | None) -> Tensor:
         raise NotImplementedError
@@ -130,6 +152,10 @@ class Classification(Objective):
         probabilities = outputs.softmax(1)
         return (probabilities * (1 - probabilities)).mean().item()
 
+    def _shift_to_rare(self, outputs: Tensor | None, targets: Tensor | None, temperature: float) -> Tensor:
+        counts = torch.bincount(self._targets, minlength=self.outputs)
+        return torch.where(counts > 0, PRIOR_POWER * (counts.max() / counts).log(), 0)
+
     def _losses(self, outputs: Tensor, targets: Tensor, smoothing: float, weights: Tensor | None) -> Tensor:
         losses = F.cross_entropy(outputs, targets, label_smoothing=smoothing, reduction="none")
         if weights is None:
@@ -158,6 +184,26 @@ class Multilabel(Objective):
     def curvature(self, outputs: Tensor) -> float:
         return (outputs.sigmoid() * (-outputs).sigmoid()).mean().item()
 
+    def _shift_to_rare(self, outputs: Tensor | None, targets: Tensor | None, temperature: float) -> Tensor:
+        """Find each label's threshold with the best F1 on validation, and move it to a logit of 0."""
+        present = self._targets.sum(0)
+        odds_against = ((len(self._targets) - present) / present.clamp_min(1)).clamp_min(1)
+        shift = torch.where(present > 0, PRIOR_POWER * odds_against.log(), 0)
+        if outputs is None or targets is None:
+            return shift
+        moves = THRESHOLD_MOVES.to(shift)[:, None]
+        hits = torch.zeros_like(moves + shift)
+        given = torch.zeros_like(hits)
+        for rows, values in in_parts(outputs, len(targets), self.outputs):
+            decisions = ((values / temperature + (shift + moves)[:, None]) / SOFTNESS).sigmoid()
+            hits += (decisions * targets[rows]).sum(1)
+            given += decisions.sum(1)
+        true = targets.sum(0)
+        merits = 2 * hits / (true + given).clamp_min(1) - COST_OF_A_MOVE * moves.square() / true.clamp_min(1)
+        # Beyond the odds, a label that the model cannot see would be given to every image.
+        merits[(moves > 0) & (shift + moves > 0.75 * odds_against.log())] = -math.inf
+        return torch.where(present > 0, shift + moves[merits.argmax(0), 0], 0)
+
     def _losses(self, outputs: Tensor, targets: Tensor, smoothing: float, weights: Tensor | None) -> Tensor:
         wanted = targets + smoothing * (0.5 - targets)
         losses = F.binary_cross_entropy_with_logits(outputs, wanted, pos_weight=weights, reduction="none")
@@ -167,14 +213,14 @@ class Multilabel(Objective):
 class Regression(Objective):
     """Squared error on standardised targets, so that one learning rate suits any unit."""
 
-    def __init__(self, targets: Tensor, outputs: int, balanced: bool) -> None:
+    def __init__(self, targets: Tensor, outputs: int, balanced: bool | None) -> None:
         super().__init__(targets, outputs, balanced)
         deviation, self.mean = torch.std_mean(targets, dim=0, correction=0)
         self.deviation = torch.where(deviation > 0, deviation, 1.0)
 
-    def adopt_units(self, scale: list[float], shift: list[float]) -> None:
-        self.deviation = self.mean.new_tensor(scale)
-        self.mean = self.mean.new_tensor(shift)
+    def adopt_units(self, serving: Serving) -> None:
+        self.deviation = self.mean.new_tensor(serving.scale)
+        self.mean = self.mean.new_tensor(serving.shift)
 
     def curvature(self, outputs: Tensor) -> float:
         return 1.0
@@ -182,8 +228,11 @@ class Regression(Objective):
     def calibrate(self, outputs: Tensor | LazyOutputs, targets: Tensor) -> Calibration:
         return self._without_calibration(outputs, targets)
 
-    def rescaling(self, temperature: float) -> tuple[list[float], list[float]]:
-        return self.deviation.tolist(), self.mean.tolist()
+    def plain(self) -> Serving:
+        return Serving(self.deviation.tolist(), self.mean.tolist())
+
+    def serving(self, outputs: Tensor | None, targets: Tensor | None) -> Serving:
+        return self.plain()
 
     def _losses(self, outputs: Tensor, targets: Tensor, smoothing: float, weights: Tensor | None) -> Tensor:
         return (outputs - (targets - self.mean) / self.deviation).square().sum(1) / 2

@@ -23,7 +23,7 @@ from mpcache.heads.head import Examples, SolvedHead
 from mpcache.heads.layers import require_covariance, zero_classifier
 from mpcache.heads.objectives import Objective
 from mpcache.heads.pooling import MAX_MATRIX_SIDE, UpperTriangle, triangle_size, unit_root
-from mpcache.metrics.linalg import eigh
+from mpcache.metrics.linalg import eigh, left_out_errors, rows_by_group
 from mpcache.runtime.progress import progress
 from mpcache.specs import FeatureShape, Json
 
@@ -140,17 +140,20 @@ class Primal(System):
         )
 
 
-def best_fit(system: System, shares: Sequence[float] = SHARES, penalties: Sequence[float] = PENALTIES) -> Fit:
+def best_fit(
+    system: System, groups: Tensor, shares: Sequence[float] = SHARES, penalties: Sequence[float] = PENALTIES
+) -> Fit:
+    group_rows = rows_by_group(groups)
     roots = system.row_weights.sqrt()
     lowest = None
     wanted = roots * (system.one_hot - system.label_mean)
     for share in shares:
         spectrum = system.spectrum(share)
-        squares = spectrum.held.square()
         for penalty in penalties:
             shrinking = 1 / (spectrum.spreads[:, None] + penalty)
-            leverage = system.row_weights / system.total + squares @ shrinking
-            errors = (wanted - spectrum.held @ (shrinking * spectrum.products)) / (1 - leverage)
+            factors = torch.cat([roots / system.total.sqrt(), spectrum.held * shrinking.sqrt().T], dim=1)
+            errors = wanted - spectrum.held @ (shrinking * spectrum.products)
+            errors = left_out_errors(errors, factors, group_rows)
             error = errors.square().sum().item()
             if lowest is None or error < lowest:
                 lowest = error
@@ -217,7 +220,8 @@ class RidgeProbe(SolvedHead):
         else:
             every = (Batch(self.inputs(features), targets) for features, targets in _every(1, train))
             system = Primal(held, [held] if stride == 1 else every, moment_count, objective)
-        fit = best_fit(system, [chosen["moment_share"]], [chosen["penalty"]]) if chosen else best_fit(system)
+        settings = ([chosen["moment_share"]], [chosen["penalty"]]) if chosen else ()
+        fit = best_fit(system, train.groups[::stride], *settings)
         # Scores between 0 and 1 would be nearly uniform probabilities where no validation split calibrates.
         temperature = objective.calibrate(fit.left_out.to(device), labels).temperature
         self.classifier.load_state_dict({"weight": fit.weight / temperature, "bias": fit.bias / temperature})

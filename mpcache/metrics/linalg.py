@@ -1,9 +1,13 @@
 """Linear algebra on features: decompositions, whitening, nearest neighbours and leave-one-out regression."""
 
+import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Self
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -15,6 +19,9 @@ MOST_AXES = 256  # beyond these, the variance counts as the same in every direct
 SMALLEST_VARIANCE = 1e-10
 MOST_IMAGES = 10_000  # enough to estimate a covariance or quantiles
 BLOCK = 2048  # the rows that a search compares at a time
+ROWS_IN_A_CELL = 500
+CELLS_SEARCHED = 12
+LARGEST_GROUP = 1024  # that is left out at once, since the cost grows with its cube
 LANDMARKS = 2048
 SHARPNESS = 0.5  # of the Gaussian kernel on summaries of length 1; a linear model found fewer planted errors
 PENALTIES = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
@@ -73,41 +80,98 @@ def thinned(values: Tensor) -> Tensor:
     return values[:: -(-len(values) // MOST_IMAGES)]
 
 
+class ParticularSpace:
+    """Whitening weakens what the images of a class share, and so leaves what is particular to one picture."""
+
+    def __init__(self, summaries: Tensor, shrinkage: float) -> None:
+        sample = F.normalize(thinned(summaries))
+        self._mean = sample.mean(dim=0)
+        self._whitening = Whitening.of(F.normalize(sample - self._mean).cpu(), shrinkage).to(sample.device)
+
+    def points(self, summaries: Tensor) -> Tensor:
+        """They have length 1."""
+        points = torch.empty_like(summaries)
+        for block, values in zip(points.split(BLOCK), summaries.split(BLOCK), strict=True):
+            block.copy_(F.normalize(self._whitening(F.normalize(values) - self._mean)))
+        return points
+
+
 def most_similar(queries: Tensor, rows: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Return each query's largest dot products with the rows, largest first, and those rows' indices."""
-    found = []
-    with progress("Searching", len(queries)) as advance:
-        for part in queries.split(BLOCK):
-            values = part.new_empty(len(part), 0)
-            indices = part.new_empty(len(part), 0, dtype=torch.long)
-            for start in range(0, len(rows), BLOCK):
-                block = rows[start : start + BLOCK]
-                best = (part @ block.T).topk(min(count, len(block)))
-                values = torch.cat([values, best.values], 1)
-                indices = torch.cat([indices, best.indices + start], 1)
-                values, kept = values.topk(min(count, values.shape[1]))
-                indices = indices.gather(1, kept)
-            found.append((values, indices))
-            advance(len(part))
-    return torch.cat([values for values, _ in found]), torch.cat([indices for _, indices in found])
+    """Return each query's largest dot products with rows of length 1, largest first, and the rows' indices.
+
+    Many queries among many rows are searched only in the cells of their nearest pivots. That may miss a
+    distant neighbour, but hardly a near one.
+    """
+    count = min(count, len(rows))
+    values = queries.new_full((len(queries), count), -1)
+    indices = torch.zeros_like(values, dtype=torch.long)
+    cells = list(_cells(queries, rows))
+    with progress("Searching", sum(len(asking) for asking, _ in cells), "lookups") as advance:
+        for asking, members in cells:
+            for part in asking.split(BLOCK):
+                for block in members.split(BLOCK):
+                    best = (queries[part] @ rows[block].T).topk(min(count, len(block)))
+                    values[part], kept = torch.cat([best.values, values[part]], 1).topk(count)
+                    indices[part] = torch.cat([block[best.indices], indices[part]], 1).gather(1, kept)
+                advance(len(part))
+    return values, indices
+
+
+def _cells(queries: Tensor, rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield the indices of some queries, and of the rows among which they look."""
+    if min(len(queries), len(rows)) <= MOST_IMAGES:
+        yield torch.arange(len(queries), device=rows.device), torch.arange(len(rows), device=rows.device)
+        return
+    pivots = rows[:: min(ROWS_IN_A_CELL, math.isqrt(len(rows)))]
+
+    def by_pivot(points: Tensor, each: int) -> tuple[Tensor, ...]:
+        nearest = torch.cat([(part @ pivots.T).topk(each).indices for part in points.split(BLOCK)]).flatten()
+        return (nearest.argsort(stable=True) // each).split(nearest.bincount(minlength=len(pivots)).tolist())
+
+    cells = zip(by_pivot(queries, CELLS_SEARCHED), by_pivot(rows, 1), strict=True)
+    yield from (cell for cell in cells if all(map(len, cell)))
+
+
+def rows_by_group(groups: Tensor) -> list[Tensor]:
+    """The rows of all groups of each size, as [groups, size]. A very large group is taken in pieces."""
+    by_size = defaultdict(list)
+    for members in groups.argsort(stable=True).split(groups.unique(return_counts=True)[1].tolist()):
+        for piece in members.split(LARGEST_GROUP):
+            by_size[len(piece)].append(piece)
+    return [torch.stack(pieces) for pieces in by_size.values()]
+
+
+def left_out_errors(errors: Tensor, factors: Tensor, groups: list[Tensor]) -> Tensor:
+    """Turn the errors of a linear fit into those of fits that each lacked one group of `rows_by_group`.
+
+    The product of two rows' `factors` is the weight that the target of one has in the fit of the other.
+    """
+    left_out = torch.empty_like(errors)
+    for rows in groups:
+        members = factors[rows]
+        rest = torch.eye(rows.shape[1], device=errors.device) - members @ members.transpose(1, 2)
+        left_out[rows] = torch.linalg.solve(rest, errors[rows])
+    return left_out
 
 
 class LeaveOneOut:
-    """Each image's prediction from a model that was fitted on all the other images.
+    """Each image's prediction from a model that was fitted on all the images outside its group.
 
     The model is kernel ridge regression on the summaries, whose leave-one-out predictions have a closed form.
     The kernel is taken against a fixed number of landmark images, so memory does not grow with the pairs.
     `targets_of` gives some rows' targets as [rows, outputs], since all might not fit in memory.
     """
 
-    def __init__(self, summaries: Tensor, targets_of: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, summaries: Tensor, targets_of: Callable[[Tensor], Tensor], groups: np.ndarray) -> None:
+        self._groups = torch.from_numpy(groups).to(summaries.device)
         self._points = F.normalize(summaries - summaries.mean(dim=0))
         self._targets_of = targets_of
         # Datasets are sorted by class, and so batches and landmarks are drawn from a shuffled order.
         generator = torch.Generator().manual_seed(0)
         order = torch.randperm(len(summaries), generator=generator).to(summaries.device)
         outputs = targets_of(order[:1]).shape[1]
-        self._batches = order.split(max(1, min(MOST_ROWS, MOST_VALUES // outputs)))
+        by_group = order[self._groups].argsort(stable=True)
+        self._batches = by_group.split(max(1, min(MOST_ROWS, MOST_VALUES // outputs)))
         self._landmarks = self._points[order[:LANDMARKS]]
         sizes, axes = _eigen(self._kernel(order[:LANDMARKS]))
         is_kept = sizes > SMALLEST_EIGENVALUE
@@ -133,15 +197,14 @@ class LeaveOneOut:
         for rows in self._batches:
             features = self._kernel(rows) @ self._projection
             targets = self._targets_of(rows)
-            if penalty is None:
-                errors = [(self._predict(features, targets, p) - targets).square().sum() for p in PENALTIES]
-                penalty = PENALTIES[errors.index(min(errors))]
-            yield rows, self._predict(features, targets, penalty)
+            groups = rows_by_group(self._groups[rows])
+            errors_with = partial(self._errors, features, targets, groups)
+            penalty = penalty or min(PENALTIES, key=lambda tried: float(errors_with(tried).square().sum()))
+            yield rows, targets - errors_with(penalty)
 
-    def _predict(self, features: Tensor, targets: Tensor, penalty: float) -> Tensor:
-        shrunk = features / (self._sizes + penalty)
-        leverage = (shrunk * features).sum(dim=1, keepdim=True)  # the weight of its own target in a fit
-        return (shrunk @ self._moments - leverage * (targets - self._mean)) / (1 - leverage) + self._mean
+    def _errors(self, features: Tensor, targets: Tensor, groups: list[Tensor], penalty: float) -> Tensor:
+        fitted = features / (self._sizes + penalty) @ self._moments + self._mean
+        return left_out_errors(targets - fitted, features * (self._sizes + penalty).rsqrt(), groups)
 
     def _kernel(self, rows: Tensor) -> Tensor:
         return (SHARPNESS * (self._points[rows] @ self._landmarks.T - 1)).exp()

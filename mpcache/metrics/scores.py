@@ -6,26 +6,52 @@ Intervals allow for which images happened to be drawn. Those of one group, such 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mpcache.data.dataset import Dataset
-from mpcache.tasks.task import Answers, Metrics, Task
+from mpcache.tasks.task import UNCHANGED, Answers, Marks, Metrics, Serving, Task
 
 JACKKNIFE_BLOCKS = 50
+
+
+NORMAL_QUANTILE = 1.96
+SERVED, PLAIN, UNCALIBRATED = range(3)  # the stages of an outcome
+
+
+def staged_outcomes(task: Task, served: np.ndarray, targets: np.ndarray, serving: Serving) -> np.ndarray:
+    """Each image's outcome as it is served, without the shift, and without the temperature either."""
+    stages = [task.outcomes(served, targets)] * 3
+    if task.has_classes and serving != UNCHANGED:
+        plain = served - np.array(serving.shift, np.float32)
+        if any(serving.shift):
+            stages[PLAIN] = task.outcomes(plain, targets)
+        plain /= np.array(serving.scale, np.float32)
+        stages[UNCALIBRATED] = task.outcomes(plain, targets)
+    return np.stack(stages, axis=1)
 
 
 @dataclass(frozen=True)
 class Scored:
     task: Task
     targets: np.ndarray
-    outcomes: np.ndarray
-    uncalibrated: np.ndarray  # the outcomes at a temperature of 1
+    stages: np.ndarray  # from `staged_outcomes`
+
+    def __getitem__(self, rows: np.ndarray) -> "Scored":
+        return Scored(self.task, self.targets[rows], self.stages[rows])
+
+    @property
+    def outcomes(self) -> np.ndarray:
+        return self.stages[:, SERVED]
 
     @property
     def metrics(self) -> Metrics:
         return self.task.metrics(self.outcomes, self.targets)
+
+    @property
+    def baseline(self) -> Metrics:
+        return self.task.metrics(self.task.commonest_outcomes(self.targets), self.targets)
 
     def metrics_on(self, dataset: Dataset, split: str, classes: list[str]) -> Metrics:
         """The task's metrics, and any that this dataset has of its own."""
@@ -35,14 +61,15 @@ class Scored:
         return self.task.metrics_by_target(names, self.outcomes, self.targets)
 
     def squared_errors(self, balanced: bool) -> np.ndarray:
-        return self.task.squared_errors(self.outcomes, self.targets, balanced)
+        """A shift to rare classes is a way to decide, and is not held against a model."""
+        return self.task.squared_errors(self.stages[:, PLAIN], self.targets, balanced)
 
     @property
     def answers(self) -> Answers:
         return self.task.answers(self.outcomes, self.targets)
 
     def reliability(self) -> dict[str, np.ndarray]:
-        stages = {"before": self.uncalibrated, "after": self.outcomes}
+        stages = {"before": self.stages[:, UNCALIBRATED], "after": self.outcomes}
         return {stage: self.task.reliability(outcomes, self.targets) for stage, outcomes in stages.items()}
 
 
@@ -80,11 +107,28 @@ def interval(metric: Estimate) -> list[float] | None:
     margin = quantile * math.sqrt(variance)
     if not metric.task.has_one_label:
         return [max(0.0, value - margin), min(1.0 if metric.task.has_classes else math.inf, value + margin)]
-    # Wilson's interval, for as many independent images as would give this variance.
-    size = np.clip(value * (1 - value) / variance, count, len(metric.parts)) if variance else count
+    return _wilson(value, variance, count, len(metric.parts), quantile).tolist()
+
+
+def class_intervals(marks: Marks, groups: np.ndarray) -> dict[int, tuple[float, float, int]]:
+    """For each class, the 95% interval of its share of hits, and the number of groups that it rests on."""
+    classes, members = np.unique(marks.classes, return_inverse=True)
+    pairs, cells = np.unique(members * len(groups) + groups[marks.images], return_inverse=True)
+    sizes = np.bincount(members)
+    shares = np.bincount(members, marks.are_hits) / sizes
+    deviations = np.bincount(cells, marks.are_hits - shares[members])
+    counts = np.bincount(pairs // len(groups))
+    variances = np.bincount(pairs // len(groups), deviations**2) / sizes**2
+    lows, highs = _wilson(shares, variances, counts, sizes, NORMAL_QUANTILE).tolist()
+    return dict(zip(classes.tolist(), zip(lows, highs, counts.tolist(), strict=True), strict=True))
+
+
+def _wilson(share: Any, variance: Any, groups: Any, images: Any, quantile: float) -> np.ndarray:
+    """Wilson's interval, for as many independent images as would give this variance."""
+    size = np.where(variance > 0, share * (1 - share) / np.maximum(variance, 1e-300), 0).clip(groups, images)
     prior = quantile**2 / size
-    margin = math.sqrt(prior * value * (1 - value) + prior**2 / 4)
-    return [float(np.clip((value + prior / 2 + side * margin) / (1 + prior), 0, 1)) for side in (-1, 1)]
+    margin = np.sqrt(prior * share * (1 - share) + prior**2 / 4)
+    return np.array([(share + prior / 2 + side * margin) / (1 + prior) for side in (-1, 1)]).clip(0, 1)
 
 
 def difference_interval(metric: Estimate, reference: Estimate) -> list[float] | None:
@@ -117,6 +161,13 @@ def _jackknifed(
     whole = metric(blocks >= 0)
     parts = [count * whole - (count - 1) * metric(blocks != block) for block in range(count)]
     return Estimate(task, whole, np.array(parts), np.arange(count))
+
+
+def lead_in_standard_errors(gains: np.ndarray, groups: np.ndarray) -> float:
+    if groups.max() == 0:  # one group says nothing about the spread, so its images have to
+        groups = np.arange(len(groups))
+    variance = variance_of_mean(gains, groups) if len(groups) > 1 else 0.0
+    return float(gains.mean()) / math.sqrt(variance) if variance else 0.0
 
 
 def variance_of_mean(parts: np.ndarray, groups: np.ndarray) -> float:

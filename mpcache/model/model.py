@@ -18,10 +18,11 @@ from mpcache.data.dataset import SPLITS, Dataset, Item, Skipped, TextDataset
 from mpcache.errors import MpcacheError, require_at_least
 from mpcache.export.metadata import Metadata
 from mpcache.metrics.abstention import require_usable_threshold
-from mpcache.metrics.scores import Scored
+from mpcache.metrics.scores import Scored, staged_outcomes
 from mpcache.model.batches import given_dataset, input_batches
 from mpcache.model.matching import match_targets
 from mpcache.model.predictions import Outputs, Prediction, make_predictions
+from mpcache.runs.run import Run
 from mpcache.runtime.host import keep_freed_memory
 from mpcache.runtime.isolation import default_settings
 from mpcache.runtime.progress import progress, warn
@@ -47,14 +48,13 @@ class Model(ABC):
     strings, or pairs of them. Threads may share it: they decode together, and take turns at the model.
     """
 
-    def __init__(self, metadata: Metadata, is_accelerated: bool, takes_features: bool) -> None:
+    def __init__(self, run: Run, metadata: Metadata, is_accelerated: bool, takes_features: bool) -> None:
+        self.run = run
         self.metadata = metadata
         self.task = metadata.task.name
         self.classes = list(metadata.classes)
         self.is_accelerated = is_accelerated
         self.takes_features = takes_features  # whether it can answer from the last block's cached features
-        self.needed_blocks: list[int] = []  # or else from these
-        self.trained_on = np.empty(0, np.uint64)
         self._turn = threading.Lock()
 
     def predict(
@@ -136,12 +136,11 @@ class Model(ABC):
         *,
         strict: bool = True,
         kept: np.ndarray | None = None,
-        temperature: float = 1.0,
     ) -> Scores:
-        """Score each split of the dataset, whose labels are matched by name.
-
-        `kept` restricts the model's classes. Its `temperature` gives the outcomes before calibration too.
-        """
+        """Score each split of the dataset, whose labels are matched by name. `kept` restricts the classes."""
+        serving = self.run.serving
+        if kept is not None and len(serving.shift) > 1:
+            serving = serving._replace(shift=list(compress(serving.shift, kept)))
         task = self.metadata.task
         classes = self.classes if kept is None else list(compress(self.classes, kept))
         targets, classes, warnings = match_targets(dataset, classes, config or SourceConfig())
@@ -150,22 +149,18 @@ class Model(ABC):
 
         skipped = list(dataset.skipped)
         scored: list[int] = []
-        calibrated = []
-        uncalibrated = []
+        stages = []
         for positions, outputs in self.outputs(dataset, cache, skipped):
             values = outputs.values if kept is None else outputs.values[:, kept]
             scored += positions
-            calibrated.append(task.outcomes(values, targets[positions]))
-            if temperature != 1:
-                uncalibrated.append(task.outcomes(values * temperature, targets[positions]))
+            stages.append(staged_outcomes(task, values, targets[positions], serving))
         refuse_skipped(dataset, skipped, strict=strict, any_left=bool(scored))
         report_skipped(skipped)
 
         dataset = replace(dataset, items=[dataset.items[position] for position in scored], skipped=skipped)
-        columns = (targets[scored], np.concatenate(calibrated), np.concatenate(uncalibrated or calibrated))
+        whole = Scored(task, targets[scored], np.concatenate(stages))
         names = np.array([item.split for item in dataset.items])
-        present = [name for name in SPLITS if name in names]
-        splits = {name: Scored(task, *(column[names == name] for column in columns)) for name in present}
+        splits = {name: whole[names == name] for name in SPLITS if name in names}
         return Scores(dataset, splits, classes, warnings)
 
     def cache_problem(self, cache: Cache) -> str | None:
@@ -175,15 +170,15 @@ class Model(ABC):
         if differing := layout.backbone.conflicts_with(self.metadata.backbone):
             listed = "; ".join(differing[:8])
             return f"{cache.path} holds other features than the model was trained on: its {listed}. {remedy}"
-        if not (self.takes_features or self.needed_blocks):
+        if not (self.takes_features or self.run.needed_blocks):
             return (
                 f"The model starts from images, so it cannot read the features in {cache.path}. "
                 "Give the images, or a run that was trained on cached features."
             )
-        if missing := set(self.needed_blocks) - {*layout.block_numbers, layout.depth}:
+        if missing := set(self.run.needed_blocks) - {*layout.block_numbers, layout.depth}:
             listed = ",".join(map(str, sorted(missing)))
             return f"{cache.path} lacks features that the run reads, from --blocks {listed}. {remedy}"
-        reads_last_block = self.takes_features or layout.depth in self.needed_blocks
+        reads_last_block = self.takes_features or layout.depth in self.run.needed_blocks
         if reads_last_block and self.metadata.reads_tokens and layout.summary_only:
             return f"{cache.path} was made with --summary-only, and this head reads tokens. {remedy}"
         return None

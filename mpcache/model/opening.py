@@ -1,16 +1,19 @@
 """Opening a model, and the data that it is to be scored on. Only a run imports torch."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from mpcache.cache.reader import Cache
 from mpcache.config.inputs import SourceConfig
-from mpcache.data.checks import seen_before
-from mpcache.data.dataset import Dataset
+from mpcache.data.dataset import Dataset, Item, short_hashes
 from mpcache.data.formats import has_image_suffix
-from mpcache.data.images.samples import content_hash
+from mpcache.data.groups import with_guessed_groups
+from mpcache.data.scan import identified
 from mpcache.data.sources import Source
 from mpcache.data.tables.columns import UNNAMED_LABEL
 from mpcache.data.text_sources import TextSource
@@ -18,6 +21,8 @@ from mpcache.errors import MpcacheError, flag
 from mpcache.export.metadata import FEATURES, IMAGES, TEXT
 from mpcache.model.model import Model
 from mpcache.model.predictions import Outputs
+from mpcache.report.rows import ResultRow
+from mpcache.runtime.progress import log
 from mpcache.specs import TextSpec
 
 
@@ -27,15 +32,15 @@ class OnnxModel(Model):
     def __init__(self, path: Path, device: str) -> None:
         from mpcache.export.runtime import CPU, Session  # a run does without onnxruntime
 
-        self._path = path
         self._session = Session(path, device)
         takes_features = FEATURES[0] in self._session.inputs
-        super().__init__(self._session.metadata, self._session.provider != CPU, takes_features)
+        metadata = self._session.metadata
+        super().__init__(metadata.as_run(path), metadata, self._session.provider != CPU, takes_features)
 
     def forward(self, inputs: np.ndarray) -> Outputs:
         if self.takes_features:
             raise MpcacheError(
-                f"{self._path} was exported with --head-only and takes features, not images. "
+                f"{self.run.path} was exported with --head-only and takes features, not images. "
                 "Use its run, or export that without --head-only."
             )
         if self.metadata.tokenizer:
@@ -76,7 +81,7 @@ def open_labelled(
             raise MpcacheError(f"The model takes images, and {source} is given as text.")
         return source.read_texts(_for_model(config, model), backbone.preprocessing.columns), None
     if not source.is_cache:
-        return source.read(_for_model(config, model) if model else config), None
+        return with_guessed_groups(source.read(_for_model(config, model) if model else config)), None
     if fixed := sorted(config.given().keys() - {"task", "root", "label_case", "val_fraction"}):
         raise MpcacheError(
             f"{flag(fixed[0])} was fixed when {source} was extracted. To change it, give the table instead."
@@ -86,17 +91,43 @@ def open_labelled(
     dataset = cache.catalog.dataset
     if model and dataset.task != model.metadata.task:
         raise MpcacheError(f"{source} has {dataset.task} targets, and the model is for {model.task}.")
+    if dataset.needs_lookalikes:
+        from mpcache.metrics.lookalikes import grouped_dataset  # it imports torch
+
+        dataset = grouped_dataset(cache)
+    if model:
+        dataset = _as_validated(dataset, model.run.trained_on)
     return replace(dataset, skipped=[], root=config.root or dataset.root), cache
 
 
-def leak_warnings(dataset: Dataset, trained_on: np.ndarray) -> list[str]:
-    """Warn of scored images that the model was trained on. They must be readable."""
-    if not len(trained_on):
-        return []
-    read = dataset.reader.read
-    held_out = (item for item in dataset.items if item.split != "train")
-    hashed = [item._replace(content=item.content or content_hash(read(item.path))) for item in held_out]
-    return seen_before(hashed, trained_on, "The run", dataset.noun)
+def _as_validated(dataset: Dataset, trained_on: np.ndarray) -> Dataset:
+    """If the validation split was drawn anew since a run's training, hold out what it never saw."""
+    drawn = [item for item in dataset.items if item.auto_split]
+    unseen = set(compress(drawn, ~np.isin(short_hashes(item.content for item in drawn), trained_on)))
+    if not unseen or all(item in unseen for item in drawn if item.split == "val"):
+        return dataset
+    log.info("The run was trained on another split, so the images that it has not seen count as val.")
+    sides = {item: "val" if item in unseen else "train" for item in drawn}
+    return replace(
+        dataset, items=[item._replace(split=sides.get(item, item.split)) for item in dataset.items]
+    )
+
+
+def scored_row(
+    model: Model,
+    dataset: Dataset,
+    cache: Cache | None,
+    config: SourceConfig,
+    training: Sequence[Item] = (),
+    **options: Any,
+) -> tuple[ResultRow, list[str]]:
+    """Score the model, and return its results and any warnings. `training` shows what has leaked."""
+    dataset, splits, classes, warnings = model.score(dataset, cache, config, **options)
+    dataset = with_guessed_groups(identified(dataset))
+    run = replace(model.run, record=replace(model.run.record))
+    run.set_outcomes(splits, dataset)
+    run.assess(replace(dataset, items=[*training, *dataset.items]), is_own=False)
+    return ResultRow(str(cache.path if cache else dataset.root), dataset, [run], classes), warnings
 
 
 def _for_model(config: SourceConfig, model: Model) -> SourceConfig:

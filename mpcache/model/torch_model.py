@@ -29,15 +29,12 @@ if TYPE_CHECKING:  # scoring a cache does without timm
 
 class TorchModel(Model):
     def __init__(self, run: Run, device: str, precision: str = "fp32") -> None:
-        self.run = run
         self.device = resolve_device(device)
         self._precision = resolve_precision(precision, self.device)
         self._head = restore_head(run).to(self.device)
         self._novelty = restore_novelty(run).to(self.device) if run.novelty else None
         metadata = Metadata.of_run(run, self._head.head.reads_tokens, has_novelty=bool(run.novelty))
-        super().__init__(metadata, self.device.type != "cpu", takes_features=not (run.tuning or run.blocks))
-        self.needed_blocks = run.needed_blocks
-        self.trained_on = run.trained_on
+        super().__init__(run, metadata, self.device.type != "cpu", not (run.tuning or run.blocks))
 
     @cached_property
     def backbone(self) -> "Backbone":

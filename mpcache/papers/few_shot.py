@@ -1,12 +1,12 @@
 """A few images of each class, drawn by a seed."""
 
 from dataclasses import replace
-from itertools import islice
+from itertools import compress, islice
 
 import xxhash
 
 from mpcache.data.dataset import Dataset, Item
-from mpcache.data.splits import group_key
+from mpcache.data.groups import are_related, describe_groups
 from mpcache.errors import MpcacheError, shortlist
 from mpcache.runtime.progress import log
 
@@ -31,11 +31,13 @@ def few_shots(dataset: Dataset, shots: int, seed: int) -> Dataset:
         else:
             splits |= dict.fromkeys(items[:shots], split)
     if not has_test:
-        taken = {tie for item, split in splits.items() if split == "train" for tie in _ties(item)}
+        training = dataset.split("train")
+        shown = [item for item, split in splits.items() if split == "train"]
+        taken = set(compress(training, are_related(training, shown)))
         for (split, _), items in ranked.items():
-            free = (item for item in items if split == "train" and taken.isdisjoint(_ties(item)))
+            free = (item for item in items if split == "train" and item not in taken)
             splits |= dict.fromkeys(islice(free, shots), "val")
-        if any(item.group for item in dataset.items):
+        if describe_groups(dataset):
             _warn_of_thin_validation(splits)
     items = [item._replace(split=splits[item]) for item in dataset.items if item in splits]
     drawn = replace(dataset, items=items, warnings=list(dataset.warnings))
@@ -54,8 +56,3 @@ def _warn_of_thin_validation(splits: dict[Item, str]) -> None:
             "To ignore the groups, give --group-column none.",
             shortlist(lacking),
         )
-
-
-def _ties(item: Item) -> list[bytes | str]:
-    """Return the image's hash and group. Images that share either must stay in the same split."""
-    return [item.content, group_key(item)] if item.group else [item.content]

@@ -17,11 +17,12 @@ from torch import Tensor, nn
 
 from mpcache.config.inputs import SourceConfig
 from mpcache.config.jobs import ExecutionConfig
-from mpcache.data.checks import dataset_warnings, refuse_skipped, report_skipped
+from mpcache.data.checks import dataset_warnings, refuse_skipped, report_skipped, seen_before
 from mpcache.data.dataset import Dataset, Item
+from mpcache.data.scan import identified
 from mpcache.data.sources import Source
 from mpcache.errors import MpcacheError, require_choice
-from mpcache.model.opening import leak_warnings, open_labelled
+from mpcache.model.opening import open_labelled
 from mpcache.model.torch_model import TorchModel
 from mpcache.report import charts
 from mpcache.report.cells import SPACES, recall_cells
@@ -186,10 +187,11 @@ def measure_recall(
         model = TorchModel(Run.load(Path(run)), execution.device)
         items, values = _embedded(model, replace(dataset, items=items), execution.strict)
         if model.run.tuning:
-            warnings += leak_warnings(replace(dataset, items=items), model.trained_on)
+            held_out = identified(replace(dataset, items=[item for item in items if item.split == split]))
+            warnings += seen_before(held_out.items, model.run.trained_on, "The run", dataset.noun)
     else:
         assert cache
-        values = cache.gather("summary", cache.catalog.rows(items))
+        values = cache.summaries(items)
 
     summaries = torch.from_numpy(values).to(device)
     labels = dataset.targets(items)

@@ -110,10 +110,13 @@ def table_cells(results: Json) -> list[list[str]]:
         ("versus linear", [difference(row["versus_linear"]) for row in rows]),
         ("versus best", [versus_best(row) for row in rows]),
         (f"{split} score", [cell(metrics, "score") for metrics in reported]),
-        ("parameters", [f"{row['trainable_parameters']:,}" for row in rows]),
+        (
+            "parameters",
+            [f"{row['trainable_parameters']:,}" if row["trainable_parameters"] else "" for row in rows],
+        ),
         ("MB", [f"{row['model_bytes'] / 1e6:,.1f}" if row["model_bytes"] else "" for row in rows]),
         ("ms an image", [f"{row['latency_ms']:,.1f}" if row["latency_ms"] else "" for row in rows]),
-        ("seconds", [f"{row['seconds']:.1f}" for row in rows]),
+        ("seconds", [f"{row['seconds']:.1f}" if row["seconds"] else "" for row in rows]),
     ]
     return _filled(columns)
 

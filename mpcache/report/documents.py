@@ -2,23 +2,27 @@
 
 import json
 import shlex
-from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from mpcache.data.dataset import Item
 from mpcache.metrics.abstention import confidence_thresholds
-from mpcache.metrics.scores import Scored
 from mpcache.report.cells import as_csv, model_name, results_csv, table_cells
+from mpcache.report.classes import by_class, catch, confused_pairs
 from mpcache.report.rows import ResultRow
 from mpcache.report.templates import TEMPLATES, thumbnail
-from mpcache.runs.run import CLASSES_CSV, PAGE, RESULTS_CSV, RESULTS_JSON
-from mpcache.runtime.display import HEADLINES
+from mpcache.report.verdict import Verdict, best_facts
+from mpcache.runs.run import CLASSES_CSV, PAGE, RESULTS_CSV, RESULTS_JSON, Run
+from mpcache.runtime.display import HEADLINES, label_text, shown_metrics
 from mpcache.runtime.paths import without_absolute_paths
 from mpcache.specs import Json
+from mpcache.tasks.task import UNCHANGED
 
 MOST_MISTAKES = 24
-MOST_PAIRS = 10
+MOST_CHANGED_IMAGES = 12  # of each kind
+OPEN_CURVES = 2
+MOST_CURVES = 100
 OPEN_CLASSES = 12  # the others are folded away
 MOST_CLASSES = 2000
 MOST_SCATTERS = 4
@@ -26,54 +30,41 @@ FORMAT_VERSION = 1  # of results.json and series.json
 REFERENCE = "linear"  # every row is measured against this head, on the last block of the same cache
 
 
-def by_class(scored: Scored, names: list[str]) -> list[Json]:
-    """Return each class's or target's metrics, worst first. Precision or recall over no images is None."""
-    if by_target := scored.task.metrics_by_target(names, scored.outcomes, scored.targets):
-        rows: list[Json] = [{"target": name, **metrics} for name, metrics in by_target.items()]
-        return sorted(rows, key=lambda row: row["r2"])
-    counts = (values.tolist() for values in scored.task.class_counts(scored.outcomes, scored.targets))
-    rows = [
-        {
-            "class": names[index],
-            "images": true,
-            "precision": hits / predicted if predicted else None,
-            "recall": hits / true if true else None,
-            "f1": 2 * hits / (true + predicted),
-        }
-        for index, hits, true, predicted in zip(*counts, strict=True)
-    ]
-    return sorted(rows, key=lambda row: (row["f1"], -row["images"]))
-
-
-def confused_pairs(scored: Scored, names: list[str]) -> list[Json]:
-    if not scored.task.has_one_label:
-        return []
-    is_wrong = scored.outcomes["place"] > 0
-    sizes = Counter(scored.targets.tolist())
-    pairs = Counter(zip(scored.targets[is_wrong], scored.outcomes["predicted"][is_wrong], strict=True))
-    return [
-        {"truth": names[truth], "answer": names[answer], "images": count, "share": count / sizes[truth]}
-        for (truth, answer), count in pairs.most_common(MOST_PAIRS)
-    ]
-
-
-def worst_mistakes(row: ResultRow, split: str, names: list[str]) -> Iterator[Json]:
+def worst_mistakes(row: ResultRow, split: str) -> Iterator[Json]:
     """The most confident mistakes or, for regression, the largest."""
     scored = row.run.splits[split]
     items = row.dataset.split(split)
     sizes = scored.task.mistake_sizes(scored.outcomes, scored.targets)
     worst = np.argsort(-sizes, stable=True)[:MOST_MISTAKES]
     for position in worst[sizes[worst] > 0].tolist():
-        item = items[position]
-        truth, answer = scored.task.describe_mistake(position, names, scored.outcomes, scored.targets)
-        excerpt = image = None
-        if row.run.record.shows_samples:
-            excerpt = row.dataset.excerpt(item)
-            image = None if excerpt else thumbnail(row.dataset, item, row.run.backbone.preprocessing)
-        yield {"truth": truth, "answer": answer, "path": item.path, "excerpt": excerpt, "image": image}
+        truth, answer = row.mistake(split, position)
+        yield {"truth": truth, "answer": answer, **_shown(row, items[position])}
 
 
-def page(results: Json, rows: Sequence[ResultRow], chosen: ResultRow) -> bytes:
+def _shown(row: ResultRow, item: Item) -> Json:
+    excerpt = image = None
+    if row.run.record.shows_samples:
+        excerpt = row.dataset.excerpt(item)
+        image = None if excerpt else thumbnail(row.dataset, item, row.run.backbone.preprocessing)
+    return {"path": item.path, "excerpt": excerpt, "image": image}
+
+
+def _opening(results: Json, chosen: ResultRow, classes: list[Json]) -> list[str]:
+    verdict = Verdict.of(best_facts(results), chosen.dataset.noun)
+    if not verdict:
+        return [f"No {chosen.dataset.noun} were held out, so nothing is known of how good this model is."]
+    versus = results["best"]["versus_linear"]
+    linear = verdict.value("metrics") - versus["difference"] if versus else None
+    return [*verdict.sentences(linear), verdict.advice(classes)]
+
+
+def _changed_images(changed: Json, row: ResultRow) -> dict[str, list[Json]]:
+    items = {item.path: item for item in row.dataset.split(changed["split"])}
+    lists = {kind: changed[f"{kind}_images"][:MOST_CHANGED_IMAGES] for kind in ("worse", "better")}
+    return {kind: [one | _shown(row, items[one["path"]]) for one in images] for kind, images in lists.items()}
+
+
+def page(results: Json, rows: Sequence[ResultRow], chosen: ResultRow, classes: list[Json]) -> bytes:
     from mpcache.report import charts  # matplotlib is slow to import, and only one rank needs it
 
     pruning = chosen.run.record.pruning
@@ -85,6 +76,9 @@ def page(results: Json, rows: Sequence[ResultRow], chosen: ResultRow) -> bytes:
     html = TEMPLATES.get_template("page.html").render(
         **results,
         metric=metric,
+        opening=_opening(results, chosen, classes),
+        changed_images=results.get("changes") and _changed_images(results["changes"], chosen),
+        label_text=label_text,
         noun=chosen.dataset.noun,
         name=results["best"]["run"] if is_of_runs else model_name(results["best"]),
         command=shlex.join(["mpcache", "export-onnx", results["best"]["run"]]),
@@ -96,25 +90,32 @@ def page(results: Json, rows: Sequence[ResultRow], chosen: ResultRow) -> bytes:
         loss_chart=charts.training_losses(rows) if has_losses else None,
         validation_chart=charts.validation_curve(history, metric) if has_curve else None,
         pruning=pruning and pruning | {"chart": charts.pruning_mask(pruning["mask"])},
-        detail=_detail(chosen, chosen.split) if chosen.split else None,
+        detail=_detail(chosen, chosen.split, classes) if chosen.split else None,
     )
     return html.encode()
 
 
-def _detail(chosen: ResultRow, split: str) -> Json:
+def _detail(chosen: ResultRow, split: str, classes: list[Json]) -> Json:
     from mpcache.report import charts
 
     run = chosen.run
-    names = chosen.class_names or run.classes
+    names = chosen.names
     scored = run.splits[split]
-    classes = by_class(scored, names)
+    known = set(run.classes)
+    present = [line for line in classes if line.get("images") and line["class"] in known]
+    rarest = [line["class"] for line in sorted(present, key=lambda line: line["images"])[:MOST_CURVES]]
+    catches = [(name, catch(run.splits, split, names.index(name))) for name in rarest]
     has_classes = scored.task.has_classes
     answers = {name: outcomes.answers for name, outcomes in run.splits.items() if has_classes}
     targets = [] if has_classes else names[:MOST_SCATTERS]
     return {
         "metrics": run.record.metrics,
+        "shown_metrics": shown_metrics(run.record.metrics, run.record.baseline),
+        "open_catches": catches[:OPEN_CURVES],
+        "other_catches": catches[OPEN_CURVES:],
+        "few": sum(line.get("few", False) for line in classes),
         "linear_share": run.record.choices.get("linear_share"),
-        "temperature": run.temperature,
+        "calibration": _calibration_text(run),
         "reliability": charts.reliability(scored) if has_classes else None,
         "abstention": charts.accuracy_against_coverage(run.splits) if has_classes else None,
         "thresholds": confidence_thresholds(answers),
@@ -124,8 +125,15 @@ def _detail(chosen: ResultRow, split: str) -> Json:
         "unlisted_classes": len(classes[MOST_CLASSES:]),
         "shows_images": run.record.shows_samples,
         "pairs": confused_pairs(scored, names),
-        "mistakes": list(worst_mistakes(chosen, split, names)),
+        "mistakes": list(worst_mistakes(chosen, split)),
     }
+
+
+def _calibration_text(run: Run) -> str:
+    if run.serving == UNCHANGED:
+        return "The probabilities as the model gives them."
+    shift = ", and a shift to rare classes" if any(run.serving.shift) else ""
+    return f"Before and after a temperature of {run.temperature:.3g}{shift}, as the model has them."
 
 
 def report_on(
@@ -142,16 +150,17 @@ def report_on(
         "split": best.split,
         "results": table,
         "best": table[rows.index(best)],
+        **best.run.record.worth,
         "warnings": warnings,
         **entries,
     }
+    classes = by_class(best, best.split) if best.split else []
     contents = {
-        PAGE: page(results, rows, best),
+        PAGE: page(results, rows, best, classes),
         RESULTS_JSON: versioned_json(results),
         RESULTS_CSV: results_csv(without_absolute_paths(results)),
     }
-    if best.split:
-        classes = by_class(best.run.splits[best.split], best.class_names or best.run.classes)
+    if classes:
         contents[CLASSES_CSV] = as_csv(classes)
     return results, contents
 

@@ -1,14 +1,15 @@
 """The table of results: one row for each model, whose metrics are means over its seeds."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
-from mpcache.data.dataset import Dataset, Item
-from mpcache.data.splits import group_numbers
+from mpcache.data.dataset import SPLITS, Dataset, Item
+from mpcache.data.groups import group_numbers
 from mpcache.metrics.scores import Estimate, difference_interval, estimate, interval
 from mpcache.runs.run import Run
 from mpcache.specs import Json
@@ -31,7 +32,23 @@ class ResultRow:
     @property
     def split(self) -> str | None:
         """The split that is reported."""
-        return next((name for name in ("test", "val") if name in self.runs[0].splits), None)
+        return next((name for name in reversed(SPLITS) if name in self.runs[0].splits), None)
+
+    @property
+    def names(self) -> list[str]:
+        return self.class_names or self.run.classes
+
+    def mistake(self, split: str, position: int) -> tuple[str, str]:
+        """An image's truth and the model's answer, in words."""
+        scored = self.run.splits[split]
+        return scored.task.describe_mistake(position, self.names, scored.outcomes, scored.targets)
+
+    def on(self, split: str, items: Collection[Item]) -> "ResultRow":
+        """The results on only these images of a split."""
+        is_kept = np.array([item in items for item in self.dataset.split(split)])
+        dataset = replace(self.dataset, items=list(compress(self.dataset.split(split), is_kept)))
+        run = replace(self.run, splits={split: self.run.splits[split][is_kept]})
+        return replace(self, dataset=dataset, runs=[run])
 
     def missing_classes(self, classes: Collection[str]) -> list[str]:
         """Those of the classes that the model cannot predict."""
@@ -78,8 +95,8 @@ class ResultRow:
             "run": str(run.path),
             "metrics": reduced([seed["metrics"] for seed in seeds], np.mean),
             "interval": interval(self.estimate) if self.split and is_scored else None,
-            "versus_linear": self._versus(linear) if is_scored else None,
-            "versus_best": self._versus(best),
+            "versus_linear": self.versus(linear) if is_scored else None,
+            "versus_best": self.versus(best),
             "validation_error": float(self.errors("val").mean()) if "val" in run.splits else None,
             "trainable_parameters": run.record.trainable_parameters,
             "model_bytes": run.record.model_bytes,
@@ -92,7 +109,7 @@ class ResultRow:
         items = self.dataset.split(split)
         return sorted(range(len(items)), key=lambda index: (items[index].content, items[index].label))
 
-    def _versus(self, other: "ResultRow | None") -> Json | None:
+    def versus(self, other: "ResultRow | None") -> Json | None:
         if other is None or other is self or other.split != self.split:
             return None
         difference = self.estimate.value - other.estimate.value

@@ -27,7 +27,7 @@ def restore_head(run: Run) -> CalibratedHead:
         head.load_state_dict(state)
     except (KeyError, RuntimeError, TypeError) as error:
         raise MpcacheError(f"{MISFIT} {error}") from None
-    return CalibratedHead(head, run.scale, run.shift).requires_grad_(False).eval()
+    return CalibratedHead(head, run.serving).requires_grad_(False).eval()
 
 
 def restore_novelty(run: Run) -> Novelty:

@@ -10,10 +10,11 @@ from typing import Self
 import numpy as np
 import safetensors.numpy
 
-from mpcache.data.dataset import Dataset, Skipped
+from mpcache.data.dataset import Dataset, Skipped, short_hashes
+from mpcache.data.groups import are_related, describe_groups, group_numbers
 from mpcache.errors import MpcacheError, shortlist
 from mpcache.metrics.abstention import confidence_thresholds
-from mpcache.metrics.scores import Scored, calibration_error
+from mpcache.metrics.scores import Scored, calibration_error, estimate, interval
 from mpcache.runtime import paths
 from mpcache.runtime.outputs import FolderKind, Output, json_record
 from mpcache.specs import (
@@ -26,8 +27,9 @@ from mpcache.specs import (
     to_json,
 )
 from mpcache.tasks import TASKS, Task
+from mpcache.tasks.task import UNCHANGED, Serving
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 WEIGHTS = "weights.safetensors"
 BACKBONE = "backbone.safetensors"
 SAMPLES = "samples.safetensors"
@@ -63,6 +65,10 @@ class Record:
     trainable_parameters: int
     metrics: Json = field(default_factory=dict)  # by split
     metrics_by_target: Json | None = None
+    intervals: Json = field(default_factory=dict)  # of each split's headline metric
+    baseline: Json = field(default_factory=dict)  # the metrics of always giving the commonest answer
+    clean: Json = field(default_factory=dict)  # the metrics of the images that are unrelated to training
+    groups: Json | None = None
     calibration: Json | None = None
     thresholds: list[Json] | None = None
     choices: Json = field(default_factory=dict)  # what was chosen on validation
@@ -82,12 +88,17 @@ class Record:
     versions: dict[str, str] = field(default_factory=dict)
 
     @property
+    def worth(self) -> Json:
+        """The entries that go with the metrics in every result."""
+        return {"intervals": self.intervals, "baseline": self.baseline, "clean": self.clean}
+
+    @property
     def seed(self) -> int:
         return self.settings["seed"]
 
     @property
     def is_balanced(self) -> bool:
-        return self.settings["balance"]
+        return bool(self.settings["balance"])
 
     @property
     def shows_samples(self) -> bool:
@@ -103,30 +114,31 @@ class Run:
     path: Path = Path()  # where it was saved
     task: Task
     backbone: BackboneSpec
-    blocks: list[int]  # those that the head reads; empty if it reads only the last
     shape: FeatureShape
     classes: list[str]
     head: str
-    head_options: Json
     tuning: str | None
-    tuning_options: Json
-    from_block: int | None  # the tuning changed only the blocks after this one
-    unreached: list[str]  # the tuning's parameters that the head does not depend on, and that are not stored
-    scale: list[float]  # multiplies the head's outputs
-    shift: list[float]  # is added after scaling
     record: Record
-    weights: dict[str, np.ndarray]
-    novelty: dict[str, np.ndarray]  # empty if the run cannot give a novelty score
-    trained_on: np.ndarray  # the first eight bytes of each training image's hash
-    embedded_backbone: bytes | None
     tokenizer: str | None  # as JSON, if it reads text
+    blocks: list[int] = field(default_factory=list)  # that the head reads; empty if it reads only the last
+    head_options: Json = field(default_factory=dict)
+    tuning_options: Json = field(default_factory=dict)
+    from_block: int | None = None  # the tuning changed only the blocks after this one
+    # The tuning's parameters that the head does not depend on, and that are not stored.
+    unreached: list[str] = field(default_factory=list)
+    serving: Serving = UNCHANGED
+    weights: dict[str, np.ndarray] = field(default_factory=dict)
+    novelty: dict[str, np.ndarray] = field(default_factory=dict)  # empty if it cannot give a novelty score
+    # The first eight bytes of each training image's hash.
+    trained_on: np.ndarray = field(default_factory=lambda: short_hashes([]))
+    embedded_backbone: bytes | None = None
     splits: dict[str, Scored] = field(default_factory=dict)  # the outcome of each held-out image
     cross_validated: np.ndarray | None = None  # each training image's error, from another fold's model
     skipped: list[Skipped] = field(default_factory=list)  # the files that training left out; not stored
 
     @property
     def temperature(self) -> float:
-        return self.record.calibration["temperature"] if self.record.calibration else 1.0
+        return 1 / self.serving.scale[0]
 
     @property
     def needed_blocks(self) -> list[int]:
@@ -137,7 +149,7 @@ class Run:
         """Find the file or folder that a setting named, if it still exists."""
         return paths.find(self.record.settings[setting], self.record.path_keys.get(setting), self.path)
 
-    def set_outcomes(self, splits: dict[str, Scored], dataset: Dataset, temperature: float) -> None:
+    def set_outcomes(self, splits: dict[str, Scored], dataset: Dataset) -> None:
         """Take these outcomes, and record all that follows from them."""
         record = self.record
         self.splits = splits
@@ -150,8 +162,29 @@ class Run:
             name: {stage: calibration_error(bins) for stage, bins in scored.reliability().items()}
             for name, scored in splits.items()
         }
-        record.calibration = {"temperature": temperature, "error": errors}
+        record.calibration = {"temperature": self.temperature, "error": errors}
         record.thresholds = confidence_thresholds({name: scored.answers for name, scored in splits.items()})
+
+    def assess(self, dataset: Dataset, is_own: bool = True) -> None:
+        """Record what the metrics are worth, on the run's own dataset or on another. A trial does without."""
+        record = self.record
+        record.groups = describe_groups(dataset)
+        record.baseline = {name: scored.baseline for name, scored in self.splits.items()}
+        record.intervals = {}
+        record.clean = {}
+        for name, scored in self.splits.items():
+            items = dataset.split(name)
+            headline = estimate(self.task, [scored.outcomes], scored.targets, group_numbers(items))
+            record.intervals[name] = interval(headline)
+            is_refitted = name == "test" and record.settings.get("refit")
+            is_clean = ~are_related(
+                items, dataset.split("train") + (dataset.split("val") if is_refitted else [])
+            )
+            if not is_own:
+                is_clean &= ~np.isin(short_hashes(item.content for item in items), self.trained_on)
+            if name != "train" and not is_clean.all():
+                metrics = scored[is_clean].metrics if is_clean.any() else None
+                record.clean[name] = {"images": int(is_clean.sum()), "of": len(items), "metrics": metrics}
 
     def save(self, output: Output, report: dict[str, bytes] | None = None) -> None:
         self.path = output.path
@@ -171,7 +204,7 @@ class Run:
             "task": self.task.name,
             "head": {"name": self.head, "options": self.head_options},
             "tuning": {"name": self.tuning, "options": self.tuning_options, "unreached": self.unreached},
-            "output": {"scale": self.scale, "shift": self.shift},
+            "output": self.serving._asdict(),
             "backbone": to_json(self.backbone) | {"name": paths.without_absolute_paths(self.backbone.name)},
             "shape": to_json(self.shape),
             "blocks": self.blocks,
@@ -205,7 +238,7 @@ class Run:
             self.cross_validated = arrays.get(CROSS_VALIDATED)
             for name in self.record.metrics:
                 targets = dataset.targets(dataset.split(name))
-                self.splits[name] = Scored(self.task, targets, arrays[name], arrays[f"{name}_uncalibrated"])
+                self.splits[name] = Scored(self.task, targets, arrays[name])
 
     @classmethod
     def _read(cls, path: Path) -> Self:
@@ -238,8 +271,7 @@ class Run:
             tuning=stored["tuning"]["name"],
             tuning_options=stored["tuning"]["options"],
             unreached=list(stored["tuning"]["unreached"]),
-            scale=list(map(float, stored["output"]["scale"])),
-            shift=list(map(float, stored["output"]["shift"])),
+            serving=Serving(*(list(map(float, stored["output"][name])) for name in Serving._fields)),
             record=Record(**recorded),
             weights=safetensors.numpy.load(checked(WEIGHTS)),
             novelty=safetensors.numpy.load(checked(NOVELTY)) if NOVELTY in stored["sha256"] else {},
@@ -254,7 +286,8 @@ class Run:
         """run.json has no digest, so that classes can be renamed. An edit must still fit the tensors."""
         outputs = next((len(self.weights[name]) for name in ONE_PER_OUTPUT if name in self.weights), None)
         check_classes(self.classes, outputs)
-        if not len(self.scale) == len(self.shift) == (1 if self.task.has_classes else len(self.classes)):
+        scales = 1 if self.task.has_classes else len(self.classes)
+        if len(self.serving.scale) != scales or len(self.serving.shift) not in (scales, len(self.classes)):
             raise ValueError(f"its output scale does not fit a {self.task} model")
         numbers = self.blocks if self.from_block is None else [*self.blocks, self.from_block]
         if not all(type(number) is int and number > 0 for number in numbers):
@@ -270,8 +303,7 @@ class Run:
 
     def _stored_outcomes(self) -> bytes:
         arrays = {} if self.cross_validated is None else {CROSS_VALIDATED: self.cross_validated}
-        for name, scored in self.splits.items():
-            arrays |= {name: scored.outcomes, f"{name}_uncalibrated": scored.uncalibrated}
+        arrays |= {name: scored.stages for name, scored in self.splits.items()}
         file = io.BytesIO()
         np.savez(file, allow_pickle=False, **arrays)
         return file.getvalue()

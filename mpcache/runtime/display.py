@@ -3,6 +3,8 @@
 import unicodedata
 from collections.abc import Sequence
 
+from mpcache.specs import Json
+
 HEADLINES = {"classification": "top1", "multilabel": "map", "regression": "mae"}  # each task's main metric
 TITLES = {
     "top1": "top-1",
@@ -31,6 +33,13 @@ def metric_text(name: str, value: float | None, signed: bool = False) -> str:
     if name in PLAIN_NUMBERS:
         style = ",.0f" if 1e3 <= abs(value) < 1e7 else ".4g"
     return format(value, f"+{style}" if signed else style)
+
+
+def shown_metrics(metrics: Json, baseline: Json) -> list[str]:
+    """The names of the metrics that some split has. With five classes or fewer, top-5 says nothing."""
+    names = [name for name in TITLES if any(name in values for values in metrics.values())]
+    has_few_classes = baseline and all(values.get("top5") == 1 for values in baseline.values())
+    return [name for name in names if not (name == "top5" and has_few_classes)]
 
 
 def printable(text: object) -> str:

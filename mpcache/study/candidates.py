@@ -8,7 +8,6 @@ from pathlib import Path
 
 import xxhash
 
-from mpcache.cache.reader import store_at
 from mpcache.config.inputs import FIXED_BY_EXTRACT
 from mpcache.config.jobs import RECIPE_SETTINGS, ExtractConfig, ProbeConfig
 from mpcache.data.dataset import Dataset
@@ -65,6 +64,14 @@ class Inputs:
             self._caches[source.path] = data.with_dataset(data.dataset.located(memory=source.memory))
         return self._caches[source.path]
 
+    def hold_out_alike(self, source: Source, model: Dataset) -> None:
+        """Take another cache's held-out images and look-alikes, since each backbone finds its own."""
+        data = self.cached(source)
+        theirs = {(item.content, item.given_split): item for item in model.items}
+        pairs = ((item, theirs[item.content, item.given_split]) for item in data.dataset.items)
+        items = [item._replace(split=other.split, lookalike=other.lookalike) for item, other in pairs]
+        self._caches[source.path] = data.with_dataset(replace(data.dataset, items=items))
+
     def load(self, candidate: Candidate) -> TrainingData:
         """Settings that cannot work are refused before the images are read, which can take long."""
         config = candidate.config
@@ -79,10 +86,22 @@ class Inputs:
         source = candidate.source
         config = candidate.config
         if source.path not in self._hashes:
-            self._hashes[source.path] = self._hardware.ranks.on_first(lambda: _data_hash(source, config))
+            self._hashes[source.path] = self._hardware.ranks.on_first(lambda: self._data_hash(source, config))
         ignored = ("root",) if source.is_cache else ()
         settings = {name: config.requested.get(name) for name in RECIPE_SETTINGS if name not in ignored}
         return hash_values(settings, self._hashes[source.path], _weights_hash(config), __version__)
+
+    def _data_hash(self, source: Source, config: ProbeConfig) -> str:
+        if source.is_cache:
+            data = self.cached(source)
+            assert data.cache
+            catalog = data.cache.catalog
+            return hash_values(catalog.layout.as_json(), to_json(catalog.views), hash_items(data.dataset))
+        with silenced():  # training reads it again, and reports on it
+            dataset = source.read(config.reading)
+        return hash_values(
+            _files_hash(dataset.root / item.path for item in dataset.items), hash_items(dataset)
+        )
 
     def _with_backbone(self, source: Source, config: ProbeConfig) -> TrainingData:
         # A head on a cache does without timm, which these import.
@@ -135,15 +154,6 @@ def hash_items(dataset: Dataset) -> str:
 
 def _among(settings: Json, names: Iterable[str]) -> Json:
     return {name: settings[name] for name in names if name in settings}
-
-
-def _data_hash(source: Source, config: ProbeConfig) -> str:
-    if source.is_cache:
-        catalog = store_at(source.path).read_catalog()
-        return hash_values(catalog.layout.as_json(), to_json(catalog.views), hash_items(catalog.dataset))
-    with silenced():  # training reads it again, and reports on it
-        dataset = source.read(config.reading)
-    return hash_values(_files_hash(dataset.root / item.path for item in dataset.items), hash_items(dataset))
 
 
 def _weights_hash(config: ProbeConfig) -> str:

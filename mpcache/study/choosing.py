@@ -5,7 +5,6 @@ squared error. A slower kind of training, or any rival of a default, takes the l
 more than a standard error: frozen heads come first, then tunings from a cache, and then live tunings.
 """
 
-import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
@@ -13,8 +12,9 @@ import numpy as np
 
 from mpcache.config.training import LIVE, TrainConfig
 from mpcache.data.dataset import Dataset, Item
-from mpcache.data.splits import group_numbers, make_folds
-from mpcache.metrics.scores import variance_of_mean
+from mpcache.data.groups import group_numbers
+from mpcache.data.splits import make_folds
+from mpcache.metrics.scores import lead_in_standard_errors
 from mpcache.report.rows import ResultRow
 from mpcache.runtime.devices import Hardware
 from mpcache.training.data import TrainingData
@@ -56,11 +56,7 @@ def lead(challenger: ResultRow, leader: ResultRow, split: str) -> float:
     if leader.run.cross_validated is not None and challenger.run.cross_validated is not None:
         gains = np.concatenate([gains, leader.run.cross_validated - challenger.run.cross_validated])
         items = items + leader.dataset.split("train")
-    groups = group_numbers(items)
-    if groups.max() == 0:  # one group says nothing about the spread, so its images have to
-        groups = np.arange(len(items))
-    variance = variance_of_mean(gains, groups) if len(items) > 1 else 0.0
-    return float(gains.mean()) / math.sqrt(variance) if variance else 0.0
+    return lead_in_standard_errors(gains, group_numbers(items))
 
 
 def cross_validate(config: TrainConfig, data: TrainingData, hardware: Hardware) -> np.ndarray:
@@ -71,7 +67,7 @@ def cross_validate(config: TrainConfig, data: TrainingData, hardware: Hardware) 
         fold_data = data.with_dataset(_with_test_split(data.dataset, fold))
         run = Trainer(config, fold_data, hardware).trial(with_test=True)
         held_out = (item for item in training if item in fold)
-        errors.update(zip(held_out, run.splits["test"].squared_errors(config.balance), strict=True))
+        errors.update(zip(held_out, run.splits["test"].squared_errors(bool(config.balance)), strict=True))
     return np.array([errors[item] for item in training])
 
 

@@ -9,17 +9,19 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mpcache.cache.reader import Cache
 from mpcache.config.inputs import SourceConfig
 from mpcache.data.checks import refuse_skipped, report_skipped, require_validation
-from mpcache.data.dataset import Dataset, short_hashes
+from mpcache.data.dataset import Dataset, Item, short_hashes
+from mpcache.data.groups import group_key
 from mpcache.data.images.workers import Decoders
 from mpcache.data.scan import scan
 from mpcache.data.sources import Source
-from mpcache.data.splits import group_key
 from mpcache.errors import MpcacheError, shortlist
 from mpcache.heads import HEADS
-from mpcache.model.opening import open_labelled
+from mpcache.model.opening import open_labelled, scored_row
 from mpcache.model.torch_model import TorchModel
+from mpcache.report.classes import changes
 from mpcache.report.documents import REFERENCE, report_on
 from mpcache.report.rows import ResultRow
 from mpcache.runs.run import PAGE, REPORT_FILES, RESULTS_JSON, Run
@@ -44,8 +46,8 @@ MAX_CACHES = 100
 ASPECTS = {
     "images": lambda item: item.content,
     "labels": lambda item: (item.content, item.label),
-    "splits": lambda item: (item.content, item.label, item.split),
-    "groups": lambda item: (item.content, item.label, item.split, group_key(item)),
+    "splits": lambda item: (item.content, item.label, item.given_split),
+    "groups": lambda item: (item.content, item.label, item.given_split, group_key(item)),
 }
 NO_VALIDATION = (
     "There is no validation split, so the best was chosen on the test split, and its figure is optimistic."
@@ -86,7 +88,7 @@ def compare_caches(
         references = {str(cache): _reference(study, cache, settings) for cache in caches}
         results, report = report_on(rows, study.best(), warnings, references)
         folder.finish(report)
-    return {"report": str(path / PAGE), **results}
+    return {"report": str(path / PAGE), "changes": None, **results}
 
 
 def _candidates(
@@ -145,14 +147,15 @@ def _comparable_data(study: Study, caches: list[Source]) -> list[TrainingData]:
     for cache in caches:
         files.require_cache_path(cache.path)
     datasets = [study.inputs.cached(cache) for cache in caches]
-    for other in datasets[1:]:
+    for cache, other in zip(caches[1:], datasets[1:], strict=True):
         if difference := _difference(datasets[0].dataset, other.dataset):
             raise MpcacheError(
                 f"{caches[0]} and {other.path} cannot be compared: their {difference}. "
-                "Extract both from the same source, with the same --val-fraction and --seed."
+                "Extract both from the same source."
             )
+        study.inputs.hold_out_alike(cache, datasets[0].dataset)
     require_validation(datasets[0].dataset, caches[0])
-    return datasets
+    return [study.inputs.cached(cache) for cache in caches]
 
 
 def _difference(first: Dataset, other: Dataset) -> str | None:
@@ -180,14 +183,9 @@ def compare_runs(
         for run in runs:
             log.info("Scoring %s on %s.", run.path, source)
             model = TorchModel(run, settings["device"], settings["precision"])
-            usable = cache if cache and not model.cache_problem(cache) else None
-            with silenced():  # its warnings follow below, with the run's name
-                scores = model.score(dataset, usable, config, temperature=run.temperature)
-            warnings += [f"{run.path}: {warning}" for warning in scores.warnings]
-            run.set_outcomes(scores.splits, dataset, run.temperature)
-            run.record.settings["balance"] = False  # every run is judged by the same measure
-            rows.append(ResultRow(str(source), dataset, [run], scores.classes))
-
+            row, of_run = _quietly_scored(model, dataset, cache, config, whole.split("train"))
+            warnings += [f"{run.path}: {warning}" for warning in of_run]
+            rows.append(replace(row, cache=str(source)))
         split = "val" if dataset.split("val") else "test"
         if split == "test":
             warnings.append(NO_VALIDATION)
@@ -199,9 +197,40 @@ def compare_runs(
                 reason = f"it cannot predict {shortlist(missing)}"
                 warnings.append(f"{row.run.path} cannot be the best, since {reason}.")
         warn(warnings)
-        results, report = report_on(rows, best, warnings, dataset=str(source))
+        changed = changes(rows[0], rows[-1], best.split or split)
+        results, report = report_on(rows, best, warnings, dataset=str(source), changes=changed)
         output.write(report)
     return {"report": str(path / PAGE), **results}
+
+
+def changes_since(old: Run, new: ResultRow, cache: Cache | None, device: str) -> Json:
+    """What has changed since an earlier run, on those held-out images that it was not trained on."""
+    _require_comparable([old, new.run])
+    split = new.split or ""
+    items = new.dataset.split(split)
+    unseen = set(compress(items, ~np.isin(short_hashes(item.content for item in items), old.trained_on)))
+    if not unseen:
+        raise MpcacheError(f"It was trained on all the {split} {new.dataset.noun}.")
+    new = new.on(split, unseen)
+    row, _ = _quietly_scored(TorchModel(old, device), replace(new.dataset, skipped=[]), cache, SourceConfig())
+    return changes(row, new, split)
+
+
+def _quietly_scored(
+    model: TorchModel,
+    dataset: Dataset,
+    cache: Cache | None,
+    config: SourceConfig,
+    training: Sequence[Item] = (),
+) -> tuple[ResultRow, list[str]]:
+    usable = cache if cache and not model.cache_problem(cache) else None
+    scored = {item.path for item in dataset.items}
+    with silenced():  # the caller gives the warnings, with the run's name
+        row, warnings = scored_row(
+            model, dataset, usable, config, [i for i in training if i.path not in scored]
+        )
+    row.run.record.settings = row.run.record.settings | {"balance": False}  # all are judged by one measure
+    return row, warnings
 
 
 def _require_comparable(runs: list[Run]) -> None:

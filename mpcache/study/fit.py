@@ -22,17 +22,18 @@ from mpcache.extraction.extractor import Extraction, start_extraction
 from mpcache.heads import HEADS
 from mpcache.report.documents import REFERENCE, report_on
 from mpcache.report.rows import ResultRow
-from mpcache.runs.run import PAGE
+from mpcache.runs.run import PAGE, Run
 from mpcache.runtime import files
 from mpcache.runtime.devices import Hardware
 from mpcache.runtime.progress import OutOfTimeError, log, silenced, time_limit, warn
 from mpcache.runtime.ranks import Ranks
 from mpcache.specs import Json
 from mpcache.study.candidates import Candidate, hash_items, hash_values
+from mpcache.study.comparison import changes_since
 from mpcache.study.folder import CACHE, FIT, MODEL, FitFolder, class_warnings
 from mpcache.study.planning import BackboneCost, Workload, faster_extraction, with_middle_blocks
 from mpcache.study.probe_settings import probe_config
-from mpcache.study.study import Study
+from mpcache.study.study import NO_TIME, Study
 from mpcache.tasks import Task
 from mpcache.training.fitting import Listener
 
@@ -225,6 +226,16 @@ class Fit:
             message += " " + faster_extraction(workload, backbone, self.cost, seconds, self.hardware.device)
         raise MpcacheError(message)
 
+    def _changes(self, previous: Path, best: ResultRow, cache: Source, warnings: list[str]) -> Json | None:
+        """Compare the winner with the model that it supersedes, or add the reason why not to the warnings."""
+        features = self.study.inputs.cached(cache).cache
+        try:
+            with time_limit(self._seconds_left() + GRACE * self.limit):
+                return changes_since(Run.load(previous), best, features, str(self.hardware.device))
+        except (MpcacheError, OutOfTimeError) as error:
+            warnings.append(f"The model in {previous} is not compared with this one. {str(error) or NO_TIME}")
+            return None
+
     def _ship(self, cache: Source, best: ResultRow) -> Json:
         """Test and export the winner, test the others as far as time allows, and write the report."""
         study = self.study
@@ -246,12 +257,19 @@ class Fit:
 
             previous = self.folder.supersede(run)
             warnings += class_warnings(previous, run.classes)
+            changed = self._changes(previous, best, cache, warnings) if previous else None
             warn(warnings)
             data_warnings = study.inputs.cached(cache).report_warnings(run.record.is_balanced)
             warnings = self._reading_warnings + data_warnings + warnings
             references = {str(cache): study.rows[REFERENCE]}
-            paths = {"model": str(model), "previous": str(previous) if previous else None}
-            results, report = report_on(rows, best, warnings, references, **paths, left_out=study.left_out)
+            entries: Json = {
+                "model": str(model),
+                "previous": str(previous) if previous else None,
+                "changes": changed,
+                "left_out": study.left_out,
+                "groups": run.record.groups,
+            }
+            results, report = report_on(rows, best, warnings, references, **entries)
             exported = {path.name: path for path in scratch.parent.glob(f"{MODEL}*")}
             self.folder.ship(run, {**exported, **report})
         external_data = check["external_data"] and f"{model}.data"

@@ -60,6 +60,8 @@ def probe_config(source: Source, given: Json) -> ProbeConfig:
         settings.refuse(["init_std"], "is for a new head", "--init continues from a trained one.")
     if values.get("shots") and values.get("refit"):
         settings.refuse(["refit"], "would train on more than the --shots", "Leave one of them out.")
+    if values.get("shots"):
+        values["refit"] = False
     if values.get("optimiser") in ("sgd", "lars"):
         settings.refuse(["betas"], "is for AdamW", "SGD and LARS have a momentum of 0.9.")
     if "lr" in settings.of_recipe and "lr" in values and has_lr_of_another_model(values):

@@ -97,7 +97,7 @@ class Study:
         ranks.on_first(output.check)
         trainer = self._prepared.pop(candidate.name, None) or self._trainer(candidate, output.path)
         data = trainer.data
-        known_warnings = data.warnings(config.train.balance)
+        known_warnings = data.warnings(bool(config.train.balance))
         if not self._compares:
             warn(known_warnings)
         run = trainer.train(with_test=self._seconds_left is None, with_baseline=not self._compares)
@@ -149,7 +149,8 @@ class Study:
                 scored = self._score(TorchModel(run, str(self.hardware.device)), row, items)
         except OutOfTimeError:
             return False
-        run.set_outcomes(run.splits | scored, row.dataset, run.temperature)
+        run.set_outcomes(run.splits | scored, row.dataset)
+        run.assess(row.dataset)
         run.save(Output(run.path, RUN, force=True))
         return True
 
@@ -270,7 +271,7 @@ class Study:
         except (MpcacheError, OutOfTimeError) as error:
             reason = str(error) or NO_TIME
             self.left_out.append({"name": name, "reason": reason})
-            log.info("%s is left out. %s", name, reason)
+            log.info("Leaving out %s.", name)  # the results give the reason
 
     def _seconds_to_train(self, next_test: float = 0.0) -> float:
         """The time left, less that for testing the leader or the next candidate."""
@@ -297,7 +298,7 @@ class Study:
         cache = self.inputs.cached(self._candidates[row].source).cache
         dataset = replace(row.dataset, items=items, skipped=[])
         with silenced():  # training has warned of these labels already
-            return model.score(dataset, cache, temperature=model.run.temperature).splits
+            return model.score(dataset, cache).splits
 
     def _fitted_to_time(self, candidate: Candidate) -> Candidate:
         """Return a tuning with the longest schedule that can be finished, counting epochs that were saved."""

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from mpcache.tasks.task import Answers, Metrics, Task, require_finite
+from mpcache.tasks.task import Answers, Marks, Metrics, Task, require_finite
 
 UNKNOWN_CLASS = -1  # indices at or below this are classes that the model lacks; they count as wrong
+LIKELIEST = 8
 # Only this much is kept of an image's logits, so that memory does not grow with the number of classes.
 OUTCOME = np.dtype(
     [
@@ -16,6 +17,8 @@ OUTCOME = np.dtype(
         ("confidence", "f4"),
         ("brier", "f4"),  # the squared distance between the probabilities and the truth
         ("margin", "f4"),  # of the second class over the first if there are just two, or else NaN
+        ("likeliest", "i4", LIKELIEST),  # in any order; the other classes count as impossible
+        ("probabilities", "f4", LIKELIEST),
     ]
 )
 
@@ -45,7 +48,11 @@ class Classification(Task):
         probabilities = self.probabilities(outputs)
         # Of equal logits the first wins, as in argmax.
         ahead = (outputs > true) | ((outputs == true) & (np.arange(outputs.shape[1]) < targets[:, None]))
-        outcomes = np.empty(len(targets), OUTCOME)
+        count = min(LIKELIEST, outputs.shape[1])
+        likeliest = np.argpartition(outputs, -count, axis=1)[:, -count:]
+        outcomes = np.zeros(len(targets), OUTCOME)
+        outcomes["likeliest"][:, :count] = likeliest
+        outcomes["probabilities"][:, :count] = np.take_along_axis(probabilities, likeliest, axis=1)
         outcomes["place"] = np.where(is_known, ahead.sum(axis=1), np.iinfo(np.int32).max)
         outcomes["predicted"] = outputs.argmax(axis=1)
         outcomes["confidence"] = self.confidence(probabilities)
@@ -68,6 +75,15 @@ class Classification(Task):
             at_most = np.searchsorted(negatives, positives, "right")
             metrics["auroc"] = ((below + at_most) / 2).mean() / len(negatives)
         return {name: float(value) for name, value in metrics.items()}
+
+    def commonest_outcomes(self, targets: np.ndarray) -> np.ndarray:
+        classes, members, counts = np.unique(targets, return_inverse=True, return_counts=True)
+        order = np.argsort(-counts, stable=True)
+        outcomes = np.zeros(len(targets), OUTCOME)
+        outcomes["place"] = np.argsort(order)[members]
+        outcomes["predicted"] = classes[order[0]]
+        outcomes["margin"] = 0 if len(classes) == 2 else np.nan
+        return outcomes
 
     def image_metrics(self, outcomes: np.ndarray, targets: np.ndarray) -> np.ndarray:
         return outcomes["place"] == 0
@@ -96,10 +112,13 @@ class Classification(Task):
     def answers(self, outcomes: np.ndarray, targets: np.ndarray) -> Answers:
         return Answers(outcomes["confidence"], outcomes["place"] == 0)
 
-    def class_counts(self, outcomes: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, ...]:
-        seen, indices = np.unique([targets, outcomes["predicted"]], return_inverse=True)
-        wanted, found = indices.reshape(2, -1)
-        return seen, *(np.bincount(i, minlength=len(seen)) for i in (wanted[wanted == found], wanted, found))
+    def marks(self, outcomes: np.ndarray, targets: np.ndarray) -> tuple[Marks, Marks]:
+        images = np.arange(len(targets))
+        are_hits = outcomes["predicted"] == targets
+        return Marks(images, targets, are_hits), Marks(images, outcomes["predicted"], are_hits)
+
+    def class_probabilities(self, outcomes: np.ndarray, index: int) -> np.ndarray:
+        return (outcomes["probabilities"] * (outcomes["likeliest"] == index)).sum(axis=1, dtype=float)
 
 
 class Multilabel(Task):
@@ -160,14 +179,24 @@ class Multilabel(Task):
         is_right = ((outcomes > 0) == (targets > 0)).all(axis=1)
         return Answers(self.confidence(self.probabilities(outcomes)), is_right)
 
-    def class_counts(self, outcomes: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, ...]:
+    def commonest_outcomes(self, targets: np.ndarray) -> np.ndarray:
+        return np.broadcast_to(targets.mean(axis=0) - 0.5, targets.shape)
+
+    def marks(self, outcomes: np.ndarray, targets: np.ndarray) -> tuple[Marks, Marks]:
         true = targets > 0
         predicted = outcomes > 0
-        seen = np.flatnonzero((true | predicted).any(axis=0))
-        return seen, *(marks.sum(axis=0)[seen] for marks in (true & predicted, true, predicted))
+        return _marked(true, predicted), _marked(predicted, true)
+
+    def class_probabilities(self, outcomes: np.ndarray, index: int) -> np.ndarray:
+        return self.probabilities(outcomes[:, index])
 
     def confidences(self, outcomes: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self.probabilities(outcomes).ravel(), targets.ravel()
+
+
+def _marked(is_marked: np.ndarray, is_hit: np.ndarray) -> Marks:
+    images, classes = is_marked.nonzero()
+    return Marks(images, classes, is_hit[is_marked])
 
 
 def _average_precision(scores: np.ndarray, truth: np.ndarray) -> float:
@@ -203,6 +232,10 @@ class Regression(Task):
             "rmse": float(np.sqrt(squared).mean()),
             "r2": float(1 - unexplained.mean()),
         }
+
+    def commonest_outcomes(self, targets: np.ndarray) -> np.ndarray:
+        """Of all constant answers, the median has the least MAE."""
+        return np.broadcast_to(np.median(targets, axis=0), targets.shape)
 
     def image_metrics(self, outcomes: np.ndarray, targets: np.ndarray) -> np.ndarray:
         return np.abs(outcomes - targets.astype(float)).mean(axis=1)

@@ -24,6 +24,31 @@ class Answers(NamedTuple):
     is_right: np.ndarray
 
 
+class Serving(NamedTuple):
+    """Turns a head's outputs into those that are served. Each list has one value, or one for each output.
+
+    For classes, the scale is one over the temperature, and the shift favours the rare ones. For regression,
+    they restore the targets' units.
+    """
+
+    scale: list[float]
+    shift: list[float]
+
+    def applied(self, outputs: np.ndarray) -> np.ndarray:
+        return outputs * np.array(self.scale, np.float32) + np.array(self.shift, np.float32)
+
+
+UNCHANGED = Serving([1.0], [0.0])
+
+
+class Marks(NamedTuple):
+    """Pairs of an image and a class."""
+
+    images: np.ndarray
+    classes: np.ndarray
+    are_hits: np.ndarray  # whether the class is both true and predicted
+
+
 @dataclass(frozen=True)
 class Task:
     name: ClassVar[str]
@@ -65,6 +90,10 @@ class Task:
     def metrics(self, outcomes: np.ndarray, targets: np.ndarray) -> Metrics:
         raise NotImplementedError
 
+    def commonest_outcomes(self, targets: np.ndarray) -> np.ndarray:
+        """The outcomes of always giving the commonest answer among these targets."""
+        raise NotImplementedError
+
     def metrics_by_target(
         self, names: list[str], outcomes: np.ndarray, targets: np.ndarray
     ) -> dict[str, Metrics] | None:
@@ -103,9 +132,20 @@ class Task:
     def answers(self, outcomes: np.ndarray, targets: np.ndarray) -> Answers:
         raise NotImplementedError
 
+    def marks(self, outcomes: np.ndarray, targets: np.ndarray) -> tuple[Marks, Marks]:
+        """The true classes, and the predicted ones."""
+        raise NotImplementedError
+
+    def class_probabilities(self, outcomes: np.ndarray, index: int) -> np.ndarray:
+        """Each image's probability of one class."""
+        raise NotImplementedError
+
     def class_counts(self, outcomes: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, ...]:
         """For each class that is true or predicted somewhere: its index, hits, images and predictions."""
-        raise NotImplementedError
+        true, predicted = self.marks(outcomes, targets)
+        seen = np.union1d(true.classes, predicted.classes)
+        lists = (true.classes[true.are_hits], true.classes, predicted.classes)
+        return seen, *(np.bincount(np.searchsorted(seen, classes), minlength=len(seen)) for classes in lists)
 
     def confidences(self, outcomes: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The probabilities that the model stated, and whether each came true."""

@@ -156,7 +156,7 @@ class CachedSplit(Split):
         views: int = 0,
         max_bytes: int | None = None,
     ) -> None:
-        super().__init__(cache.catalog.dataset.targets(items), device, ranks)
+        super().__init__(cache.catalog.dataset, items, device, ranks)
         self.cache = cache
         self._rows = np.stack([cache.catalog.rows(items, view) for view in range(views + 1)])
         self._inputs = inputs or LastBlock(cache)

@@ -12,9 +12,11 @@ from mpcache.cache.reader import Cache
 from mpcache.config.training import TrainConfig
 from mpcache.data.checks import dataset_warnings, seen_before
 from mpcache.data.dataset import Dataset, Item, short_hashes
+from mpcache.data.groups import describe_groups
 from mpcache.errors import MpcacheError, shortlist
 from mpcache.heads.building import build_head, require_task
 from mpcache.heads.head import Head
+from mpcache.metrics.lookalikes import grouped_dataset
 from mpcache.runs.run import Run
 from mpcache.runtime.devices import Hardware
 from mpcache.runtime.display import blocks_text
@@ -26,6 +28,7 @@ if TYPE_CHECKING:  # training from a cache does without timm, which is slow to i
     from mpcache.backbones.backbone import Backbone
 
 SMALLEST_RELATIVE_SPREAD = 1e-5  # of a regression's target; float32 resolves a hundredth of that
+MOSTLY_GROUPED = 0.4  # of the training images; chance alone puts up to a third among look-alikes
 FEWEST_FOR_NOVELTY = 500
 PER_CLASS_FOR_NOVELTY = 20
 
@@ -64,7 +67,7 @@ class TrainingData:
         cache.require_labels()
         return cls(
             path=path,
-            dataset=cache.catalog.dataset,
+            dataset=grouped_dataset(cache),
             backbone=cache.layout.backbone,
             shape=cache.layout.shape,
             embedded_backbone=cache.embedded_weights(),
@@ -81,6 +84,13 @@ class TrainingData:
     def novelty_sample(self) -> int:
         """How many images of each split fit a tuned model's novelty score. This saves most of a pass."""
         return max(FEWEST_FOR_NOVELTY, PER_CLASS_FOR_NOVELTY * len(self.dataset.classes))
+
+    @property
+    def holds_out_subjects(self) -> bool:
+        """Whether mpcache's validation split takes whole subjects from training."""
+        drawn = sum(item.auto_split for item in self.dataset.items)
+        groups = describe_groups(self.dataset) if drawn and self.dataset.split("val") else None
+        return groups is not None and groups["images"] >= MOSTLY_GROUPED * drawn
 
     def shared(self, key: tuple[Hashable, ...], compute: Callable[[], Result]) -> Result:
         """Compute something once for all the candidates on these blocks."""

@@ -19,7 +19,7 @@ from mpcache.training.checkpointer import Checkpointer
 from mpcache.training.loop import Candidate, Loop
 from mpcache.training.network import clone
 from mpcache.training.schedule import Schedule
-from mpcache.training.scoring import Fitted, Split, compute_outputs, served_outcomes
+from mpcache.training.scoring import Fitted, Split, compute_outputs
 
 LINEAR_WEIGHTS = tuple(step / 10 for step in range(11))
 Listener = Callable[[Json], object]  # is told of each finished epoch
@@ -92,9 +92,9 @@ class Fitter:
         """The task's headline metric, such as top-1 accuracy."""
         assert self.validation
         targets = self.validation.targets.cpu().numpy()
-        rescaling = self.objective.rescaling(1)
+        plain = self.objective.plain()
         outcomes = [
-            served_outcomes(self.task, values.cpu().numpy(), targets[rows], *rescaling)
+            self.task.outcomes(plain.applied(values.cpu().numpy()), targets[rows])
             for rows, values in in_parts(outputs, len(targets), self.objective.outputs)
         ]
         return self.task.metrics(np.concatenate(outcomes), targets)[self.task.headline]

@@ -3,6 +3,8 @@
 import logging
 from dataclasses import replace
 
+from torch import Tensor
+
 from mpcache.backbones import checkpoints
 from mpcache.backbones.backbone import Backbone, add_drop_path
 from mpcache.backbones.loading import load_backbone, restore_backbone
@@ -10,18 +12,20 @@ from mpcache.config.jobs import ProbeConfig
 from mpcache.config.training import TrainConfig
 from mpcache.data.checks import refuse_lost_classes, refuse_skipped, report_skipped
 from mpcache.data.containers import is_folder
-from mpcache.data.dataset import Dataset
+from mpcache.data.dataset import Dataset, Item
 from mpcache.data.images.workers import Decoders
 from mpcache.data.scan import scan
 from mpcache.data.sources import Source
-from mpcache.data.splits import HoldOut, announce_splits, assign_splits
+from mpcache.data.splits import HoldOut, announce_dataset, announce_splits, assign_splits
 from mpcache.errors import MpcacheError, shortlist
 from mpcache.extraction.defaults import apply_settings, choose_settings
+from mpcache.metrics.lookalikes import regrouped
 from mpcache.runs.run import Run
-from mpcache.runtime.devices import Hardware
-from mpcache.runtime.progress import log
+from mpcache.runtime.devices import Hardware, backbone_batch_size
+from mpcache.runtime.progress import log, silenced
 from mpcache.runtime.ranks import Ranks
 from mpcache.training.data import TrainingData
+from mpcache.training.live_split import LiveSplit
 from mpcache.tuning.tuned import require_supported
 
 
@@ -40,9 +44,9 @@ def load_images(source: Source, config: ProbeConfig, earlier: Run | None, hardwa
         refuse_skipped(dataset, dataset.skipped, strict=config.execution.strict, any_left=bool(dataset.items))
         refuse_lost_classes(listed, dataset)
         report_skipped(dataset.skipped)
-        dataset = assign_splits(dataset, hold_out)
-        announce_splits(dataset, hold_out)
-        return dataset
+        announce_dataset(dataset)
+        with silenced():  # the split is not final yet
+            return assign_splits(dataset, hold_out)
 
     dataset = ranks.on_first(checked).located(memory=source.memory)
     if earlier and not earlier.tokenizer:
@@ -50,7 +54,7 @@ def load_images(source: Source, config: ProbeConfig, earlier: Run | None, hardwa
     else:
         chosen = ranks.on_first(lambda: choose_settings(dataset, backbone, config.requested, hardware.device))
     apply_settings(backbone, chosen)
-    return TrainingData(
+    data = TrainingData(
         path=source.path,
         dataset=dataset,
         backbone=backbone.spec,
@@ -59,6 +63,28 @@ def load_images(source: Source, config: ProbeConfig, earlier: Run | None, hardwa
         model=backbone,
         earlier=earlier,
     )
+    if any(item.auto_split for item in dataset.items):  # for given splits, it is not worth a pass
+        dataset = _regrouped(data, config.train, hold_out, hardware)
+    announce_splits(dataset, hold_out)
+    return data.with_dataset(dataset)
+
+
+def _regrouped(data: TrainingData, config: TrainConfig, hold_out: HoldOut, hardware: Hardware) -> Dataset:
+    """Hold out anew, after a pass of the frozen backbone has shown the training images' look-alikes."""
+    assert data.model
+    frozen = replace(config, tune=None)
+    training = replace(data.dataset, items=[item for item in data.dataset.items if item.auto_split])
+    with Decoders(hardware.workers, hardware.is_accelerated) as decoders:
+
+        def summaries_of(items: list[Item]) -> Tensor:
+            batch = backbone_batch_size(hardware.device)
+            return LiveSplit(data, items, frozen, hardware, decoders, batch).summaries().summary.cpu()
+
+        found = regrouped(training, hold_out, summaries_of).items
+    data.model.cpu()
+    found_in_order = iter(hardware.ranks.on_first(lambda: found))  # the ranks' rounding must not part them
+    items = [next(found_in_order) if item.auto_split else item for item in data.dataset.items]
+    return replace(data.dataset, items=items)
 
 
 def with_backbone(data: TrainingData, config: ProbeConfig, earlier: Run | None, ranks: Ranks) -> TrainingData:

@@ -114,8 +114,7 @@ class LiveSplit(Split):
         dataset = data.dataset
         preprocessing = data.backbone.preprocessing
         device = hardware.device
-        super().__init__(dataset.targets(items), device, hardware.ranks)
-        self.items = items
+        super().__init__(dataset, items, device, hardware.ranks)
         self.decoders = decoders
         self.loader = Loader(dataset.reader, preprocessing, augment=image_augmenter(config.augmentation))
         dense = OBJECTIVES[dataset.task](self.targets, len(dataset.classes), False).dense

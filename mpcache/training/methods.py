@@ -11,6 +11,7 @@ from mpcache.runs.run import BACKBONE_PREFIX, Record, Run
 from mpcache.runtime.progress import log
 from mpcache.runtime.version import __version__
 from mpcache.specs import Json
+from mpcache.tasks.task import Serving
 from mpcache.training.data import TrainingData
 from mpcache.training.dry_run import Cost
 from mpcache.training.fitting import Fitter
@@ -64,12 +65,11 @@ class Method:
         return solve() if fitter.chosen else self.data.shared(("linear", self.config.balance), solve)
 
 
-def make_run(
-    fitted: Fitted, method: Method, settings: Json, rescaling: tuple[list[float], list[float]]
-) -> Run:
+def make_run(fitted: Fitted, method: Method, settings: Json, serving: Serving) -> Run:
     """`settings` are those that the trainer worked with."""
     config = method.config
     data = method.data
+    is_refitted = bool(config.refit)
     head = fitted.model
     state = {}
     unreached = []
@@ -83,8 +83,8 @@ def make_run(
         trainable_parameters=parameter_count(fitted.model),
         choices=dict(fitted.choices),
         truncated=data.truncated,
-        untrained=data.untrained_classes(config.refit),
-        warnings=data.warnings(config.balance) + _lars_warnings(config, data, settings, fitted.choices),
+        untrained=data.untrained_classes(is_refitted),
+        warnings=data.warnings(bool(config.balance)) + _lars_warnings(config, data, settings, fitted.choices),
         seconds={"train": fitted.seconds, "total": fitted.seconds},
         settings=_used_settings(config, settings, fitted.choices, head.reads_tokens),
         history=fitted.history,
@@ -102,13 +102,11 @@ def make_run(
         tuning=config.tune,
         tuning_options=method.tuning_options,
         unreached=unreached,
-        scale=rescaling[0],
-        shift=rescaling[1],
+        serving=serving,
         record=record,
         weights={name: values.detach().cpu().contiguous().numpy() for name, values in state.items()},
-        novelty={},
         tokenizer=data.tokenizer,
-        trained_on=data.trained_on(config.refit),
+        trained_on=data.trained_on(is_refitted),
         embedded_backbone=data.embedded_backbone,
     )
 
@@ -129,7 +127,8 @@ def _used_settings(config: TrainConfig, settings: Json, choices: Json, reads_tok
 def _lars_warnings(config: TrainConfig, data: TrainingData, settings: Json, choices: Json) -> list[str]:
     if not ("lr" in choices and config.init_std and config.optimisation.optimiser == "lars"):
         return []
-    steps = settings["epochs"] * math.ceil(len(data.training_items(config.refit)) / settings["batch_size"])
+    images = len(data.training_items(bool(config.refit)))
+    steps = settings["epochs"] * math.ceil(images / settings["batch_size"])
     reach = lars_reach(settings["head_lr"] or choices["lr"], steps)
     if reach >= LEAST_REACH:
         return []

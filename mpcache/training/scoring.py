@@ -9,15 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mpcache.data.dataset import Dataset, Item
+from mpcache.data.groups import group_numbers
 from mpcache.features import Batch, Features
 from mpcache.heads.head import Examples
 from mpcache.heads.objectives import Objective, in_parts
-from mpcache.metrics.scores import Scored
+from mpcache.metrics.scores import Scored, staged_outcomes
 from mpcache.runtime.devices import computing_in, upload
 from mpcache.runtime.progress import progress
 from mpcache.runtime.ranks import Ranks
 from mpcache.specs import Json
 from mpcache.tasks import Task
+from mpcache.tasks.task import Serving
 
 SUMMARIES_AT_A_TIME = 256
 
@@ -28,13 +31,18 @@ class Split(Examples):
     noun = "images"  # what messages call its examples
     is_streamed = False  # whether its tokens are read from disk in every epoch
 
-    def __init__(self, targets: np.ndarray, device: torch.device, ranks: Ranks) -> None:
-        self.targets = torch.from_numpy(targets).to(device)
+    def __init__(self, dataset: Dataset, items: list[Item], device: torch.device, ranks: Ranks) -> None:
+        self.items = items
+        self.targets = torch.from_numpy(dataset.targets(items)).to(device)
         self.device = device
         self.ranks = ranks
 
     def __len__(self) -> int:
         return len(self.targets)
+
+    @property
+    def groups(self) -> Tensor:
+        return torch.from_numpy(group_numbers(self.items))
 
     def shuffled(self, batch_size: int, kept_tokens: int, random: np.random.Generator) -> Iterator[Batch]:
         """Yield this rank's part of each batch for one epoch. The last batch is filled with repeats."""
@@ -72,25 +80,24 @@ class Fitted:
 
 def calibrate_and_score(
     task: Task, fitted: Fitted, objective: Objective, validation_targets: Tensor | None, test: Split | None
-) -> tuple[float, dict[str, Scored]]:
-    """Fit the temperature on validation. Return it, and the outcomes of each split."""
-    temperature = 1.0
+) -> tuple[Serving, dict[str, Scored]]:
+    """Fit the temperature and any thresholds on validation. Return them, and the outcomes of each split."""
+    outputs = fitted.validation_outputs
+    serving = objective.serving(outputs, validation_targets)
     splits = {}
 
-    def both_outcomes(outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        rescalings = (objective.rescaling(temperature), objective.rescaling(1))
-        return np.stack([served_outcomes(task, outputs, targets, *pair) for pair in rescalings], axis=1)
+    def outcomes(values: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        return staged_outcomes(task, serving.applied(values), targets, serving)
 
-    if fitted.validation_outputs is not None and validation_targets is not None:
-        temperature = objective.calibrate(fitted.validation_outputs, validation_targets).temperature
+    if outputs is not None and validation_targets is not None:
         targets = validation_targets.cpu().numpy()
-        parts = in_parts(fitted.validation_outputs, len(targets), objective.outputs)
-        both = np.concatenate([both_outcomes(values.cpu().numpy(), targets[rows]) for rows, values in parts])
-        splits["val"] = Scored(task, targets, both[:, 0], both[:, 1])
+        parts = in_parts(outputs, len(targets), objective.outputs)
+        stages = np.concatenate([outcomes(values.cpu().numpy(), targets[rows]) for rows, values in parts])
+        splits["val"] = Scored(task, targets, stages)
     if test:
-        [both] = collect([fitted.model], test, both_outcomes)
-        splits["test"] = Scored(task, test.targets.cpu().numpy(), both[:, 0], both[:, 1])
-    return temperature, splits
+        [stages] = collect([fitted.model], test, outcomes)
+        splits["test"] = Scored(task, test.targets.cpu().numpy(), stages)
+    return serving, splits
 
 
 def compute_outputs(models: Sequence[nn.Module], split: Split) -> list[Tensor]:
@@ -117,12 +124,6 @@ def collect(
             done += len(targets)
             advance(len(targets))
     return [split.ranks.joined([kept[index]] if count else []) for index in range(len(models))]
-
-
-def served_outcomes(
-    task: Task, outputs: np.ndarray, targets: np.ndarray, scale: list[float], shift: list[float]
-) -> np.ndarray:
-    return task.outcomes(outputs * np.array(scale, np.float32) + np.array(shift, np.float32), targets)
 
 
 def _batches(models: Sequence[nn.Module], split: Split) -> Iterator[Batch]:

@@ -12,9 +12,9 @@ from mpcache.backbones import checkpoints
 from mpcache.backbones.text_encoder import load_text_backbone
 from mpcache.config.jobs import ProbeConfig
 from mpcache.data.checks import refuse_skipped, report_skipped
-from mpcache.data.dataset import Item, TextDataset
+from mpcache.data.dataset import Dataset, Item, TextDataset
 from mpcache.data.sources import Source
-from mpcache.data.splits import HoldOut, announce_splits, assign_splits
+from mpcache.data.splits import HoldOut, announce_dataset, announce_splits, assign_splits
 from mpcache.data.tokenising import Tokenised, truncation_warnings
 from mpcache.features import Batch, Features, Labelled
 from mpcache.heads.head import Head
@@ -39,9 +39,14 @@ class TextSplit(Split):
     noun = "texts"
 
     def __init__(
-        self, texts: Tokenised, targets: np.ndarray, hardware: Hardware, frozen: nn.Module | None
+        self,
+        dataset: Dataset,
+        items: list[Item],
+        texts: Tokenised,
+        hardware: Hardware,
+        frozen: nn.Module | None,
     ) -> None:
-        super().__init__(targets, hardware.device, hardware.ranks)
+        super().__init__(dataset, items, hardware.device, hardware.ranks)
         self.texts = texts
         self.scoring_batch = CPU_SCORING_BATCH if self.device.type == "cpu" else GPU_SCORING_BATCH
         self._frozen = None if frozen is None else frozen.to(self.device)
@@ -99,7 +104,7 @@ class TextData(TrainingData):
 
     def open_texts(self, items: list[Item], hardware: Hardware, is_tuned: bool) -> TextSplit:
         texts = self.texts.select([self.rows[item.path] for item in items])
-        return TextSplit(texts, self.dataset.targets(items), hardware, None if is_tuned else self.model)
+        return TextSplit(self.dataset, items, texts, hardware, None if is_tuned else self.model)
 
 
 def load_texts(source: Source, config: ProbeConfig, earlier: Run | None, ranks: Ranks) -> TextData:
@@ -112,6 +117,7 @@ def load_texts(source: Source, config: ProbeConfig, earlier: Run | None, ranks: 
     refuse_skipped(dataset, dataset.skipped, strict=config.execution.strict, any_left=True)
     report_skipped(dataset.skipped)
     items = assign_splits(dataset, hold_out).items
+    announce_dataset(dataset)
     announce_splits(replace(dataset, items=items), hold_out)
     backbone, tokenizer = load_text_backbone(config.backbone.backbone, max_length, dataset.columns)
     ranks.require_same(backbone.spec.weights_hash, f"weights for {backbone.spec.name}")

@@ -92,9 +92,12 @@ class Trainer:
                 speed = 1 / self.cost.training
                 log.info("Estimated time: %s, at %.1f %s a second.", duration, speed, self.data.dataset.noun)
             baseline = self._train_baseline() if with_baseline and self.config.tune else None
+            if self.config.refit is None and self._gains_by_refit():
+                self.config = self.method.config = replace(self.config, refit=True)
             fitted = self._refit() if self.config.refit else self._search.fitted
             run = self._scored_run(fitted, with_test)
             run.novelty = self._novelty(fitted)
+        run.assess(self.data.dataset)
         run.record.cached = baseline
         run.record.pruning = self.method.pruning(fitted)
         return run
@@ -122,13 +125,19 @@ class Trainer:
         training = self._open(dataset.split("train"))
         objective = OBJECTIVES[dataset.task](training.targets, len(dataset.classes), self.config.balance)
         if earlier := self.data.earlier:
-            objective.adopt_units(earlier.scale, earlier.shift)
+            objective.adopt_units(earlier.serving)
         items = dataset.split("val")
         validation = self._open(items) if items else None
         fitted = self.method.fit(self._fitter(objective, training, validation, {}))
         summaries = [split.summaries() for split in (training, validation) if split and not self.config.tune]
         targets = validation.targets if validation else None
         return Search(fitted, objective, targets, training.is_streamed, summaries)
+
+    def _gains_by_refit(self) -> bool:
+        """Holding out whole subjects costs accuracy, unless none is lacking. A tuning would take too long."""
+        if self.config.runs_backbone or not self.data.holds_out_subjects:
+            return False
+        return self.trial().record.metrics["val"][self.data.dataset.task.headline] != 1
 
     def _refit(self) -> Fitted:
         """The new model keeps the search's validation outputs, since it has trained on those images."""
@@ -152,7 +161,7 @@ class Trainer:
         search = self._search
         items = dataset.split("test") if with_test else []
         test = self._open(items) if items else None
-        temperature, splits = calibrate_and_score(
+        serving, splits = calibrate_and_score(
             dataset.task, fitted, search.objective, search.validation_targets, test
         )
         machine = {
@@ -161,8 +170,8 @@ class Trainer:
             "streamed": search.is_streamed,
         }
         settings = {"source": str(self.data.path)} | self._settings() | machine
-        run = make_run(fitted, self.method, settings, search.objective.rescaling(temperature))
-        run.set_outcomes(splits, dataset, temperature)
+        run = make_run(fitted, self.method, settings, serving)
+        run.set_outcomes(splits, dataset)
         return run
 
     def _novelty(self, fitted: Fitted) -> dict[str, np.ndarray]:
@@ -246,7 +255,7 @@ class Trainer:
             "seed": config.seed,
             "precision": self.precision,
             "balance": config.balance,
-            "refit": config.refit,
+            "refit": bool(config.refit),
         }
         if self.data.blocks:
             settings["blocks"] = list(self.data.blocks)

@@ -106,24 +106,29 @@ def test_the_table_gives_back_the_same_dataset(flat_images, options, labels, wro
     assert [tiny.column(Path("c.h5"), name) for name in ("label", "split", "group")] == before
 
 
-def test_the_closed_form_equals_fitting_without_the_image(monkeypatch):
+@pytest.mark.parametrize(("groups", "batch"), [(range(20), 7), ([0, 1, 2, 0, 3, 3, 0, 4, 5, 0] * 2, 20)])
+def test_the_closed_form_equals_fitting_without_the_group(groups, batch, monkeypatch):
     monkeypatch.setattr(linalg, "PENALTIES", (0.3,))
-    monkeypatch.setattr(linalg, "MOST_ROWS", 7)
+    monkeypatch.setattr(linalg, "MOST_ROWS", batch)
+    groups = np.array(groups)
     summaries, targets = torch.randn(20, 30, generator=torch.Generator().manual_seed(0)).split([28, 2], dim=1)
     points = torch.nn.functional.normalize(summaries - summaries.mean(0))
     kernel, mean = (linalg.SHARPNESS * (points @ points.T - 1)).exp(), targets.mean(0)
-    batches = list(linalg.LeaveOneOut(summaries, targets.__getitem__).batches())
+    batches = list(linalg.LeaveOneOut(summaries, targets.__getitem__, groups).batches())
     rows, found = map(torch.cat, zip(*batches, strict=True))
     assert sorted(rows.tolist()) == list(range(20))
     for row, values in zip(rows, found, strict=True):
-        rest = torch.arange(20) != row
-        weights = torch.linalg.solve(kernel[rest][:, rest] + 0.3 * torch.eye(19), targets[rest] - mean)
+        rest = torch.from_numpy(groups != groups[row])
+        weights = torch.linalg.solve(
+            kernel[rest][:, rest] + 0.3 * torch.eye(rest.sum()), targets[rest] - mean
+        )
         np.testing.assert_allclose(values, kernel[row, rest] @ weights + mean, atol=1e-4)
 
 
 def test_the_search_in_blocks_equals_the_whole_one(monkeypatch):
     monkeypatch.setattr(linalg, "BLOCK", 4)
-    queries, rows = torch.randn(23, 5, generator=torch.Generator().manual_seed(0)).split([10, 13])
+    points = torch.randn(23, 5, generator=torch.Generator().manual_seed(0))
+    queries, rows = torch.nn.functional.normalize(points).split([10, 13])
     assert torch.equal(linalg.most_similar(queries, rows, 6)[1], (queries @ rows.T).topk(6).indices)
 
 

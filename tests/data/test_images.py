@@ -78,30 +78,22 @@ def test_heic(folder, assert_shows):
     assert_shows(RGB)
 
 
-def write_dicom(path, values, kind="MONOCHROME2", **tags):
-    scan = pydicom.Dataset()
-    scan.SOPClassUID = pydicom.uid.SecondaryCaptureImageStorage
-    scan.set_pixel_data(np.ascontiguousarray(values), kind, 8 * values.itemsize)
-    scan.update(tags)
-    scan.save_as(path, enforce_file_format=True)
-
-
 def test_dicom(folder, assert_shows):
     grey = GREY.astype(np.int16)
     grey[0, :2] = 0, 255
     rescale = {"RescaleSlope": 0.5, "RescaleIntercept": -1000}
-    write_dicom(folder / "ct.dcm", 2 * grey + 1800, WindowCenter=[28, 600], WindowWidth=[256, 50], **rescale)
-    write_dicom(
+    tiny.dicom(folder / "ct.dcm", 2 * grey + 1800, WindowCenter=[28, 600], WindowWidth=[256, 50], **rescale)
+    tiny.dicom(
         folder / "IM0001", (255 - grey).astype(np.uint8), "MONOCHROME1", WindowCenter=128, WindowWidth=256
     )
-    write_dicom(folder / "no-window.dcm", (9 * grey + 50).astype(np.uint16))
-    write_dicom(folder / "colour.dcm", np.dstack([grey] * 3).astype(np.uint8), "RGB")
+    tiny.dicom(folder / "no-window.dcm", (9 * grey + 50).astype(np.uint16))
+    tiny.dicom(folder / "colour.dcm", np.dstack([grey] * 3).astype(np.uint8), "RGB")
     frame, shared = pydicom.Dataset(), pydicom.Dataset()
     frame.update({"WindowCenter": 128, "WindowWidth": 256})
     shared.FrameVOILUTSequence = [frame]
     wider = np.where(grey == 255, 900, grey).astype(np.int16)
-    write_dicom(folder / "enhanced.dcm", wider, SharedFunctionalGroupsSequence=[shared])
-    write_dicom(folder / "lossless.dcm", signed := grey - 100, WindowCenter=28, WindowWidth=256)
+    tiny.dicom(folder / "enhanced.dcm", wider, SharedFunctionalGroupsSequence=[shared])
+    tiny.dicom(folder / "lossless.dcm", signed := grey - 100, WindowCenter=28, WindowWidth=256)
     scan = pydicom.dcmread(folder / "lossless.dcm")
     scan.PixelData = pydicom.encaps.encapsulate([imagecodecs.ljpeg_encode(signed.view(np.uint16))])
     scan["PixelData"].VR, scan.file_meta.TransferSyntaxUID = "OB", pydicom.uid.JPEGLosslessSV1
@@ -111,7 +103,7 @@ def test_dicom(folder, assert_shows):
 
 def test_a_given_window_replaces_that_of_a_dicom_file(folder, assert_shows):
     tags = {"RescaleSlope": 1, "RescaleIntercept": -1024, "WindowCenter": 500, "WindowWidth": 10}
-    write_dicom(folder / "ct.dcm", GREY.astype(np.uint16) + 924, **tags)
+    tiny.dicom(folder / "ct.dcm", GREY.astype(np.uint16) + 924, **tags)
     assert_shows(GREY, window=(-100, 155))
 
 

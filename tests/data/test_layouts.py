@@ -213,7 +213,7 @@ def test_a_rare_class_gets_a_warning_unless_training_is_balanced(shortcuts):
     tiny.class_folders(ROOT, 20)
     write(*(f"rare/{number}.jpg" for number in range(4)))
     [warning] = mpcache.extract(ROOT, "c.h5", **tiny.OPTIONS)["warnings"]
-    assert "rare (3). Add images, or train with --balance" in warning
+    assert "rare (4). Add images, or train with --balance" in warning
     assert mpcache.probe("c.h5", "a", head="linear")["warnings"] == [warning]
     assert not mpcache.probe("c.h5", "b", head="linear", balance=True)["warnings"]
 

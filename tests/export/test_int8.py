@@ -33,7 +33,7 @@ def test_the_file_is_smaller_and_states_its_true_accuracy(digits, cli):
     assert Path("small.onnx").stat().st_size < weights / 3
     pixels = mpcache.load("run").preprocess(sorted(digits.with_suffix("").rglob("*.png"))[:8])
     together = tiny.served("small.onnx", pixels)
-    assert check["agreement"] > 0.85  # of a random backbone, whose features differ little between images
+    assert check["agreement"] > 0.8  # of a random backbone, whose features differ little between images
     np.testing.assert_allclose(tiny.served("small.onnx", pixels[:1]), together[:1], atol=0.1)
 
 

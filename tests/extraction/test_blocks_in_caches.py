@@ -41,8 +41,8 @@ def test_stock_libraries_read_what_the_block_gave(dtype, stored, error, flat_ima
 
 def test_blocks_are_added_without_touching_what_is_there(flat_images, cache_path, caplog):
     whole = cache_path.with_stem("whole")
-    mpcache.extract(flat_images, whole, blocks=[1, 2], views=1, **tiny.DEEP)
-    mpcache.extract(flat_images, cache_path, views=1, **tiny.DEEP)
+    mpcache.extract(flat_images, whole, blocks=[1, 2], views=1, group_column="none", **tiny.DEEP)
+    mpcache.extract(flat_images, cache_path, views=1, group_column="none", **tiny.DEEP)
     with mock.patch.object(
         Backbone, "_features", autospec=True, side_effect=Backbone._features
     ) as last_block:
@@ -51,7 +51,6 @@ def test_blocks_are_added_without_touching_what_is_there(flat_images, cache_path
                 assert mpcache.extract(flat_images, cache_path, blocks=block)["extracted"] == 30
     assert last_block.call_count == 2  # only to measure the shapes
     assert "the output of blocks 1, 2 in float16" in caplog.text
-    assert Cache(cache_path).store.read_header()["format_version"] == 2
     assert all(np.array_equal(tiny.stock(cache_path, name), tiny.stock(whole, name)) for name in ARRAYS)
     assert mpcache.verify(cache_path)["ok"]
     assert mpcache.extract(flat_images, cache_path)["extracted"] == 0

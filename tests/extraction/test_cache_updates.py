@@ -89,7 +89,7 @@ def test_moving_images_between_splits_or_the_whole_dataset_costs_nothing(cache_p
 
 
 def test_adding_images_moves_none_across_the_held_out_split(flat_images, cache_path):
-    mpcache.extract(flat_images, cache_path, **tiny.OPTIONS)
+    mpcache.extract(flat_images, cache_path, group_column="none", **tiny.OPTIONS)
     before = tiny.column(cache_path, "split")
     result = mpcache.extract(tiny.class_folders(flat_images, 90, 5000), cache_path, **tiny.OPTIONS)
     assert before.items() <= tiny.column(cache_path, "split").items()

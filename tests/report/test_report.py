@@ -70,8 +70,8 @@ def test_two_classes_with_names_that_could_act(visit):
     assert "AUROC" in page.inner_text("#metrics")
     assert "unlabelled.png" in page.inner_text("#warnings")
     assert page.locator("#classes td").all_inner_texts() == [
-        *(FORMULA, "4", "100.0%", "75.0%", "85.7%"),
-        *(SCRIPT, "3", "75.0%", "100.0%", "85.7%"),
+        *(FORMULA, "4\nfew", "100.0%\n44 to 100", "75.0%\n30 to 95", "85.7%"),
+        *(SCRIPT, "3\nfew", "75.0%\n30 to 95", "100.0%\n44 to 100", "85.7%"),
     ]
     assert page.locator("#pairs td").all_inner_texts() == [FORMULA, SCRIPT, "1", "25%"]
     assert page.locator("#mistakes .path").all_inner_texts() == [wrong]
@@ -93,7 +93,7 @@ def test_a_thousand_classes(visit):
     report = mpcache.probe(cache, head="knn")["report"]
     page = visit(report)
     assert Path(report).stat().st_size < 1e6
-    assert page.evaluate("document.body.scrollHeight") < 4000
+    assert page.evaluate("document.body.scrollHeight") < 5000
     assert page.locator("#classes tr:visible").count() == 13
     page.click("#classes summary")
     assert page.locator("#classes tr:visible").count() == 1002

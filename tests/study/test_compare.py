@@ -11,6 +11,7 @@ from sklearn.calibration import calibration_curve
 
 import mpcache
 from mpcache import MpcacheError
+from mpcache.runs.run import Run
 from mpcache.study import serving_cost
 
 QUICK = {"epochs": 2, "train_tokens": 8, "device": "cpu", "precision": "fp32"}
@@ -77,14 +78,23 @@ def test_seeds_and_backbones(digits):
     assert [len(row["seeds"]) for row in result["results"]] == [1, 2, 1, 2]
     row = result["results"][-1]
     assert row["metrics"]["test"]["top1"] == np.mean([one["metrics"]["test"]["top1"] for one in row["seeds"]])
-    mpcache.probe("other.h5", "six", head="mlp", seed=6, **QUICK)
-    assert tiny.same_weights("six", "both/other-mlp-seed6")
-    assert not tiny.same_weights("six", "both/other-mlp-seed5")
+    mpcache.probe(digits, "six", head="mlp", seed=6, **QUICK)
+    assert tiny.same_weights("six", "both/digits-mlp-seed6")
+    assert not tiny.same_weights("six", "both/digits-mlp-seed5")
+    # Each backbone finds other look-alikes, and yet both are judged on the same images.
+    assert tiny.column(digits, "split") != tiny.column(Path("other.h5"), "split")
+    assert np.array_equal(*(Run.load(Path(f"both/{name}-knn")).trained_on for name in ("digits", "other")))
+    assert mpcache.evaluate("both/other-knn", "other.h5")["metrics"] == result["results"][2]["metrics"]
 
 
 def test_caches_of_other_data_are_refused(flat_images):
     mpcache.extract(flat_images, "a.h5", **tiny.OPTIONS)
-    mpcache.extract(flat_images, "splits.h5", seed=1, **tiny.OPTIONS)
+    rows = [
+        f"{path},{path.parent.name},{'test' if n % 2 else 'train'}"
+        for n, path in enumerate(flat_images.rglob("*.png"))
+    ]
+    Path("splits.csv").write_text("\n".join(["path,label,split", *rows]))
+    mpcache.extract("splits.csv", "splits.h5", **tiny.OPTIONS)
     (flat_images / "blue/0000.png").rename(flat_images / "red/moved.png")
     mpcache.extract(flat_images, "labels.h5", **tiny.OPTIONS)
     (flat_images / "red/moved.png").unlink()

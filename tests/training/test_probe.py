@@ -23,9 +23,9 @@ pytestmark = pytest.mark.usefixtures("shortcuts")
 def test_it_works_with_no_flags(cache, cli):
     result = cli("probe", cache)
     assert result.stdout.splitlines()[:3] == [
-        "split     top-1     top-5  balanced  macro F1",
-        "val      100.0%    100.0%    100.0%    100.0%",
-        "test     100.0%    100.0%    100.0%    100.0%",
+        "split     top-1  balanced  macro F1",
+        "val      100.0%    100.0%    100.0%",
+        "test     100.0%    100.0%    100.0%",
     ]
     assert result.stdout.endswith("Next: mpcache export-onnx colours-mp\n")
     report = cli("probe", cache, "--head", "linear", "--json")
@@ -52,7 +52,7 @@ def test_test_labels_change_no_weight(digits, shuffled_digits):
 
 
 def test_the_linear_probe_and_the_metrics_equal_scikit_learns(digits):
-    result = mpcache.probe(digits, "run", head="linear")
+    result = mpcache.probe(digits, "run", head="linear", balance=False, refit=False)
     oracle = LogisticRegression(
         C=1 / result["choices"]["penalty"], solver="newton-cg", tol=1e-9, max_iter=1000
     )

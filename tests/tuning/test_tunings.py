@@ -176,7 +176,7 @@ def test_each_pair_trains_only_its_own_and_reloads_and_exports(family, tuning, i
     if (family, tuning) in EXPORTED or os.environ.get("MPCACHE_ALL_EXPORTS"):
         models.append(mpcache.export_onnx("run", device="cpu")["model"])
     with torch.no_grad():
-        wanted = network(torch.tensor(tiny.crops("run"))) * run.scale[0]
+        wanted = network(torch.tensor(tiny.crops("run"))) * run.serving.scale[0]
     for model in models:  # far closer than two images' logits are to each other
         np.testing.assert_allclose(
             tiny.served(model, tiny.crops("run")), wanted, atol=wanted.std(0).min() / 100

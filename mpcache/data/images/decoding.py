@@ -20,7 +20,7 @@ from mpcache.data.formats import (
     require_pixels_within_limit,
     too_large,
 )
-from mpcache.data.images.dicom import decode_dicom, lacks_window, open_dicom
+from mpcache.data.images.dicom import decode_dicom, lacks_window, open_dicom, patient_hash
 from mpcache.data.images.rgb import Decoded, from_image, from_values, read_orientation, require_bands
 from mpcache.errors import MpcacheError, import_extra
 from mpcache.specs import Decoding
@@ -90,6 +90,7 @@ def _decode_tiff(tiff: Any, layout: TiffLayout, decoding: Decoding) -> Decoded:
 class Header(NamedTuple):
     pixels: int
     may_need_window: bool  # it may have over 8 bits, and does not say which values to show
+    patient: str = ""
 
 
 def check_header(data: bytes, decoding: Decoding) -> Header:
@@ -97,7 +98,7 @@ def check_header(data: bytes, decoding: Decoding) -> Header:
     with _decoder_faults(data):
         if is_dicom(data):
             scan = open_dicom(data)
-            return Header(scan.Columns * scan.Rows, lacks_window(scan))
+            return Header(scan.Columns * scan.Rows, lacks_window(scan), patient_hash(scan))
         if is_heic(data):
             return Header(math.prod(_open_heic(data).size), False)
         if data.startswith(TIFF_SIGNATURES):

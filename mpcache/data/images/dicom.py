@@ -1,5 +1,6 @@
 """Reading a DICOM image as a viewer shows it: rescaled, windowed, and with MONOCHROME1 inverted."""
 
+import hashlib
 import io
 from dataclasses import replace
 from typing import Any
@@ -26,6 +27,12 @@ def open_dicom(data: bytes) -> Any:
     if int(scan.get("NumberOfFrames") or 1) > 1:
         raise UnreadableImageError("a DICOM file of several frames; save each in a file of its own")
     return scan
+
+
+def patient_hash(scan: Any) -> str:
+    """Stands for the patient or, if the file names none, the study. The id itself is never stored."""
+    subject = str(scan.get("PatientID") or scan.get("StudyInstanceUID") or "").strip().casefold()
+    return subject and hashlib.sha256(subject.encode(errors="replace")).hexdigest()[:12]
 
 
 def lacks_window(scan: Any) -> bool:

@@ -27,7 +27,7 @@ FIRST_RELEASE = "first"
 
 
 def needs_table(config: SourceConfig) -> bool:
-    return Columns.of(config) != Columns() or not TASKS[config.task].has_one_label
+    return Columns.of(config).named != Columns() or not TASKS[config.task].has_one_label
 
 
 def read_listing(listing: Listing, config: SourceConfig, reading: str | None = None) -> Dataset:

@@ -4,12 +4,14 @@ import json
 import math
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 from mpcache.config.inputs import SourceConfig
 from mpcache.data.formats import has_image_suffix
+from mpcache.data.groups import COLUMN, guessed
 from mpcache.data.spelling import shortest_number, without_invisible
 from mpcache.errors import MpcacheError, shortlist
 from mpcache.runtime.progress import log
@@ -34,7 +36,15 @@ USUAL_TEXT_COLUMNS = (
 )
 NO_COLUMN = "none"
 # These count only if no usual name is there, and the earlier the more.
-WEAKER_NAMES = {"path": "imageid imgid imageurl idcode id", "label": "choice choices cls"}
+SUBJECTS = (
+    "patient subject person participant individual donor animal plant case lesion specimen slide study exam "
+    "scan series wafer tile part item object product serial sequence track clip scene session"
+)
+WEAKER_NAMES = {
+    "path": "imageid imgid imageurl idcode id",
+    "label": "choice choices cls",
+    "group": " ".join(f"{name}{end}" for name in SUBJECTS.split() for end in ("id", "uid", "no", "number")),
+}
 UNNAMED_LABEL = "label"  # the column of a list, which has no header
 Cell = str | list[str]  # a table of text has no lists
 Row = tuple[int, Json]  # a line's number, and its values
@@ -69,6 +79,11 @@ class Columns:
             split=config.split_column,
             group=config.group_column,
         )
+
+    @property
+    def named(self) -> "Columns":
+        """These, without `--group-column none`, which suits any source."""
+        return replace(self, group=None) if self.group == NO_COLUMN else self
 
     def matching(self, role: str, header: list[str]) -> list[str]:
         given = getattr(self, role)
@@ -203,7 +218,10 @@ class Table:
             keys = tuple(self.header or entry)
             if keys not in layouts:
                 layouts[keys] = columns.locate(Path(f"{self.path}, line {line}"), list(keys))
-            yield self._record(line, entry, *layouts[keys])
+            roles, labels = layouts[keys]
+            record = self._record(line, entry, roles, labels)
+            is_guess = record.group and not (columns.group or _is_usual_group(roles["group"]))
+            yield record._replace(group=guessed(COLUMN, record.group)) if is_guess else record
 
     def _record(self, line: int, entry: Json, roles: dict[str, str], labels: list[str]) -> Record:
         def text(value: object, column: str) -> str:
@@ -231,6 +249,11 @@ class Table:
             first_cell = next(filter(None, map(without_invisible, entry.values())), "")
         cells = tuple(map(cell, labels))
         return Record(line, labels, cells, path, named.get("split", ""), group, first_cell, self.separator)
+
+
+@cache
+def _is_usual_group(column: str) -> bool:
+    return plain_name(column) in USUAL_NAMES["group"].split()
 
 
 def announce_columns(header: list[str], roles: dict[str, str], labels: list[str]) -> None:

@@ -59,7 +59,7 @@ def delimited_table(
             f"{path} has no header that names the text column: {beginning}. See --text-column."
         )
     number = int(columns.label) if columns.label and columns.label.isdecimal() else None
-    may_be_list = first_data < len(head) and columns == Columns(label=columns.label if number else None)
+    may_be_list = first_data < len(head) and columns.named == Columns(label=columns.label if number else None)
     has_title = any(line.strip() for line in head[:first_data])
     if may_be_list and not (has_title and suffix in (".csv", ".tsv", *spreadsheets.SUFFIXES)):
         rows = _list_rows(path, chain(head[first_data:], lines), first_data, number)

@@ -7,15 +7,22 @@ split stands for the new subjects in place of the test split, which is how defau
 import argparse
 import shutil
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 import mpcache
 from benchmarks.accuracy import SEEDS
 from benchmarks.trust import relabelled
 from mpcache.cache.reader import Cache
+from mpcache.data.dataset import Dataset, Item
+from mpcache.data.splits import HoldOut
+from mpcache.metrics.lookalikes import regrouped
+
+MANY_IMAGES = 100_000
 
 
 def mean_metrics(runs: list[dict[str, Any]], split: str, name: str) -> float:
@@ -72,14 +79,29 @@ def print_rare_classes(caches: list[Path], on: str, scratch: Path) -> None:
         print(f"| {cache.stem} | {' | '.join(f'{cell:.1f}' for cell in cells)} |", flush=True)
 
 
+def print_cost(caches: list[Path], on: str, scratch: Path) -> None:
+    """Time the search among many made-up images: the caches' summaries, drawn again and again with noise."""
+    random = np.random.default_rng(0)
+    opened = list(map(Cache, caches))
+    real = np.concatenate([cache.summaries(cache.catalog.dataset.items) for cache in opened])
+    labels = [f"{cache.path.stem} {item.label}" for cache in opened for item in cache.catalog.dataset.items]
+    rows = random.integers(len(real), size=MANY_IMAGES)
+    summaries = torch.from_numpy(real[rows]) + 0.3 * real.std() * torch.randn(MANY_IMAGES, real.shape[1])
+    items = [Item(str(n), labels[row], "", content=random.bytes(16)) for n, row in enumerate(rows)]
+    started = time.perf_counter()
+    regrouped(Dataset(scratch, items), HoldOut(), lambda some: summaries[[int(item.path) for item in some]])
+    print(f"Grouping and holding out {MANY_IMAGES:,} images takes {time.perf_counter() - started:.0f} s.")
+
+
 def main() -> None:
+    tables = {"estimates": print_estimates, "rare": print_rare_classes, "cost": print_cost}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("caches", nargs="+", type=Path)
     parser.add_argument("--on", choices=("val", "test"), default="test")
-    parser.add_argument("--only", choices=("estimates", "rare"))
+    parser.add_argument("--only", choices=tables)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        for name, print_table in {"estimates": print_estimates, "rare": print_rare_classes}.items():
+        for name, print_table in tables.items():
             if arguments.only in (None, name):
                 print_table(arguments.caches, arguments.on, Path(scratch))
                 print()

@@ -127,7 +127,8 @@ def probe(result: Json) -> Iterator[str]:
         split, error = list(calibration["error"].items())[-1]
         yield (
             f"Calibration error on {split}: {error['before']:.1%} before and {error['after']:.1%} after a "
-            f"temperature of {calibration['temperature']:.3g}."
+            f"temperature of {calibration['temperature']:.3g}"
+            f"{' and a shift to rare classes' if calibration['shifted'] else ''}."
         )
     yield (
         f"Wrote {result['run']}: {model_name(result)}, {result['trainable_parameters']:,} parameters, "

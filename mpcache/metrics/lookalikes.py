@@ -161,14 +161,16 @@ def _are_enough(items: list[Item]) -> bool:
     return len(items) >= FEWEST_NEIGHBOURS * IMAGES_PER_NEIGHBOUR
 
 
-def _links(items: list[Item], others: list[Item], neighbours: Neighbours, limit: float) -> list[list[int]]:
+def _links(
+    items: list[Item], others: list[Item], neighbours: Neighbours, limit: float
+) -> list[tuple[int, int]]:
     """The rows of each near pair, the nearest first. Images of two known subjects are no pair."""
     rows, places = np.nonzero(neighbours.distances < limit)
     order = np.argsort(neighbours.distances[rows, places], stable=True)
     pairs = np.column_stack([rows, neighbours.rows[rows, places]])[order].tolist()
     sizes = Counter(item.group for item in others if item.group and group_source(item) != FILE_NAMES)
     return [
-        [row, other]
+        (row, other)
         for row, other in pairs
         if items[row].label == others[other].label
         and not (items[row].group and sizes[others[other].group] > 1)

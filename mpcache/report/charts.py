@@ -52,7 +52,7 @@ def chart(draw: Callable[Concatenate[Any, Options], None]) -> Callable[Options, 
         file = io.BytesIO()
         with matplotlib.style.context(["default", STYLE]):
             figure = Figure(figsize=(5.6, 3.4))
-            draw(figure.add_axes((0.135, 0.14, 0.6, 0.8)), *arguments, **options)
+            draw(figure.add_axes((0.155, 0.14, 0.58, 0.8)), *arguments, **options)
             figure.savefig(file, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
         return f"data:image/svg+xml;base64,{base64.b64encode(file.getvalue()).decode()}"
 

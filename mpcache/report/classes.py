@@ -60,11 +60,11 @@ def confused_pairs(scored: Scored, names: list[str]) -> list[Json]:
 def catch(splits: dict[str, Scored], split: str, index: int) -> Json:
     """One class's precision-recall curve on a split, and what some thresholds on its probability catch there.
 
-    The thresholds come from validation, if that has the class.
+    The thresholds come from validation, if that has more than a handful of the class.
     """
     present, absent = _sorted_probabilities(splits[split], index)
     of_validation = _sorted_probabilities(splits["val"], index)[0] if "val" in splits else present[:0]
-    chosen_on = of_validation if len(of_validation) else present
+    chosen_on = of_validation if len(of_validation) >= HANDFUL else present
 
     def counts(threshold: float) -> Json:
         caught, false_alarms = (len(part) - int(part.searchsorted(threshold)) for part in (present, absent))
@@ -82,7 +82,7 @@ def catch(splits: dict[str, Scored], split: str, index: int) -> Json:
     return {
         "images": len(present),
         "others": len(absent),
-        "chosen_on": "val" if len(of_validation) else split,
+        "chosen_on": "val" if chosen_on is of_validation else split,
         "thresholds": list(map(counts, thresholds)),
         "curve": list(map(counts, points[::-1].tolist())),
     }

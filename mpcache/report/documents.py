@@ -86,7 +86,7 @@ def page(results: Json, rows: Sequence[ResultRow], chosen: ResultRow, classes: l
         caches={row.cache: None if is_of_runs else row.run.backbone for row in rows},
         sizes=chosen.dataset.split_sizes,
         class_count=len(chosen.run.classes),
-        speed_chart=charts.metric_against_seconds(results) if chosen.split and not is_of_runs else None,
+        speed_chart=charts.metric_against_seconds(results) if len(rows) > 1 and not is_of_runs else None,
         loss_chart=charts.training_losses(rows) if has_losses else None,
         validation_chart=charts.validation_curve(history, metric) if has_curve else None,
         pruning=pruning and pruning | {"chart": charts.pruning_mask(pruning["mask"])},

@@ -162,7 +162,11 @@ class Run:
             name: {stage: calibration_error(bins) for stage, bins in scored.reliability().items()}
             for name, scored in splits.items()
         }
-        record.calibration = {"temperature": self.temperature, "error": errors}
+        record.calibration = {
+            "temperature": self.temperature,
+            "shifted": any(self.serving.shift),
+            "error": errors,
+        }
         record.thresholds = confidence_thresholds({name: scored.answers for name, scored in splits.items()})
 
     def assess(self, dataset: Dataset, is_own: bool = True) -> None:

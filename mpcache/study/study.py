@@ -271,7 +271,6 @@ class Study:
         except (MpcacheError, OutOfTimeError) as error:
             reason = str(error) or NO_TIME
             self.left_out.append({"name": name, "reason": reason})
-            log.info("Leaving out %s.", name)  # the results give the reason
 
     def _seconds_to_train(self, next_test: float = 0.0) -> float:
         """The time left, less that for testing the leader or the next candidate."""

@@ -31,6 +31,7 @@ class Metadata:
     reads_tokens: bool
     tuning: str | None
     has_novelty: bool = False
+    is_refitted: bool = False  # it was trained on its validation images too
     tokenizer: str | None = None  # JSON already
 
     @classmethod
@@ -43,12 +44,13 @@ class Metadata:
             reads_tokens=reads_tokens,
             tuning=run.tuning,
             has_novelty=has_novelty,
+            is_refitted=bool(run.record.settings.get("refit")),
             tokenizer=run.tokenizer,
         )
 
     def as_run(self, path: Path) -> Run:
         """A run without weights or a history, to hold the outcomes of an exported file."""
-        settings = {"seed": None, "balance": False}
+        settings = {"seed": None, "balance": False, "refit": self.is_refitted}
         return Run(
             path=path,
             task=self.task,
@@ -83,6 +85,7 @@ class Metadata:
             "backbone": backbone,
             "head": {"name": self.head, "reads_tokens": self.reads_tokens},
             **({NOVELTY: True} if self.has_novelty else {}),
+            **({"refit": True} if self.is_refitted else {}),
         }
         encoded = {name: json.dumps(value) for name, value in values.items()}
         return encoded | {TOKENIZER: self.tokenizer} if self.tokenizer else encoded
@@ -104,5 +107,6 @@ class Metadata:
             reads_tokens=head["reads_tokens"],
             tuning=tuning["name"],
             has_novelty=NOVELTY in properties,
+            is_refitted="refit" in properties,
             tokenizer=properties[TOKENIZER] if spec.reads_text else None,
         )

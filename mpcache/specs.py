@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import product
 from typing import Any, Literal, Self
@@ -233,6 +233,24 @@ class FeatureShape:
     summary_width: int
     tokens: int
     token_width: int
+    parts: Sequence[Sequence[int]] = ()  # the summary width and the token width of each block that is joined
+
+    @property
+    def widths(self) -> Sequence[Sequence[int]]:
+        return self.parts or [(self.summary_width, self.token_width)]
+
+    @classmethod
+    def joined(cls, shapes: Sequence["FeatureShape"]) -> "FeatureShape":
+        """Channels follow each other, on the coarsest grid."""
+        parts = [list(widths) for shape in shapes for widths in shape.widths]
+        summary_width, token_width = map(sum, zip(*parts, strict=True))
+        tokens = min(shape.tokens for shape in shapes)
+        return cls(
+            summary_width=summary_width,
+            tokens=tokens,
+            token_width=token_width,
+            parts=parts if len(parts) > 1 else (),
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -265,7 +283,7 @@ def to_json(spec: Any) -> Json:
 
 def _stored_fields(fields: list[tuple[str, Any]]) -> Json:
     """Leave out the unset fields that format version 1 lacks, so that its files stay as they were."""
-    return {name: value for name, value in fields if name not in FIRST_DECODING or value}
+    return {name: value for name, value in fields if name not in (*FIRST_DECODING, "parts") or value}
 
 
 def check_classes(classes: object, outputs: int | None) -> None:

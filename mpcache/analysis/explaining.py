@@ -9,7 +9,6 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +18,7 @@ from PIL import Image
 from torch import Tensor
 
 from mpcache.cache.reader import Cache
-from mpcache.data.dataset import Dataset, Item, short_hashes
+from mpcache.data.dataset import Dataset, Item, among_hashes
 from mpcache.data.images.loader import Loader, Request
 from mpcache.errors import MpcacheError
 from mpcache.metrics.linalg import most_similar
@@ -126,8 +125,7 @@ class TrainingImages:
             raise MpcacheError(f"{recorded}, which {run.path} was trained on, is gone.")
         cache = Cache(source)
         self.dataset = cache.catalog.dataset
-        is_known = np.isin(short_hashes(item.content for item in self.dataset.items), run.trained_on)
-        self._items = list(compress(self.dataset.items, is_known))
+        self._items = among_hashes(self.dataset.items, run.trained_on)
         has_other_features = cache.layout.backbone.conflicts_with(run.backbone)
         if not self._items or self.dataset.is_unlabelled or has_other_features:
             raise MpcacheError(f"{source} is no longer the cache that {run.path} was trained on.")

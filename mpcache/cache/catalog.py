@@ -95,6 +95,7 @@ class Catalog:
             "task": self.dataset.task.name,
             **({"quantities": self.dataset.quantities} if self.dataset.quantities else {}),
             **({"source": self.source} if self.source else {}),
+            **({"false_guesses": self.dataset.false_guesses} if self.dataset.false_guesses else {}),
             "layout": self.layout.as_json(),
             "root": _escape(str(self.dataset.root)),
             "carving": to_json(self.hold_out),
@@ -148,6 +149,7 @@ class Catalog:
         memory = MemoryReader({}, image_column="") if root == Path(IN_MEMORY) else None
         task = TASKS[header["task"]]
         dataset = Dataset(root, list(items), list(skipped), task, header.get("quantities", []), memory)
+        dataset.false_guesses = header.get("false_guesses", ())
         dataset.finds_groups = header.get("source", {}).get("options", {}).get("group_column") != NO_COLUMN
         return cls(
             layout=Layout.from_json(header["layout"]),
@@ -183,7 +185,11 @@ def _unescape(text: str) -> str:
 
 def plan(blank: Catalog, dataset: Dataset, earlier: Catalog | None) -> Catalog:
     """Build the catalog from the settings in `blank`. Existing rows keep their places, even if unused."""
-    remembered = earlier.dataset.items if earlier and earlier.hold_out == blank.hold_out else []
+    remembered = []
+    if earlier:
+        dataset = replace(dataset, false_guesses=earlier.dataset.false_guesses)
+        if (earlier.hold_out, earlier.dataset.finds_groups) == (blank.hold_out, dataset.finds_groups):
+            remembered = earlier.dataset.items
     dataset = replace(with_guessed_groups(dataset), skipped=sorted(dataset.skipped))
     if earlier and dataset.finds_groups:
         dataset.items = _with_known_lookalikes(dataset.items, earlier.dataset.items)

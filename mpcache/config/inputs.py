@@ -52,7 +52,8 @@ class SourceConfig(Config):
     split_column: str | None = setting(None, "The table's column of train, val or test. `none` ignores it.")
     group_column: str | None = setting(
         None,
-        "The table's column of groups, such as patients, that must stay in one split. `none` ignores it.",
+        "The table's column of groups, such as patients, that stay in one split. `none` finds no groups.",
+        usual="auto",
     )
     label_separator: str | None = setting(
         None, "The text between the labels in one cell.", usual="; or | or ,", metavar="TEXT"

@@ -76,19 +76,25 @@ def dataset_warnings(dataset: Dataset, is_balanced: bool = False) -> list[str]:
     if shared := _disagreeing([item for item in items if item.group], group_key, lambda item: item.split):
         groups = [f"{a.group} ({a.split} and {b.split})" for a, b in shared]
         warnings.append(f"Groups are in more than one split, which leaks: {shortlist(groups)}.")
+    warnings += related_warnings(dataset)
+    if dataset.task.has_one_label and not is_balanced:
+        warnings += _rare_classes(dataset)
+    return warnings + _odd_classes(dataset) if dataset.task.has_classes else warnings
+
+
+def related_warnings(dataset: Dataset) -> list[str]:
     training = dataset.split("train")
     contents = {item.content for item in training}
+    warnings = []
     for split in ("val", "test"):
         given = dataset.split(split)
         related = are_related(given, training).sum() if given else 0
-        if related > sum(item.content in contents for item in given):  # identical ones are named above
+        if related > sum(item.content in contents for item in given):  # identical ones have their own warning
             warnings.append(
                 f"{related:,} of the {len(given):,} {split} {dataset.noun} share a group with training "
                 f"{dataset.noun}, or are copies or look-alikes of them, so their figures are optimistic."
             )
-    if dataset.task.has_one_label and not is_balanced:
-        warnings += _rare_classes(dataset)
-    return warnings + _odd_classes(dataset) if dataset.task.has_classes else warnings
+    return warnings
 
 
 def require_validation(dataset: Dataset, source: object) -> None:

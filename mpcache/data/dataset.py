@@ -2,8 +2,9 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from pathlib import Path
 from typing import ClassVar, NamedTuple, Self, TypeVar
 
@@ -65,6 +66,7 @@ class Dataset:
     quantities: list[str] = field(default_factory=list)  # the names of a regression's targets
     memory: MemoryReader | None = None  # holds the images if they are not files; `root` is then only a name
     finds_groups: bool = True  # False with --group-column none
+    false_guesses: Sequence[str] = ()  # the sources of groups that look-alikes have shown to be no subjects
     # A cache's table stores none of these.
     reading: str = ""  # the layout that was taken; a cache records it, so that it is updated as it was made
     deep: list[str] = field(default_factory=list)  # the paths of the images that may need a window
@@ -155,6 +157,12 @@ def joined(parts: list[AnyDataset], layout: str) -> AnyDataset:
 def short_hashes(contents: Iterable[bytes]) -> np.ndarray:
     """Shorten content hashes to 8 bytes, the form in which a run records its training images."""
     return np.frombuffer(b"".join(content[:8] for content in contents), "<u8")
+
+
+def among_hashes(items: list[Item], hashes: np.ndarray) -> list[Item]:
+    """Those of the images whose short hash is one of these."""
+    hashed = [item for item in items if item.content]
+    return list(compress(hashed, np.isin(short_hashes(item.content for item in hashed), hashes)))
 
 
 def sorted_labels(labels: Iterable[str]) -> list[str]:

@@ -9,7 +9,6 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from itertools import compress
 
 import numpy as np
 
@@ -37,8 +36,7 @@ MARK_OF_A_COPY = re.compile(
     r"|^aug(mented)?[ _-]?\d+[_-](?=.*[a-z])",
     re.IGNORECASE,
 )
-# Each class and each split may number its folders anew.
-COUNTER = re.compile(r"((batch|part|folder|set)[ _-]?)?\d{1,2}", re.IGNORECASE)
+COUNTER = re.compile(r"[^\W\d]*[ -]?\d{1,2}|\d+")  # each split may number its folders and files anew
 
 
 def guessed(source: str, name: str) -> str:
@@ -48,6 +46,10 @@ def guessed(source: str, name: str) -> str:
 def group_source(item: Item) -> str:
     prefix = item.group.partition(": ")[0]
     return prefix if prefix in GUESSES else COLUMN
+
+
+def is_guess(item: Item) -> bool:
+    return item.group.startswith(f"{group_source(item)}: ")
 
 
 def group_key(item: Item) -> str:
@@ -109,12 +111,17 @@ def with_guessed_groups(dataset: Dataset) -> Dataset:
     items = dataset.items
     for source in (COLUMN, DICOM):
         names = [item.group if item.group.startswith(f"{source}: ") else "" for item in items]
-        shares = _shares_of_class(dataset, names)
-        of_source = [share for share, name in zip(shares, names, strict=True) if name and share]
-        if of_source and np.median(of_source) > LARGEST_ID:  # such as one id for all anonymous patients
-            items = [
-                item._replace(group="") if name else item for item, name in zip(items, names, strict=True)
-            ]
+        rows = list(zip(items, names, _shares_of_class(dataset, names), strict=True))
+        named = [(item.given_split, share) for item, name, share in rows if name]
+        shares = [share for split, share in named if split == "train"] or [share for _, share in named]
+        # One id for all anonymous patients is too large.
+        if shares and np.median(shares) > LARGEST_ID:
+            items = [item._replace(group="") if name else item for item, name, _ in rows]
+    if dataset.false_guesses:
+        is_false = [is_guess(item) and group_source(item) in dataset.false_guesses for item in items]
+        items = [
+            item._replace(group="") if false else item for item, false in zip(items, is_false, strict=True)
+        ]
     below = [_folders_below_class(item) for item in items]
     for depth in range(max(map(len, below), default=0)):
         names = [folders[depth] if depth < len(folders) else "" for folders in below]
@@ -125,6 +132,8 @@ def with_guessed_groups(dataset: Dataset) -> Dataset:
 
 def _grouped(dataset: Dataset, source: str, names: list[str], largest: float) -> list[Item]:
     """Give these groups to the images that have none, except those that are too large or have one image."""
+    if source in dataset.false_guesses:
+        return dataset.items
     sizes = Counter(names)
     rows = zip(dataset.items, names, _shares_of_class(dataset, names), strict=True)
     return [
@@ -136,15 +145,20 @@ def _grouped(dataset: Dataset, source: str, names: list[str], largest: float) ->
 
 
 def _shares_of_class(dataset: Dataset, names: list[str]) -> list[float]:
-    """For each image, the part of its class's training images that has the same name."""
+    """For each image, the part of its class that has the same name: in training, or else in its own split."""
     if not any(names):
         return [0.0] * len(names)
-    labels = [item.label if dataset.task.has_one_label else "" for item in dataset.items]
-    is_training = [item.given_split == "train" for item in dataset.items]
-    sizes = Counter(compress(labels, is_training))
-    pairs = list(zip(names, labels, strict=True))
-    counts = Counter(compress(pairs, is_training))
-    return [counts[name, label] / max(1, sizes[label]) for name, label in pairs]
+    has_one_label = dataset.task.has_one_label
+    classes = [(item.given_split, item.label if has_one_label else "") for item in dataset.items]
+    sizes = Counter(classes)
+    counts = Counter(zip(names, classes, strict=True))
+    shares = {(name, *part): count / sizes[part] for (name, part), count in counts.items()}
+    rows = zip(names, classes, strict=True)
+    return [shares.get((name, "train", label), shares[name, split, label]) for name, (split, label) in rows]
+
+
+def _local(name: str, last_part: str, item: Item) -> str:
+    return f"{item.given_split}/{name}" if COUNTER.fullmatch(last_part) else name
 
 
 def _folders_below_class(item: Item) -> list[str]:
@@ -153,17 +167,14 @@ def _folders_below_class(item: Item) -> list[str]:
     if item.label not in folders:
         return []
     start = folders.index(item.label) + 1
-    names = []
-    for end in range(start + 1, len(folders) + 1):
-        is_counter = COUNTER.fullmatch(folders[end - 1])
-        names.append("/".join(folders[0 if is_counter else start : end]))
-    return names
+    ends = range(start + 1, len(folders) + 1)
+    return [_local("/".join(folders[start:end]), folders[start], item) for end in ends]
 
 
 def _originals(items: list[Item]) -> list[str]:
     """For each augmented copy and its original, the class and the name without the marks of a copy."""
     stems = [posixpath.splitext(posixpath.basename(item.path))[0] for item in items]
     plain = [MARK_OF_A_COPY.sub("", stem) for stem in stems]
-    names = [f"{item.label}/{name}" for item, name in zip(items, plain, strict=True)]
+    names = [_local(f"{item.label}/{name}", name, item) for item, name in zip(items, plain, strict=True)]
     copied = {name for name, stem, unmarked in zip(names, stems, plain, strict=True) if stem != unmarked}
     return [name if name in copied else "" for name in names]

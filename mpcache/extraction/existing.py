@@ -16,6 +16,7 @@ from mpcache.data.dataset import Dataset
 from mpcache.data.layouts.choosing import FIRST_RELEASE
 from mpcache.data.sources import UNLABELLED, Source
 from mpcache.data.tables.columns import (
+    ANY_COLUMN,
     NO_COLUMN,
     UNNAMED_LABEL,
     USUAL_NAMES,
@@ -137,7 +138,7 @@ class ExistingCache(NamedTuple):
         """How the source was read before, unless the user now asks for something else."""
         record = self.catalog.source
         new_options = config.requested.keys() - record.get("options", {}).keys()
-        if config.reading.group_column == NO_COLUMN:
+        if config.reading.group_column in (NO_COLUMN, ANY_COLUMN):
             new_options.discard("group_column")
         if any(name == "class_depth" or name.endswith("_column") for name in new_options):
             return None

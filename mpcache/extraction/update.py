@@ -16,7 +16,7 @@ from mpcache.cache.layout import Layout
 from mpcache.cache.reader import Cache
 from mpcache.cache.rows import RowFiles
 from mpcache.cache.store import Store, weights_checksum
-from mpcache.data.checks import dataset_warnings, refuse_lost_classes, refuse_skipped
+from mpcache.data.checks import dataset_warnings, refuse_lost_classes, refuse_skipped, related_warnings
 from mpcache.data.dataset import Dataset, Skipped
 from mpcache.data.splits import announce_dataset
 from mpcache.errors import MpcacheError, shortlist
@@ -82,7 +82,8 @@ def begin_update(
     needed += TABLE_BYTES_PER_IMAGE * len(dataset.items)
     files.require_free_space(store.path, needed - freed, SPACE_REMEDY)
     _announce(store, catalog, missing)
-    warnings = dataset_warnings(catalog.dataset)
+    provisional = related_warnings(catalog.dataset)  # their counts wait for the look-alikes
+    warnings = [warning for warning in dataset_warnings(catalog.dataset) if warning not in provisional]
     warn(warnings)
     if earlier is None:
         store.require_replaceable()
@@ -115,7 +116,8 @@ def regroup(store: Store, catalog: Catalog) -> Work:
     """Look-alikes show only in the features, so the validation split is final only once those are there."""
     if not catalog.dataset.needs_lookalikes:
         return Work(catalog, np.empty(0, np.int64), [])
-    dataset = replace(catalog.dataset, items=grouped_dataset(Cache(store.path)).items)
+    grouped = grouped_dataset(Cache(store.path))
+    dataset = replace(catalog.dataset, items=grouped.items, false_guesses=grouped.false_guesses)
     catalog = with_rows(catalog, dataset)
     refuse_to_delete(store.path, store.lost_in_update(catalog.layout), "an update")
     store.write_catalog(catalog, None)

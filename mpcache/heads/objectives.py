@@ -36,7 +36,7 @@ class Objective:
     """
 
     def __init__(self, targets: Tensor, outputs: int, balanced: bool | None) -> None:
-        self._targets = targets
+        self.trained_on = targets
         self.outputs = outputs
         self.balanced = balanced
         self.weights = self.class_weights(targets)
@@ -153,7 +153,7 @@ class Classification(Objective):
         return (probabilities * (1 - probabilities)).mean().item()
 
     def _shift_to_rare(self, outputs: Tensor | None, targets: Tensor | None, temperature: float) -> Tensor:
-        counts = torch.bincount(self._targets, minlength=self.outputs)
+        counts = torch.bincount(self.trained_on, minlength=self.outputs)
         return torch.where(counts > 0, PRIOR_POWER * (counts.max() / counts).log(), 0)
 
     def _losses(self, outputs: Tensor, targets: Tensor, smoothing: float, weights: Tensor | None) -> Tensor:
@@ -186,8 +186,8 @@ class Multilabel(Objective):
 
     def _shift_to_rare(self, outputs: Tensor | None, targets: Tensor | None, temperature: float) -> Tensor:
         """Find each label's threshold with the best F1 on validation, and move it to a logit of 0."""
-        present = self._targets.sum(0)
-        odds_against = ((len(self._targets) - present) / present.clamp_min(1)).clamp_min(1)
+        present = self.trained_on.sum(0)
+        odds_against = ((len(self.trained_on) - present) / present.clamp_min(1)).clamp_min(1)
         shift = torch.where(present > 0, PRIOR_POWER * odds_against.log(), 0)
         if outputs is None or targets is None:
             return shift

@@ -16,7 +16,15 @@ from torch import Tensor
 
 from mpcache.cache.reader import Cache
 from mpcache.data.dataset import SPLITS, Dataset, Item
-from mpcache.data.groups import FILE_NAMES, group_numbers, group_source, with_guessed_groups
+from mpcache.data.groups import (
+    COLUMN,
+    DICOM,
+    FILE_NAMES,
+    group_numbers,
+    group_source,
+    is_guess,
+    with_guessed_groups,
+)
 from mpcache.data.splits import HoldOut, assign_splits
 from mpcache.metrics.linalg import ParticularSpace, most_similar
 
@@ -32,6 +40,7 @@ CHANCE = 0.08  # at most this part of the images may lie that near to one of ano
 SURE = 0.6
 LIKELY = 0.8
 FEWEST_LEAKS = 3
+CROSSED = 0.25  # if more images than this have a sure look-alike in another guessed group, the guess is false
 SMALLEST_UNIT = 0.01  # below this, distances are rounding errors
 # Links that are not sure must not swallow a class: a group may have this part of it, or this many images.
 LARGEST_SHARE = 0.35
@@ -56,27 +65,35 @@ class Neighbours(NamedTuple):
 
 def with_lookalikes(dataset: Dataset, summaries_of: Callable[[list[Item]], Tensor]) -> Dataset:
     """Give each image the number of its look-alikes. The other splits have no say in those of training."""
-    parts: dict[str, dict[bytes, Item]] = {split: {} for split in SPLITS}
-    for item in sorted(dataset.items, key=lambda item: (item.content, item.label)):
-        known = max(0, item.lookalike) if item.given_split == "train" else 0
-        parts[item.given_split].setdefault(item.content, item._replace(lookalike=known))
-    training = list(parts["train"].values())
+    training = list(_distinct(dataset)["train"].values())
     search = None
     if _are_enough(training):
         search = _Search(training, summaries_of(training), dataset.task.has_one_label)
+        if crossed := search.crossed_sources():
+            dataset = with_guessed_groups(replace(dataset, false_guesses=[*dataset.false_guesses, *crossed]))
+    parts = _distinct(dataset)
     numbers = {}
     first = 1
     for split, part in parts.items():
         items = list(part.values())
         found = first + np.arange(len(items))
         if search and split == "train":
-            found = search.numbers
+            found = search.of_training(items)
         elif search and items:
             found = search.held_out(items, summaries_of(items), first)
         numbers[split] = dict(zip(part, found.tolist(), strict=True))
         first += len(items)
     items = [item._replace(lookalike=numbers[item.given_split][item.content]) for item in dataset.items]
     return replace(dataset, items=items)
+
+
+def _distinct(dataset: Dataset) -> dict[str, dict[bytes, Item]]:
+    """One of each image in each split, in an order that survives renaming. Training keeps its numbers."""
+    parts: dict[str, dict[bytes, Item]] = {split: {} for split in SPLITS}
+    for item in sorted(dataset.items, key=lambda item: (item.content, item.label)):
+        known = max(0, item.lookalike) if item.given_split == "train" else 0
+        parts[item.given_split].setdefault(item.content, item._replace(lookalike=known))
+    return parts
 
 
 def regrouped(dataset: Dataset, hold_out: HoldOut, summaries_of: Callable[[list[Item]], Tensor]) -> Dataset:
@@ -110,7 +127,27 @@ class _Search:
         is_other = labels[self._neighbours.rows] != labels[:, None]
         by_chance = np.quantile(np.where(is_other, self._neighbours.distances, 1).min(axis=1), CHANCE)
         self._limit = float(np.clip(by_chance, LARGEST_DISTANCE / 2, LARGEST_DISTANCE))
+
+    def crossed_sources(self) -> list[str]:
+        """The guesses whose groups part many sure look-alikes, as a folder for each exposure does."""
+        items = self._items
+        links = _links(items, items, self._neighbours, SURE * self._limit)
+        parted = {
+            row for row, other in links if items[row].group != items[other].group and items[other].group
+        }
+        guesses = {row: group_source(item) for row, item in enumerate(items) if is_guess(item)}
+        crossings = Counter(source for row, source in guesses.items() if row in parted)
+        sizes = Counter(guesses.values())
+        # Copies of one picture stay copies, though their originals are retakes.
+        return [
+            source for source in sizes if source != FILE_NAMES and crossings[source] > CROSSED * sizes[source]
+        ]
+
+    def of_training(self, items: list[Item]) -> np.ndarray:
+        """`items` are the same images, with their final groups."""
+        self._items = items
         self.numbers = 1 + self._joined(items, self._neighbours)
+        return self.numbers
 
     def held_out(self, items: list[Item], summaries: Tensor, first: int) -> np.ndarray:
         """Number another split's images from `first` on. One like a training image takes its number."""
@@ -122,6 +159,8 @@ class _Search:
         links = _links(items, self._items, across, LIKELY * self._limit)
         if len(dict(links)) <= FEWEST_LEAKS + 2 * CHANCE * len(items):
             links = _links(items, self._items, across, SURE * self._limit)
+        # Names may start anew in each split, so only an id can say that two of these are different subjects.
+        links = [pair for pair in links if not (_has_id(items[pair[0]]) and _has_id(self._items[pair[1]]))]
         for row, other in reversed(links) if len(dict(links)) >= FEWEST_LEAKS else ():
             numbers[row] = self.numbers[other]
         return numbers
@@ -135,12 +174,16 @@ class _Search:
         related = _as_sets(group_numbers(items).tolist())
         alike = _as_sets([item.lookalike or -row for row, item in enumerate(items)])
         settled = {related[row] for row, item in enumerate(items) if item.lookalike}
+        sizes = Counter(item.group for item in items if item.group and group_source(item) != FILE_NAMES)
+        has_subject = [sizes[item.group] > 1 for item in items]
         for limit in (SURE * self._limit, self._limit):
             for row, other in _links(items, items, neighbours, limit):
                 size = class_sizes[items[row].label] if self._has_one_label else len(items)
                 largest = min(max(LARGEST_SHARE * size, USUAL_SIZE), size - 1)
                 are_settled = [related[row] in settled, related[other] in settled]
                 is_too_large = related.subset_size(row) + related.subset_size(other) > largest
+                if has_subject[row] and has_subject[other]:
+                    continue
                 if limit == self._limit and (is_too_large or all(are_settled)):
                     continue
                 if not (items[row].lookalike and items[other].lookalike) and related.merge(row, other):
@@ -161,17 +204,15 @@ def _are_enough(items: list[Item]) -> bool:
     return len(items) >= FEWEST_NEIGHBOURS * IMAGES_PER_NEIGHBOUR
 
 
+def _has_id(item: Item) -> bool:
+    return bool(item.group) and group_source(item) in (COLUMN, DICOM)
+
+
 def _links(
     items: list[Item], others: list[Item], neighbours: Neighbours, limit: float
 ) -> list[tuple[int, int]]:
-    """The rows of each near pair, the nearest first. Images of two known subjects are no pair."""
+    """The rows of each near pair of the same label, the nearest first."""
     rows, places = np.nonzero(neighbours.distances < limit)
     order = np.argsort(neighbours.distances[rows, places], stable=True)
     pairs = np.column_stack([rows, neighbours.rows[rows, places]])[order].tolist()
-    sizes = Counter(item.group for item in others if item.group and group_source(item) != FILE_NAMES)
-    return [
-        (row, other)
-        for row, other in pairs
-        if items[row].label == others[other].label
-        and not (items[row].group and sizes[others[other].group] > 1)
-    ]
+    return [(row, other) for row, other in pairs if items[row].label == others[other].label]

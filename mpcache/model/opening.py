@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 
 from mpcache.cache.reader import Cache
 from mpcache.config.inputs import SourceConfig
-from mpcache.data.dataset import Dataset, Item, short_hashes
+from mpcache.data.dataset import Dataset, Item, among_hashes
 from mpcache.data.formats import has_image_suffix
 from mpcache.data.groups import with_guessed_groups
 from mpcache.data.scan import identified
@@ -22,7 +21,7 @@ from mpcache.export.metadata import FEATURES, IMAGES, TEXT
 from mpcache.model.model import Model
 from mpcache.model.predictions import Outputs
 from mpcache.report.rows import ResultRow
-from mpcache.runtime.progress import log
+from mpcache.runtime.progress import log, warn
 from mpcache.specs import TextSpec
 
 
@@ -103,7 +102,7 @@ def open_labelled(
 def _as_validated(dataset: Dataset, trained_on: np.ndarray) -> Dataset:
     """If the validation split was drawn anew since a run's training, hold out what it never saw."""
     drawn = [item for item in dataset.items if item.auto_split]
-    unseen = set(compress(drawn, ~np.isin(short_hashes(item.content for item in drawn), trained_on)))
+    unseen = set(drawn) - set(among_hashes(drawn, trained_on))
     if not unseen or all(item in unseen for item in drawn if item.split == "val"):
         return dataset
     log.info("The run was trained on another split, so the images that it has not seen count as val.")
@@ -125,8 +124,12 @@ def scored_row(
     dataset, splits, classes, warnings = model.score(dataset, cache, config, **options)
     dataset = with_guessed_groups(identified(dataset))
     run = replace(model.run, record=replace(model.run.record))
+    if "val" in splits and run.record.settings.get("refit") and not len(run.trained_on):
+        caveat = "The model was refitted on its own validation images. On those, its figures mean nothing."
+        warn([caveat])
+        warnings.append(caveat)
     run.set_outcomes(splits, dataset)
-    run.assess(replace(dataset, items=[*training, *dataset.items]), is_own=False)
+    run.assess(replace(dataset, items=[*training, *dataset.items]), run.trained_on)
     return ResultRow(str(cache.path if cache else dataset.root), dataset, [run], classes), warnings
 
 

@@ -100,6 +100,12 @@ def _rounded_down(probability: float) -> float:
     return float(Context(prec=3, rounding=ROUND_FLOOR).create_decimal_from_float(probability))
 
 
+def _wrong_labels(scored: Scored) -> np.ndarray:
+    """For each image, how many labels were missed or wrongly given."""
+    wrong = [marks.images[~marks.are_hits] for marks in scored.task.marks(scored.outcomes, scored.targets)]
+    return np.bincount(np.concatenate(wrong), minlength=len(scored.targets))
+
+
 def changes(old: ResultRow, new: ResultRow, split: str) -> Json:
     """What got better and worse from one model to another. Both rows must have the same images."""
     task = new.dataset.task
@@ -114,7 +120,7 @@ def changes(old: ResultRow, new: ResultRow, split: str) -> Json:
     old_sizes, new_sizes = (task.mistake_sizes(each.outcomes, each.targets).clip(0) for each in scored)
     gains = old_sizes - new_sizes
     if task.has_classes:  # only a mistake that has come or gone is a change
-        gains[(old_sizes > 0) == (new_sizes > 0)] = 0
+        gains = np.sign(_wrong_labels(scored[0]) - _wrong_labels(scored[1])) * (1 + np.abs(gains))
     items = new.dataset.split(split)
 
     def images(sizes: np.ndarray) -> list[Json]:

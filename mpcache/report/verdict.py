@@ -39,7 +39,7 @@ class Verdict(NamedTuple):
 
     @property
     def beats_baseline(self) -> bool:
-        return self._lead(self.value("metrics"), self.value("baseline")) > 1e-9
+        return self._has_one_answer() or self._lead(self.value("metrics"), self.value("baseline")) > 1e-9
 
     def how_good(self) -> str:
         sentence = f"The {self.split} {TITLES[self.metric]} is {self._text(self.value('metrics'))}"
@@ -54,6 +54,8 @@ class Verdict(NamedTuple):
         return f"{sentence}."
 
     def compared(self, linear: float | None = None) -> str:
+        if self._has_one_answer():
+            return f"All these {self.noun} have the same label, so that says nothing of false alarms."
         answer = "the median" if self.metric == "mae" else "the commonest answer"
         baseline = self._text(self.value("baseline"))
         if not self.beats_baseline:
@@ -102,8 +104,11 @@ class Verdict(NamedTuple):
     def _lead(self, value: float, other: float) -> float:
         return other - value if self.metric == "mae" else value - other
 
+    def _has_one_answer(self) -> bool:
+        return self.value("baseline") == (0 if self.metric == "mae" else 1)
+
     def _is_near_baseline(self) -> bool:
-        bounds = self.facts["intervals"].get(self.split) or ()
+        bounds = () if self._has_one_answer() else self.facts["intervals"].get(self.split) or ()
         return any(self._lead(bound, self.value("baseline")) <= 0 for bound in bounds)
 
     def _finds_rare_classes(self) -> bool:

@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 import safetensors.numpy
 
-from mpcache.data.dataset import Dataset, Skipped, short_hashes
+from mpcache.data.dataset import Dataset, Skipped, among_hashes, short_hashes
 from mpcache.data.groups import are_related, describe_groups, group_numbers
 from mpcache.errors import MpcacheError, shortlist
 from mpcache.metrics.abstention import confidence_thresholds
@@ -169,8 +169,8 @@ class Run:
         }
         record.thresholds = confidence_thresholds({name: scored.answers for name, scored in splits.items()})
 
-    def assess(self, dataset: Dataset, is_own: bool = True) -> None:
-        """Record what the metrics are worth, on the run's own dataset or on another. A trial does without."""
+    def assess(self, dataset: Dataset, seen: np.ndarray | None = None) -> None:
+        """Record what the metrics are worth. The `seen` hashes were trained on, whatever their split."""
         record = self.record
         record.groups = describe_groups(dataset)
         record.baseline = {name: scored.baseline for name, scored in self.splits.items()}
@@ -184,8 +184,8 @@ class Run:
             is_clean = ~are_related(
                 items, dataset.split("train") + (dataset.split("val") if is_refitted else [])
             )
-            if not is_own:
-                is_clean &= ~np.isin(short_hashes(item.content for item in items), self.trained_on)
+            if seen is not None:
+                is_clean &= ~are_related(items, among_hashes(dataset.items, seen))
             if name != "train" and not is_clean.all():
                 metrics = scored[is_clean].metrics if is_clean.any() else None
                 record.clean[name] = {"images": int(is_clean.sum()), "of": len(items), "metrics": metrics}

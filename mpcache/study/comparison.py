@@ -12,8 +12,8 @@ import numpy as np
 from mpcache.cache.reader import Cache
 from mpcache.config.inputs import SourceConfig
 from mpcache.data.checks import refuse_skipped, report_skipped, require_validation
-from mpcache.data.dataset import Dataset, Item, short_hashes
-from mpcache.data.groups import group_key
+from mpcache.data.dataset import Dataset, Item, among_hashes
+from mpcache.data.groups import are_related, group_key
 from mpcache.data.images.workers import Decoders
 from mpcache.data.scan import scan
 from mpcache.data.sources import Source
@@ -208,12 +208,19 @@ def changes_since(old: Run, new: ResultRow, cache: Cache | None, device: str) ->
     _require_comparable([old, new.run])
     split = new.split or ""
     items = new.dataset.split(split)
-    unseen = set(compress(items, ~np.isin(short_hashes(item.content for item in items), old.trained_on)))
+    unseen = set(items) - _known_to([old], new.dataset.items)
     if not unseen:
-        raise MpcacheError(f"It was trained on all the {split} {new.dataset.noun}.")
+        raise MpcacheError(f"It was trained on all the {split} {new.dataset.noun}, or on related ones.")
     new = new.on(split, unseen)
     row, _ = _quietly_scored(TorchModel(old, device), replace(new.dataset, skipped=[]), cache, SourceConfig())
     return changes(row, new, split)
+
+
+def _known_to(runs: list[Run], items: list[Item]) -> set[Item]:
+    """The images that a run was trained on and, outside the user's own held-out splits, their relatives."""
+    seen = among_hashes(items, np.concatenate([run.trained_on for run in runs]))
+    drawn = [item for item in items if item.given_split == "train"]
+    return {*seen, *compress(drawn, are_related(drawn, seen))}
 
 
 def _quietly_scored(
@@ -261,6 +268,7 @@ def _held_out(
 
     Where the source has no validation split, that is the training images which no run was trained on.
     """
+    known = _known_to(runs, dataset.items)
     if dataset.split("val"):
         dataset = replace(dataset, items=[item for item in dataset.items if item.split != "train"])
     if not all(item.content for item in dataset.items):  # results are paired by the images' hashes
@@ -268,16 +276,19 @@ def _held_out(
             dataset = scan(dataset, model.run.backbone.preprocessing, decoders, decodes=True)
         refuse_skipped(dataset, dataset.skipped, strict=False, any_left=bool(dataset.items))
         report_skipped(dataset.skipped)
-    hashes = short_hashes(item.content for item in dataset.items)
-    is_seen = np.isin(hashes, np.concatenate([run.trained_on for run in runs]))
+    known |= _known_to(runs, dataset.items)
+    is_seen = np.array([item in known for item in dataset.items])
     splits = {"train": "val", "": unsplit}
     unseen = compress(dataset.items, ~is_seen)
     kept = [item._replace(split=splits.get(item.split, item.split)) for item in unseen]
     if not kept:
-        raise MpcacheError(f"The runs were trained on all these {dataset.noun}. Give another dataset too.")
+        raise MpcacheError(
+            f"The runs were trained on all these {dataset.noun}, or on related ones. Give other data too."
+        )
     warnings = []
     if leaked := sum(item.split in ("val", "test") for item in compress(dataset.items, is_seen)):
         warnings.append(
-            f"{leaked:,} validation or test {dataset.noun} are left out, since a run was trained on them."
+            f"{leaked:,} validation or test {dataset.noun} are left out, since a run was trained on them, "
+            "or on related ones."
         )
     return replace(dataset, items=kept, skipped=[]), warnings

@@ -67,12 +67,8 @@ class JoinedBlocks:
             self.arrays += self.last.arrays
             shapes.append(layout.shape)
             grids.add(self.last.tokens)
-        self.tokens = min(shape.tokens for shape in shapes)
-        self.shape = FeatureShape(
-            summary_width=sum(shape.summary_width for shape in shapes),
-            tokens=self.tokens,
-            token_width=sum(shape.token_width for shape in shapes),
-        )
+        self.shape = FeatureShape.joined(shapes)
+        self.tokens = self.shape.tokens
         self._needs_pooling = grids != {self.tokens}
 
     def summaries(self, rows: np.ndarray) -> Tensor:

@@ -97,7 +97,7 @@ class Trainer:
             fitted = self._refit() if self.config.refit else self._search.fitted
             run = self._scored_run(fitted, with_test)
             run.novelty = self._novelty(fitted)
-        run.assess(self.data.dataset)
+        run.assess(self.data.dataset, self.data.earlier.trained_on if self.data.earlier else None)
         run.record.cached = baseline
         run.record.pruning = self.method.pruning(fitted)
         return run
@@ -146,6 +146,7 @@ class Trainer:
             return searched
         log.info("Refitting on the training and validation images, with the same choices.")
         both_splits = self._open(self.data.training_items(with_validation=True))
+        self._search.objective.trained_on = both_splits.targets
         try:
             again = self.method.fit(self._fitter(self._search.objective, both_splits, None, searched.choices))
         except DivergedError:  # as a plain error, it leaves the saved search in place

@@ -230,8 +230,8 @@ def test_a_stopped_refit_is_not_resumed_under_another_mask(images):
 
 
 def test_a_refit_of_ridge_keeps_its_width_and_eval_knows_what_it_has_seen(cli, cache, images, monkeypatch):
-    monkeypatch.setattr("mpcache.heads.ridge.HELD_IMAGES", 40)
-    monkeypatch.setattr("mpcache.heads.ridge.WIDTH_FOR_MANY", 4)
+    monkeypatch.setattr("mpcache.heads.ridge.DUAL_IMAGES", 40)
+    monkeypatch.setattr("mpcache.heads.ridge.MOMENTS_FOR_MANY", 10)
     mpcache.probe(cache, "run", head="ridge", refit=True)
     assert tiny.weights("run")["axes"].shape[1] > 4
     for source in (cache, images):

@@ -15,6 +15,7 @@ import mpcache
 from mpcache.cache.reader import Cache
 from mpcache.data.groups import are_related
 from mpcache.data.splits import make_folds
+from mpcache.errors import MpcacheError
 from mpcache.metrics import linalg
 
 pytestmark = pytest.mark.usefixtures("shortcuts", "no_pilot")
@@ -71,6 +72,31 @@ def test_paths_show_the_groups(pattern, source):
     assert divided(owners, stored_splits()) == 0
     assert mpcache.extract(ROOT, "off.h5", group_column="none", **FLAGS)["groups"] is None
     assert divided(owners, stored_splits("off.h5")) > 5
+
+
+def test_a_folder_for_each_exposure_is_no_subject():
+    owners = write("{label}/exposure{retake}/{subject}.png", retakes=range(5), alike=True)
+    assert mpcache.extract(ROOT, "c.h5", **FLAGS)["groups"]["source"] == "look-alikes"
+    before = stored_splits()
+    assert divided(owners, before) == 0
+    mpcache.extract(ROOT, "c.h5")
+    assert stored_splits() == before
+    mpcache.extract(ROOT, "c.h5", group_column="none")
+    assert divided(owners, stored_splits()) > 5
+    mpcache.extract(ROOT, "c.h5", group_column="auto")
+    assert divided(owners, stored_splits()) == 0
+
+
+def test_names_that_start_anew_in_each_split_are_no_leak(run):
+    for split, first in (("train", 0), ("test", 500)):
+        for number in range(24):
+            tiny.save(
+                subject(first + number), ROOT / f"{split}/{'ab'[number % 2]}/video{number // 4}/{number}.png"
+            )
+    assert mpcache.extract(ROOT, "c.h5", class_depth=1, **FLAGS)["warnings"] == []
+    for number in range(12):
+        tiny.save(tiny.picture(number), Path(f"new/{'red' if number % 2 else 'blue'}/images/{number}.png"))
+    assert mpcache.evaluate(run, "new")["intervals"]["test"][0] > 0.2  # of twelve images, and not of two
 
 
 def test_a_few_folders_in_a_class_are_kinds_and_not_subjects():
@@ -151,6 +177,8 @@ def test_a_cache_that_was_never_searched_gets_a_sound_split(monkeypatch):
     new = mpcache.probe("c.h5", "new", head="linear", refit=False)
     for name, result in (("old", old), ("new", new)):  # each is scored on the images that it has not seen
         assert mpcache.evaluate(name, "c.h5")["metrics"]["val"] == pytest.approx(result["metrics"]["val"])
+    with pytest.raises(MpcacheError, match="or on related ones"):  # the old run would win by its leak
+        mpcache.compare(["new", "old"])
     mpcache.extract(ROOT, "c.h5")
     assert divided(owners, stored_splits()) == 0
     assert mpcache.probe("c.h5", "again", head="linear", refit=False)["baseline"] == new["baseline"]

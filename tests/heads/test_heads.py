@@ -10,7 +10,7 @@ import tiny
 import torch
 from forks import forked_script
 from sklearn.decomposition import PCA
-from sklearn.linear_model import Ridge, RidgeCV
+from sklearn.linear_model import Ridge
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.preprocessing import normalize
 from sklearn.utils.class_weight import compute_sample_weight
@@ -18,6 +18,7 @@ from sklearn.utils.class_weight import compute_sample_weight
 import mpcache
 from mpcache.features import Features
 from mpcache.heads import HEADS, ridge
+from mpcache.heads.objectives import Classification
 from mpcache.heads.pooling import unit_root
 from mpcache.runs.restoring import restore_head
 from mpcache.runs.run import Run
@@ -152,7 +153,7 @@ def test_knn_equals_scikit_learns(digits):
 @pytest.mark.parametrize("balance", [False, True])
 @pytest.mark.parametrize("width", [8, 32], ids=["primal", "dual"])
 def test_ridge_equals_scikit_learns(width, balance, digits):
-    choices = mpcache.probe(digits, "run", head="ridge", width=width, balance=balance)["choices"]
+    choices = mpcache.probe(digits, "run", head="ridge", width=width, balance=balance, refit=False)["choices"]
     tokens, labels = tiny.examples(digits, "train", "tokens")
     axes, one_hot = PCA(width).fit(tokens.reshape(-1, 64)), np.eye(10)[labels]
 
@@ -163,26 +164,34 @@ def test_ridge_equals_scikit_learns(width, balance, digits):
 
     train, test = blocks("train"), blocks("test")
 
-    def inputs(parts, share):
-        centred = [normalize(part - seen.mean(0)) for part, seen in zip(parts, train, strict=True)]
-        return np.hstack([share**0.5 * centred[0], (1 - share) ** 0.5 * centred[1]])
+    def inputs(parts):
+        sets = zip(parts, train, choices["kernels"], strict=True)
+        scaled = [share**0.5 * normalize(part - seen.mean(0)) for part, seen, share in sets]
+        return np.hstack([*scaled, np.ones((len(parts[0]), 1))])
 
     weights = compute_sample_weight("balanced", labels) if balance else None
-    if not balance:  # with weights, scikit-learn scores its left-out errors differently
-        fits = {s: RidgeCV(ridge.PENALTIES).fit(inputs(train, s), one_hot) for s in ridge.SHARES}
-        share = max(fits, key=lambda s: fits[s].best_score_)
-        assert choices == {"moment_share": share, "penalty": fits[share].alpha_}
-    share = choices["moment_share"]
-    wanted = (
-        Ridge(choices["penalty"]).fit(inputs(train, share), one_hot, weights).predict(inputs(test, share))
-    )
-    found = uncalibrated_logits("run", digits)
-    assert tiny.relative_error(found / found.sum(1, keepdims=True), wanted) < 1e-3
+    oracle = Ridge(choices["penalty"], fit_intercept=False).fit(inputs(train), one_hot, weights)
+    wanted = choices["sharpness"] * oracle.predict(inputs(test))
+    assert tiny.relative_error(uncalibrated_logits("run", digits), wanted) < 2e-3
+
+
+def test_ridge_weights_the_inputs_that_predict_other_groups():
+    """One set shows the class, and one only the subject, which is enough if retakes are not left out too."""
+    random = torch.Generator().manual_seed(0)
+    subjects = torch.arange(120) // 4
+    targets = subjects % 3
+    of_class = torch.eye(20)[targets] + 0.5 * torch.randn(120, 20, generator=random)
+    of_subject = torch.randn(30, 200, generator=random)[subjects]
+    sets = [torch.nn.functional.normalize(values) for values in (of_class, of_subject)]
+    objective = Classification(targets, 3, False)
+    assert ridge.choose_weighting(sets, targets, subjects, objective).kernels[0] > 0.9
+    assert ridge.choose_weighting(sets, targets, torch.arange(120), objective).kernels[0] < 0.5
 
 
 def test_ridge_on_more_images_than_it_holds_learns_from_them_all(digits, monkeypatch):
     held = mpcache.probe(digits, "held", head="ridge", width=16)["metrics"]["test"]["top1"]
-    monkeypatch.setattr(ridge, "HELD_IMAGES", 80)
+    monkeypatch.setattr(ridge, "DUAL_IMAGES", 80)
+    monkeypatch.setattr(ridge, "CHOOSING_IMAGES", 60)
     assert mpcache.probe(digits, "passing", head="ridge", width=16)["metrics"]["test"]["top1"] > held - 0.04
 
 

@@ -35,6 +35,7 @@ USUAL_TEXT_COLUMNS = (
     ("sentence",),
 )
 NO_COLUMN = "none"
+ANY_COLUMN = "auto"  # takes back a cache's --group-column
 # These count only if no usual name is there, and the earlier the more.
 SUBJECTS = (
     "patient subject person participant individual donor animal plant case lesion specimen slide study exam "
@@ -77,7 +78,7 @@ class Columns:
             path=config.path_column,
             label=config.label_column,
             split=config.split_column,
-            group=config.group_column,
+            group=None if config.group_column == ANY_COLUMN else config.group_column,
         )
 
     @property
@@ -220,8 +221,8 @@ class Table:
                 layouts[keys] = columns.locate(Path(f"{self.path}, line {line}"), list(keys))
             roles, labels = layouts[keys]
             record = self._record(line, entry, roles, labels)
-            is_guess = record.group and not (columns.group or _is_usual_group(roles["group"]))
-            yield record._replace(group=guessed(COLUMN, record.group)) if is_guess else record
+            is_guessed = record.group and not (columns.group or _is_usual_group(roles["group"]))
+            yield record._replace(group=guessed(COLUMN, record.group)) if is_guessed else record
 
     def _record(self, line: int, entry: Json, roles: dict[str, str], labels: list[str]) -> Record:
         def text(value: object, column: str) -> str:

@@ -1,31 +1,82 @@
-"""Test accuracy of the default heads on some caches: python -m benchmarks.accuracy CACHE..."""
+"""Test accuracy of the linear probe, `probe` and `fit`: python -m benchmarks.accuracy DATA...
 
+Each source needs class labels and a test split. `probe` is the mean of three seeds. `fit` runs once, as a
+command, and its figures are those of the exported file.
+"""
+
+import argparse
+import json
 import statistics
+import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import mpcache
+from mpcache.report.cells import model_name
+from mpcache.specs import Json, size_text
 
 SEEDS = (0, 1, 2)
+PROBE_COLUMNS = ["Linear", "`probe`"]
+FIT_COLUMNS = ["`fit`", "Seconds", "Backbone", "Model"]
 
 
-def main(caches: list[str]) -> None:
-    print("| Cache | MB | Linear | MP, mean (seeds) | Linear share |\n|---|---|---|---|---|")
-    for cache in caches:
-        with tempfile.TemporaryDirectory() as scratch:
-            linear = mpcache.probe(cache, Path(scratch, "linear"), head="linear")  # it has no randomness
-            runs = [mpcache.probe(cache, Path(scratch, str(seed)), seed=seed) for seed in SEEDS]
-        top1 = [100 * run["metrics"]["test"]["top1"] for run in runs]
-        cells = [
-            Path(cache).name,
-            f"{mpcache.info(cache)['bytes'] / 1e6:,.0f}",
-            f"{100 * linear['metrics']['test']['top1']:.1f}",
-            f"{statistics.mean(top1):.1f} ({', '.join(f'{value:.1f}' for value in top1)})",
-            f"{statistics.mean(run['choices']['linear_share'] for run in runs):.1f}",
-        ]
-        print(f"| {' | '.join(cells)} |", flush=True)
+def cell(results: list[Json]) -> str:
+    """Top-1, with balanced accuracy in brackets."""
+    tests = [result["metrics"]["test"] for result in results]
+    top1 = statistics.mean(metrics["top1"] for metrics in tests)
+    balanced = statistics.mean(metrics["balanced_accuracy"] for metrics in tests)
+    return f"{100 * top1:.1f} ({100 * balanced:.1f})"
+
+
+def probe_cells(data: Path, size: int | None, work: Path) -> list[str]:
+    cache = work / f"{data.name}.zarr"
+    mpcache.extract(data, cache, img_size=size)
+    linear = mpcache.probe(cache, work / "run", head="linear", force=True)  # it has no randomness
+    runs = [mpcache.probe(cache, work / "run", seed=seed, force=True) for seed in SEEDS]
+    return [cell([linear]), cell(runs)]
+
+
+def fit_cells(data: Path, size: int | None, limit: float | None, work: Path) -> list[str]:
+    folder = work / f"{data.name}-fit"
+    command = [sys.executable, "-m", "mpcache", "fit", str(data), "-o", str(folder), "--force", "--json"]
+    command += ["--img-size", str(size)] if size else []
+    command += ["--time-limit", str(limit)] if limit else []
+    started = time.perf_counter()
+    result = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    seconds = time.perf_counter() - started
+    served = mpcache.evaluate(result["model"], data, split="test")
+    if abs(served["metrics"]["test"]["top1"] - result["metrics"]["test"]["top1"]) > 0.005:
+        raise SystemExit(f"The exported file gives {cell([served])}, and its run {cell([result])}.")
+    backbone = mpcache.info(folder)["backbone"]
+    name = f"{backbone['name']} at {size_text(backbone['preprocessing']['crop'])}"
+    members = result["best"]["members"] or [model_name(result["best"])]
+    return [cell([served]), f"{seconds:.0f}", name, ", ".join(members)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", nargs="+", type=Path)
+    parser.add_argument("--img-size", type=int)
+    parser.add_argument("--time-limit", type=float, help="for fit")
+    parser.add_argument("--only", choices=["probe", "fit"])
+    parser.add_argument("--work", type=Path, help="a folder that keeps the caches and the fits")
+    arguments = parser.parse_args()
+    columns = ["Dataset"]
+    columns += PROBE_COLUMNS if arguments.only != "fit" else []
+    columns += FIT_COLUMNS if arguments.only != "probe" else []
+    print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+    with tempfile.TemporaryDirectory() as scratch:
+        work = arguments.work or Path(scratch)
+        for data in arguments.data:
+            cells = [data.name]
+            if arguments.only != "fit":
+                cells += probe_cells(data, arguments.img_size, work)
+            if arguments.only != "probe":
+                cells += fit_cells(data, arguments.img_size, arguments.time_limit, work)
+            print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

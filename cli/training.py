@@ -18,7 +18,7 @@ from mpcache.cli.output import (
 from mpcache.config.inputs import BackboneConfig, SourceConfig
 from mpcache.config.jobs import ExecutionConfig, ExtractConfig, ProbeConfig
 from mpcache.config.training import TrainConfig
-from mpcache.report.cells import model_name, series_cells
+from mpcache.report.cells import fit_notes, model_name, series_cells
 from mpcache.runtime.display import TITLES, metric_text
 from mpcache.specs import Json
 
@@ -51,6 +51,15 @@ COMMON_IN_PROBE = (
     metavar="SECONDS",
     help="The total time, with extraction and export.  [default: 600 after extraction]",
 )
+@click.option(
+    "--max-latency",
+    type=float,
+    metavar="MS",
+    help="Ship the best model whose file answers one image within this time on this device.",
+)
+@click.option(
+    "--refit/--no-refit", default=None, help="Train the winner on the validation images too.  [default: on]"
+)
 @options.from_config(ExtractConfig, EXTRACTION)
 @options.from_config(TrainConfig, ("balance", "seed", "samples", "precision"))
 @options.from_config(ExecutionConfig, [name for name in ExecutionConfig.settings() if name != "device"])
@@ -58,9 +67,9 @@ COMMON_IN_PROBE = (
 def fit(result: Json) -> Iterator[str]:
     """Go from labelled images to the best model that the time allows.
 
-    This extracts SOURCE, tries heads and then tunings, chooses on the validation split, and exports the
-    winner as a checked ONNX file. SOURCE is what `mpcache extract` takes, or a cache. Run it again with more
-    time to try more: the cache and the finished runs are reused.
+    This chooses a backbone, extracts SOURCE, tries heads and then tunings, blends the best on validation,
+    and exports a checked ONNX file. SOURCE is what `mpcache extract` takes, or a cache. Run it again with
+    more time to try more: the cache and the finished runs are reused.
 
     \b
     Examples:
@@ -68,11 +77,15 @@ def fit(result: Json) -> Iterator[str]:
       mpcache fit labels.csv -o shelves --task multilabel --time-limit 3600
     """
     yield from comparison_table(result)
+    yield from fit_notes(result)
     yield from (f"{row['name']} was left out. {row['reason']}" for row in result["left_out"])
     yield (
         f"Wrote {result['model']} in {result['seconds']:,.0f} s: {model_name(result['best'])}, checked "
         f"against PyTorch. Report: {result['report']}"
     )
+    if result["max_latency"]:
+        kind = " in int8" if result["export"]["accuracy"] else ""
+        yield f"It answers one image in {result['export']['latency_ms']['1']:.1f} ms{kind}."
     if result["previous"]:
         yield f"The model that it supersedes is in {result['previous']}."
     yield next_step("predict", result["model"], "IMAGE")

@@ -239,6 +239,12 @@ class FeatureShape:
     def widths(self) -> Sequence[Sequence[int]]:
         return self.parts or [(self.summary_width, self.token_width)]
 
+    def of_parts(self, numbers: Sequence[int]) -> "FeatureShape":
+        widths = (self.widths[number] for number in numbers)
+        return self.joined(
+            [FeatureShape(summary_width=s, tokens=self.tokens, token_width=t) for s, t in widths]
+        )
+
     @classmethod
     def joined(cls, shapes: Sequence["FeatureShape"]) -> "FeatureShape":
         """Channels follow each other, on the coarsest grid."""

@@ -91,11 +91,16 @@ class Backbone(nn.Module):
                 outputs[number] = blocks.as_tokens(values)
         return outputs
 
-    def summaries(self, images: Tensor, block: int | None) -> Tensor:
-        """Return the summaries of a block's output or, without one, the backbone's own."""
-        if block is None:
-            return self(images).summary
-        return block_features(self.block_outputs(images, [block])[block], self.blocks.prefix).summary
+    def summaries(self, images: Tensor, numbers: Sequence[int]) -> list[Tensor]:
+        """Return the summaries of these blocks or, without any, the backbone's own."""
+        if not numbers:
+            return [self(images).summary]
+        return [self.block_features(*pair).summary for pair in self.block_outputs(images, numbers).items()]
+
+    def block_features(self, number: int, output: Tensor) -> Features:
+        """What a head reads of a block's output."""
+        is_last = number == len(self.blocks)
+        return self.forward_from(output, number) if is_last else block_features(output, self.blocks.prefix)
 
     def forward_from(self, tokens: Tensor, block: int, patches: Tensor | None = None) -> Features:
         """Run the blocks after `block` on its output. `patches` [batch, kept] are those of a sample."""
@@ -174,24 +179,40 @@ class Backbone(nn.Module):
 
 
 class MiddleBlocks(nn.Module):
-    """Turns images into the Features of some blocks, with `tokens` tokens. Later blocks never run."""
+    """Turns images into the Features of some blocks, with `tokens` tokens. Later blocks never run.
 
-    def __init__(self, backbone: Backbone, numbers: Sequence[int], tokens: int) -> None:
+    A blend also reads a `tuned` copy of the blocks after `from_block`, whose Features come last.
+    """
+
+    def __init__(
+        self,
+        backbone: Backbone,
+        numbers: Sequence[int],
+        tokens: int,
+        tuned: Backbone | None = None,
+        from_block: int | None = None,
+    ) -> None:
         super().__init__()
         self.backbone = backbone
         self.numbers = numbers
         self.tokens = tokens
+        self.tuned = tuned
+        self.from_block = from_block
 
-    def forward(self, images: Tensor) -> Features:
-        blocks = self.backbone.blocks
-        parts = [
-            self.backbone.forward_from(output, number)
-            if number == len(blocks)
-            else block_features(output, blocks.prefix)
-            for number, output in self.backbone.block_outputs(images, self.numbers).items()
-        ]
+    def forward(self, inputs: Tensor | tuple[Features, BlockOutput]) -> Features:
+        """Take images or, from a cache, the frozen Features and the output that the tuning starts from."""
+        if isinstance(inputs, Tensor):
+            outputs = self.backbone.block_outputs(inputs, [*self.numbers, self.from_block or 1])
+            parts = [self.backbone.block_features(number, outputs[number]) for number in self.numbers]
+            start = outputs[self.from_block or 1]
+        else:
+            parts = [inputs[0]]
+            start = inputs[1].tokens
+        if self.tuned:
+            parts.append(self.tuned.forward_from(start, 0))
         summaries, tokens = zip(*(part.in_float32() for part in parts), strict=True)
-        return Features(torch.cat(summaries, dim=1), joined_tokens(tokens, self.tokens, blocks.size))
+        size = self.backbone.spec.preprocessing.crop
+        return Features(torch.cat(summaries, dim=1), joined_tokens(tokens, self.tokens, size))
 
 
 class CutBackbone(nn.Module):

@@ -2,11 +2,14 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from mpcache.backbones.backbone import Backbone
@@ -27,7 +30,7 @@ from mpcache.metrics.scores import lead_in_standard_errors
 from mpcache.runtime.devices import backbone_batch_size, computing_in, resolve_precision
 from mpcache.runtime.host import keep_freed_memory
 from mpcache.runtime.progress import log, progress
-from mpcache.specs import WHOLE_FRAME, Json, Preprocessing, size_text
+from mpcache.specs import WHOLE_FRAME, Json, Preprocessing, sides, size_text
 
 SKIPS_THE_PILOT = ("resize_mode", "crop_pct", "recipe")
 IMAGES_FOR_A_WINDOW = 200
@@ -54,8 +57,9 @@ def choose_settings(dataset: Dataset, backbone: Backbone, requested: Json, devic
     if not runs_pilot(preprocessing, requested):
         return chosen
     precision = resolve_precision(requested.get("precision", "auto"), device)
-    sample = _pilot_sample(dataset)
-    lead = _lead_of_crop(dataset, sample, backbone, preprocessing, device, precision)
+    has_blocks = find_blocks(backbone.model, preprocessing.crop) is not None
+    sample = pilot_sample(dataset, MOST_PILOT_IMAGES if has_blocks else PILOT_BUDGET)
+    [lead] = run_pilot(dataset, sample, _framings(backbone, preprocessing, sample), device, precision)
     if lead > CLEAR_LEAD:
         log.info("Framing: the centre crop, which beat the whole frame in a pilot on %d images.", len(sample))
         return chosen
@@ -98,65 +102,99 @@ def _by_content(items: list[Item]) -> list[Item]:
     return [item for _, item in sorted({item.content: item for item in items}.items())]
 
 
-def _pilot_sample(dataset: Dataset) -> list[Item]:
+def pilot_sample(dataset: Dataset, count: int) -> list[Item]:
     items = _by_content([item for item in dataset.items if item.label and item.split != "test"])
-    if dataset.task.has_one_label and len(items) > MOST_PILOT_IMAGES:
+    if dataset.task.has_one_label and len(items) > count:
         classes = defaultdict(list)
         for item in items:
             classes[item.label].append(item)
         large_first = sorted(classes.values(), key=lambda members: len(members) < PER_CLASS)
-        taken = large_first[: MOST_PILOT_IMAGES // PER_CLASS]
+        taken = large_first[: count // PER_CLASS]
         ranked = [(rank, item) for members in taken for rank, item in enumerate(members)]
         items = [item for _, item in sorted(ranked, key=lambda pair: pair[0])]
-    items = items[:MOST_PILOT_IMAGES]
+    items = items[:count]
     return items if len(items) >= FEWEST_PILOT_IMAGES and len({item.label for item in items}) > 1 else []
 
 
-def _lead_of_crop(
-    dataset: Dataset,
-    sample: list[Item],
-    backbone: Backbone,
-    cropped: Preprocessing,
-    device: torch.device,
-    precision: str,
-) -> float:
-    """By how many standard errors the crop's leave-one-out error is below that of the whole frame."""
-    if not sample:
-        return 0.0
+class Entrant(NamedTuple):
+    """One way to turn images into summaries, in a pilot."""
+
+    backbone: Backbone
+    preprocessing: Preprocessing
+    blocks: Sequence[int]  # those whose summaries are tried, alone and together; if none, the backbone's own
+
+
+def _framings(backbone: Backbone, cropped: Preprocessing, sample: list[Item]) -> list[Entrant]:
+    """The whole frame and the crop, with as many of the blocks as the budget allows."""
     blocks = find_blocks(backbone.model, cropped.crop)
-    block = None
-    if blocks is None:
-        del sample[PILOT_BUDGET:]  # in place, since the caller reports its size
-    elif len(sample) > PILOT_BUDGET:
-        block = max(1, len(blocks) * PILOT_BUDGET // len(sample))
+    numbers = []
+    if blocks is not None and len(sample) > PILOT_BUDGET:
+        numbers = [max(1, len(blocks) * PILOT_BUDGET // len(sample))]
+    return [Entrant(backbone, framing, numbers) for framing in (cropped.with_whole_frame(), cropped)]
+
+
+def run_pilot(
+    dataset: Dataset, sample: list[Item], entrants: list[Entrant], device: torch.device, precision: str
+) -> list[float]:
+    """By how many standard errors each later entrant's error on left-out groups is below the first one's."""
 
     @torch.no_grad()  # each stream has its own mode
-    def summarise(batch: list[Item]) -> dict[Item, Tensor]:
-        framed = _in_both_framings(dataset, batch, cropped)
-        if not framed:
-            return {}
-        pixels = torch.from_numpy(np.concatenate(list(framed.values()))).to(device)
-        with computing_in(precision, device):
-            return dict(zip(framed, backbone.summaries(pixels, block).float().cpu().split(2), strict=True))
+    def summarise(batch: list[Item]) -> tuple[list[Item], list[list[Tensor]]]:
+        framed = _framed(dataset, batch, [entrant.preprocessing for entrant in entrants])
+        found = []
+        for entrant, pixels in zip(entrants, zip(*framed.values(), strict=True), strict=False):
+            with computing_in(precision, device):
+                summaries = entrant.backbone.summaries(
+                    torch.from_numpy(np.stack(pixels)).to(device), entrant.blocks
+                )
+            found.append([values.float().cpu() for values in summaries])
+        return list(framed), found
 
-    size = backbone_batch_size(device) // 2
+    size = backbone_batch_size(device)
     batches = [sample[start : start + size] for start in range(0, len(sample), size)]
-    found: dict[Item, Tensor] = {}
+    items: list[Item] = []
+    outputs = []
     keep_freed_memory()
-    backbone.to(device)
-    with progress("Choosing the framing", len(sample)) as advance, cpu_streams(device) as map_all:
-        for batch, pairs in zip(batches, map_all(summarise, batches), strict=True):
-            found |= pairs
+    for entrant in entrants:
+        entrant.backbone.to(device)
+    with progress("Running a pilot", len(sample)) as advance, cpu_streams(device) as map_all:
+        for batch, (readable, found) in zip(batches, map_all(summarise, batches), strict=True):
+            items += readable
+            outputs += [found] if readable else []
             advance(len(batch))
-    backbone.cpu()
-    items = list(found)
-    if len(items) < FEWEST_PILOT_IMAGES or not all(pair.isfinite().all() for pair in found.values()):
-        return 0.0
-    summaries = torch.cat(list(found.values()))
-    targets = _dense_targets(replace(dataset, items=items))
-    groups = _sample_groups(replace(dataset, items=items), summaries.view(len(items), -1))
-    of_crop, of_whole = (_left_out_errors(summaries[n::2], targets, groups) for n in range(2))
-    return lead_in_standard_errors((of_whole - of_crop).numpy(), groups)
+    for entrant in entrants:
+        entrant.backbone.cpu()
+    by_entrant = [list(map(torch.cat, zip(*parts, strict=True))) for parts in zip(*outputs, strict=True)]
+    if len(items) < FEWEST_PILOT_IMAGES or not all(
+        each.isfinite().all() for some in by_entrant for each in some
+    ):
+        return [0.0] * (len(entrants) - 1)
+    sampled = replace(dataset, items=items)
+    targets = _dense_targets(sampled)
+    groups = _sample_groups(sampled, _joined([summaries[-1] for summaries in by_entrant]))
+    errors = []
+    for summaries in by_entrant:
+        tried = [*summaries, _joined(summaries)] if len(summaries) > 1 else summaries
+        errors.append(min((_left_out_errors(each, targets, groups) for each in tried), key=torch.mean))
+    return [lead_in_standard_errors((errors[0] - of_rival).numpy(), groups) for of_rival in errors[1:]]
+
+
+def _joined(summaries: list[Tensor]) -> Tensor:
+    return torch.cat([F.normalize(values - values.mean(0)) for values in summaries], 1)
+
+
+def _framed(
+    dataset: Dataset, items: list[Item], framings: list[Preprocessing]
+) -> dict[Item, list[np.ndarray]]:
+    """Each readable image in each framing."""
+    largest = max(framings, key=lambda framing: max(sides(framing.resize)))
+    framed = {}
+    with pillow_settings():
+        for item in items:
+            with suppress(MpcacheError):
+                image = dataset.reader.decode(item.path, largest).image
+                framed[item] = [fit(image, framing) for framing in framings]
+    return framed
 
 
 def _sample_groups(sample: Dataset, summaries: Tensor) -> np.ndarray:
@@ -166,17 +204,6 @@ def _sample_groups(sample: Dataset, summaries: Tensor) -> np.ndarray:
     if sample.finds_groups:
         sample = with_lookalikes(sample, lambda items: summaries[[rows[item.content] for item in items]])
     return group_numbers(sample.items)
-
-
-def _in_both_framings(dataset: Dataset, items: list[Item], cropped: Preprocessing) -> dict[Item, np.ndarray]:
-    """Each readable image's crop and whole frame, as [2, height, width, 3]."""
-    framed = {}
-    with pillow_settings():
-        for item in items:
-            with suppress(MpcacheError):
-                image = dataset.reader.decode(item.path, cropped).image
-                framed[item] = np.stack([fit(image, cropped), fit(image, cropped.with_whole_frame())])
-    return framed
 
 
 def _dense_targets(dataset: Dataset) -> Tensor:

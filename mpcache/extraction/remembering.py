@@ -4,7 +4,7 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -52,11 +52,12 @@ class RememberingBackbone(Backbone):
 
         return Features(**self._remembered(images, "features", compute))
 
-    def summaries(self, images: Tensor, block: int | None) -> Tensor:
+    def summaries(self, images: Tensor, numbers: Sequence[int]) -> list[Tensor]:
         def compute(missing: Tensor) -> dict[str, Tensor]:
-            return {"summary": Backbone.summaries(self, missing, block)}
+            return {str(n): values for n, values in enumerate(Backbone.summaries(self, missing, numbers))}
 
-        return self._remembered(images, f"block {block}", compute)["summary"]
+        found = self._remembered(images, f"blocks {numbers}", compute)
+        return [found[str(number)] for number in range(len(found))]
 
     def _remembered(
         self, images: Tensor, kind: str, compute: Callable[[Tensor], dict[str, Tensor]]

@@ -6,6 +6,7 @@ from torch import nn
 
 from mpcache.errors import MpcacheError, require_choice, require_known_options
 from mpcache.heads import HEADS
+from mpcache.heads.blend import BLEND, Blend
 from mpcache.heads.head import Head
 from mpcache.runtime.devices import seeded
 from mpcache.specs import FeatureShape, Json
@@ -26,6 +27,10 @@ def require_task(name: str, task: str) -> None:
 def build_head(
     name: str, shape: FeatureShape, classes: int, options: Json, seed: int = 0, init_std: float | None = None
 ) -> Head:
+    if name == BLEND:
+        members = options["members"]
+        heads = [build_head(m["head"], shape.of_parts(m["parts"]), classes, m["options"]) for m in members]
+        return Blend(shape, members, heads)
     require_known_options(f"--head {name}", options, option_names(name))
     with seeded(seed):
         head = HEADS[name](shape, classes, **options)

@@ -37,7 +37,7 @@ class Head(nn.Module):
     A run stores `options` and the state dict, and builds the same head from them.
     """
 
-    reads_tokens: ClassVar[bool] = True
+    reads_tokens: bool = True
     is_trainable: ClassVar[bool] = True  # by gradient steps, and so together with a tuning
     tasks: ClassVar[tuple[str, ...]] = ("classification",)
     learning_rate: ClassVar[float] = 1.5e-3

@@ -56,6 +56,7 @@ class Novelty(nn.Module):
     mean: Tensor
     quantiles: Tensor  # of the validation images' distances
     step_width: Tensor
+    columns: Tensor  # only a blend has these: the part of its summary that its first member reads
 
     def __init__(self, classes: Gaussians, overall: Gaussians, **buffers: Tensor) -> None:
         super().__init__()
@@ -73,10 +74,12 @@ class Novelty(nn.Module):
             whitening = Whitening(**tensors(f"{prefix}whitening.", "axes", "reductions", "scale"))
             return Gaussians(whitening, **tensors(prefix, "centres"))
 
-        buffers = tensors("", "mean", "quantiles", "step_width")
+        buffers = tensors("", *arrays.keys() & {"mean", "quantiles", "step_width", "columns"})
         return cls(gaussians("classes."), gaussians("overall."), **buffers)
 
     def distances(self, summary: Tensor) -> Tensor:
+        if hasattr(self, "columns"):
+            summary = summary.index_select(1, self.columns)
         values = F.normalize(summary) - self.mean
         return self.classes(values) - RELATIVE_WEIGHT * self.overall(values)
 

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from collections.abc import Iterator
 from itertools import starmap
 
 from mpcache.runtime.display import HEADLINES, TITLES, blocks_text, metric_text
@@ -66,9 +67,28 @@ def _inert(value: object) -> object:
 
 def model_name(result: Json) -> str:
     name = f"{result['head']} with {result['tuning']}" if result["tuning"] else result["head"]
-    if result.get("from_block"):
-        return f"{name} from block {result['from_block']}"
-    return f"{name} on {blocks_text(result['blocks'])}" if result.get("blocks") else name
+    if result["head"] == "blend":  # the notes below a table name its members
+        name = "blend"
+    elif result.get("from_block"):
+        name += f" from block {result['from_block']}"
+    elif result.get("blocks"):
+        name += f" on {blocks_text(result['blocks'])}"
+    return f"{name}, refitted" if result.get("refitted") else name
+
+
+def fit_notes(results: Json) -> Iterator[str]:
+    """What the shipped model is made of, and what its figures rest on."""
+    if members := results["best"]["members"]:
+        yield f"The blend is {', '.join(f'{share:.0%} {name}' for name, share in members.items())}."
+    if results["refitted"]:
+        yield "It was refitted on the validation images too. Its val figure is from before that."
+    if folds := results["cross_validated"]:
+        metric = HEADLINES[results["task"]]
+        bounds = " to ".join(metric_text(metric, bound) for bound in folds["interval"] or ())
+        yield (
+            f"Since validation has few images, all {folds['images']:,} were held out in turn. That gives a "
+            f"{TITLES[metric]} of {metric_text(metric, folds['metrics'][metric])} (95% interval {bounds})."
+        )
 
 
 def table_cells(results: Json) -> list[list[str]]:

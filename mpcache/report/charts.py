@@ -60,21 +60,25 @@ def chart(draw: Callable[Concatenate[Any, Options], None]) -> Callable[Options, 
 
 
 @chart
-def metric_against_seconds(axes: Any, results: Json) -> None:
+def metric_against_seconds(axes: Any, results: Json, by_latency: bool = False) -> None:
     split = results["split"]
     metric = HEADLINES[results["task"]]
     rows = results["results"]
     caches = list(dict.fromkeys(row["cache"] for row in rows))
     colours = _colours(map(_short_name, rows))
     for row in (row for row in rows if split in row["metrics"]):
-        seconds = max(row["seconds"], 0.01)
+        seconds = max(row["latency_ms" if by_latency else "seconds"] or 0, 0.01)
         colour = colours[_short_name(row)]
         marker = MARKERS[caches.index(row["cache"]) % len(MARKERS)]
         axes.plot(seconds, row["metrics"][split][metric], marker, color=colour, label=_short_name(row))
         if row["interval"]:
             axes.plot([seconds] * 2, row["interval"], color=colour, linewidth=1)
     _label_caches(axes, len(caches), MARKERS)
-    axes.set(xscale="log", xlabel="seconds to train", ylabel=f"{split} {TITLES[metric]}")
+    axes.set(
+        xscale="log",
+        xlabel="ms an image, in PyTorch" if by_latency else "seconds to train",
+        ylabel=f"{split} {TITLES[metric]}",
+    )
     low, high = axes.get_xlim()
     axes.set_xlim(low / 1.5, high * 1.5)
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))
@@ -187,6 +191,8 @@ def _curve(axes: Any, history: list[Json], name: str, **style: Any) -> None:
 
 def _short_name(model: Json) -> str:
     """A name that fits in a legend."""
+    if model["head"] == "blend":
+        return "blend"
     if model["tuning"]:
         return f"{model['tuning']}, from {model['from_block']}" if model["from_block"] else model["tuning"]
     if len(model["blocks"]) > 1:

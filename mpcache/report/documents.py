@@ -8,7 +8,7 @@ import numpy as np
 
 from mpcache.data.dataset import Item
 from mpcache.metrics.abstention import confidence_thresholds
-from mpcache.report.cells import as_csv, model_name, results_csv, table_cells
+from mpcache.report.cells import as_csv, fit_notes, model_name, results_csv, table_cells
 from mpcache.report.classes import by_class, catch, confused_pairs
 from mpcache.report.rows import ResultRow
 from mpcache.report.templates import TEMPLATES, thumbnail
@@ -87,6 +87,10 @@ def page(results: Json, rows: Sequence[ResultRow], chosen: ResultRow, classes: l
         sizes=chosen.dataset.split_sizes,
         class_count=len(chosen.run.classes),
         speed_chart=charts.metric_against_seconds(results) if len(rows) > 1 and not is_of_runs else None,
+        latency_chart=charts.metric_against_seconds(results, by_latency=True)
+        if results.get("max_latency")
+        else None,
+        notes=list(fit_notes(results)) if "model" in results else [],
         loss_chart=charts.training_losses(rows) if has_losses else None,
         validation_chart=charts.validation_curve(history, metric) if has_curve else None,
         pruning=pruning and pruning | {"chart": charts.pruning_mask(pruning["mask"])},

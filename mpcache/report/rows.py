@@ -92,6 +92,8 @@ class ResultRow:
             "tuning": run.tuning,
             "blocks": run.blocks,
             "from_block": run.from_block,
+            "members": run.record.choices.get("members"),
+            "refitted": bool(run.record.settings.get("refit")),
             "run": str(run.path),
             "metrics": reduced([seed["metrics"] for seed in seeds], np.mean),
             "interval": interval(self.estimate) if self.split and is_scored else None,

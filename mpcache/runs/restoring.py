@@ -1,6 +1,7 @@
 """Rebuilding a run's head and backbone as PyTorch modules."""
 
-from typing import TYPE_CHECKING
+import copy
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -25,7 +26,7 @@ def restore_head(run: Run) -> CalibratedHead:
     try:
         head = build_head(run.head, run.shape, len(run.classes), run.head_options)
         head.load_state_dict(state)
-    except (KeyError, RuntimeError, TypeError) as error:
+    except (LookupError, RuntimeError, TypeError) as error:
         raise MpcacheError(f"{MISFIT} {error}") from None
     return CalibratedHead(head, run.serving).requires_grad_(False).eval()
 
@@ -52,15 +53,19 @@ def restore_features(run: Run, backbone: "Backbone | None" = None) -> nn.Module:
     from mpcache.tuning.tuning import Start
 
     backbone = backbone or restore_frozen_backbone(run)
-    if run.blocks:
-        require_blocks(run.blocks, len(backbone.blocks), run.backbone.name)
-        return MiddleBlocks(backbone, run.blocks, run.shape.tokens).eval()
-    if not run.tuning:
-        return backbone
-    with torch.random.fork_rng(devices=[]):
-        tuned = Tuned(backbone, tuning_named(run.tuning, run.tuning_options), Start.STORED, run.from_block)
-    load_tuning(run, tuned)
-    return tuned.folded()
+    require_blocks(run.blocks, len(backbone.blocks) if run.blocks else 0, run.backbone.name)
+    tuned: Any = None
+    if run.tuning:
+        tuning = tuning_named(run.tuning, run.tuning_options)
+        with torch.random.fork_rng(devices=[]):
+            tuned = Tuned(
+                copy.deepcopy(backbone) if run.blocks else backbone, tuning, Start.STORED, run.from_block
+            )
+        load_tuning(run, tuned)
+        tuned = tuned.folded()
+    if not run.blocks:
+        return tuned or backbone
+    return MiddleBlocks(backbone, run.blocks, run.shape.tokens, tuned and tuned.later, run.from_block).eval()
 
 
 @torch.no_grad()

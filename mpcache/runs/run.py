@@ -54,7 +54,7 @@ RUN = FolderKind(
 ONE_PER_OUTPUT = ("classifier.bias", "second_order.bias", "class_weights")  # each head has one of these
 BACKBONE_PREFIX = "backbone."  # of the names of the weights that a tuning trained
 PATH_SETTINGS = ("source", "root", "backbone", "weights", "init", "cache_dir")
-CROSS_VALIDATED = "cross_validated"  # the name of an array in OUTCOMES
+STUDY_ARRAYS = ("cross_validated", "validation_outputs")  # in OUTCOMES, beside each split's
 
 
 @dataclass(kw_only=True)
@@ -133,6 +133,7 @@ class Run:
     trained_on: np.ndarray = field(default_factory=lambda: short_hashes([]))
     embedded_backbone: bytes | None = None
     splits: dict[str, Scored] = field(default_factory=dict)  # the outcome of each held-out image
+    validation_outputs: np.ndarray | None = None  # the head's own, unless they are too many to keep
     cross_validated: np.ndarray | None = None  # each training image's error, from another fold's model
     skipped: list[Skipped] = field(default_factory=list)  # the files that training left out; not stored
 
@@ -143,7 +144,7 @@ class Run:
     @property
     def needed_blocks(self) -> list[int]:
         """The blocks that a cache must have in place of the images."""
-        return [self.from_block] if self.from_block else self.blocks
+        return sorted({*self.blocks, self.from_block}) if self.from_block else self.blocks
 
     def find(self, setting: str) -> Path | None:
         """Find the file or folder that a setting named, if it still exists."""
@@ -239,7 +240,8 @@ class Run:
     def load_outcomes(self, dataset: Dataset) -> None:
         """Read the outcomes that a study has saved with the run, on this very dataset."""
         with np.load(self.path / OUTCOMES, allow_pickle=False) as arrays:
-            self.cross_validated = arrays.get(CROSS_VALIDATED)
+            for name in STUDY_ARRAYS:
+                setattr(self, name, arrays.get(name))
             for name in self.record.metrics:
                 targets = dataset.targets(dataset.split(name))
                 self.splits[name] = Scored(self.task, targets, arrays[name])
@@ -306,7 +308,7 @@ class Run:
         return record | {"warnings": paths.without_absolute_paths(record["warnings"])}
 
     def _stored_outcomes(self) -> bytes:
-        arrays = {} if self.cross_validated is None else {CROSS_VALIDATED: self.cross_validated}
+        arrays = {name: getattr(self, name) for name in STUDY_ARRAYS if getattr(self, name) is not None}
         arrays |= {name: scored.stages for name, scored in self.splits.items()}
         file = io.BytesIO()
         np.savez(file, allow_pickle=False, **arrays)

@@ -35,6 +35,7 @@ class Candidate:
     row: str = ""  # the seeds of one model share this; by default, it is the name
     time_fraction: float | None = None  # of the time left. With this, it is left out if it fails or overruns.
     may_shorten: bool = False  # whether it may get fewer epochs, to fit the time
+    searched: Run | None = None  # the run of which this is the refit
 
     def recorded_settings(self, used: Json, data: TrainingData, hardware: Hardware) -> Json:
         """The requested settings, under those that the trainer `used`. Together they repeat the run."""

@@ -3,23 +3,31 @@
 import math
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+
+import numpy as np
 
 from mpcache.backbones.backbone import Backbone
 from mpcache.backbones.loading import restore_backbone
 from mpcache.cache.layout import Layout
+from mpcache.config.inputs import SourceConfig
 from mpcache.config.jobs import ExecutionConfig, ExtractConfig
 from mpcache.config.setting import given_values
 from mpcache.config.training import TrainConfig
 from mpcache.data.checks import dataset_warnings, require_validation
 from mpcache.data.dataset import Dataset
+from mpcache.data.groups import group_numbers
 from mpcache.data.sources import Source
 from mpcache.data.splits import HoldOut, assign_splits
 from mpcache.errors import MpcacheError, flag
 from mpcache.export.exporter import export_run
 from mpcache.extraction.extractor import Extraction, start_extraction
 from mpcache.heads import HEADS
+from mpcache.metrics.scores import Scored, estimate, interval
+from mpcache.model.accuracy_check import AccuracyCheck
 from mpcache.report.documents import REFERENCE, report_on
 from mpcache.report.rows import ResultRow
 from mpcache.runs.run import PAGE, Run
@@ -28,6 +36,8 @@ from mpcache.runtime.devices import Hardware
 from mpcache.runtime.progress import OutOfTimeError, log, silenced, time_limit, warn
 from mpcache.runtime.ranks import Ranks
 from mpcache.specs import Json
+from mpcache.study.backbone_choice import choose_backbone, is_left_to_fit
+from mpcache.study.blending import Recipe
 from mpcache.study.candidates import Candidate, hash_items, hash_values
 from mpcache.study.comparison import changes_since
 from mpcache.study.folder import CACHE, FIT, MODEL, FitFolder, class_warnings
@@ -46,6 +56,13 @@ TIME_OF_A_HEAD = 0.2  # of the time that is left, so that no slow head crowds ou
 TIME_FOR_OTHER_TESTS = 0.1  # of the limit; the losers' test metrics decide nothing
 GRACE = 0.08  # of the limit: extraction or the winner's test may overrun by this, and not be lost
 
+TIME_OF_FOLDS = 0.5  # of what is left at the end
+# Of a model's time in PyTorch, its file takes at least the first; of the file's, one in int8 the second.
+QUICKEST_EXPORT = 0.5
+INT8_AT_BEST = 0.55
+EXPORTS_FOR_A_LATENCY = 3
+
+OF_ONE_CALL = ("time_limit", "max_latency", "refit")  # no finished run depends on these
 ONLY_FOR_TRAINING = ("seed", "balance", "samples")
 REMEMBERED = (*ONLY_FOR_TRAINING, "precision", "flip")  # as the cache remembers the settings of extraction
 FOR_TRAINING = (*REMEMBERED, *ExecutionConfig.settings())
@@ -58,6 +75,8 @@ def head_candidates(layout: Layout, task: Task) -> Iterator[Json]:
         yield {"head": "ridge"}
     for block in reversed(layout.block_numbers):
         yield {"blocks": block}
+    if has_ridge and len(layout.blocks) > 1:  # the last stage would pool them to its few tokens
+        yield {"head": "ridge", "blocks": list(layout.block_numbers)}
     if layout.blocks:
         every_block = [*layout.block_numbers, layout.depth]
         yield {"blocks": every_block}
@@ -66,13 +85,25 @@ def head_candidates(layout: Layout, task: Task) -> Iterator[Json]:
 
 
 def tuning_candidates(layout: Layout, supported: list[str]) -> Iterator[Json]:
-    """Two tunings from the latest cached block, and then the first from each earlier block, and live."""
-    names = [name for name in PREFERRED_TUNINGS if name in supported][:2] or ["bias"]
-    latest, *earlier = [*reversed(layout.block_numbers), None]
-    for name in names:
-        yield {"tune": name, "from_block": latest}
-    for block in earlier:
-        yield {"tune": names[0], "from_block": block}
+    """The preferred tuning from each cached block, the latest first; then another; then the first live."""
+    first, *second = [name for name in PREFERRED_TUNINGS if name in supported][:2] or ["bias"]
+    blocks: list[int | None] = [*reversed(layout.block_numbers)] or [None]
+    for block in blocks:
+        yield {"tune": first, "from_block": block}
+    for name in second:
+        yield {"tune": name, "from_block": blocks[0]}
+    if layout.blocks:
+        yield {"tune": first, "from_block": None}
+
+
+def _with_folds(row: ResultRow, on_folds: Scored) -> Json:
+    """The estimate from the validation images, and from the training images as each was held out."""
+    held_out = row.run.splits["val"]
+    targets = np.concatenate([held_out.targets, on_folds.targets])
+    scored = Scored(held_out.task, targets, np.concatenate([held_out.stages, on_folds.stages]))
+    groups = group_numbers(row.dataset.split("val") + row.dataset.split("train"))
+    bounds = interval(estimate(scored.task, [scored.outcomes], targets, groups))
+    return {"images": len(targets), "metrics": scored.metrics, "interval": bounds}
 
 
 class Fit:
@@ -100,7 +131,10 @@ class Fit:
         )
         self.limit = given.get("time_limit", math.inf)
         self.end = started + self.limit
+        self.most_ms = given.get("max_latency", math.inf)
+        self.refits = given.get("refit", True)
         self.cost: BackboneCost
+        self._for_refits = 0.0  # the seconds that are set aside
         self._reading_warnings: list[str] = []  # those of extraction that the cache cannot repeat
 
     def run(self) -> Json:
@@ -113,7 +147,7 @@ class Fit:
                 self.limit = SECONDS_AFTER_EXTRACTION
                 self.end = time.monotonic() + SECONDS_AFTER_EXTRACTION
             self._train(cache)
-            return self._ship(cache, self.study.best())
+            return self._ship(cache)
 
     def _train(self, cache: Source) -> None:
         study = self.study
@@ -128,10 +162,29 @@ class Fit:
             study.add(self._candidate(cache, changes, TIME_OF_A_HEAD))
         study.cross_validate(TIME_OF_A_HEAD)
         for number, changes in enumerate(tuning_candidates(data.cache.layout, self.cost.tunings)):
+            self._set_time_aside()
             study.add(replace(self._candidate(cache, changes, time_fraction=1), may_shorten=number == 0))
+        # A tuning that helps, and that had all its epochs, may gain from twice as many.
+        for run in [
+            row.run for row in self._set_time_aside() if row.run.tuning and "epochs" not in row.run.path.name
+        ]:
+            epochs = 2 * run.record.settings["epochs"]
+            changes = {"tune": run.tuning, "from_block": run.from_block, "epochs": epochs}
+            longer = self._candidate(cache, changes, time_fraction=1)
+            study.add(replace(longer, name=f"{longer.name}-{epochs}epochs"))
+        self._for_refits = 0
+
+    def _set_time_aside(self) -> Recipe:
+        """Keep the time for refitting what would be shipped now, as far as there is any. Return that."""
+        self._for_refits = 0
+        recipe = self.study.recipe(self.most_ms / QUICKEST_EXPORT)
+        for seconds in sorted(map(self.study.refit_seconds, recipe)) if self.refits else ():
+            if seconds < self.study.seconds_to_train():
+                self._for_refits += seconds
+        return recipe
 
     def _candidate(self, cache: Source, changes: Json, time_fraction: float | None = None) -> Candidate:
-        settings = self.training | changes
+        settings = self.training | changes | {"refit": False}
         is_live = changes.get("tune") and not changes["from_block"]
         if not is_live:  # only a live training reads the images
             settings["flip"] = None
@@ -144,7 +197,8 @@ class Fit:
         return self.end - time.monotonic() - REPORT_SECONDS
 
     def _seconds_for_work(self) -> float:
-        return self._seconds_left() - self.cost.export_seconds
+        exports = 1 if math.isinf(self.most_ms) else EXPORTS_FOR_A_LATENCY
+        return self._seconds_left() - exports * self.cost.export_seconds - self._for_refits
 
     def _given_cache(self) -> Source:
         if fixed := sorted(ExtractConfig.settings().keys() & self.given.keys() - {*FOR_TRAINING, "root"}):
@@ -190,6 +244,11 @@ class Fit:
         if config.reading.val_fraction == 0 and not dataset.split("val"):
             raise MpcacheError("fit chooses on a validation split. Give a --val-fraction above 0.")
         self.cost = BackboneCost.measure(backbone, config.cache.precision, self.hardware.device)
+        if is_left_to_fit(extraction):
+            choose_backbone(extraction, self.cost.seconds_per_image, self.limit, self.most_ms)
+        if extraction.backbone is not backbone:
+            backbone = extraction.backbone
+            self.cost = BackboneCost.measure(backbone, config.cache.precision, self.hardware.device)
         extraction.config = with_middle_blocks(config, backbone, len(dataset.items), path)
         unfinished = self.folder.receipt.unfinished
         if self.folder.force and unfinished:
@@ -204,7 +263,7 @@ class Fit:
         self._begin(extraction.readable, backbone)
 
     def _command_hash(self, dataset: Dataset, backbone: Backbone) -> str:
-        arguments = {name: value for name, value in self.given.items() if name != "time_limit"}
+        arguments = {name: value for name, value in self.given.items() if name not in OF_ONE_CALL}
         return hash_values(arguments, hash_items(dataset), backbone.spec.weights_hash)
 
     def _begin(self, dataset: Dataset, backbone: Backbone) -> None:
@@ -236,18 +295,56 @@ class Fit:
             warnings.append(f"The model in {previous} is not compared with this one. {str(error) or NO_TIME}")
             return None
 
-    def _ship(self, cache: Source, best: ResultRow) -> Json:
-        """Test and export the winner, test the others as far as time allows, and write the report."""
-        study = self.study
-        run = best.run
-        log.info("Chose %s.", run.path.name)
-        warnings = []
-        if not study.score_test(best, self._seconds_for_work() + GRACE * self.limit):
-            warnings.append("There was no time to score the test split. Run the same command again to do so.")
-        model = self.folder.path / MODEL
+    def _exported(self, cache: Source, path: Path) -> tuple[Recipe, ResultRow, Json]:
+        """Finish and export the best model. Under a latency limit, try quicker ones until a file fits."""
+        allowed = self.most_ms / QUICKEST_EXPORT  # in PyTorch, as the rows have it
         device = "cpu" if self.config.execution.device == "mps" else self.config.execution.device
+        tried: dict[str, float] = {}
+        while True:
+            recipe = self.study.recipe(allowed)
+            best = self.study.finish(recipe, self.refits)
+            run = best.run
+            if run.path.name in tried:
+                nearest = min(tried, key=tried.__getitem__)
+                raise MpcacheError(
+                    f"No model answers within --max-latency {self.most_ms:g}. The nearest is {nearest}, at "
+                    f"{tried[nearest]:.1f} ms. Allow that, or use a smaller --img-size or --backbone."
+                )
+            log.info("Chose %s.", run.path.name)
+            export = partial(
+                export_run, run, path, partial(getattr, best, "dataset"), device=device, force=True
+            )
+            check = export()
+            if math.isinf(self.most_ms):
+                return recipe, best, check
+            if self.most_ms < check["latency_ms"]["1"] <= self.most_ms / INT8_AT_BEST and device != "cuda":
+                tried[run.path.name] = check["latency_ms"]["1"]
+                with suppress(MpcacheError):  # it has lost too much accuracy, and the first file stays
+                    root = SourceConfig(root=self.config.reading.root if self.source.is_cache else None)
+                    check = export(int8_check=AccuracyCheck(run, cache, root, with_test=False, device=device))
+            latency = check["latency_ms"]["1"]
+            if latency <= self.most_ms:
+                return recipe, best, check
+            log.info("It takes %.1f ms, which is over --max-latency.", latency)
+            name = f"{run.path.name} in int8" if check["accuracy"] else run.path.name
+            tried |= {run.path.name: tried.get(run.path.name, latency), name: latency}
+            allowed = min(allowed, run.record.latency_ms or 0) * min(
+                0.95, self.most_ms / latency / INT8_AT_BEST
+            )
+
+    def _ship(self, cache: Source) -> Json:
+        """Export and test the winner, test the others as far as time allows, and write the report."""
+        study = self.study
+        warnings = []
+        model = self.folder.path / MODEL
         with files.scratch_beside(model) as scratch:
-            check = export_run(run, scratch, lambda: best.dataset, device=device)
+            recipe, best, check = self._exported(cache, scratch)
+            run = best.run
+            if not study.score_test(best, self._seconds_left() + GRACE * self.limit):
+                warnings.append(
+                    "There was no time to score the test split. Run the same command again to do so."
+                )
+            on_folds = None if best.dataset.split("test") else study.estimate_on_folds(recipe, TIME_OF_FOLDS)
             rows = sorted(study.rows.values(), key=lambda row: row.run.record.training_seconds)
             end = time.monotonic() + min(self._seconds_left(), TIME_FOR_OTHER_TESTS * self.limit)
             for row in rows:
@@ -268,6 +365,9 @@ class Fit:
                 "changes": changed,
                 "left_out": study.left_out,
                 "groups": run.record.groups,
+                "refitted": bool(run.record.settings["refit"]),
+                "cross_validated": on_folds and _with_folds(best, on_folds),
+                "max_latency": None if math.isinf(self.most_ms) else self.most_ms,
             }
             results, report = report_on(rows, best, warnings, references, **entries)
             exported = {path.name: path for path in scratch.parent.glob(f"{MODEL}*")}

@@ -44,7 +44,8 @@ FIT = FolderKind(
 )
 # A run with any other name is the user's, even if it is a copy of one of ours.
 CANDIDATE_NAME = re.compile(
-    r"(linear|mp|ridge)(-(lora|psrp|ssf|bias))?(-block[\d+]+)?(-from\d+)?(-\d+epochs)?(\.\d+)?"
+    r"(linear|mp|ridge)(-(lora|psrp|ssf|bias))?(-block[\d+]+)?(-from\d+)?(-\d+epochs)?(-refit)?(\.\d+)?"
+    r"|blend-[0-9a-f]{6}(\.\d+)?"
 )
 
 

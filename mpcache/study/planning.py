@@ -33,7 +33,7 @@ EXPORT_SECONDS = 4.0
 SECONDS_PER_MODULE = 0.03
 CHECKED_IMAGES = 25
 
-FEWEST_BLOCKS_FOR_TWO = 6  # a shallower backbone gets one middle block
+MOST_STAGES = 5  # with more, a backbone's blocks are single layers
 DISK_FRACTION = 0.8  # of the free space, which the cache may take
 DECODED_IMAGES = 8  # to time the decoding
 
@@ -62,13 +62,20 @@ class BackboneCost(NamedTuple):
         return cls(seconds, tracing + CHECKED_IMAGES * seconds, supported_tunings(backbone))
 
 
+def middle_blocks(depth: int) -> tuple[int, ...]:
+    """Those at one and two thirds of the depth, or the two stages before the last, but never the first."""
+    if depth > MOST_STAGES:
+        return round(depth / 3), round(2 * depth / 3)
+    return (depth - 2, depth - 1) if depth > 3 else (depth - 1,)
+
+
 def with_middle_blocks(config: ExtractConfig, backbone: Backbone, images: int, cache: Path) -> ExtractConfig:
-    """By default, keep the blocks at one and two thirds of the depth, or the last stage but one."""
+    """By default, keep the middle blocks if their values and the disk allow it."""
     blocks = find_blocks(backbone.model, backbone.spec.preprocessing.crop)
     depth = 0 if blocks is None else len(blocks)
     if config.cache.blocks or depth < 2:
         return config
-    numbers = (round(depth / 3), round(2 * depth / 3)) if depth >= FEWEST_BLOCKS_FOR_TWO else (depth - 1,)
+    numbers = middle_blocks(depth)
     if config.cache.dtype != "float32" and backbone.overflows_float16(numbers):
         log.warning(
             "No middle block is tried, since their values overflow float16. --dtype float32 allows them."

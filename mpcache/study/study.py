@@ -13,6 +13,7 @@ from zipfile import BadZipFile
 
 from mpcache.data.dataset import Item
 from mpcache.errors import MpcacheError
+from mpcache.heads.blend import BLEND
 from mpcache.metrics.scores import Scored
 from mpcache.model.torch_model import TorchModel
 from mpcache.report.documents import report_on
@@ -25,7 +26,8 @@ from mpcache.runtime.outputs import Output
 from mpcache.runtime.progress import OutOfTimeError, log, require_time, silenced, time_limit, warn
 from mpcache.specs import RUN_RECORD, Json
 from mpcache.study import choosing
-from mpcache.study.candidates import Candidate, Inputs
+from mpcache.study.blending import Recipe, assemble, choose_blend
+from mpcache.study.candidates import Candidate, Inputs, hash_values
 from mpcache.study.folder import StudyFolder
 from mpcache.study.serving_cost import ServingCosts
 from mpcache.training.checkpointer import Checkpointer
@@ -36,6 +38,7 @@ from mpcache.training.trainer import Trainer
 PLANNED_FRACTION = 0.9  # of the time that is left, since a tuning that overruns is lost
 FEWEST_STEPS = 60  # a shorter tuning is not worth its time
 WORTH_ANOTHER_TRY = 1.5  # times the epochs of a shortened tuning that has finished
+REFIT_MARGIN = 1.2  # over the time that the search took for as many images
 TIMED_IMAGES = 16
 NO_TIME = "It did not fit in the time limit."
 
@@ -96,6 +99,8 @@ class Study:
         ranks = self.hardware.ranks
         ranks.on_first(output.check)
         trainer = self._prepared.pop(candidate.name, None) or self._trainer(candidate, output.path)
+        if candidate.searched:
+            trainer.continue_from(candidate.searched)
         data = trainer.data
         known_warnings = data.warnings(bool(config.train.balance))
         if not self._compares:
@@ -118,23 +123,99 @@ class Study:
             trainer.checkpointer.remove()
         return run
 
-    def best(self) -> ResultRow:
-        rows = list(self.rows.values())
-        return choosing.choose(rows, rows[0].dataset.classes, self.rows.get(self._default))
+    def best(self, most_ms: float = math.inf) -> ResultRow:
+        """The best of the rows that are quick enough or, if none is, the quickest."""
+        rivals = self._rivals()
+        rows = [row for row in rivals if (row.run.record.latency_ms or 0) <= most_ms]
+        rows = rows or [min(rivals, key=lambda row: row.run.record.latency_ms or 0)]
+        default = self.rows.get(self._default)
+        return choosing.choose(rows, rows[0].dataset.classes, default if default in rows else None)
+
+    def recipe(self, most_ms: float = math.inf) -> Recipe:
+        """The best row, with the others that are worth blending in."""
+        leader = self.best(most_ms)
+        data = self.inputs.cached(self._candidates[leader].source)
+        assert data.cache
+        return choose_blend(leader, self._rivals(), data.cache.layout.depth or 1, most_ms)
+
+    def refit_seconds(self, row: ResultRow) -> float:
+        sizes = row.dataset.split_sizes
+        is_done = (self._output(self._refit_of(row)).path / RUN_RECORD).exists()
+        return (
+            0
+            if is_done
+            else REFIT_MARGIN * row.run.record.training_seconds * (1 + sizes["val"] / sizes["train"])
+        )
+
+    def finish(self, recipe: Recipe, refits: bool) -> ResultRow:
+        """Refit the members as far as time allows, the quickest first, and return the row of their blend."""
+        members = {row: row for row in recipe}
+        for row in sorted(recipe, key=self.refit_seconds) if refits else ():
+            refit = self._refit_of(row)
+            if self.refit_seconds(row) > max(0, self.seconds_to_train()):
+                self.left_out.append({"name": refit.name, "reason": NO_TIME})
+            elif refit.name in self.rows or self.add(refit):
+                members[row] = self.rows[refit.name]
+        leader, *others = members.values()
+        if not others:
+            return leader
+        runs = [row.run for row in members.values()]
+        shares = list(recipe.values())
+        candidate = self._candidates[leader]
+        run = assemble(runs, shares, self.inputs.cached(candidate.source))
+        run.record.inputs_hash = hash_values([member.record.inputs_hash for member in runs], shares)
+        name = (
+            f"{BLEND}-{run.record.inputs_hash[:6]}"  # a shipped blend must never be written over by another
+        )
+        candidate = replace(candidate, name=name, searched=run)
+        output = self._output(candidate)
+        run.path = output.path
+        run.assess(leader.dataset)
+        self._costs.measure(run)
+        self._save(run, output, self.inputs.cached(candidate.source), [])
+        self.rows.pop(name, None)
+        self._enter(candidate, run)
+        return self.rows[name]
+
+    def estimate_on_folds(self, recipe: Recipe, time_fraction: float) -> Scored | None:
+        """The training images' outcomes, if validation has too few for an estimate and folds are quick."""
+        candidates = [self._candidates[row] for row in recipe]
+        data = self.inputs.cached(candidates[0].source)
+        needed = choosing.FOLDS * sum(row.run.record.training_seconds for row in recipe)
+        is_quick = needed <= time_fraction * self.seconds_to_train() and not any(
+            row.run.tuning for row in recipe
+        )
+        if is_quick and choosing.has_few_images(data.dataset):
+            with self._attempt("Cross-validation", 2 * time_fraction):
+                configs = [candidate.config.train for candidate in candidates]
+                return choosing.cross_validate(configs, list(recipe.values()), data, self.hardware)
+        return None
+
+    def _rivals(self) -> list[ResultRow]:
+        """The rows that were trained on the training split alone."""
+        return [row for row in self.rows.values() if not self._candidates[row].searched]
+
+    def _refit_of(self, row: ResultRow) -> Candidate:
+        candidate = self._candidates[row]
+        config = candidate.config.with_settings(refit=True)
+        return Candidate(
+            f"{candidate.name}-refit", candidate.source, config, time_fraction=1, searched=row.run
+        )
 
     def cross_validate(self, time_fraction: float) -> None:
         """If the validation split leaves doubt between the default and another head, try both on folds."""
         default = self.rows.get(self._default)
         doubtful = choosing.in_doubt(list(self.rows.values()), default) if default else []
         needed = choosing.FOLDS * sum(row.run.record.training_seconds for row in doubtful)
-        if not doubtful or needed > time_fraction * self._seconds_to_train():
+        if not doubtful or needed > time_fraction * self.seconds_to_train():
             return
         with self._attempt("Cross-validation", 2 * time_fraction):
             for row in doubtful:
                 candidate = self._candidates[row]
                 log.info("The validation split leaves doubt, so %s is cross-validated too.", candidate.name)
                 data = self.inputs.load(candidate)
-                row.run.cross_validated = choosing.cross_validate(candidate.config.train, data, self.hardware)
+                on_folds = choosing.cross_validate([candidate.config.train], [1], data, self.hardware)
+                row.run.cross_validated = on_folds.squared_errors(row.run.record.is_balanced)
                 row.run.save(Output(row.run.path, RUN, force=True))
 
     def score_test(self, row: ResultRow, seconds: float) -> bool:
@@ -206,6 +287,8 @@ class Study:
             self.rows[name] = ResultRow(str(candidate.source), dataset, [])
             self._candidates[self.rows[name]] = candidate
         self.rows[name].runs.append(run)
+        if candidate.searched and run.head != BLEND:  # its validation figure is that of the search
+            return
         metric = run.task.headline
         value = metric_text(metric, run.record.metrics["val"][metric])
         log.info("%s has a validation %s of %s.", candidate.name, TITLES[metric], value)
@@ -266,13 +349,13 @@ class Study:
             yield
             return
         try:
-            with time_limit(time_fraction * self._seconds_to_train()):
+            with time_limit(time_fraction * self.seconds_to_train()):
                 yield
         except (MpcacheError, OutOfTimeError) as error:
             reason = str(error) or NO_TIME
             self.left_out.append({"name": name, "reason": reason})
 
-    def _seconds_to_train(self, next_test: float = 0.0) -> float:
+    def seconds_to_train(self, next_test: float = 0.0) -> float:
         """The time left, less that for testing the leader or the next candidate."""
         if self._seconds_left is None:
             return math.inf
@@ -301,14 +384,14 @@ class Study:
 
     def _fitted_to_time(self, candidate: Candidate) -> Candidate:
         """Return a tuning with the longest schedule that can be finished, counting epochs that were saved."""
-        if self._seconds_left is None or not candidate.config.train.tune:
+        if self._seconds_left is None or not candidate.config.train.tune or candidate.searched:
             return candidate
         trainer = self._trainer(candidate, self._output(candidate).path)
         dataset = trainer.data.dataset
         usual = trainer.schedule.epochs
         per_epoch = trainer.expected_seconds(with_test=False) / usual
         scoring = len(dataset.split("test")) * trainer.cost.scoring
-        affordable = math.floor(PLANNED_FRACTION * self._seconds_to_train(scoring) / per_epoch)
+        affordable = math.floor(PLANNED_FRACTION * self.seconds_to_train(scoring) / per_epoch)
         for epochs in range(usual, max(0, min(affordable, usual - 1)), -1):
             version = candidate if epochs == usual else _shortened(candidate, epochs)
             saved = Checkpointer(self._output(version).path, self.hardware.ranks, force=True).saved_epochs()

@@ -114,14 +114,29 @@ class StartingBlock:
         return BlockOutput(tokens, summary.long() if picks is None else picks)
 
 
+class BothBranches:
+    """For a blend: frozen blocks, and the block from which its tuning starts."""
+
+    def __init__(self, frozen: JoinedBlocks, start: StartingBlock) -> None:
+        self._frozen = frozen
+        self._start = start
+        self.arrays = list(dict.fromkeys(frozen.arrays + start.arrays))
+        self.tokens = start.tokens
+        self.summaries = frozen.summaries
+
+    def batch(self, summary: Tensor, take: Take, picks: Tensor | None) -> tuple[Features, BlockOutput]:
+        return self._frozen.batch(summary, take, None), self._start.batch(summary[:, :0], take, None)
+
+
 # Each has the large `arrays` that a batch needs, and an image's number of `tokens`. Its `batch` gives a
 # model's inputs, with all the patches or only the `picks` [batch, kept].
-CachedInputs = LastBlock | JoinedBlocks | StartingBlock
+CachedInputs = LastBlock | JoinedBlocks | StartingBlock | BothBranches
 
 
 def cached_inputs(cache: Cache, blocks: Sequence[int] = (), from_block: int | None = None) -> CachedInputs:
     if from_block:
-        return StartingBlock(cache, from_block)
+        start = StartingBlock(cache, from_block)
+        return BothBranches(JoinedBlocks(cache, blocks), start) if blocks else start
     return JoinedBlocks(cache, blocks) if blocks else LastBlock(cache)
 
 
@@ -217,7 +232,7 @@ class CachedSplit(Split):
             for start in range(0, len(window), batch_size):
                 batch = slice(start, start + batch_size)
                 summary = self._summaries.index_select(0, positions[batch])
-                inputs: Features | BlockOutput = Features.of_summary(summary)
+                inputs: object = Features.of_summary(summary)
                 if gather:
                     inputs = self._inputs.batch(summary, partial(gather, batch), picks() if picks else None)
                 yield Batch(inputs, targets[batch])

@@ -20,6 +20,7 @@ from mpcache.training.optimiser import lars_reach
 from mpcache.training.schedule import Schedule
 from mpcache.training.scoring import Fitted
 
+MOST_KEPT = 2**24  # of a run's outputs on validation, from which it is blended and refitted
 LEAST_REACH = 2  # on EuroSAT, validation accuracy falls steeply below this, and peaks near twice this
 
 
@@ -31,6 +32,7 @@ class Method:
         self.data = data
         self.head = head
         self.tuning_options: Json = {}
+        self.is_searched = False  # whether only a refit is left to do
 
     def prepare(self, schedule: Schedule, precision: str) -> Cost:
         """Refuse what cannot train, and measure a slow method's cost. A head's is negligible."""
@@ -70,6 +72,7 @@ def make_run(fitted: Fitted, method: Method, settings: Json, serving: Serving) -
     config = method.config
     data = method.data
     is_refitted = bool(config.refit)
+    outputs = fitted.validation_outputs
     head = fitted.model
     state = {}
     unreached = []
@@ -103,6 +106,9 @@ def make_run(fitted: Fitted, method: Method, settings: Json, serving: Serving) -
         tuning_options=method.tuning_options,
         unreached=unreached,
         serving=serving,
+        validation_outputs=outputs.cpu().numpy()
+        if outputs is not None and outputs.numel() <= MOST_KEPT
+        else None,
         record=record,
         weights={name: values.detach().cpu().contiguous().numpy() for name, values in state.items()},
         tokenizer=data.tokenizer,

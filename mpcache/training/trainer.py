@@ -15,6 +15,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from mpcache.config.training import CACHED, LIVE, HeadOptions, TrainConfig
@@ -105,6 +106,26 @@ class Trainer:
     def trial(self, with_test: bool = False) -> Run:
         """Make only as much of a run on a cache as is needed to judge it. `train` can go on from there."""
         return self._scored_run(self._search.fitted, with_test)
+
+    def continue_from(self, searched: Run) -> None:
+        """Take a finished run of the same settings for the search, so that only the refit is trained."""
+        if searched.validation_outputs is None:
+            return
+        dataset = self.data.dataset
+        device = self.hardware.device
+        record = searched.record
+        outputs = torch.from_numpy(searched.validation_outputs).to(device)
+        fitted = Fitted(
+            model=None, seconds=record.training_seconds, validation_outputs=outputs, choices=record.choices
+        )
+        train, val = (
+            torch.from_numpy(dataset.targets(dataset.split(s))).to(device) for s in ("train", "val")
+        )
+        objective = OBJECTIVES[dataset.task](train, len(dataset.classes), self.config.balance)
+        self._search = Search(fitted, objective, val, record.settings["streamed"], [])
+        self.method.is_searched = True
+        if not self.config.tune:
+            self.data.shared(("novelty",), lambda: searched.novelty)
 
     def note_choice(self, choices: Json, seconds: float) -> None:
         """Record that this trainer's search was chosen from several, which took these seconds in all."""

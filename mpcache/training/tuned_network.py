@@ -136,7 +136,7 @@ class TunedNetwork(Method):
         search = self.search
         validations = 1 if self.config.cached_block else epochs + 1
         one_training = epochs * train * cost.training + validations * val * cost.scoring
-        seconds = schedule.candidates * one_training
+        seconds = 0 if self.is_searched else schedule.candidates * one_training
         if with_test:
             seconds += test * cost.scoring
         for_novelty = min(train, self.data.novelty_sample) + min(val, self.data.novelty_sample)

@@ -1,7 +1,10 @@
 """`fit`. Time limits are tested on a clock that moves only when the work reports progress."""
 
 import json
+import math
+import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -12,13 +15,16 @@ import tiny
 import mpcache
 from mpcache import MpcacheError
 from mpcache.api import fit as job
+from mpcache.backbones.loading import load_backbone
+from mpcache.cache.reader import Cache
 from mpcache.data.dataset import Dataset, Item
 from mpcache.report.rows import ResultRow
 from mpcache.runs.run import Run
 from mpcache.runtime import progress
-from mpcache.study import choosing, fit, planning, study
+from mpcache.study import backbone_choice, blending, choosing, fit, planning, study
 from mpcache.training import schedule, tuned_network
 from mpcache.training.dry_run import Cost
+from mpcache.training.trainer import Trainer
 
 CANDIDATES = [
     "linear",
@@ -62,7 +68,16 @@ def clock(monkeypatch, no_export, no_pilot):
 
 
 def names(result):
-    return sorted(Path(row["run"]).name for row in result["results"])
+    """Those of the candidates, without what is made of the best ones."""
+    return sorted(Path(row["run"]).name for row in result["results"] if not is_derived(row["run"]))
+
+
+def is_derived(run):
+    return re.search("blend|refit|12epochs", Path(run).name)
+
+
+def saved(folder):
+    return sorted(path.name for path in Path(folder, "runs").iterdir() if not is_derived(path))
 
 
 @pytest.mark.parametrize("task", ["classification", "multilabel", "regression"])
@@ -77,8 +92,9 @@ def test_the_exported_model_gives_the_winners_figures(task, stripes, cli):
     assert result["best"] in result["results"]
     assert result["metrics"] == result["best"]["metrics"] == mpcache.info(result["run"])["metrics"]
     served = mpcache.evaluate(result["model"], stripes / "table.csv", label_column=column)["metrics"]
-    for split in ("val", "test"):
-        assert served[split] == pytest.approx(result["metrics"][split], rel=1e-3)
+    assert served["test"] == pytest.approx(result["metrics"]["test"], rel=1e-3)
+    assert result["refitted"]
+    assert len(Run.load(Path(result["run"])).trained_on) == 4 * (8 + 5)
     assert all(
         row["model_bytes"] and row["latency_ms"] and "test" in row["metrics"] for row in result["results"]
     )
@@ -93,8 +109,9 @@ def test_shuffling_the_test_labels_changes_no_choice(stripes, tmp_path, clock):
         file.rename(other.with_name(file.name))
     results = [mpcache.fit(source, time_limit=100, class_depth=1, **tiny.DEEP) for source in (stripes, root)]
     assert results[0]["metrics"]["test"] != results[1]["metrics"]["test"]
-    assert Path(results[0]["run"]).name == Path(results[1]["run"]).name
+    assert results[0]["best"]["members"] == results[1]["best"]["members"]
     assert names(results[0]) == names(results[1])
+    assert tiny.same_weights(*(result["run"] for result in results))
     assert all(
         tiny.same_weights(f"stripes-fit/runs/{name}", f"shuffled-fit/runs/{name}")
         for name in names(results[0])
@@ -134,7 +151,7 @@ def test_a_candidate_that_overruns_is_never_shipped(stripes, clock, monkeypatch)
 
     monkeypatch.setattr(study.Study, "add", slow_after_ridge)
     result = mpcache.fit(stripes, "out", time_limit=60, **tiny.DEEP)
-    assert names(result) == CANDIDATES[:3] == sorted(path.name for path in Path("out/runs").iterdir())
+    assert names(result) == CANDIDATES[:3] == saved("out")
     assert {one["name"] for one in result["left_out"]} >= set(CANDIDATES[3:])
 
 
@@ -154,9 +171,7 @@ def test_flags_are_remembered_and_runs_with_others_are_deleted(stripes, clock):
     Path("out/runs/mp-block2/notes.txt").write_text("mine")
     mpcache.fit(stripes, "out", time_limit=30, samples=False, seed=1)
     result = mpcache.fit(stripes, "out", time_limit=30)
-    assert sorted(path.name for path in Path("out/runs").iterdir()) == sorted(
-        [*CANDIDATES[:6], "mp-block2.2"]
-    )
+    assert saved("out") == sorted([*CANDIDATES[:6], "mp-block2.2"])
     assert Path("out/runs/mp-block2/notes.txt").exists()
     assert {row["seeds"][0]["seed"] for row in result["results"]} == {1}
     assert "image/jpeg" not in Path("out/report.html").read_text()
@@ -184,7 +199,7 @@ def test_the_superseded_model_is_kept_once_and_no_file_has_an_absolute_path(stri
         mpcache.fit(stripes, out, time_limit=30, seed=1, force=True, **tiny.DEEP)
     assert Run.load(out).record.seed == 0  # the model that is there still has its run
     with mock.patch.object(study.Study, "train", side_effect=AssertionError):
-        result = mpcache.fit(stripes, out, time_limit=16, seed=1, force=True, **tiny.DEEP)
+        result = mpcache.fit(stripes, out, time_limit=16, seed=1, force=True, refit=False, **tiny.DEEP)
     assert [str(path) for path in (out / "previous").iterdir()] == [result["previous"]]
     assert (out / "previous/1/model.onnx").read_bytes() == model
     assert Run.load(out / "previous/1").record.seed == 0
@@ -270,14 +285,203 @@ def test_doubt_between_heads_is_settled_by_cross_validation(favours_mp, stripes,
     cross_validate = choosing.cross_validate
     errors = {}
 
-    def biased(config, data, hardware):
-        errors[config.head, config.blocks] = cross_validate(config, data, hardware)
+    def biased(configs, *arguments):
+        [config] = configs
+        found = cross_validate(configs, *arguments).squared_errors(False)
+        errors[config.head, config.blocks] = found
         is_mp = (config.head, config.blocks) == ("mp", None)
-        return errors[config.head, config.blocks] + 10 * (is_mp != favours_mp)
+        return mock.Mock(squared_errors=lambda _: found + 10 * (is_mp != favours_mp))
 
     monkeypatch.setattr(choosing, "cross_validate", biased)
+    monkeypatch.setattr(blending, "MOST_MEMBERS", 1)
     monkeypatch.setattr(choosing, "CLEAR_LEAD", np.inf)
     monkeypatch.setattr(fit, "TIME_OF_A_HEAD", 1000)
     result = mpcache.fit(stripes, "out", time_limit=30, **tiny.DEEP)
     assert [values.shape for values in errors.values()] == [(32,), (32,)]
-    assert (Path(result["run"]).name == "mp") == favours_mp
+    assert (Path(result["run"]).name == "mp-refit") == favours_mp
+
+
+def test_a_refit_keeps_the_estimate_and_the_calibration_from_before_it(stripes, clock, monkeypatch, cli):
+    monkeypatch.setattr(blending, "MOST_MEMBERS", 1)
+    plain = mpcache.fit(stripes, "out", time_limit=30, refit=False, balance=False, **tiny.DEEP)
+    refitted = mpcache.fit(stripes, "out", time_limit=30)
+    assert refitted["run"] == plain["run"] + "-refit"
+    assert not tiny.same_weights(plain["run"], refitted["run"])
+    assert refitted["metrics"]["val"] == pytest.approx(plain["metrics"]["val"])
+    runs = [Run.load(Path(result["run"])) for result in (plain, refitted)]
+    assert runs[0].temperature == pytest.approx(runs[1].temperature)
+    assert [len(run.trained_on) for run in runs] == [32, 52]
+    assert "Its val figure is from before that" in cli("fit", stripes, "-o", "out", "--time-limit", 30).output
+
+
+def test_a_refit_that_is_cut_short_is_not_shipped(stripes, clock, monkeypatch):
+    continue_from = Trainer.continue_from
+
+    def slow(*arguments):
+        clock.now += 1000
+        continue_from(*arguments)
+
+    monkeypatch.setattr(Trainer, "continue_from", slow)
+    result = mpcache.fit(stripes, "out", time_limit=30, **tiny.DEEP)
+    assert not result["refitted"]
+    assert len(Run.load(Path("out")).trained_on) == 32
+    assert any(one["name"].endswith("-refit") for one in result["left_out"])
+    assert not list(Path("out/runs").glob("*refit*"))
+
+
+def test_with_few_images_and_no_test_split_all_are_held_out_in_turn(stripes, tmp_path, clock, monkeypatch):
+    root = shutil.copytree(stripes, tmp_path / "images", ignore=shutil.ignore_patterns("*.csv", "test"))
+    monkeypatch.setattr(fit, "TIME_OF_FOLDS", 1000)
+    folds = mpcache.fit(root, "out", time_limit=30, **tiny.DEEP)["cross_validated"]
+    assert folds["images"] == 52
+    assert folds["interval"][0] < folds["metrics"]["top1"] <= folds["interval"][1]
+    assert "all 52 were held out in turn" in Path("out/report.html").read_text()
+
+
+def blend_of(monkeypatch, shares):
+    def choose(leader, rows, *_):
+        present = {row.run.path.name: row for row in rows}
+        return (
+            {present[name]: shares[name] for name in shares}
+            if shares.keys() <= present.keys()
+            else {leader: 1}
+        )
+
+    monkeypatch.setattr(study, "choose_blend", choose)
+
+
+@pytest.mark.parametrize(
+    "shares",
+    [{"ridge-block2+3": 0.5, "linear": 0.2, "mp-block2": 0.3}, {"mp-lora-from2": 0.7, "ridge": 0.3}],
+    ids=["heads", "tuning"],
+)
+def test_a_blend_is_one_model_that_does_all_that_a_run_does(shares, stripes, monkeypatch):
+    blend_of(monkeypatch, shares)
+    monkeypatch.setattr(fit, "PREFERRED_TUNINGS", ["lora"])
+    result = mpcache.fit(stripes, "out", dtype="float32", balance=False, **tiny.DEEP)
+    assert result["best"]["members"] == {f"{name}-refit": share for name, share in shares.items()}
+
+    def logits(model):
+        found = np.log(tiny.probabilities(mpcache.predict(model, stripes / "test", top_k=4)))
+        return found - found.mean(1, keepdims=True)
+
+    blended = logits(result["run"])
+    summed = sum(share * logits(f"out/runs/{name}-refit") for name, share in shares.items())
+    assert tiny.relative_error(blended * Run.load(Path("out")).temperature, summed) < 1e-3
+    assert tiny.relative_error(logits(result["model"]), blended) < 1e-3
+    for source in (stripes, result["cache"]):
+        found = mpcache.evaluate(result["run"], source)["metrics"]["test"]
+        assert found == pytest.approx(result["metrics"]["test"], rel=1e-3)
+
+    image = stripes / "test/000/000.png"
+    [row] = mpcache.predict("out", image, explain="maps")["predictions"]
+    [leader] = mpcache.predict(f"out/runs/{next(iter(shares))}-refit", image)["predictions"]
+    assert row["novelty"] == pytest.approx(leader["novelty"], abs=0.02)
+    assert list(Path("maps").glob("*.html"))
+    small = mpcache.export_onnx("out", "small.onnx", int8=True, novelty=True)
+    assert tiny.relative_error(logits(small["model"]), blended) < 0.2
+
+
+@pytest.mark.parametrize(("noise", "members"), [("own", 2), ("shared", 1), ("own, on a second pass", 1)])
+def test_a_member_joins_only_if_it_earns_its_latency(noise, members, cache, clock):
+    """Two heads with errors of their own are better together, by about a standard error here."""
+    mpcache.fit(cache, "out", time_limit=15, refit=False)
+    random = np.random.default_rng(0)
+    dataset = Cache(cache).catalog.dataset
+    rows = []
+    for name in ("linear", "mp"):
+        run = Run.load(Path("out/runs", name))
+        run.load_outcomes(dataset)
+        random = np.random.default_rng(0) if noise == "shared" else random
+        truth = np.eye(3)[run.splits["val"].targets]
+        run.validation_outputs = ((truth + random.normal(0, 0.7, truth.shape)) * run.temperature).astype("f4")
+        rows.append(ResultRow("cache", dataset, [run]))
+    if "second" in noise:
+        rows[0].run.blocks = [1]
+        rows[1].run.blocks = [12]
+    assert len(blending.choose_blend(rows[0], rows, depth=12)) == members
+
+
+@pytest.fixture
+def timed_exports(monkeypatch, clock):
+    """A block takes 10 ms in PyTorch and in a file, or 6 in int8."""
+
+    def measure(self, run):
+        run.record.latency_ms = 10 * max(run.blocks or [3]) + 20 * (run.head == "blend")
+        run.record.model_bytes = 1
+
+    def export(run, path, *_, int8_check=None, **__):
+        path.write_text(f"{run.path.name}, {bool(int8_check)}")
+        latency = run.record.latency_ms * (0.6 if int8_check else 1)
+        return {"external_data": None, "latency_ms": {"1": latency}, "accuracy": int8_check and {"val": 0}}
+
+    monkeypatch.setattr(study.ServingCosts, "measure", measure)
+    monkeypatch.setattr(fit, "export_run", export)
+
+
+@pytest.mark.parametrize(("most", "in_int8"), [(25, None), (13, True)])
+def test_the_shipped_file_keeps_the_latency(most, in_int8, stripes, timed_exports):
+    result = mpcache.fit(stripes, "out", time_limit=60, max_latency=most, **tiny.DEEP)
+    assert result["export"]["latency_ms"]["1"] <= most == result["max_latency"]
+    assert Path("out/model.onnx").read_text().startswith(Path(result["run"]).name + ",")
+    assert "against latency" in Path("out/report.html").read_text()
+    if in_int8:
+        assert Path("out/model.onnx").read_text() == "mp-block2-refit, True"
+
+
+def test_a_latency_that_nothing_keeps_names_the_nearest_and_spares_the_model(stripes, timed_exports):
+    mpcache.fit(stripes, "out", time_limit=60, **tiny.DEEP)
+    model = Path("out/model.onnx").read_text()
+    with pytest.raises(MpcacheError, match=r"--max-latency 5\. The nearest is mp-block2-refit, at 20\.0 ms"):
+        mpcache.fit(stripes, "out", time_limit=60, max_latency=5)
+    assert Path("out/model.onnx").read_text() == model
+
+
+@pytest.fixture
+def shortlist(monkeypatch, clock):
+    """Tiny backbones stand in: the default is blind, one rival sees, and one cannot be fetched."""
+
+    def load(config):
+        if config.backbone == "absent":
+            raise MpcacheError("It cannot be downloaded.")
+        small = replace(config, backbone="test_resnet", weights="none", img_size=config.img_size or "224")
+        backbone = load_backbone(small)
+        if config.backbone != "rival":
+            backbone.model.conv1[0].weight.data.zero_()
+        return backbone
+
+    for module in ("extraction.extractor", "study.backbone_choice"):
+        monkeypatch.setattr(f"mpcache.{module}.load_backbone", load)
+    default = backbone_choice.SHORTLIST[0]
+    listed = [default._replace(name=name) for name in (default.name, "absent", "rival")]
+    monkeypatch.setattr(backbone_choice, "SHORTLIST", listed)
+    monkeypatch.setattr(backbone_choice, "PILOT_IMAGES", (40, 100))
+
+
+def test_fit_chooses_a_backbone_unless_one_is_named(stripes, shortlist, caplog):
+    def sees(folder):
+        return np.ptp(tiny.stock(Path(folder, "cache.zarr"), "summary").astype(float), axis=0).max() > 0
+
+    with caplog.at_level("INFO", "mpcache"):
+        mpcache.fit(stripes, "out", img_size=64, time_limit=200)
+    assert "downloaded, unless they are here already: absent (88 MB), rival (88 MB)" in caplog.text
+    assert "absent is left out of the pilot. It cannot be downloaded." in caplog.text
+    assert "Backbone: rival at 64, by a pilot on 52 images" in caplog.text
+    assert sees("out")
+    mpcache.fit(stripes, "named", img_size=64, time_limit=30, backbone=backbone_choice.DEFAULT_BACKBONE)
+    assert not sees("named")
+
+
+@pytest.mark.parametrize(
+    ("images", "limit", "most_ms", "expected"),
+    [
+        (100, math.inf, math.inf, ["dinov2-small 224", "convnext 224", "dinov2-base 224"]),
+        (2000, 240, math.inf, ["dinov2-small 112", "convnext 168", "mobilenetv3 224"]),
+        (100_000, 600, math.inf, []),
+        (100, math.inf, 5, ["mobilenetv3 112"]),
+    ],
+)
+def test_the_options_are_those_that_the_limits_afford(images, limit, most_ms, expected):
+    options = backbone_choice.affordable_options(224, False, 0.1, images, limit, most_ms)
+    found = [f"{re.sub('^.*/|_.*', '', option.listed.name)} {option.size}" for option in options]
+    assert found == expected

@@ -74,7 +74,8 @@ def test_a_stopped_fit_with_force_resumes(first, flat_images, caplog):
     with caplog.at_level("INFO", "mpcache"):
         result = mpcache.fit(flat_images, "out", **options)
     assert "for 0 images" in caplog.text
-    assert [line for line in caplog.messages if line.startswith("Starting")] == ["Starting ridge."]
+    started = [line for line in caplog.messages if line.startswith("Starting") and "refit" not in line]
+    assert started == ["Starting ridge."]
     assert mpcache.info("out")["backbone"]["preprocessing"]["crop"] == 32
     assert mpcache.info(result["previous"])["backbone"]["preprocessing"]["crop"] == 64
 

@@ -25,7 +25,7 @@ BENCHMARKS = {
     "extract": extraction.steady_extraction,
     "pilot": extraction.framing_pilot,
     "pipeline": pipeline.free_backbone,
-    "photos": pipeline.large_photos,
+    "photos": pipeline.preparing_photos,
     "onnx": serving.exported_model,
     "int8": serving.int8_model,
     "profile": training.profile_step,

@@ -1,7 +1,8 @@
 """python -m benchmarks.gpu: check the whole GPU path from a checkout, and write one JSON report.
 
-It runs the three commands, the CUDA tests and the benchmarks, with random weights and made-up images, so it
-needs no network. Each step is a process with a time limit, because one CUDA error spoils all later calls.
+It runs the commands, the CUDA tests and the benchmarks, the most valuable first. It uses random weights and
+made-up images, so it needs no network. Each step is a process with a time limit, because one CUDA error
+spoils all later calls. The exit status is 1 if a step failed, and 2 if anything was skipped.
 """
 
 import json
@@ -38,7 +39,8 @@ WITHOUT_CUDA_PROVIDER = (
 PACKAGES = ("torch", "timm", "onnxruntime", "onnxruntime-gpu", "h5py", *WITHOUT)
 # These limits keep one step that hangs from using up the time of the others.
 COMMAND_SECONDS = 120
-TEST_SECONDS = 240
+FIT_SECONDS = 75
+TEST_SECONDS = 180
 BENCHMARK_SECONDS = 120
 LEAST_ACCURACY = 0.9  # on five classes that differ in colour
 OUTPUT_KEPT = 6000
@@ -60,20 +62,56 @@ class Check:
             self.skipped.append(WITHOUT_CUDA_PROVIDER)
 
     @property
-    def ok(self) -> bool:
-        return all(step["status"] != "failed" for step in self.steps)
+    def has_failed(self) -> bool:
+        return any(step["status"] == "failed" for step in self.steps)
 
     def commands(self) -> None:
         sizes = SIZES[self.sizes]
         photos = made_up_photos(self.work / "made-up", sizes.made_up_images or 0)
-        cache, run, model = (self.work / name for name in (f"default{SUFFIX}", "run", "model.onnx"))
-        self._command("extract", photos, output=cache, device=self.device, **sizes.backbone)
-        self._command("probe", cache, output=run, device=self.device)
-        if self.has_runtime:
-            self._command("export-onnx", run, output=model, device=self.runtime_device)
+        cache = self.work / f"blocks{SUFFIX}"
+        run = self.work / "run"
+        on_device: Json = {"device": self.device}
+        backbone = sizes.backbone
+        block = sizes.middle_block
+        self._command("extract", photos, output=cache, blocks=block, **on_device, **backbone)
+        self._command("probe", cache, output=run, **on_device)
+        self._export(run, "cuda", photos)
+        if self.has_runtime and self.runtime_device == self.device:
+            self._command("fit", cache, output="fit", time_limit=FIT_SECONDS, **on_device)
+        else:  # it leaves the device to mpcache, and the export then falls back to the CPU
+            self._command("fit", cache, output="fit", time_limit=FIT_SECONDS)
+        tuned: Json = {"tune": "lora", "from_block": block, "epochs": 2}
+        self._command("probe", cache, title="tuning from a block", output="tuned", **tuned, **on_device)
+        self._command(
+            "probe", cache, title="ridge on a block", output="ridge", head="ridge", blocks=block, **on_device
+        )
+        self._text()
+        self._command("audit", cache, output="audit", **on_device)
+        image = next(photos.glob("test/*/*"))
+        self._command("predict", "tuned", image, title="explaining", explain="maps", **on_device)
+        for target in ("portable", "cpu"):
+            self._export(run, target, photos)
+
+    def _export(self, run: Path, target: str, photos: Path) -> None:
+        if not self.has_runtime:
+            self._skip(f"export for {target}", "onnxruntime is not installed")
+            return
+        model = f"{target}.onnx"
+        options: Json = {"output": model, "target": target, "device": self.runtime_device}
+        self._command("export-onnx", run, title=f"export for {target}", **options)
+        if target == "cuda":
             self._command("eval", model, photos / "test", device=self.runtime_device)
-        else:
-            self._skip("mpcache export-onnx", "onnxruntime is not installed")
+
+    def _text(self) -> None:
+        if not find_spec("transformers"):
+            self._skip("text", "transformers is not installed")
+            return
+        from benchmarks import tiny_text
+
+        encoder = tiny_text.checkpoint(self.work / "bert", "bert")
+        texts = tiny_text.topics(self.work / "topics", train=400)
+        options: Json = {"backbone": encoder, "tune": "full", "lr": 0.001, "device": self.device}
+        self._command("probe", texts, title="text", output="text", **options)
 
     def tests(self) -> None:
         if not find_spec("pytest"):
@@ -114,9 +152,9 @@ class Check:
         step, _ = self._run(f"benchmark {name}", command, BENCHMARK_SECONDS)
         self._finish(step | {"rows": json.loads(rows.read_text()) if rows.exists() else []})
 
-    def _command(self, name: str, *words: object, **options: object) -> None:
+    def _command(self, name: str, *words: object, title: str = "", **options: object) -> None:
         command = mpcache_command(name, *words, "--json", **options)
-        step, stdout = self._run(f"mpcache {name}", command, COMMAND_SECONDS)
+        step, stdout = self._run(title or f"mpcache {name}", command, COMMAND_SECONDS)
         if step["status"] == "passed":
             step["result"] = json.loads(stdout)
             if "metrics" in step["result"] and step["result"]["metrics"]["test"]["top1"] < LEAST_ACCURACY:
@@ -159,7 +197,7 @@ class Check:
             self.skipped.append(f"{step['name']}: {step['reason']}.")
         print(f"{step['status']:<8}{step['name']}", step.get("output", ""), flush=True)
         report = {
-            "ok": self.ok,
+            "ok": not (self.has_failed or self.skipped),
             "device": self.device,
             "hardware": _hardware(self.device),
             "versions": {
@@ -208,7 +246,9 @@ def main(device: str, output: Path, time_limit: int) -> None:
         for name in BENCHMARKS:
             check.benchmark(name)
     print(*(f"Skipped: {text}" for text in check.skipped), f"Wrote {output}.", sep="\n")
-    sys.exit(0 if check.ok else 1)
+    if check.has_failed:
+        sys.exit(1)
+    sys.exit(2 if check.skipped else 0)
 
 
 if __name__ == "__main__":

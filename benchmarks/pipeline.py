@@ -1,6 +1,7 @@
 """How fast images can reach a backbone, and its features the disk. This limits extraction on a GPU."""
 
 import io
+import math
 import subprocess
 import sys
 import time
@@ -17,6 +18,7 @@ import mpcache
 from benchmarks.harness import SUFFIX, Bench, build_backbone
 from benchmarks.synthetic import distinct_copies
 from mpcache.cache.rows import Arriving
+from mpcache.data.formats import pillow_settings
 from mpcache.data.images.decoding import decode
 from mpcache.data.images.loader import fit
 from mpcache.data.images.workers import default_workers
@@ -27,7 +29,7 @@ from mpcache.runtime import files
 from mpcache.specs import Json, Preprocessing
 
 GPU_BATCH = 128
-PHOTO_SIZE = (4000, 3000)
+PHOTO_SIZES = ((500, 375), (1920, 1080), (4000, 3000))
 PHOTO_QUALITY = 92
 SENSOR_NOISE = 3
 # It takes the resized and the cropped side, reads paths from its input, and prints its seconds.
@@ -98,24 +100,29 @@ def _bare_speed(paths: list[Path], rule: Preprocessing, workers: int) -> float:
         return len(paths) / max(pool.map(seconds, (paths[first::workers] for first in range(workers))))
 
 
-def large_photos(bench: Bench) -> None:
-    """The photos are the dataset's, enlarged to 12 megapixels, with noise like a camera's."""
-    reduced = build_backbone(bench.sizes.backbone).spec.preprocessing
+def preparing_photos(bench: Bench) -> None:
+    for size in PHOTO_SIZES:
+        _preparing(bench, size)
+
+
+def _preparing(bench: Bench, size: tuple[int, int]) -> None:
+    """The photos are the dataset's, brought to this size, with noise like a camera's."""
+    ours = build_backbone(bench.sizes.backbone).spec.preprocessing
+    plain = replace(ours, reduce_jpeg_above=None, fast_resize=False)
     random = np.random.default_rng(0)
     photos = []
     for name in find_images(bench.data)[: bench.sizes.large_photos]:
-        pixels = np.asarray(Image.open(bench.data / name).convert("RGB").resize(PHOTO_SIZE))
+        pixels = np.asarray(Image.open(bench.data / name).convert("RGB").resize(size))
         noisy = pixels + SENSOR_NOISE * random.standard_normal((*pixels.shape[:2], 1), np.float32)
-        Image.fromarray(noisy.clip(0, 255).astype(np.uint8)).save(
-            file := io.BytesIO(), "JPEG", quality=PHOTO_QUALITY
-        )
+        file = io.BytesIO()
+        Image.fromarray(noisy.clip(0, 255).astype(np.uint8)).save(file, "JPEG", quality=PHOTO_QUALITY)
         photos.append(file.getvalue())
+    photos *= math.prod(PHOTO_SIZES[-1]) // math.prod(size)
 
     def milliseconds(rule: Preprocessing) -> float:
-        seconds = bench.seconds(lambda: [fit(decode(photo, rule).image, rule) for photo in photos])
+        with pillow_settings():  # once for a batch, as the loader does
+            seconds = bench.seconds(lambda: [fit(decode(photo, rule).image, rule) for photo in photos])
         return 1000 * seconds / len(photos)
 
-    full_scale = replace(reduced, reduce_jpeg_above=None)
-    figures = bench.in_turns(lambda: milliseconds(reduced), lambda: milliseconds(full_scale))
-    size = files.size_text(sum(map(len, photos)) // len(photos))
-    bench.row(f"Decoding and resizing a 12-megapixel JPEG of {size}, against full scale", "ms", *figures)
+    figures = bench.in_turns(lambda: milliseconds(ours), lambda: milliseconds(plain))
+    bench.row(f"Preparing a JPEG of {size[0]} by {size[1]}, against Pillow at full scale", "ms", *figures)

@@ -8,7 +8,7 @@ TINY_BACKBONE: Json = {
     "backbone": "test_vit",
     "weights": "none",
     "img_size": 32,
-    "backbone_args": {"depth": 1},
+    "backbone_args": {"depth": 2},
 }
 RANDOM_VIT_B: Json = {"backbone": "vit_base_patch16_224", "weights": "none"}
 RANDOM_DINOV2: Json = {"backbone": "vit_small_patch14_dinov2", "weights": "none"}
@@ -21,6 +21,7 @@ class Sizes:
     repeats: int
     made_up_images: int | None  # the dataset without --data; None takes the demo's digits
     backbone: Json  # of the cache that is probed and exported
+    middle_block: int  # of that backbone
     large_backbone: Json  # of live training
     extraction_backbone: Json
     extraction_batches: int
@@ -44,6 +45,7 @@ ON_CPU = Sizes(
     repeats=3,
     made_up_images=None,
     backbone={"backbone": DEFAULT_BACKBONE},
+    middle_block=8,
     large_backbone=RANDOM_VIT_B,
     extraction_backbone={"backbone": DEFAULT_BACKBONE},
     extraction_batches=9,
@@ -90,6 +92,7 @@ QUICK = Sizes(
     repeats=1,
     made_up_images=100,
     backbone=TINY_BACKBONE,
+    middle_block=1,
     large_backbone=TINY_BACKBONE,
     extraction_backbone=TINY_BACKBONE,
     extraction_batches=3,

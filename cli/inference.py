@@ -152,6 +152,12 @@ def evaluate(result: Json) -> Iterator[str]:
 @click.command("export-onnx", cls=Job)
 @click.argument("run")
 @options.output(help="The file to write.  [default: RUN's name, .onnx]")
+@click.option(
+    "--target",
+    type=click.Choice(["cpu", "cuda", "portable"]),
+    help="What runs the file: ONNX Runtime on a CPU or on CUDA, or another runtime, such as TensorRT, "
+    "OpenVINO or OpenCV.  [default: as --device; cuda with --fp16 or --triton]",
+)
 @click.option("--fp16", is_flag=True, help="Store the weights in half precision, for GPUs.")
 @click.option(
     "--int8",
@@ -170,6 +176,7 @@ def evaluate(result: Json) -> Iterator[str]:
     help="Leave out the backbone: the model takes cached features instead of images.",
 )
 @click.option("--novelty", is_flag=True, help="Add the novelty score as the last output.")
+@click.option("--serve", is_flag=True, help="Write serve.py beside the model. It runs it without mpcache.")
 @click.option(
     "--triton",
     metavar="FOLDER",
@@ -191,6 +198,7 @@ def export_onnx(result: Json) -> Iterator[str]:
     Examples:
       mpcache export-onnx run -o model.onnx
       mpcache export-onnx run -o half.onnx --fp16 --device cuda
+      mpcache export-onnx run -o handover/model.onnx --target portable --serve
       mpcache export-onnx run -o small.onnx --int8
       mpcache export-onnx run --novelty --triton models
     """
@@ -212,11 +220,12 @@ def export_onnx(result: Json) -> Iterator[str]:
             f"On {check['images']:,} validation images of {check['source']}, {TITLES[check['metric']]} is "
             f"{after} in int8, and {before} in float32."
         )
-        yield "The file is made for ONNX Runtime's CPU provider. For CUDA and TensorRT, export with --fp16."
     data = f" and {result['external_data']}; keep them together" if result["external_data"] else ""
-    yield f"Wrote {result['model']}{data}."
+    yield f"Wrote {result['model']}{data}. Its target is {result['target']}."
+    if result["server"]:
+        yield f"Wrote {result['server']}."
     if result["triton"]:
-        yield f"Wrote the Triton model {result['triton']}. mpcache's configs have not been tried on a server."
+        yield f"Wrote the Triton model {result['triton']}."
     if result["head_only"]:
         yield next_step("eval", result["model"], "CACHE")
     else:

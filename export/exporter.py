@@ -20,6 +20,7 @@ from mpcache.export.verification import Reference, check_export, inputs_for
 from mpcache.runs.restoring import restore_features, restore_head, restore_novelty
 from mpcache.runs.run import Run
 from mpcache.runtime import files
+from mpcache.runtime.devices import fits_float16
 from mpcache.runtime.display import blocks_text
 from mpcache.runtime.outputs import DIGEST_NAME, FileKind, InspectedKind, claim
 from mpcache.runtime.progress import log
@@ -49,6 +50,7 @@ def export_run(
     path: Path,
     find_dataset: Callable[[], Dataset | None],
     *,
+    target: str,
     fp16: bool = False,
     int8_check: Int8Check | None = None,
     head_only: bool = False,
@@ -74,10 +76,13 @@ def export_run(
         model = ExportedModel(None if head_only else backbone, head, run.task, scorer)
         metadata = Metadata.of_run(run, head.head.reads_tokens, has_novelty=novelty)
         reference = Reference.of(model, inputs)
-        streamline(model, with_convolutions=not (fp16 or int8_check))
+        # The CPU provider computes a float16 graph in float32, so the check cannot see an overflow there.
+        if fp16 and not head_only and not fits_float16(model, *inputs.values()):
+            raise MpcacheError(f"The values in {run.backbone.name} overflow float16. Export without --fp16.")
+        streamline(model, target, is_float32=not (fp16 or int8_check))
         with output.replacement() as scratch:
             log.info("Exporting the graph.")
-            graph = trace_graph(model.in_half_precision() if fp16 else model, inputs, metadata, opset)
+            graph = trace_graph(model.in_half_precision() if fp16 else model, inputs, metadata, opset, target)
             if int8_check:
                 quantise(graph, int8_check.calibration_images(), scratch)
             save_graph(graph, scratch)
@@ -97,6 +102,7 @@ def export_run(
         "external_data": str(external_data_path(path)) if is_split else None,
         "task": run.task.name,
         "head_only": head_only,
+        "target": target,
         **({"input": "text"} if run.tokenizer else {}),
         **check,
         "seconds": time.perf_counter() - started,

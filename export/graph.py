@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import onnx
 import torch
 from onnxscript import ir
 from torch import Tensor, nn
 
 from mpcache.errors import MpcacheError
 from mpcache.export.metadata import Metadata, external_data_path
-from mpcache.export.streamlining import TRANSLATIONS
+from mpcache.export.operators import TRANSLATIONS, substitutes
 from mpcache.features import Features
 from mpcache.heads.head import CalibratedHead
 from mpcache.heads.objectives import OBJECTIVES
@@ -68,13 +69,27 @@ class _HalfLinear(nn.Module):
         return self.linear(values.half()).float()
 
 
-def trace_graph(model: ExportedModel, example: dict[str, Tensor], metadata: Metadata, opset: int) -> ir.Model:
+class _ForTarget(nn.Module):
+    def __init__(self, model: ExportedModel, target: str) -> None:
+        super().__init__()
+        self.model = model
+        self.target = target
+        self.eval()
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        with substitutes(self.target):
+            return self.model(*inputs)
+
+
+def trace_graph(
+    model: ExportedModel, example: dict[str, Tensor], metadata: Metadata, opset: int, target: str
+) -> ir.Model:
     """Return the model as a graph. `example` needs several images, or tracing can fix the batch size at 1."""
     free_axes = {0: "batch", 1: "length"} if metadata.tokenizer else {0: "batch"}
     try:
         with _quiet_exporter():
             program = torch.onnx.export(
-                model,
+                _ForTarget(model, target),
                 tuple(example.values()),
                 input_names=list(example),
                 output_names=metadata.output_names,
@@ -97,6 +112,9 @@ def trace_graph(model: ExportedModel, example: dict[str, Tensor], metadata: Meta
     for node in graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with the paths of the exporting machine
     graph.metadata_props.clear()
+    for value in (*graph.inputs, *graph.initializers.values(), *(v for node in graph for v in node.outputs)):
+        value.metadata_props.clear()  # these, too, would need a newer version of the format
+    program.model.ir_version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
     program.model.metadata_props.update(metadata.encode())
     return program.model
 

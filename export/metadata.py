@@ -10,7 +10,7 @@ from mpcache.runtime.version import __version__
 from mpcache.specs import BackboneSpec, FeatureShape, require_readable_version, to_json
 from mpcache.tasks import TASKS, Task
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 IMAGES = "images"
 TEXT = ("input_ids", "attention_mask")
 NOVELTY = "novelty"

@@ -21,6 +21,9 @@ from mpcache.specs import check_classes, sides, size_text
 CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
 TENSORRT = "TensorrtExecutionProvider"
+CUDA_PROBLEM = "ONNX Runtime's CUDA provider does not work. Run `mpcache doctor` to see why"
+TRIAL_MODEL = """<ir_version: 8, opset_import: ["": 18]>
+trial (float[1, 1, 2, 2] x, float[1, 1, 2, 2] w) => (float[1, 1, 1, 1] y) { y = Conv(x, w) }"""
 FATAL_ONLY = 4
 SPIN_MICROSECONDS = 100  # an idle thread then sleeps, and leaves its core to the decoders
 
@@ -45,10 +48,9 @@ class Session:
         # A provider that fails to start is replaced by the CPU without an error; only this call tells.
         self.provider: str = self._session.get_providers()[0]
         if wants_cuda and self.provider != CUDA:
-            problem = "ONNX Runtime's CUDA provider does not start. Run `mpcache doctor` to see why"
             if device != "auto":
-                raise MpcacheError(f"The device {device} was asked for, but {problem}, or use --device cpu.")
-            log.warning("%s. Using the CPU.", problem)
+                raise _no_provider(device)
+            log.warning("%s. Using the CPU.", CUDA_PROBLEM)
         self.inputs: dict[str, list[int | str]] = {i.name: i.shape for i in self._session.get_inputs()}
         try:
             self._check_metadata()
@@ -106,10 +108,32 @@ def listed_providers() -> list[str]:
     return [name for name in (TENSORRT, CUDA, CPU) if name in onnxruntime.get_available_providers()]
 
 
-def provider_starts(provider: str, model: bytes) -> bool:
+def provider_works(provider: str) -> bool:
+    """Run a convolution, since a provider starts without cuDNN and fails only at the first one."""
     if provider != CPU and not has_nvidia_driver():
         return False
-    return _start(model, provider, {}).get_providers()[0] == provider
+    import onnx.parser  # serving does without it
+
+    ones = np.ones((1, 1, 2, 2), np.float32)
+    try:
+        session = _start(onnx.parser.parse_model(TRIAL_MODEL).SerializeToString(), provider, {})
+        session.run(None, {"x": ones, "w": ones})
+    except Exception:  # onnxruntime's exceptions share no base class
+        return False
+    return session.get_providers()[0] == provider
+
+
+def runs_on_cuda(device: str) -> bool:
+    """Whether a file would run on a GPU. If one was asked for and cannot be used, refuse."""
+    require_device(device)
+    works = device != "cpu" and provider_works(CUDA)
+    if device.startswith("cuda") and not works:
+        raise _no_provider(device)
+    return works
+
+
+def _no_provider(device: str) -> MpcacheError:
+    return MpcacheError(f"The device {device} was asked for, but {CUDA_PROBLEM}, or use --device cpu.")
 
 
 def _start(model: str | bytes, provider: str, gpu_options: dict[str, int]) -> Any:

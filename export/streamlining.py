@@ -1,110 +1,51 @@
-"""Rewriting a model, with the same outputs, so that ONNX Runtime runs it faster.
+"""Rewriting a model's modules, with the same outputs, so that its target runs it faster.
 
-The graph keeps to standard operators, so every provider can run it. The runtime's own attention operator is
-no faster than this on a CPU. Some pieces are written directly in those operators, and PyTorch traces each as
-one operation. That halves the time of an export, which grows with their number.
+In float32 on a CPU, ONNX Runtime's convolutions are faster than its matrix products, and its fused attention
+gains nothing. On a GPU it is the reverse: cuDNN plans each convolution anew for each batch size.
 """
 
-import inspect
-import math
-from collections.abc import Callable
 from typing import Any
 
 import timm.layers
 import torch
-from onnxscript import ir, opset18
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
 
 from mpcache.backbones.backbone import Backbone
-
-op: Any = opset18  # its annotations describe scripts, not the values that tracing passes
-TRANSLATIONS: dict[Callable[..., Any], Callable[..., Any]] = {}
-
-
-def _gelu(values: Any) -> Any:
-    """GELU in the order of operations that ONNX Runtime recognises and fuses. PyTorch exports another."""
-    root, one, half = (op.Constant(value=ir.tensor(n, dtype=values.dtype)) for n in (math.sqrt(2), 1.0, 0.5))
-    return op.Mul(op.Mul(values, op.Add(op.Erf(op.Div(values, root)), one)), half)
-
-
-def _attention(tokens: Any, query: Any, query_bias: Any, key: Any, value: Any, heads: int) -> Any:
-    """Self-attention up to its output projection. The weights are [inputs, outputs], and hold the scale."""
-
-    def by_head(values: Any, *order: int) -> Any:
-        return op.Transpose(op.Reshape(values, op.Constant(value_ints=[0, 0, heads, -1])), perm=order)
-
-    queries = by_head(op.Add(op.MatMul(tokens, query), query_bias), 0, 2, 1, 3)
-    weights = op.Softmax(op.MatMul(queries, by_head(op.MatMul(tokens, key), 0, 2, 3, 1)), axis=-1)
-    mixed = op.MatMul(weights, by_head(op.MatMul(tokens, value), 0, 2, 1, 3))
-    return op.Reshape(op.Transpose(mixed, perm=[0, 2, 1, 3]), op.Constant(value_ints=[0, 0, -1]))
-
-
-def _as_maps(tokens: Any) -> Any:
-    return op.Transpose(op.Unsqueeze(tokens, op.Constant(value_ints=[1])), perm=[0, 3, 1, 2])
-
-
-def _as_tokens(maps: Any) -> Any:
-    return op.Squeeze(op.Transpose(maps, perm=[0, 2, 3, 1]), op.Constant(value_ints=[1]))
-
-
-def _convolved_attention(
-    tokens: Any, query: Any, query_bias: Any, key: Any, value: Any, output: Any, output_bias: Any, heads: int
-) -> Any:
-    """Self-attention with its four projections as 1 by 1 convolutions."""
-    maps = _as_maps(tokens)
-    width = query.shape[0]
-    queries, keys, values = (
-        op.Reshape(op.Conv(maps, *kernel), op.Constant(value_ints=[0, heads, width // heads, -1]))
-        for kernel in ((query, query_bias), (key,), (value,))
-    )
-    weights = op.Softmax(op.MatMul(op.Transpose(queries, perm=[0, 1, 3, 2]), keys), axis=-1)
-    mixed = op.MatMul(values, op.Transpose(weights, perm=[0, 1, 3, 2]))
-    maps = op.Reshape(mixed, op.Constant(value_ints=[0, width, 1, -1]))
-    return _as_tokens(op.Conv(maps, output, output_bias))
-
-
-def _convolved_mlp(tokens: Any, first: Any, first_bias: Any, second: Any, second_bias: Any) -> Any:
-    return _as_tokens(op.Conv(_gelu(op.Conv(_as_maps(tokens), first, first_bias)), second, second_bias))
-
-
-def _traceable(translation: Callable[..., Any]) -> Callable[..., torch.Tensor]:
-    """Declare an operation whose result has the shape of its first argument. It can only be traced."""
-    name = translation.__name__.lstrip("_")
-    parameters = inspect.signature(translation).parameters.values()
-    arguments = ", ".join(f"{'int' if p.annotation is int else 'Tensor'} {p.name}" for p in parameters)
-    torch.library.define(f"mpcache::{name}", f"({arguments}) -> Tensor")
-    torch.library.register_fake(f"mpcache::{name}", lambda first, *_: first.new_empty(first.shape))
-    operation = getattr(torch.ops.mpcache, name).default
-    TRANSLATIONS[operation] = translation
-    return operation
-
-
-gelu = _traceable(_gelu)
-split_attention = _traceable(_attention)
-convolved_attention = _traceable(_convolved_attention)
-convolved_mlp = _traceable(_convolved_mlp)
+from mpcache.backbones.transformers_library import LibraryModel
+from mpcache.export.operators import convolved_attention, convolved_mlp, fused_attention, split_attention
+from mpcache.export.targets import FOR_CPU, FOR_CUDA
+from mpcache.heads.mp import StridedConv
 
 
 @torch.no_grad()
-def streamline(model: nn.Module, with_convolutions: bool) -> None:
-    """Rewrite the model in place, for export only. Parts that a tuning has changed stay as they are.
-
-    In float32 on a CPU, the runtime's convolutions are faster than its matrix products.
-    """
+def streamline(model: nn.Module, target: str, is_float32: bool) -> None:
+    """Rewrite the model in place, for export only. Parts that a tuning has changed stay as they are."""
+    with_convolutions = target == FOR_CPU and is_float32
     for module in list(model.modules()):
         if isinstance(module, Backbone) and type(module.model) is VisionTransformer:
             for block in module.model.blocks:
                 if type(block) is Block:
-                    _streamline_block(block, with_convolutions)
-    for name in [name for name, module in model.named_modules() if _is_exact_gelu(module)]:
-        model.set_submodule(name, _FusableGelu())
+                    _streamline_block(block, with_convolutions, is_fused=target == FOR_CUDA)
+    if target == FOR_CUDA:
+        _prepare_for_cuda(model)
 
 
-def _streamline_block(block: Any, with_convolutions: bool) -> None:
+def _prepare_for_cuda(model: nn.Module) -> None:
+    """Send all attention through PyTorch's one function, and take the convolutions out of the heads."""
+    for name, module in list(model.named_modules()):
+        if isinstance(module, StridedConv):
+            model.set_submodule(name, _SlicedConv(module))
+        elif isinstance(module, LibraryModel) and module.model._supports_sdpa:
+            module.model.set_attn_implementation("sdpa")
+        elif hasattr(module, "fused_attn"):  # timm leaves it off in some models, such as Swin
+            vars(module)["fused_attn"] = True
+
+
+def _streamline_block(block: Any, with_convolutions: bool, is_fused: bool) -> None:
     if _is_plain_attention(block.attn):
         block.ls1 = _folded_scale(block.ls1, block.attn.proj)
-        block.attn = _SplitAttention(block.attn, with_convolutions)
+        block.attn = _SplitAttention(block.attn, with_convolutions, is_fused)
     mlp = block.mlp
     if type(mlp) is timm.layers.Mlp and type(mlp.fc2) is nn.Linear:
         block.ls2 = _folded_scale(block.ls2, mlp.fc2)
@@ -149,9 +90,18 @@ def _kernel(weight: Tensor) -> Tensor:
     return weight[:, :, None, None].clone()
 
 
-class _FusableGelu(nn.Module):
-    def forward(self, values: Tensor) -> Tensor:
-        return gelu(values)
+class _SlicedConv(nn.Module):
+    """A head's small convolution, as a matrix product with nine shifted slices of its input."""
+
+    def __init__(self, convolution: StridedConv) -> None:
+        super().__init__()
+        self.weight = _frozen(convolution.weight.permute(0, 2, 3, 1).flatten(1))
+
+    def forward(self, maps: Tensor) -> Tensor:
+        side = StridedConv.output_side(maps.shape[2])
+        spans = [slice(start, start + 2 * side - 1, 2) for start in range(3)]
+        taps = torch.cat([maps[:, :, rows, columns] for rows in spans for columns in spans], dim=1)
+        return (self.weight @ taps.flatten(2)).unflatten(2, (side, side))
 
 
 class _ConvolutionalMlp(nn.Module):
@@ -173,8 +123,9 @@ class _SplitAttention(nn.Module):
     moves to the output, since attention weights sum to one.
     """
 
-    def __init__(self, attention: Any, with_convolutions: bool) -> None:
+    def __init__(self, attention: Any, with_convolutions: bool, is_fused: bool) -> None:
         super().__init__()
+        self.is_fused = is_fused
         self.heads = attention.num_heads
         self.proj = attention.proj
         self.output = _frozen(_kernel(self.proj.weight)) if with_convolutions else None
@@ -193,4 +144,9 @@ class _SplitAttention(nn.Module):
         weights = (self.query, self.query_bias, self.key, self.value)
         if self.output is not None:
             return convolved_attention(tokens, *weights, self.output, self.proj.bias, self.heads)
+        if self.is_fused:
+            queries = tokens @ self.query + self.query_bias
+            return self.proj(
+                fused_attention(queries, tokens @ self.key, tokens @ self.value, self.heads, 1.0)
+            )
         return self.proj(split_attention(tokens, *weights, self.heads))

@@ -15,7 +15,9 @@ LABELS = "labels.txt"
 MODEL = "1/model.onnx"
 MOST_IMAGES = 32  # of a batch
 WAIT_MICROSECONDS = 1000  # for a request to be joined by others
-TYPES = {
+ANY_LENGTH = -1
+WARM_UP_LENGTH = 8  # of a text
+TYPES: dict[int, str] = {
     onnx.TensorProto.UINT8: "TYPE_UINT8",
     onnx.TensorProto.FLOAT: "TYPE_FP32",
     onnx.TensorProto.INT64: "TYPE_INT64",
@@ -42,20 +44,23 @@ def complete_model(folder: Path, name: str, on_cpu: bool) -> None:
     lines = [f'name: "{name}"', 'backend: "onnxruntime"', f"max_batch_size: {MOST_IMAGES}"]
     for kind, values in (("input", model.graph.input), ("output", model.graph.output)):
         for value in values:
-            tensor = value.type.tensor_type
-            dims = [dim.dim_value or -1 for dim in tensor.shape.dim[1:]]  # Triton adds the batch itself
-            lines += [
-                f"{kind} {{",
-                f'  name: "{value.name}"',
-                f"  data_type: {TYPES[tensor.elem_type]}",
-                f"  dims: {dims}",
-            ]
-            if value.name in metadata.task.output_names:
-                lines.append(f'  label_filename: "{LABELS}"')
-            lines.append("}")
+            labels = f' label_filename: "{LABELS}"' if value.name in metadata.task.output_names else ""
+            lines.append(f'{kind} {{ name: "{value.name}" {_type_and_dims(value, ANY_LENGTH)}{labels} }}')
+    for batch_size in (1, MOST_IMAGES):  # or the first requests would wait for the choice of kernels
+        lines += ["model_warmup {", f'  name: "batch of {batch_size}"', f"  batch_size: {batch_size}"]
+        for value in model.graph.input:
+            zeros = f"{_type_and_dims(value, WARM_UP_LENGTH)} zero_data: true"
+            lines.append(f'  inputs {{ key: "{value.name}" value {{ {zeros} }} }}')
+        lines.append("}")
     lines.append(f"dynamic_batching {{ max_queue_delay_microseconds: {WAIT_MICROSECONDS} }}")
     if on_cpu:
         lines.append("instance_group { kind: KIND_CPU }")
     labels = "".join(" ".join(label.splitlines()) + "\n" for label in metadata.classes)
     (folder / CONFIG).write_bytes("".join(f"{line}\n" for line in lines).encode())
     (folder / LABELS).write_bytes(labels.encode(errors="backslashreplace"))
+
+
+def _type_and_dims(value: onnx.ValueInfoProto, free_length: int) -> str:
+    tensor = value.type.tensor_type
+    dims = [dim.dim_value or free_length for dim in tensor.shape.dim[1:]]  # Triton adds the batch itself
+    return f"data_type: {TYPES[tensor.elem_type]} dims: {dims}"

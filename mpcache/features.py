@@ -69,12 +69,17 @@ def block_feature_shape(block: BlockShape, backbone: BackboneSpec) -> FeatureSha
 
 
 def joined_tokens(parts: Sequence[Tensor], count: int, size: Size) -> Tensor:
-    """Average each part's grid down to `count` tokens, and join the parts' channels."""
+    """Average each part's grid down to `count` tokens, and join the parts' channels.
+
+    Only a blend has parts with fewer tokens. They are padded, and their heads take the padding off again.
+    """
     pooled = [part if part.shape[1] == count else _pooled(part, count, size) for part in parts]
     return torch.cat(pooled, dim=2) if len(pooled) > 1 else pooled[0]
 
 
 def _pooled(tokens: Tensor, count: int, size: Size) -> Tensor:
+    if tokens.shape[1] < count:
+        return F.pad(tokens, (0, 0, 0, count - tokens.shape[1]))
     grid = required_grid(tokens.shape[1], size)
     coarser = (pooled_grid(grid, pool) for pool in range(2, max(grid) + 1))
     wanted = next((sides for sides in coarser if math.prod(sides) == count), None)

@@ -20,10 +20,14 @@ TEXT_ARCHITECTURE = "text"
 SUPERGLUE_TASKS = ("BoolQ", "CB", "COPA", "MultiRC", "ReCoRD", "RTE", "WiC", "WSC")
 TASK_NAMES = ("classification", "multilabel", "regression")
 RUN_RECORD = "run.json"
-LARGE_JPEG_PIXELS = 4_000_000
-# How format version 1 decodes. Its files lack these fields, and keep this decoding.
-FIRST_DECODING: Json = {"reduce_jpeg_above": None, "colour_profiles": False}
-CURRENT_DECODING: Json = {"reduce_jpeg_above": LARGE_JPEG_PIXELS, "colour_profiles": True}
+LARGE_JPEG_PIXELS = 1_000_000
+# How format version 1 decodes. A file that lacks one of these fields keeps that rule.
+FIRST_DECODING: Json = {"reduce_jpeg_above": None, "colour_profiles": False, "fast_resize": False}
+CURRENT_DECODING: Json = {
+    "reduce_jpeg_above": LARGE_JPEG_PIXELS,
+    "colour_profiles": True,
+    "fast_resize": True,
+}
 WHOLE_FRAME: Json = {"resize_mode": "squash", "crop_pct": 1.0}
 
 
@@ -114,6 +118,7 @@ class Preprocessing(Decoding):
     mean: tuple[float, ...]
     std: tuple[float, ...]
     reduce_jpeg_above: int | None = None  # in pixels
+    fast_resize: bool = False  # whether the resize may round otherwise than Pillow's
 
     def with_whole_frame(self) -> Self:
         return replace(self, resize_mode="squash", resize=self.crop)
@@ -129,7 +134,7 @@ class Preprocessing(Decoding):
 
     @property
     def decoding(self) -> Json:
-        """The rules that change only some images' pixels, and those only slightly."""
+        """The rules that change an image's pixels only slightly, if at all."""
         return {name: getattr(self, name) for name in FIRST_DECODING}
 
     @property

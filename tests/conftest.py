@@ -167,6 +167,6 @@ def roberta(tmp_path_factory):
 
 
 def text_checkpoint(tmp_path_factory, kind):
-    import tiny_text  # the GPU check does without transformers
+    from benchmarks import tiny_text  # the GPU check does without transformers
 
     return tiny_text.checkpoint(tmp_path_factory.mktemp(kind), kind)

@@ -26,7 +26,6 @@ def test_the_commands_of_the_tutorial(images, cli, monkeypatch):
     shutil.copytree(images, "photos")
     tiny.save(tiny.picture(0), Path("new/photo.jpg"))
     page = (DOCS / "tutorial.md").read_text()
-    Path("serve.py").write_text(re.search(r"```python\n(.*?)```", (DOCS / "serving.md").read_text(), re.S)[1])
     commands = [shlex.split(line) for line in re.findall(r"^\$ (.*)", page, re.MULTILINE)]
     assert len(commands) >= 8
     for program, *words in commands:

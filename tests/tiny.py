@@ -1,7 +1,7 @@
 """Tiny datasets and backbones, and ways to look into a cache with stock libraries."""
 
 import os
-import re
+import runpy
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -32,6 +32,7 @@ FLAGS = [
     *("--backbone", "test_vit", "--weights", "none", "--img-size", "64", "--backbone-args", '{"depth": 1}'),
     *("--device", "cpu", "--precision", "fp32"),
 ]
+ON_CPU = {"device": "cpu", "precision": "fp32"}
 DEEP = OPTIONS | {"backbone_args": {"depth": 3}}  # for the tests of middle blocks
 IMAGE_TUNINGS = [name for name in TUNINGS if name not in ("prompt-tuning", "p-tuning-v2")]
 # Name, constructor arguments, image size.
@@ -155,10 +156,8 @@ def python(*arguments, **options):
 
 
 def documented_server(model):
-    """The classifier of the serving page."""
-    names = {"__name__": "serve"}
-    exec(re.search(r"```python\n(.*?)```", (REPOSITORY / "docs/serving.md").read_text(), re.S)[1], names)
-    return names["Classifier"](model, "cpu")
+    """The classifier of the script that --serve writes."""
+    return runpy.run_path(REPOSITORY / "export/serve_images.py")["Classifier"](model, "cpu")
 
 
 def reference_file(name):

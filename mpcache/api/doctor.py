@@ -1,9 +1,9 @@
 """What this machine can do, found by trying it."""
 
+import ctypes.util
 import platform
 from importlib import metadata
 
-import onnx.parser
 import torch
 
 from mpcache.runtime.devices import fastest_precision
@@ -12,7 +12,7 @@ from mpcache.runtime.version import __version__
 from mpcache.specs import Json
 
 PACKAGES = ("torch", "torchvision", "timm", "zarr", "h5py", "onnx", "onnxruntime", "onnxruntime-gpu")
-TRIAL_MODEL = '<ir_version: 9, opset_import: ["": 18]> trial (float[2] x) => (float[2] y) { y = Relu(x) }'
+TENSORRT_VERSION = 10  # the major version that ONNX Runtime's provider is built for
 REINSTALL_RUNTIME = "pip uninstall -y onnxruntime onnxruntime-gpu, then pip install onnxruntime-gpu."
 
 
@@ -43,7 +43,8 @@ def _devices(problems: dict[str, str]) -> list[Json]:
     devices = []
     for device, name in names.items():
         try:
-            torch.ones(2, device=device).sum().item()
+            ones = torch.ones(1, 1, 2, 2, device=device)
+            torch.conv2d(ones, ones).item()  # on a GPU, this needs cuDNN too
             precision = fastest_precision(torch.device(device))
             devices.append({"device": device, "name": name, "precision": precision})
         except RuntimeError as error:
@@ -57,8 +58,7 @@ def _providers(problems: dict[str, str]) -> dict[str, bool]:
     except ImportError as error:
         problems[f"onnxruntime does not import: {error}"] = REINSTALL_RUNTIME
         return {}
-    trial = onnx.parser.parse_model(TRIAL_MODEL).SerializeToString()
-    starts = {name: runtime.provider_starts(name, trial) for name in runtime.listed_providers()}
+    starts = {name: runtime.provider_works(name) for name in runtime.listed_providers()}
     if not runtime.has_nvidia_driver():
         if not torch.backends.mps.is_available():
             problems["No NVIDIA GPU answers, so everything runs on the CPU."] = (
@@ -72,11 +72,22 @@ def _providers(problems: dict[str, str]) -> dict[str, bool]:
     if runtime.CUDA not in starts:
         problems["This onnxruntime has no CUDA provider."] = REINSTALL_RUNTIME
     elif not starts[runtime.CUDA]:
-        problems["ONNX Runtime's CUDA provider does not start."] = (
+        problems["ONNX Runtime's CUDA provider cannot run a convolution."] = (
             'Install the CUDA libraries that it was built for: pip install "onnxruntime-gpu[cuda,cudnn]".'
         )
     if starts.get(runtime.TENSORRT) is False:
-        problems["ONNX Runtime's TensorRT provider does not start."] = (
-            "Only serving with TensorRT needs it: install TensorRT and put its libraries on the library path."
+        found = _tensorrt_version()
+        cause = f" TensorRT {found} is installed." if found not in (None, TENSORRT_VERSION) else ""
+        problems[f"ONNX Runtime's TensorRT provider does not start.{cause}"] = (
+            f"Only serving with TensorRT needs it: install TensorRT {TENSORRT_VERSION}, and put its "
+            "libraries on the library path."
         )
     return starts
+
+
+def _tensorrt_version() -> int | None:
+    """The major version of the TensorRT that pip, or else the system, has installed."""
+    versions = [found.version for found in metadata.distributions() if found.name.startswith("tensorrt")]
+    versions.append((ctypes.util.find_library("nvinfer") or "").partition(".so.")[2])
+    major = versions[0].partition(".")[0]
+    return int(major) if major.isdecimal() else None

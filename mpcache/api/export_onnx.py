@@ -1,5 +1,7 @@
 """Run → ONNX file."""
 
+from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -9,6 +11,8 @@ from mpcache.data.dataset import Dataset
 from mpcache.errors import MpcacheError
 from mpcache.export.exporter import LOWEST_OPSET, export_run
 from mpcache.export.metadata import external_data_path
+from mpcache.export.servers import server_beside
+from mpcache.export.targets import FOR_CPU, resolve_target
 from mpcache.export.triton import MODEL, TRITON_MODEL, complete_model, copy_model, model_folder
 from mpcache.model.accuracy_check import GIVE_IMAGES, AccuracyCheck
 from mpcache.papers.benchmarks import open_source, source_of_run
@@ -25,11 +29,13 @@ def export_onnx(
     run: StrPath,
     output: StrPath | None = None,
     *,
+    target: str | None = None,
     fp16: bool = False,
     int8: bool = False,
     validation: StrPath | None = None,
     head_only: bool = False,
     novelty: bool = False,
+    serve: bool = False,
     triton: StrPath | None = None,
     opset: int = LOWEST_OPSET,
     device: str = "auto",
@@ -37,6 +43,8 @@ def export_onnx(
 ) -> Json:
     """Write a run as one ONNX model, and keep it only if ONNX Runtime reproduces PyTorch.
 
+    `target` is cpu, cuda or portable. It follows `device`, but `fp16` and `triton` imply cuda. With `serve`,
+    a serve.py that needs no mpcache is written beside the model.
     An `int8` file is kept if it loses at most one point on the run's validation images, or on `validation`.
     With `triton`, the model goes into that model repository, and to `output` only if that is given.
     """
@@ -44,12 +52,16 @@ def export_onnx(
         raise MpcacheError("--int8 shrinks the backbone, and cannot be combined with --fp16 or --head-only.")
     if validation and not int8:
         raise MpcacheError("--validation names the images on which --int8 is checked. Add --int8.")
+    if serve and (head_only or (triton and not output)):
+        raise MpcacheError("--serve is for a whole model in a file of its own. Give -o, and no --head-only.")
+    target = resolve_target(target, device, implies_cuda=fp16 or triton is not None, int8=int8)
     stored = Run.load(Path(run))
     path = Path(output or named_after(Path(run), ".onnx"))
     export = partial(
         export_run,
         stored,
         find_dataset=partial(_training_dataset, stored),
+        target=target,
         fp16=fp16,
         int8_check=_accuracy_check(stored, validation, device) if int8 else None,
         head_only=head_only,
@@ -58,17 +70,25 @@ def export_onnx(
         device=device,
         force=force,
     )
-    if triton is None:
-        return export(path) | {"triton": None}
-
-    folder = model_folder(Path(triton), path)
-    if output and path.resolve().is_relative_to(folder.resolve()):
+    folder = None if triton is None else model_folder(Path(triton), path)
+    if folder and output and path.resolve().is_relative_to(folder.resolve()):
         raise MpcacheError(f"{path} lies inside the Triton model {folder}. Leave out -o.")
+    with server_beside(path, stored, force) if serve else nullcontext() as server:
+        if folder:
+            result = _into_triton(export, folder, path if output else None, target == FOR_CPU, force)
+        else:
+            result = export(path) | {"triton": None}
+    return result | {"server": server}
+
+
+def _into_triton(
+    export: Callable[[Path], Json], folder: Path, output: Path | None, on_cpu: bool, force: bool
+) -> Json:
     with claim(folder, TRITON_MODEL, force) as repository, repository.replacement() as scratch:
-        result = export(path if output else scratch / MODEL)
+        result = export(output or scratch / MODEL)
         if output:
-            copy_model(path, scratch)
-        complete_model(scratch, folder.name, on_cpu=int8)
+            copy_model(output, scratch)
+        complete_model(scratch, folder.name, on_cpu)
     if not output:
         result["model"] = str(folder / MODEL)
         if result["external_data"]:

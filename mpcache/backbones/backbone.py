@@ -14,6 +14,7 @@ from mpcache.backbones.blocks import Blocks, find_blocks
 from mpcache.backbones.transformers_library import LibraryModel
 from mpcache.errors import MpcacheError
 from mpcache.features import BlockOutput, Features, block_features, joined_tokens
+from mpcache.runtime.devices import fits_float16
 from mpcache.specs import BackboneSpec, BlockShape, FeatureShape, find_grid, required_grid, size_text
 
 DROP_PATH_SLOTS = ("drop_path", "drop_path1", "drop_path2")
@@ -127,6 +128,12 @@ class Backbone(nn.Module):
         """Try these blocks on a blank image. The largest values of a block hardly depend on the image."""
         outputs = self.block_outputs(self._blank_image(), numbers).values()
         return any(output.half().isinf().any() for output in outputs)
+
+    def fits_float16(self) -> bool:
+        """Whether it can compute in float16, judging by a blank image and by one of black and white noise."""
+        blank = self._blank_image()
+        noise = 255 * torch.randint(2, blank.shape, generator=torch.Generator().manual_seed(0))
+        return fits_float16(self, torch.cat([blank, noise.to(blank)]))
 
     def measure(self) -> FeatureShape:
         size = size_text(self.spec.preprocessing.crop)

@@ -6,7 +6,7 @@ import re
 import sys
 import zipfile
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -274,12 +274,15 @@ class Repository:
 
     def image_processor(self) -> Json:
         """Return its settings. A processor of both images and text saves them inside its own."""
-        if not self.file("preprocessor_config.json") and self.file("processor_config.json"):
+        path = self.first_file(("preprocessor_config.json", "processor_config.json"))
+        if path and path.name == "processor_config.json":
             return self.json("processor_config.json").get("image_processor") or {}
         return self.json("preprocessor_config.json")
 
     def weights(self) -> State:
-        path = self._weights_file()
+        path = self.first_file(WEIGHT_FILES)
+        if path is None:
+            raise MpcacheError(f"{self.name} has no weights: none of {', '.join(WEIGHT_FILES)}.")
         if path.suffix != ".json":
             return usual_state(read_checkpoint(path))
         state: State = {}
@@ -287,12 +290,14 @@ class Repository:
             state |= usual_state(read_checkpoint(self.file(shard) or Path(self.name, shard)))
         return state
 
-    def _weights_file(self) -> Path:
+    def first_file(self, filenames: Iterable[str]) -> Path | None:
         unreachable = None
-        for filename in WEIGHT_FILES:
+        for filename in filenames:
             try:
                 if path := self.file(filename):
                     return path
             except OfflineError as error:
                 unreachable = unreachable or error  # the Hub's local cache may hold one of the others
-        raise unreachable or MpcacheError(f"{self.name} has no weights: none of {', '.join(WEIGHT_FILES)}.")
+        if unreachable:
+            raise unreachable
+        return None

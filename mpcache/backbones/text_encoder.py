@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import safetensors.torch
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mpcache.backbones import checkpoints, transformers_library
@@ -16,6 +17,9 @@ from mpcache.features import Features
 from mpcache.specs import TEXT_ARCHITECTURE, FeatureShape, Json, TextSpec, Tokenising
 
 MODEL_TYPES = ("bert", "roberta", "xlm-roberta")
+# These choose their kernels anew for each shape, so batches are padded to a few lengths.
+PADDING_DEVICES = ("cuda", "mps")
+LENGTH_STEP = 32
 TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "sentencepiece.bpe.model")
 
 
@@ -87,6 +91,8 @@ class TextBackbone(Backbone):
         self.requires_grad_(False).eval()
 
     def forward(self, inputs: Tensor) -> Features:
+        if inputs.device.type in PADDING_DEVICES:
+            inputs = F.pad(inputs, (0, -inputs.shape[2] % LENGTH_STEP))
         first = self.model(inputs[:, 0], inputs[:, 1], only_first=True)
         return Features(first[:, 0], first[:, :0])
 
@@ -155,7 +161,7 @@ def _encoder(arguments: Json, state: checkpoints.State | None, origin: str) -> T
 
 
 def _tokenizer(repository: Repository, config: Json) -> Any:
-    if not any(map(repository.file, TOKENIZER_FILES)):  # the library would make an empty one
+    if not repository.first_file(TOKENIZER_FILES):  # the library would make an empty one
         raise MpcacheError(f"{repository.name} has no tokenizer. Save it there, beside the model.")
     with transformers_library.library(config["model_type"]) as transformers:
         return transformers.AutoTokenizer.from_pretrained(

@@ -32,7 +32,7 @@ from mpcache.extraction.rows import fill_rows
 from mpcache.extraction.update import Work, begin_update, catalog_to_resume, finish_update, regroup
 from mpcache.runs.run import Run
 from mpcache.runtime import files
-from mpcache.runtime.devices import Hardware, resolve_precision
+from mpcache.runtime.devices import Hardware, extraction_precision
 from mpcache.runtime.display import blocks_text
 from mpcache.runtime.progress import warn
 from mpcache.runtime.ranks import launched_ranks
@@ -184,7 +184,7 @@ class Extraction:
         layout = Layout(
             backbone=backbone.spec,
             shape=backbone.measure(),
-            precision=resolve_precision(cache.precision, self.hardware.device),
+            precision=extraction_precision(cache.precision, self.hardware.device, backbone.fits_float16),
             dtype=cache.dtype,
             summary_only=bool(cache.summary_only),
         )

@@ -14,7 +14,7 @@ BLEND = "blend"
 
 
 class Blend(Head):
-    """Only `fit` makes one, of finished heads. A member has a `head`, `options`, `parts` and a `weight`."""
+    """Only `fit` makes one. Each member has its `head`, `options`, `parts`, `tokens` and `weight`."""
 
     def __init__(self, shape: FeatureShape, members: list[Json], heads: Sequence[Head]) -> None:
         super().__init__()
@@ -30,7 +30,8 @@ class Blend(Head):
         for member, head in zip(self.options["members"], self.heads, strict=True):
             inputs = Features.of_summary(torch.cat([summaries[part] for part in member["parts"]], 1))
             if head.reads_tokens:
-                inputs = inputs._replace(tokens=torch.cat([tokens[part] for part in member["parts"]], 2))
+                parts = [tokens[part][:, : member["tokens"]] for part in member["parts"]]
+                inputs = inputs._replace(tokens=torch.cat(parts, 2))
             terms.append(member["weight"] * head(inputs))
         return torch.stack(terms).sum(0)
 

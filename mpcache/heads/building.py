@@ -1,6 +1,7 @@
 """A head from its name and options."""
 
 import inspect
+from dataclasses import replace
 
 from torch import nn
 
@@ -28,9 +29,11 @@ def build_head(
     name: str, shape: FeatureShape, classes: int, options: Json, seed: int = 0, init_std: float | None = None
 ) -> Head:
     if name == BLEND:
-        members = options["members"]
-        heads = [build_head(m["head"], shape.of_parts(m["parts"]), classes, m["options"]) for m in members]
-        return Blend(shape, members, heads)
+        heads = []
+        for member in options["members"]:
+            own_shape = replace(shape.of_parts(member["parts"]), tokens=member["tokens"])
+            heads.append(build_head(member["head"], own_shape, classes, member["options"]))
+        return Blend(shape, options["members"], heads)
     require_known_options(f"--head {name}", options, option_names(name))
     with seeded(seed):
         head = HEADS[name](shape, classes, **options)

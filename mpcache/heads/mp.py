@@ -109,6 +109,8 @@ def _unit_cross_moments(groups: Tensor, training: bool) -> Tensor:
     left = groups[:, :-1]
     right = groups[:, 1:]
     tokens, width = groups.shape[2:]
+    if torch.compiler.is_exporting():  # a runtime may compute in float16, where the sums below overflow
+        return F.normalize(left.transpose(2, 3) @ (right / tokens), dim=2)
     if not training or tokens >= width:
         moments = left.transpose(2, 3) @ right
         norms = moments.square().sum(2, keepdim=True).clamp_min((SMALLEST_NORM * tokens) ** 2).sqrt()

@@ -13,16 +13,17 @@ from mpcache.heads.layers import full_precision, require_covariance, zero_classi
 from mpcache.specs import TASK_NAMES, FeatureShape
 
 NEWTON_SCHULZ_STEPS = 5
-SMALLEST_TRACE = 1e-12
+SMALLEST_LENGTH = 1e-6
 MAX_MATRIX_SIDE = 512
 EPSILON = 1e-8
 QUERIES = 32
 
 
 def unit_root(tokens: Tensor, steps: int = NEWTON_SCHULZ_STEPS) -> tuple[Tensor, Tensor]:
-    """For X [batch, tokens, width]: the root of XᵀX divided by its trace, and that trace [batch, 1, 1]."""
-    trace = tokens.square().sum((1, 2), keepdim=True).clamp_min(SMALLEST_TRACE)
-    tokens = tokens / trace.sqrt()
+    """For X [batch, tokens, width]: the root of XᵀX divided by its trace, and X's length [batch, 1, 1]."""
+    unit = F.normalize(tokens.flatten(1), eps=SMALLEST_LENGTH).view_as(tokens)
+    length = (unit * tokens).sum((1, 2), keepdim=True)  # the sum of the squares could overflow float16
+    tokens = unit
     # Each step's result is a polynomial, and XᵀX p(XᵀX) = Xᵀ p(XXᵀ) X: the smaller matrix will do.
     is_wide = tokens.shape[1] < tokens.shape[2]
     root = tokens @ tokens.transpose(1, 2) if is_wide else tokens.transpose(1, 2) @ tokens
@@ -33,7 +34,7 @@ def unit_root(tokens: Tensor, steps: int = NEWTON_SCHULZ_STEPS) -> tuple[Tensor,
         factor = torch.baddbmm(three_halves, inverse, root, alpha=-0.5)
         if is_wide or step < steps - 1:
             inverse = factor @ inverse
-    return (tokens.transpose(1, 2) @ (inverse @ tokens) if is_wide else root @ factor), trace
+    return (tokens.transpose(1, 2) @ (inverse @ tokens) if is_wide else root @ factor), length
 
 
 class PooledHead(Head):
@@ -115,7 +116,7 @@ class CovariancePooling(MatrixHead):
 
     def matrix(self, tokens: Tensor) -> Tensor:
         centred = tokens - tokens.mean(1, keepdim=True)
-        return centred.transpose(1, 2) @ centred / tokens.shape[1]
+        return centred.transpose(1, 2) @ (centred / tokens.shape[1])
 
 
 class BilinearPooling(MatrixHead):
@@ -124,7 +125,7 @@ class BilinearPooling(MatrixHead):
     learning_rate = 1e-2  # its inputs are small: thousands of values with a length of 1
 
     def matrix(self, tokens: Tensor) -> Tensor:
-        moments = tokens.transpose(1, 2) @ tokens / tokens.shape[1]
+        moments = tokens.transpose(1, 2) @ (tokens / tokens.shape[1])
         return moments.sign() * (moments.abs() + EPSILON).sqrt()
 
     def pool(self, tokens: Tensor) -> Tensor:
@@ -135,8 +136,8 @@ class RootCovariancePooling(MatrixHead):
     """iSQRT-COV (Li et al., CVPR 2018): the matrix square root of the projected tokens' covariance."""
 
     def matrix(self, tokens: Tensor) -> Tensor:
-        root, trace = unit_root(tokens - tokens.mean(1, keepdim=True))
-        return root * (trace / tokens.shape[1]).sqrt()
+        root, length = unit_root(tokens - tokens.mean(1, keepdim=True))
+        return root * (length / math.sqrt(tokens.shape[1]))
 
 
 class AttentiveProbe(Head):

@@ -26,7 +26,7 @@ from mpcache.runs.run import Run
 from mpcache.runtime.host import keep_freed_memory
 from mpcache.runtime.isolation import default_settings
 from mpcache.runtime.progress import progress, warn
-from mpcache.specs import LARGE_JPEG_PIXELS, Json
+from mpcache.specs import Json
 
 BATCH_ON_GPU = 64  # `devices` would import torch, which an ONNX file does not need
 BATCH_ON_CPU = 8
@@ -188,8 +188,8 @@ class Model(ABC):
         if not (cache and self._uses(cache)) or cache.layout.backbone.preprocessing.decoding == decoding:
             return []
         return [
-            f"{cache.path} and the model treat colour profiles, and JPEGs of over {LARGE_JPEG_PIXELS:,} "
-            "pixels, differently. If you have such images, give the images for the model's exact figures."
+            f"{cache.path} and the model are from different releases, which prepare images a little "
+            "differently, above all large JPEGs. Give the images for the model's exact figures."
         ]
 
     def _uses(self, cache: Cache) -> bool:

@@ -72,7 +72,7 @@ class TorchModel(Model):
         if self.takes_features:
             yield from super()._cached_outputs(cache, items)
             return
-        inputs = cached_inputs(cache, self.run.blocks, self.run.from_block)
+        inputs = cached_inputs(cache, self.run.blocks, self.run.from_block, self.run.shape.tokens)
         with_tokens = bool(self.run.tuning) or self.metadata.reads_tokens
         split = CachedSplit(cache, items, self.device, Ranks(), with_tokens=with_tokens, inputs=inputs)
         for batch in split.in_order():

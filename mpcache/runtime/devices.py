@@ -3,7 +3,7 @@
 import platform
 import re
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -12,14 +12,15 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch.overrides import TorchFunctionMode
+from torch import Tensor, nn
 
 from mpcache.errors import MpcacheError, require_choice
 from mpcache.runtime.progress import log
 from mpcache.runtime.ranks import Ranks
-from mpcache.runtime.torch_state import keep_threads_within_quota
+from mpcache.runtime.torch_state import Substitutes, keep_threads_within_quota
 
 FEWEST_ONEDNN_PRODUCTS = 2**24  # below this, the copies cost more than is gained
+FLOAT16_HEADROOM = 2  # for images that give larger values than those tried
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -128,6 +129,32 @@ def resolve_precision(name: str, device: torch.device) -> str:
     return fastest_precision(device) if name == "auto" else name
 
 
+def extraction_precision(name: str, device: torch.device, fits_float16: Callable[[], bool]) -> str:
+    """On a GPU, fp16 is as fast as bf16 and eight times as exact, so it is taken unless it would overflow."""
+    precision = resolve_precision(name, device)
+    if name != "auto" or device.type == "cpu" or precision == "fp32":
+        return precision
+    if fits_float16():
+        return "fp16"
+    return "bf16" if precision == "bf16" else "fp32"
+
+
+@torch.no_grad()
+def fits_float16(model: nn.Module, *inputs: Tensor) -> bool:
+    """Whether each layer's output on these inputs stays well within the range of float16."""
+    peaks = [0.0]
+
+    def note(module: nn.Module, arguments: object, output: object) -> None:
+        if isinstance(output, Tensor) and output.is_floating_point() and output.numel():
+            peaks.append(output.abs().max().item())
+
+    with ExitStack() as hooks:
+        for module in model.modules():
+            hooks.enter_context(module.register_forward_hook(note))
+        model(*inputs)
+    return all(FLOAT16_HEADROOM * peak <= torch.finfo(torch.float16).max for peak in peaks)
+
+
 def training_precision(name: str, device: torch.device, is_cached: bool) -> str:
     """Choose the precision. fp16 needs loss scaling: not worth it for a head, and not in MPS's AdamW."""
     precision = resolve_precision(name, device)
@@ -148,7 +175,7 @@ def computing_in(precision: str, device: torch.device) -> AbstractContextManager
         cudnn = torch.backends.cudnn
         return cudnn.flags(enabled=cudnn.enabled, deterministic=cudnn.deterministic, allow_tf32=False)
     if device.type == "cpu" and _beats_mkl() and not torch.is_grad_enabled():
-        return _LinearByOneDnn()
+        return Substitutes({F.linear: _linear_by_onednn})
     return nullcontext()
 
 
@@ -161,12 +188,7 @@ def _beats_mkl() -> bool:
     return is_amd and has_avx512 and torch.backends.mkldnn.is_available()
 
 
-class _LinearByOneDnn(TorchFunctionMode):
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        if func is F.linear and not kwargs:
-            values, weight = args[:2]
-            if values.dtype == torch.float32 and values.numel() * len(weight) >= FEWEST_ONEDNN_PRODUCTS:
-                return func(values.contiguous().to_mkldnn(), *args[1:]).to_dense()
-        return func(*args, **(kwargs or {}))
+def _linear_by_onednn(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if input.dtype == torch.float32 and input.numel() * len(weight) >= FEWEST_ONEDNN_PRODUCTS:
+        return F.linear(input.contiguous().to_mkldnn(), weight, bias).to_dense()
+    return F.linear(input, weight, bias)

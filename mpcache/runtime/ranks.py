@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from mpcache.errors import MpcacheError, is_out_of_memory
+from mpcache.errors import MpcacheError
 
 T = TypeVar("T")
 # The other ranks wait while the first hashes a whole dataset. A dead rank is noticed at once regardless.
@@ -103,11 +103,12 @@ class Ranks:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """Wrap work that waits for the other ranks, and report its RuntimeError as a rank that stopped."""
+        """Wrap work that waits for the other ranks. A failed exchange is reported as a rank that stopped."""
         try:
             yield
         except RuntimeError as error:
-            if self.count == 1 or is_out_of_memory(error):
+            # Gloo raises a plain RuntimeError that names its source file. Any other is this rank's own.
+            if not (isinstance(error, dist.DistError) or "gloo" in str(error).lower()):
                 raise
             raise MpcacheError(f"Another rank stopped. Run the same command again. ({error})") from None
 

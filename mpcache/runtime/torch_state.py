@@ -1,10 +1,12 @@
 """PyTorch's global settings: the defaults while mpcache works, and the caller's again afterwards."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from mpcache.runtime.host import attributes_set, shared_between_threads, usable_cores
 
@@ -13,6 +15,19 @@ PRECISION_SWITCHES = [
     ("generic", "all"),
     *((backend, op) for backend in ("cuda", "mkldnn") for op in ("all", "matmul", "conv", "rnn")),
 ]
+
+
+class Substitutes(TorchFunctionMode):
+    """Within this block, these functions of PyTorch are replaced. A substitute may call the original."""
+
+    def __init__(self, functions: Mapping[Any, Callable[..., Any]]) -> None:
+        super().__init__()
+        self._functions = functions
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        return self._functions.get(func, func)(*args, **(kwargs or {}))
 
 
 @contextmanager

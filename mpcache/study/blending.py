@@ -80,6 +80,7 @@ def assemble(runs: Sequence[Run], shares: Sequence[float], data: TrainingData) -
     blocks = sorted({block for run in runs if not run.tuning for block in run.blocks or [depth]})
     shape = data.with_blocks(blocks).shape if data.cache.layout.blocks else data.shape
     shape = FeatureShape.joined([shape, tuned.shape] if tuned else [shape])
+    shape = replace(shape, tokens=max(run.shape.tokens for run in runs))
     members: list[Json] = []
     weights = {}
     for number, (run, share) in enumerate(zip(runs, shares, strict=True)):
@@ -88,6 +89,7 @@ def assemble(runs: Sequence[Run], shares: Sequence[float], data: TrainingData) -
             "head": run.head,
             "options": run.head_options,
             "parts": parts,
+            "tokens": run.shape.tokens,
             "weight": _weight(run, share),
         }
         members.append(member)
@@ -136,8 +138,13 @@ def _can_join(run: Run) -> bool:
 
 
 def _suits(run: Run, members: list[Run]) -> bool:
+    """A blend holds each block once. So a member with fewer tokens than another must read them unpooled."""
+    runs = [*members, run]
+    most = max(each.shape.tokens for each in runs)
+    coarser = [each for each in runs if each.shape.tokens < most]
+    is_pooled = any(len(each.blocks) > 1 or each.backbone.pool > 1 for each in coarser)
     is_second_tuning = run.tuning and any(member.tuning for member in members)
-    return _can_join(run) and run.shape.tokens == members[0].shape.tokens and not is_second_tuning
+    return _can_join(run) and not is_pooled and not is_second_tuning
 
 
 def _passes(runs: list[Run], depth: int) -> float:

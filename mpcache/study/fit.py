@@ -24,6 +24,7 @@ from mpcache.data.sources import Source
 from mpcache.data.splits import HoldOut, assign_splits
 from mpcache.errors import MpcacheError, flag
 from mpcache.export.exporter import export_run
+from mpcache.export.targets import FOR_CPU, resolve_target
 from mpcache.extraction.extractor import Extraction, start_extraction
 from mpcache.heads import HEADS
 from mpcache.metrics.scores import Scored, estimate, interval
@@ -120,6 +121,9 @@ class Fit:
         self.training = {name: given[name] for name in FOR_TRAINING if given.get(name, "auto") != "auto"}
         TrainConfig.build(self.training)  # checks the values before the long part
         self.hardware = Hardware.of(self.config.execution, Ranks())
+        device = self.config.execution.device
+        self.runtime_device = "cpu" if device == "mps" else device
+        self.target = resolve_target(None, self.runtime_device)  # a missing provider is refused here
         self.folder = FitFolder(path, FIT, self.config.execution.force)
         self.study = Study(
             self.hardware,
@@ -298,7 +302,7 @@ class Fit:
     def _exported(self, cache: Source, path: Path) -> tuple[Recipe, ResultRow, Json]:
         """Finish and export the best model. Under a latency limit, try quicker ones until a file fits."""
         allowed = self.most_ms / QUICKEST_EXPORT  # in PyTorch, as the rows have it
-        device = "cpu" if self.config.execution.device == "mps" else self.config.execution.device
+        device = self.runtime_device
         tried: dict[str, float] = {}
         while True:
             recipe = self.study.recipe(allowed)
@@ -311,13 +315,15 @@ class Fit:
                     f"{tried[nearest]:.1f} ms. Allow that, or use a smaller --img-size or --backbone."
                 )
             log.info("Chose %s.", run.path.name)
-            export = partial(
-                export_run, run, path, partial(getattr, best, "dataset"), device=device, force=True
-            )
+            options: Json = {"target": self.target, "novelty": bool(run.novelty), "device": device}
+            export = partial(export_run, run, path, partial(getattr, best, "dataset"), force=True, **options)
             check = export()
             if math.isinf(self.most_ms):
                 return recipe, best, check
-            if self.most_ms < check["latency_ms"]["1"] <= self.most_ms / INT8_AT_BEST and device != "cuda":
+            if (
+                self.most_ms < check["latency_ms"]["1"] <= self.most_ms / INT8_AT_BEST
+                and self.target == FOR_CPU
+            ):
                 tried[run.path.name] = check["latency_ms"]["1"]
                 with suppress(MpcacheError):  # it has lost too much accuracy, and the first file stays
                     root = SourceConfig(root=self.config.reading.root if self.source.is_cache else None)

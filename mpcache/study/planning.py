@@ -58,8 +58,12 @@ class BackboneCost(NamedTuple):
         with torch.no_grad(), computing_in(resolve_precision(precision, device), device):
             seconds = fastest_pass(backbone, images, 2, device) / count  # the first may choose its kernels
         backbone.cpu()
+        on_cpu = seconds
+        if device.type != "cpu":  # an export is traced, and its reference computed, on the CPU
+            with torch.no_grad():
+                on_cpu = fastest_pass(backbone, images[:1].cpu(), 2, torch.device("cpu"))
         tracing = EXPORT_SECONDS + SECONDS_PER_MODULE * len(list(backbone.modules()))
-        return cls(seconds, tracing + CHECKED_IMAGES * seconds, supported_tunings(backbone))
+        return cls(seconds, tracing + CHECKED_IMAGES * on_cpu, supported_tunings(backbone))
 
 
 def middle_blocks(depth: int) -> tuple[int, ...]:

@@ -12,7 +12,7 @@ from pathlib import Path
 from zipfile import BadZipFile
 
 from mpcache.data.dataset import Item
-from mpcache.errors import MpcacheError
+from mpcache.errors import MpcacheError, is_out_of_memory
 from mpcache.heads.blend import BLEND
 from mpcache.metrics.scores import Scored
 from mpcache.model.torch_model import TorchModel
@@ -354,6 +354,10 @@ class Study:
         except (MpcacheError, OutOfTimeError) as error:
             reason = str(error) or NO_TIME
             self.left_out.append({"name": name, "reason": reason})
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            self.left_out.append({"name": name, "reason": f"It ran out of memory on {self.hardware.device}."})
 
     def seconds_to_train(self, next_test: float = 0.0) -> float:
         """The time left, less that for testing the leader or the next candidate."""

@@ -55,7 +55,8 @@ class LastBlock:
 class JoinedBlocks:
     """The Features of some middle blocks, and perhaps of the last one too."""
 
-    def __init__(self, cache: Cache, numbers: Sequence[int]) -> None:
+    def __init__(self, cache: Cache, numbers: Sequence[int], tokens: int | None = None) -> None:
+        """By default, they are pooled to the fewest `tokens` that any of them has."""
         layout = cache.layout
         self.cache = cache
         self.middle = [block for block in layout.blocks if block.number in numbers]
@@ -68,7 +69,7 @@ class JoinedBlocks:
             shapes.append(layout.shape)
             grids.add(self.last.tokens)
         self.shape = FeatureShape.joined(shapes)
-        self.tokens = self.shape.tokens
+        self.tokens = tokens or self.shape.tokens
         self._needs_pooling = grids != {self.tokens}
 
     def summaries(self, rows: np.ndarray) -> Tensor:
@@ -133,11 +134,13 @@ class BothBranches:
 CachedInputs = LastBlock | JoinedBlocks | StartingBlock | BothBranches
 
 
-def cached_inputs(cache: Cache, blocks: Sequence[int] = (), from_block: int | None = None) -> CachedInputs:
+def cached_inputs(
+    cache: Cache, blocks: Sequence[int] = (), from_block: int | None = None, tokens: int | None = None
+) -> CachedInputs:
     if from_block:
         start = StartingBlock(cache, from_block)
-        return BothBranches(JoinedBlocks(cache, blocks), start) if blocks else start
-    return JoinedBlocks(cache, blocks) if blocks else LastBlock(cache)
+        return BothBranches(JoinedBlocks(cache, blocks, tokens), start) if blocks else start
+    return JoinedBlocks(cache, blocks, tokens) if blocks else LastBlock(cache)
 
 
 def _read(cache: Cache, name: str, rows: np.ndarray) -> Tensor:

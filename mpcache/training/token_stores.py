@@ -22,6 +22,7 @@ from mpcache.runtime.ranks import Ranks
 
 CGROUPS = Path("/sys/fs/cgroup")
 FRACTION_FOR_TOKENS = 0.75
+GPU_RESERVE = 0.4  # of its memory, for the activations of a tuning
 MAX_WINDOW_BYTES = 256 * 2**20
 READ_BYTES = 2**20  # reads of this size run at nearly a disk's sequential rate
 READERS = 4
@@ -34,7 +35,11 @@ def token_budget(device: torch.device) -> int:
         return int(free_host_memory() * FRACTION_FOR_TOKENS)
     # The driver counts PyTorch's cached blocks as used.
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return int((torch.cuda.mem_get_info(device)[0] + cached) * FRACTION_FOR_TOKENS)
+    free, total = torch.cuda.mem_get_info(device)
+    free += cached
+    for_streaming = min(3 * MAX_WINDOW_BYTES, free / 4)
+    # The reserve is a part of the whole card, so that it does not shrink with each split that is loaded.
+    return int(max(free - GPU_RESERVE * total, for_streaming))
 
 
 def free_host_memory() -> int:

@@ -77,3 +77,12 @@ def test_a_cached_model_with_only_a_bin_file_loads_offline(revision, hub, monkey
     assert Repository("me/model", revision).weights()["weight"].tolist() == [1, 1]
     with pytest.raises(MpcacheError, match=r"model\.safetensors cannot be fetched"):
         Repository("me/other").weights()
+
+
+def test_offline_a_missing_optional_file_is_passed_over(hub, monkeypatch):
+    hub.files["processor_config.json"] = b'{"image_processor": {"size": 7}}'
+    repository = Repository("me/model")
+    assert repository.image_processor() == {"size": 7}
+    monkeypatch.setattr(checkpoints, "hf_hub_download", partial(hub.download, local_files_only=True))
+    for revision in (None, repository.revision):
+        assert Repository("me/model", revision).image_processor() == {"size": 7}

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from tiny_text import LAYERS, WIDTH
 
+from benchmarks.tiny_text import LAYERS, WIDTH
 from mpcache.backbones.text_encoder import load_text_backbone
 from mpcache.data.tokenising import Tokenised
 from mpcache.tuning.tuned import Tuned, tuning_named

@@ -164,6 +164,19 @@ def test_unlabelled_rows_and_shards_of_no_split_are_left_out(images):
     assert "extra.parquet" in result["warnings"][0]
 
 
+@pytest.mark.parametrize("source", ["set", "set/train.parquet"])
+def test_parquet_rows_that_only_name_their_image(source):
+    files = [tiny.save(tiny.picture(n), Path(f"set/photos/{n}.png")) for n in range(6)]
+    cells = [{"bytes": None, "path": f"photos/{n}.png"} for n in range(4)]
+    cells += [{"bytes": None, "path": str(files[4].resolve())}, {"bytes": files[5].read_bytes(), "path": "x"}]
+    table = pyarrow.Table.from_pylist([{"image": cell, "label": "ab"[n % 2]} for n, cell in enumerate(cells)])
+    pyarrow.parquet.write_table(table, "set/train.parquet", row_group_size=4)
+    result = mpcache.extract(source, "c.h5", **tiny.OPTIONS)
+    assert (result["extracted"], result["skipped"]) == (6, [])
+    tiny.save(tiny.picture(99), files[0])
+    assert mpcache.extract(source, "c.h5")["extracted"] == 1
+
+
 def test_shards_that_are_missing_or_unread_are_named(images):
     source = as_parquet(images)
     (source / "data/train-00001-of-00002.parquet").unlink()

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,10 +14,12 @@ from PIL import Image
 
 import mpcache
 from mpcache.cache.reader import Cache
-from mpcache.data.images.loader import fit
+from mpcache.data.images import resizing
+from mpcache.data.images.loader import augment, fit
+from mpcache.runs.run import Run
 
 OLD = tiny.REPOSITORY / "tests/fixtures/v1"
-LARGE, AT_THE_LIMIT = (2400, 1700), (2000, 2000)
+LARGE, AT_THE_LIMIT = (2400, 1700), (1000, 1000)
 
 
 def photo(path, size, **options):
@@ -49,7 +53,7 @@ def test_an_older_cache_and_its_models_keep_the_full_scale():
     mpcache.probe(old / "cache.h5", "run", head="linear")
     mpcache.export_onnx("run", device="cpu")
     metadata = {entry.key: json.loads(entry.value) for entry in onnx.load("run.onnx").metadata_props}
-    assert "reduce_jpeg_above" not in metadata["preprocessing"]
+    assert not {"reduce_jpeg_above", "fast_resize"} & metadata["preprocessing"].keys()
     for model in ("run", "run.onnx"):
         of_photo, of_copy = tiny.probabilities(mpcache.predict(model, [path, path.with_name("copy.png")]))
         np.testing.assert_allclose(of_photo, of_copy, atol=1e-6)
@@ -63,4 +67,21 @@ def test_the_serving_snippet_reduces_as_mpcache_does(cache, model):
     rule = catalog.layout.backbone.preprocessing
     ours = catalog.dataset.reader.decode(str(path), rule).image
     assert ours.size == (213, 300)
-    assert np.array_equal(tiny.documented_server(model).pixels(path), fit(ours, rule))
+    assert np.array_equal(
+        tiny.documented_server(model).pixels(path), fit(ours, replace(rule, fast_resize=False))
+    )
+
+
+@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic", "lanczos"])
+def test_the_fast_resize_is_within_a_grey_level_of_pillows(interpolation, run):
+    rule = replace(Run.load(run).backbone.preprocessing, interpolation=interpolation)
+    plain = replace(rule, fast_resize=False)
+    assert rule.fast_resize
+    random = np.random.default_rng(0)
+    differences = []
+    for seed in range(30):
+        image = tiny.picture(seed, size=random.integers(60, 400, 2).tolist())
+        for view in (fit, partial(augment, seed=seed)):
+            differences.append(np.abs(view(image, rule).astype(int) - view(image, plain)))
+    assert np.max(differences) == (1 if resizing.HAS_RESIZER else 0)
+    assert np.mean(differences) < 0.05

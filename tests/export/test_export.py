@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -24,6 +25,7 @@ def signature(values):
 def test_the_contract_of_the_file(model):
     proto = onnx.load(model)
     onnx.checker.check_model(proto, full_check=True)
+    assert proto.ir_version == 8
     assert {entry.domain: entry.version for entry in proto.opset_import} == {"": 18}
     assert signature(proto.graph.input) == {"images": (onnx.TensorProto.UINT8, ["batch", 64, 64, 3])}
     scores = (onnx.TensorProto.FLOAT, ["batch", 3])
@@ -34,14 +36,11 @@ def test_the_contract_of_the_file(model):
     assert b"site-packages" not in model.read_bytes()
 
 
-def test_the_documented_snippet_equals_predict(run, model, tmp_path):
-    snippet = re.search(r"```python\n(.*?)```", (tiny.REPOSITORY / "docs/serving.md").read_text(), re.DOTALL)[
-        1
-    ]
-    assert set(re.findall(r"^(?:import|from) (\w+)", snippet, re.MULTILINE)) == {
-        *("io", "json", "math", "os", "sys", "numpy", "onnxruntime", "PIL")
+def test_the_script_beside_the_model_equals_predict(run, tmp_path):
+    model = mpcache.export_onnx(run, serve=True, device="cpu")["model"]
+    assert set(re.findall(r"^(?:import|from) (\w+)", Path("serve.py").read_text(), re.MULTILINE)) == {
+        *("io", "json", "math", "os", "sys", "typing", "numpy", "onnxruntime", "PIL")
     }
-    (tmp_path / "serve.py").write_text(snippet)
     exif = Image.Exif()
     exif[0x0112] = 6
     clear = tiny.picture(3, "blue", (71, 90)).convert("RGBA")
@@ -58,6 +57,30 @@ def test_the_documented_snippet_equals_predict(run, model, tmp_path):
     np.testing.assert_allclose(
         served, tiny.probabilities(mpcache.predict(run, files, device="cpu")), atol=1e-4
     )
+
+
+@pytest.mark.parametrize(
+    "framing", [{"resize_mode": "longest"}, {"crop_pct": 1.3}, {"resize_mode": "squash"}]
+)
+def test_the_script_frames_and_regresses_as_mpcache_does(framing, tmp_path, shortcuts):
+    table = tiny.stripes(tmp_path / "stripes", {"train": 3, "val": 1}) / "table.csv"
+    mpcache.extract(table, "c.h5", task="regression", label_column="angle", **tiny.OPTIONS | framing)
+    mpcache.probe("c.h5", "run", head="linear")
+    server = tiny.documented_server(mpcache.export_onnx("run", device="cpu")["model"])
+    files = [tiny.save(tiny.picture(0, size=size), Path(f"{size}.png")) for size in ((99, 40), (37, 70))]
+    wanted = [row["values"] for row in mpcache.predict("run", files)["predictions"]]
+    assert sorted(row["angle"] for row in server(files)) == pytest.approx(
+        sorted(row["angle"] for row in wanted), abs=0.5
+    )
+
+
+def test_force_replaces_the_script_unless_it_was_edited(run, cli):
+    command = ["export-onnx", run, "--serve", "--force", "--device", "cpu"]
+    assert "Wrote serve.py" in cli(*command).stdout
+    cli(*command)
+    Path("serve.py").write_text(Path("serve.py").read_text().replace("white", "black"))
+    assert "serve.py" in cli(*command, status=1).stderr
+    assert "black" in Path("serve.py").read_text()
 
 
 def test_fp16_is_half_the_size_and_reports_its_check(run, model, images, tmp_path, cli):

@@ -11,6 +11,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import tiny
+import torch
 
 import mpcache
 from mpcache import MpcacheError
@@ -18,6 +19,7 @@ from mpcache.api import fit as job
 from mpcache.backbones.loading import load_backbone
 from mpcache.cache.reader import Cache
 from mpcache.data.dataset import Dataset, Item
+from mpcache.heads.ridge import RidgeProbe
 from mpcache.report.rows import ResultRow
 from mpcache.runs.run import Run
 from mpcache.runtime import progress
@@ -94,6 +96,7 @@ def test_the_exported_model_gives_the_winners_figures(task, stripes, cli):
     served = mpcache.evaluate(result["model"], stripes / "table.csv", label_column=column)["metrics"]
     assert served["test"] == pytest.approx(result["metrics"]["test"], rel=1e-3)
     assert result["refitted"]
+    assert mpcache.predict(result["model"], stripes / "test/000")["predictions"][0]["novelty"] > 0
     assert len(Run.load(Path(result["run"])).trained_on) == 4 * (8 + 5)
     assert all(
         row["model_bytes"] and row["latency_ms"] and "test" in row["metrics"] for row in result["results"]
@@ -153,6 +156,15 @@ def test_a_candidate_that_overruns_is_never_shipped(stripes, clock, monkeypatch)
     result = mpcache.fit(stripes, "out", time_limit=60, **tiny.DEEP)
     assert names(result) == CANDIDATES[:3] == saved("out")
     assert {one["name"] for one in result["left_out"]} >= set(CANDIDATES[3:])
+
+
+def test_a_candidate_that_runs_out_of_memory_is_left_out(stripes, clock, monkeypatch):
+    monkeypatch.setattr(
+        RidgeProbe, "solve", mock.Mock(side_effect=torch.OutOfMemoryError("CUDA out of memory"))
+    )
+    result = mpcache.fit(stripes, "out", time_limit=30, **tiny.DEEP)
+    assert {"name": "ridge", "reason": "It ran out of memory on cpu."} in result["left_out"]
+    assert names(result) == sorted(name for name in CANDIDATES[:6] if "ridge" not in name)
 
 
 def test_changed_labels_or_a_damaged_run_are_trained_again(stripes, tmp_path, clock):
@@ -351,14 +363,20 @@ def blend_of(monkeypatch, shares):
 
 
 @pytest.mark.parametrize(
-    "shares",
-    [{"ridge-block2+3": 0.5, "linear": 0.2, "mp-block2": 0.3}, {"mp-lora-from2": 0.7, "ridge": 0.3}],
-    ids=["heads", "tuning"],
+    ("shares", "options"),
+    [
+        ({"ridge-block2+3": 0.5, "linear": 0.2, "mp-block2": 0.3}, tiny.DEEP),
+        ({"mp-lora-from2": 0.7, "ridge": 0.3}, tiny.DEEP),
+        ({"mp-ssf-from3": 0.4, "ridge-block2+3": 0.3, "mp": 0.3}, tiny.tunable("convnext")),
+    ],
+    ids=["heads", "tuning", "grids"],
 )
-def test_a_blend_is_one_model_that_does_all_that_a_run_does(shares, stripes, monkeypatch):
+def test_a_blend_is_one_model_that_does_all_that_a_run_does(shares, options, stripes, monkeypatch):
     blend_of(monkeypatch, shares)
-    monkeypatch.setattr(fit, "PREFERRED_TUNINGS", ["lora"])
-    result = mpcache.fit(stripes, "out", dtype="float32", balance=False, **tiny.DEEP)
+    tunings = fit.tuning_candidates
+    monkeypatch.setattr(fit, "PREFERRED_TUNINGS", ["lora", "ssf"])
+    monkeypatch.setattr(fit, "tuning_candidates", lambda *given: list(tunings(*given))[:1])
+    result = mpcache.fit(stripes, "out", dtype="float32", balance=False, **options)
     assert result["best"]["members"] == {f"{name}-refit": share for name, share in shares.items()}
 
     def logits(model):

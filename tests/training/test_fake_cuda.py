@@ -17,10 +17,12 @@ from torch.utils._pytree import tree_leaves
 
 import mpcache
 from mpcache import MpcacheError
+from mpcache.backbones import text_encoder
 from mpcache.backbones.loading import load_backbone
 from mpcache.cache.reader import Cache
 from mpcache.config.inputs import BackboneConfig
 from mpcache.config.training import OptimisationConfig
+from mpcache.data.tokenising import Tokenised
 from mpcache.features import BlockOutput, Features
 from mpcache.heads import HEADS
 from mpcache.heads.building import build_head
@@ -244,7 +246,44 @@ def test_batches_of_middle_blocks(reading, stored, stand_ins, monkeypatch):
 def test_memory_that_torch_has_cached_counts_as_free(monkeypatch):
     for name, value in {"mem_get_info": (100, 1000), "memory_reserved": 900, "memory_allocated": 200}.items():
         monkeypatch.setattr(torch.cuda, name, lambda device, value=value: value)
-    assert token_stores.token_budget(GPU) == 0.75 * 800
+    assert token_stores.token_budget(GPU) == 800 - 0.4 * 1000
+
+
+def test_every_split_together_leaves_a_tuning_its_memory(monkeypatch):
+    total = free = 80 * 2**30
+    for name in ("memory_reserved", "memory_allocated"):
+        monkeypatch.setattr(torch.cuda, name, lambda device: 0)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free, total))
+    for _ in ("train", "val", "test"):
+        free -= token_stores.token_budget(GPU)
+    assert 0.38 < free / total < 0.4
+
+
+@pytest.mark.parametrize(
+    ("major", "fits", "precision"),
+    [(9, True, "fp16"), (9, False, "bf16"), (7, False, "fp32"), (6, True, "fp32")],
+)
+def test_extraction_on_a_gpu_prefers_fp16_unless_it_overflows(major, fits, precision, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (major, 0))
+    backbone = load_backbone(BackboneConfig.build(tiny.BACKBONE))
+    backbone.model.blocks[0].mlp.fc1.bias.data[0] = 0 if fits else 50_000
+    assert devices.extraction_precision("auto", GPU, backbone.fits_float16) == precision
+
+
+def test_a_ranks_own_cuda_error_is_not_blamed_on_another():
+    with pytest.raises(RuntimeError, match="illegal memory"), Ranks(count=2).together():
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+
+def test_texts_are_padded_to_few_lengths_with_the_same_features(roberta, monkeypatch):
+    backbone, tokenizer = text_encoder.load_text_backbone(str(roberta), None, ("text",))
+    inputs = torch.from_numpy(Tokenised(tokenizer, [("a b c",), ("d " * 20,)]).batch([0, 1]))
+    wanted = backbone(inputs).summary
+    lengths = []
+    backbone.model.register_forward_pre_hook(lambda _, given: lengths.append(given[0].shape[1]))
+    monkeypatch.setattr(text_encoder, "PADDING_DEVICES", ["cpu"])
+    assert tiny.relative_error(backbone(inputs).summary, wanted) < 1e-5
+    assert inputs.shape[2] < lengths[0] == 64
 
 
 def test_a_gpu_without_kernels_is_passed_over_or_refused(monkeypatch, caplog):

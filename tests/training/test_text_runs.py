@@ -1,17 +1,18 @@
 """Training, exporting and using models of text."""
 
 import csv
-import re
+import runpy
 from pathlib import Path
 
 import numpy as np
 import pandas
 import pytest
 import tiny
-from tiny_text import ON_CPU, topics, write
+from tiny import ON_CPU
 from tokenizers import Tokenizer
 
 import mpcache
+from benchmarks.tiny_text import topics, write
 from mpcache import MpcacheError
 
 
@@ -46,7 +47,9 @@ def test_a_run_and_its_file_agree(encoder, options, request, cli):
     pruned_tokens = result["pruning"] and result["pruning"]["tokens"]
     assert pruned_tokens == (5 if "prune_tokens" in options else None)
     assert "30 test texts" in Path("run/report.html").read_text()
-    assert "TABLE" in cli("export-onnx", "run", "-o", "m.onnx", "--novelty", "--device", "cpu").stdout
+    assert (
+        "TABLE" in cli("export-onnx", "run", "-o", "m.onnx", "--novelty", "--serve", "--device", "cpu").stdout
+    )
     of_run, of_file = (
         mpcache.predict(model, source / "test.csv", device="cpu") for model in ("run", "m.onnx")
     )
@@ -63,11 +66,7 @@ def test_a_run_and_its_file_agree(encoder, options, request, cli):
         [alone] = mpcache.load(model, device="cpu").predict(texts[0])
         assert alone["probabilities"] == pytest.approx(of_run["predictions"][0]["probabilities"], abs=1e-4)
 
-    names = {"__name__": "serve"}
-    exec(
-        re.findall(r"```python\n(.*?)```", (tiny.REPOSITORY / "docs/serving.md").read_text(), re.S)[1], names
-    )
-    served = [list(row.values()) for row in names["TextClassifier"]("m.onnx")(texts)]
+    served = [list(row.values()) for row in runpy.run_path("serve.py")["TextClassifier"]("m.onnx")(texts)]
     np.testing.assert_allclose(served, tiny.probabilities(of_run), atol=1e-4)
 
 

@@ -48,6 +48,23 @@ class Parquet:
                 for row in batch.to_pylist():
                     yield {name: with_class_names(row[name], self.class_names.get(name)) for name in row}
 
+    def linked_images(self, column: str) -> dict[int, str]:
+        """The paths of the images that the file only names, by row. Hugging Face gives those null bytes."""
+        linked = {}
+        with self._open(metadata=self._metadata) as file:
+            leaves = [leaf.path for leaf in file.schema]
+            if f"{column}.path" not in leaves:
+                return {}
+            for group, start in enumerate(self._starts[:-1]):
+                counts = self._metadata.row_group(group).column(leaves.index(f"{column}.bytes")).statistics
+                if counts and counts.has_null_count and not counts.null_count:
+                    continue
+                cells = (cell for batch in self._stream(column, group) for cell in batch.to_pylist())
+                for row, cell in enumerate(cells, start):
+                    if cell and cell["path"] and not cell["bytes"]:
+                        linked[row] = cell["path"]
+        return linked
+
     def read(self, name: str) -> bytes:
         column, _, number = name.rpartition("/")
         if not (column in self.image_columns and number.isdecimal() and int(number) < self._starts[-1]):

@@ -11,6 +11,7 @@ import xxhash
 from PIL import Image
 
 from mpcache.data.formats import UnreadableImageError, pillow_settings
+from mpcache.data.images.resizing import resize
 from mpcache.data.images.rgb import UsedRange, window_for
 from mpcache.data.images.samples import SampleReader, WrongSettingsError
 from mpcache.errors import shortlist
@@ -32,7 +33,7 @@ def fit(image: Image.Image, spec: Preprocessing) -> np.ndarray:
         image = image.crop((left, top, left + width, top + height))
     size = _resized_size(image.size, spec)
     crop = sides(spec.crop)[::-1]
-    image = image.resize(size, Image.Resampling[spec.interpolation.upper()])
+    image = resize(image, size, spec)
     rounded = round if spec.crop_offset == "round" else math.floor
     spare = [side - kept for side, kept in zip(size, crop, strict=True)]
     left, top = (rounded(pixels / 2) if pixels >= 0 else -(-pixels // 2) for pixels in spare)
@@ -56,12 +57,11 @@ def augment(image: Image.Image, spec: Preprocessing, seed: int, flip: bool = Fal
     left = draw() * (image.width - width)
     top = draw() * (image.height - height)
     box = (left, top, min(left + width, image.width), min(top + height, image.height))
-    resampling = Image.Resampling[spec.interpolation.upper()]
     if spec.resize_mode == "longest":  # letterboxed, as the plain image is
-        cropped = image.resize((math.ceil(width), math.ceil(height)), resampling, box)
+        cropped = resize(image, (math.ceil(width), math.ceil(height)), spec, box)
         view = Image.fromarray(fit(cropped, spec))
     else:
-        view = image.resize((wide, high), resampling, box)
+        view = resize(image, (wide, high), spec, box)
     return np.asarray(view.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if flip and draw() < 0.5 else view)
 
 

@@ -103,16 +103,24 @@ def _are_all(kind: type, values: Any) -> bool:
 class ParquetTable(Table):
     """A cell that holds an image gives the image's path: `prefix`, its column and its row."""
 
-    def __init__(self, path: Path, prefix: str = "") -> None:
+    def __init__(self, path: Path, prefix: str) -> None:
         self._file = cast(Parquet, containers.open_container(path))
         self._prefix = prefix
         super().__init__(path, self._file.columns, ())
 
     def rows(self, wanted: Collection[str] | None = None) -> Iterator[Row]:
         with containers.container_faults(self.path):
+            linked = {name: self._file.linked_images(name) for name in self._file.image_columns}
             for index, entry in enumerate(self._file.rows(wanted or self._file.columns)):
-                images = {name: f"{self._prefix}{name}/{index}" for name in self._file.image_columns}
-                yield index + 1, entry | images
+                for name, paths in linked.items():
+                    entry[name] = (
+                        self._beside(paths[index]) if index in paths else f"{self._prefix}{name}/{index}"
+                    )
+                yield index + 1, entry
+
+    def _beside(self, linked: str) -> str:
+        """A linked path counts from the dataset's folder or, if this file is all of it, from its own."""
+        return linked if self._prefix else str(self.path.parent.absolute() / linked)
 
     def records(self, columns: Columns) -> Iterator[Record]:
         file = self._file
@@ -131,7 +139,7 @@ def open_tables(path: Path, columns: Columns | TextColumns) -> Iterator[list[Tab
     if not is_member and path.stat().st_size > MAX_TABLE_BYTES:
         raise MpcacheError(f"{path} is larger than 4 GB, the limit for a table. Drop unused columns.")
     if path.suffix.lower() == ".parquet":
-        yield [ParquetTable(path)]
+        yield [ParquetTable(path, f"{path.name}/")]
     elif path.suffix.lower() in spreadsheets.SUFFIXES:
         yield _sheets(path, columns)
     else:

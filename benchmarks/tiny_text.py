@@ -1,19 +1,24 @@
-"""Tiny text encoders with random weights, and made-up texts."""
+"""Tiny text encoders with random weights, and made-up texts, for the GPU check and the tests."""
 
 import csv
 import string
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
 
 import numpy as np
-import torch
 import transformers
 
-WIDTH, LAYERS = 32, 2
-ON_CPU = {"device": "cpu", "precision": "fp32"}
+from mpcache.runtime.devices import seeded
+
+WIDTH = 32
+LAYERS = 2
 
 
-def checkpoint(folder, kind):
+def checkpoint(folder: Path, kind: str) -> Path:
     """Each letter is a word of its vocabulary."""
     letters = list(string.ascii_lowercase)
+    tokenizer: Any
     if kind == "bert":
         words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *(f"##{one}" for one in letters)]
         tokenizer = transformers.BertTokenizer(vocab={word: n for n, word in enumerate(words)})
@@ -31,23 +36,23 @@ def checkpoint(folder, kind):
         type_vocab_size=2 if kind == "bert" else 1,
         initializer_range=0.2,
     )
-    with torch.random.fork_rng():
-        torch.manual_seed(0)
+    with seeded(0):
         transformers.AutoModelForMaskedLM.from_config(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
 
 
-def write(table, rows):
+def write(table: Path, rows: Iterable[Sequence[object]]) -> Path:
     table.parent.mkdir(parents=True, exist_ok=True)
     with table.open("w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows(rows)
     return table
 
 
-def topics(folder, train=60, test=30):
+def topics(folder: Path, train: int = 60, test: int = 30) -> Path:
     """Texts of 3 to 14 letters, whose class is the half of the alphabet that they come from."""
-    random, halves = np.random.default_rng(0), {"early": list("abcdef"), "late": list("uvwxyz")}
+    random = np.random.default_rng(0)
+    halves = {"early": list("abcdef"), "late": list("uvwxyz")}
     for name, count in {"train": train, "test": test}.items():
         labels = list(halves) * (count // 2)
         rows = [(" ".join(random.choice(halves[label], random.integers(3, 15))), label) for label in labels]

@@ -193,7 +193,7 @@ class BackboneSpec:
     def conflicts_with(self, other: Self) -> list[str]:
         """List the differences that make one's features useless to a head trained on the other's.
 
-        The rules for large JPEGs and colour profiles are not among them.
+        The rules for large JPEGs, colour profiles and rounding in the resize are not among them.
         """
         if self.reads_text != other.reads_text:
             return ["input is text, not images" if self.reads_text else "input is images, not text"]

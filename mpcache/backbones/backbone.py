@@ -92,11 +92,11 @@ class Backbone(nn.Module):
                 outputs[number] = blocks.as_tokens(values)
         return outputs
 
-    def summaries(self, images: Tensor, numbers: Sequence[int]) -> list[Tensor]:
-        """Return the summaries of these blocks or, without any, the backbone's own."""
+    def features_of_blocks(self, images: Tensor, numbers: Sequence[int]) -> list[Features]:
+        """Return the Features of these blocks or, without any, the backbone's own."""
         if not numbers:
-            return [self(images).summary]
-        return [self.block_features(*pair).summary for pair in self.block_outputs(images, numbers).items()]
+            return [self(images)]
+        return [self.block_features(*pair) for pair in self.block_outputs(images, numbers).items()]
 
     def block_features(self, number: int, output: Tensor) -> Features:
         """What a head reads of a block's output."""

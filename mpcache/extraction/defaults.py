@@ -24,6 +24,8 @@ from mpcache.data.images.rgb import window_for
 from mpcache.data.scan import with_any_window
 from mpcache.errors import MpcacheError
 from mpcache.extraction.rows import cpu_streams
+from mpcache.features import Features
+from mpcache.heads.ridge import RidgeProbe
 from mpcache.metrics.linalg import LeaveOneOut
 from mpcache.metrics.lookalikes import with_lookalikes
 from mpcache.metrics.scores import lead_in_standard_errors
@@ -117,11 +119,21 @@ def pilot_sample(dataset: Dataset, count: int) -> list[Item]:
 
 
 class Entrant(NamedTuple):
-    """One way to turn images into summaries, in a pilot."""
+    """One way to turn images into features, in a pilot."""
 
     backbone: Backbone
     preprocessing: Preprocessing
-    blocks: Sequence[int]  # those whose summaries are tried, alone and together; if none, the backbone's own
+    blocks: Sequence[int]  # they are tried alone and together; if there is none, the backbone's own features
+    with_moments: bool = False  # summaries alone would favour a backbone that was trained on labels
+    handicap: float = 1  # a factor on its errors
+
+    def features(self, pixels: Tensor) -> list[Features]:
+        """Each block's, on the CPU. The tokens are kept only for their moments, and in half the memory."""
+        kept = slice(None if self.with_moments else 0)
+        found = self.backbone.features_of_blocks(pixels, self.blocks)
+        return [
+            Features(summary.float().cpu(), tokens[:, kept].bfloat16().cpu()) for summary, tokens in found
+        ]
 
 
 def _framings(backbone: Backbone, cropped: Preprocessing, sample: list[Item]) -> list[Entrant]:
@@ -139,15 +151,12 @@ def run_pilot(
     """By how many standard errors each later entrant's error on left-out groups is below the first one's."""
 
     @torch.no_grad()  # each stream has its own mode
-    def summarise(batch: list[Item]) -> tuple[list[Item], list[list[Tensor]]]:
+    def summarise(batch: list[Item]) -> tuple[list[Item], list[list[Features]]]:
         framed = _framed(dataset, batch, [entrant.preprocessing for entrant in entrants])
         found = []
         for entrant, pixels in zip(entrants, zip(*framed.values(), strict=True), strict=False):
             with computing_in(precision, device):
-                summaries = entrant.backbone.summaries(
-                    torch.from_numpy(np.stack(pixels)).to(device), entrant.blocks
-                )
-            found.append([values.float().cpu() for values in summaries])
+                found.append(entrant.features(torch.from_numpy(np.stack(pixels)).to(device)))
         return list(framed), found
 
     size = backbone_batch_size(device)
@@ -164,19 +173,30 @@ def run_pilot(
             advance(len(batch))
     for entrant in entrants:
         entrant.backbone.cpu()
-    by_entrant = [list(map(torch.cat, zip(*parts, strict=True))) for parts in zip(*outputs, strict=True)]
-    if len(items) < FEWEST_PILOT_IMAGES or not all(
-        each.isfinite().all() for some in by_entrant for each in some
-    ):
+    by_entrant = [list(map(_concatenated, zip(*parts, strict=True))) for parts in zip(*outputs, strict=True)]
+    is_finite = all(block.summary.isfinite().all() for blocks in by_entrant for block in blocks)
+    if len(items) < FEWEST_PILOT_IMAGES or not is_finite:
         return [0.0] * (len(entrants) - 1)
     sampled = replace(dataset, items=items)
     targets = _dense_targets(sampled)
-    groups = _sample_groups(sampled, _joined([summaries[-1] for summaries in by_entrant]))
+    groups = _sample_groups(sampled, _joined([blocks[-1].summary for blocks in by_entrant]))
     errors = []
-    for summaries in by_entrant:
-        tried = [*summaries, _joined(summaries)] if len(summaries) > 1 else summaries
-        errors.append(min((_left_out_errors(each, targets, groups) for each in tried), key=torch.mean))
+    for entrant, blocks in zip(entrants, by_entrant, strict=True):
+        tried = list(map(_ridge_inputs, blocks))
+        tried += [_joined(tried)] if len(tried) > 1 else []
+        least = min((_left_out_errors(inputs, targets, groups) for inputs in tried), key=torch.mean)
+        errors.append(entrant.handicap * least)
     return [lead_in_standard_errors((errors[0] - of_rival).numpy(), groups) for of_rival in errors[1:]]
+
+
+def _concatenated(batches: Sequence[Features]) -> Features:
+    return Features(*map(torch.cat, zip(*batches, strict=True)))
+
+
+def _ridge_inputs(block: Features) -> Tensor:
+    if block.tokens.shape[1] < 2:
+        return block.summary
+    return _joined([block.summary, RidgeProbe.moments_of(block.tokens)])
 
 
 def _joined(summaries: list[Tensor]) -> Tensor:

@@ -52,12 +52,15 @@ class RememberingBackbone(Backbone):
 
         return Features(**self._remembered(images, "features", compute))
 
-    def summaries(self, images: Tensor, numbers: Sequence[int]) -> list[Tensor]:
+    def features_of_blocks(self, images: Tensor, numbers: Sequence[int]) -> list[Features]:
+        """Only their summaries, since the pilot of the framing reads no more."""
+
         def compute(missing: Tensor) -> dict[str, Tensor]:
-            return {str(n): values for n, values in enumerate(Backbone.summaries(self, missing, numbers))}
+            blocks = Backbone.features_of_blocks(self, missing, numbers)
+            return {str(number): features.summary for number, features in enumerate(blocks)}
 
         found = self._remembered(images, f"blocks {numbers}", compute)
-        return [found[str(number)] for number in range(len(found))]
+        return [Features.of_summary(found[str(number)]) for number in range(len(found))]
 
     def _remembered(
         self, images: Tensor, kind: str, compute: Callable[[Tensor], dict[str, Tensor]]

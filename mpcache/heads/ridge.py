@@ -170,6 +170,16 @@ class RidgeProbe(SolvedHead):
         self.classifier.load_state_dict({"weight": weights[:-1].T * scales, "bias": weights[-1]})
         return weighting._asdict() | self.options
 
+    @classmethod
+    @torch.no_grad()
+    def moments_of(cls, tokens: Tensor) -> Tensor:
+        """The inputs that this head would take from one block's tokens, for a pilot."""
+        images, count, width = tokens.shape
+        shape = FeatureShape(summary_width=1, tokens=count, token_width=width)
+        head = cls(shape, 1, width=min(WIDTH_FOR_BLOCKS, width))
+        head._set_axes(tokens[:: math.ceil(images * count / TOKENS_FOR_AXES)].flatten(0, 1).float())
+        return torch.cat([head._moments(part.float()) for part in tokens.split(PER_CLASS)])
+
     def _usual_width(self, is_dual: bool) -> int:
         blocks = len(self._token_widths)
         if is_dual:
@@ -197,9 +207,11 @@ class RidgeProbe(SolvedHead):
         for features, _ in _taken(train, is_taken):
             parts.append(features.tokens.flatten(0, 1)[-seen % step :: step].clone())
             seen += features.tokens.shape[:2].numel()
-        tokens = torch.cat(parts)
+        self._set_axes(torch.cat(parts))
+
+    def _set_axes(self, tokens: Tensor) -> None:
         self.token_mean = tokens.mean(0)
-        tokens -= self.token_mean
+        tokens = tokens - self.token_mean
         width = self.axes.shape[1]
         axes = [eigh(block.T @ block)[1][:, -width:] for block in tokens.split(self._token_widths, 1)]
         self.axes.copy_(torch.cat(axes).float())

@@ -24,7 +24,8 @@ from mpcache.heads.layers import require_covariance
 from mpcache.runtime.devices import resolve_precision
 from mpcache.runtime.progress import log
 from mpcache.specs import DEFAULT_BACKBONE, Size, sides, size_text
-from mpcache.study.planning import middle_blocks
+from mpcache.study.planning import FRACTION_FOR_EXTRACTION, middle_blocks
+from mpcache.tuning.tuned import supported_tunings
 
 SIZES = (224, 168, 112)
 EXTRACTION_FRACTION = 0.4  # of the time limit
@@ -34,6 +35,8 @@ EXTRACTION_SECONDS = 400
 PILOT_SECONDS = 60
 PILOT_IMAGES = (120, 400)  # the fewest and the most
 SHALLOWEST = 1 / 3  # of a pass, with the late blocks dropped
+# The pilot sees frozen features. On validation, tuning made up for ConvNeXt's lead of a tenth in their error.
+WITHOUT_LORA = 1.1
 
 
 class Listed(NamedTuple):
@@ -78,14 +81,15 @@ def affordable_options(
 ) -> list[Option]:
     """Each backbone at its largest affordable size. The default takes `seconds` for one image of `size`."""
     budget = max(EXTRACTION_SECONDS, seconds * images) if math.isinf(limit) else EXTRACTION_FRACTION * limit
+    sizes = (size,) if is_size_given else SIZES
     options = []
     for listed in SHORTLIST:
-        for tried in (size,) if is_size_given else SIZES:
+        for tried in sizes:
             cost = seconds * listed.cost * math.prod(sides(tried)) / math.prod(sides(size))
-            if (
-                cost * images <= budget
-                and 1000 * cost * (1 if listed.is_last_resort else SHALLOWEST) <= most_ms
-            ):
+            is_last_chance = listed is SHORTLIST[0] and tried == sizes[-1] and not math.isinf(limit)
+            allowed = FRACTION_FOR_EXTRACTION * limit if is_last_chance else budget
+            least_ms = 1000 * cost * (1 if listed.is_last_resort else SHALLOWEST)
+            if cost * images <= allowed and least_ms <= most_ms:
                 options.append(Option(listed, tried, cost))
                 break
     has_room = any(option.size == size and 1000 * option.seconds <= most_ms for option in options[:-1])
@@ -151,8 +155,8 @@ def _loaded(options: list[Option], extraction: Extraction) -> Iterator[tuple[Opt
 def _entrant(option: Option, backbone: Backbone, most_ms: float) -> Entrant:
     """A backbone is judged by the best of the blocks that `fit` would cache, as far as the latency allows."""
     blocks = find_blocks(backbone.model, option.size)
-    if blocks is None:
-        return Entrant(backbone, backbone.spec.preprocessing, ())
-    numbers = [*middle_blocks(len(blocks)), len(blocks)]
-    quick = [number for number in numbers if 1000 * option.seconds * number / len(blocks) <= most_ms]
-    return Entrant(backbone, backbone.spec.preprocessing, quick or numbers[:1])
+    numbers = [] if blocks is None else [*middle_blocks(len(blocks)), len(blocks)]
+    quick = [number for number in numbers if 1000 * option.seconds * number / numbers[-1] <= most_ms]
+    handicap = 1 if "lora" in supported_tunings(backbone) else WITHOUT_LORA
+    preprocessing = backbone.spec.preprocessing
+    return Entrant(backbone, preprocessing, quick or numbers[:1], with_moments=True, handicap=handicap)

@@ -40,7 +40,7 @@ DECODED_IMAGES = 8  # to time the decoding
 SMALLEST_SIDE = 56
 USUAL_STRIDE = 32
 SMALL_BACKBONE = "mobilenetv3_small_100"
-FRACTION_FOR_EXTRACTION = 0.7  # of the time, in what a refusal suggests; the rest is for training
+FRACTION_FOR_EXTRACTION = 0.7  # the most of the time limit that leaves enough for training heads
 
 
 class BackboneCost(NamedTuple):

@@ -495,6 +495,7 @@ def test_fit_chooses_a_backbone_unless_one_is_named(stripes, shortlist, caplog):
     [
         (100, math.inf, math.inf, ["dinov2-small 224", "convnext 224", "dinov2-base 224"]),
         (2000, 240, math.inf, ["dinov2-small 112", "convnext 168", "mobilenetv3 224"]),
+        (6000, 240, math.inf, ["dinov2-small 112", "mobilenetv3 224"]),
         (100_000, 600, math.inf, []),
         (100, math.inf, 5, ["mobilenetv3 112"]),
     ],

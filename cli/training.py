@@ -84,8 +84,7 @@ def fit(result: Json) -> Iterator[str]:
         f"against PyTorch. Report: {result['report']}"
     )
     if result["max_latency"]:
-        kind = " in int8" if result["export"]["accuracy"] else ""
-        yield f"It answers one image in {result['export']['latency_ms']['1']:.1f} ms{kind}."
+        yield f"It answers one image in {result['export']['latency_ms']['1']:.1f} ms."
     if result["previous"]:
         yield f"The model that it supersedes is in {result['previous']}."
     yield next_step("predict", result["model"], "IMAGE")

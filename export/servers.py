@@ -10,7 +10,13 @@ from mpcache.runs.run import Run
 from mpcache.runtime.outputs import DIGEST_NAME, FileKind, claim
 
 SERVER = "serve.py"
-SCRIPT = FileKind("a serve.py", b"a model that mpcache exported", lambda digest: _last_line(digest).encode())
+
+
+def _last_line(digest: str) -> bytes:
+    return f"# {DIGEST_NAME}: {digest}\n".encode()
+
+
+SCRIPT = FileKind("a serve.py", b"a model that mpcache exported", _last_line, was_always_sealed=True)
 
 
 @contextmanager
@@ -27,7 +33,3 @@ def server_beside(model: Path, run: Run, force: bool) -> Iterator[str]:
         yield str(output.path)
         with output.replacement() as scratch:
             scratch.write_bytes(script.read_bytes())
-
-
-def _last_line(digest: str) -> str:
-    return f"# {DIGEST_NAME}: {digest}\n"

@@ -17,6 +17,7 @@ import torch
 from click.testing import CliRunner
 
 import mpcache
+import mpcache.specs
 from mpcache.api.demo import write_digits
 from mpcache.cli.main import main
 
@@ -75,12 +76,18 @@ def no_pilot(monkeypatch):
 
 
 @pytest.fixture
+def pillow_resize(monkeypatch):
+    """The pixels are exactly those of other libraries, so that they can be oracles to many digits."""
+    monkeypatch.setitem(mpcache.specs.CURRENT_DECODING, "fast_resize", False)
+
+
+@pytest.fixture
 def no_export(monkeypatch):
     """`fit` ships the winner's weights in place of its ONNX file."""
 
     def export(run, path, *_, **__):
         shutil.copy(run.path / "weights.safetensors", path)
-        return {"external_data": None}
+        return {"external_data": None, "accuracy": None}
 
     monkeypatch.setattr("mpcache.study.fit.export_run", export)
 

@@ -15,6 +15,8 @@ FIXTURES = tiny.REPOSITORY / "tests/fixtures/v1"
 EXPECTED = json.loads((FIXTURES / "expected.json").read_text())
 FIXTURES_V2 = FIXTURES.with_name("v2")
 EXPECTED_V2 = json.loads((FIXTURES_V2 / "expected.json").read_text())
+FIXTURES_V3 = FIXTURES.with_name("v3")
+EXPECTED_V3 = json.loads((FIXTURES_V3 / "expected.json").read_text())
 
 
 @pytest.fixture(scope="module")
@@ -109,6 +111,25 @@ def test_a_version_2_cache_of_an_archive_is_updated(tmp_path):
     assert mpcache.verify("cache.h5")["ok"]
     result = mpcache.extract("images.zip", "cache.h5")
     assert (result["reused"], result["extracted"], result["warnings"]) == (9, 0, [])
+
+
+@pytest.mark.parametrize("name", EXPECTED_V3["outputs"])
+def test_a_version_3_model_predicts_the_same(name):
+    """A fit's refitted blend with a tuning, its file, and ridge on two blocks, shifted to a rare class."""
+    shutil.unpack_archive(FIXTURES_V3 / "files.zip", ".")
+    [found] = mpcache.predict(name, EXPECTED_V3["image"], device="cpu")["predictions"]
+    wanted = EXPECTED_V3["outputs"][name]
+    assert found["probabilities"] == pytest.approx(wanted["probabilities"], abs=1e-3)
+    assert found["novelty"] == pytest.approx(wanted["novelty"], abs=0.02)
+
+
+@pytest.mark.parametrize("name", ["fit/cache.zarr", "cache.h5"])
+def test_a_version_3_cache_verifies_scores_and_grows(name):
+    shutil.unpack_archive(FIXTURES_V3 / "files.zip", ".")
+    assert mpcache.verify(name)["ok"]
+    assert mpcache.evaluate("fit", name, split="test")["metrics"]["test"] == EXPECTED_V3["metrics"]
+    tiny.save(tiny.picture(99), Path("images/train/000/new.png"))
+    assert mpcache.extract("images", name)["extracted"] == 1
 
 
 def test_the_documented_way_to_read_a_cache(cache, tmp_path):

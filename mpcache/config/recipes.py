@@ -82,6 +82,10 @@ def _layer_of_run(run: Path) -> Layer:
     try:
         record = json.loads((run / RUN_RECORD).read_bytes())
         head = record["head"]
+        if members := record.get("choices", {}).get("members"):
+            raise MpcacheError(
+                f"{run} is a blend, and so no recipe. Give one of its runs: {', '.join(members)}."
+            )
         tuning = record["tuning"]
         model = {"head": head["name"], "tune": tuning["name"], **head["options"], **tuning["options"]}
         recorded = record["settings"] | model

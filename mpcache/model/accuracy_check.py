@@ -1,11 +1,13 @@
 """The check of an int8 file: its accuracy against that of its float32 run, on the same validation images."""
 
+import math
 import random
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
+from scipy.special import logit
 
 from mpcache.config.inputs import SourceConfig
 from mpcache.data.dataset import Dataset, Item, short_hashes
@@ -14,6 +16,7 @@ from mpcache.data.images.loader import Loader, Request
 from mpcache.data.images.samples import content_hash
 from mpcache.data.sources import Source
 from mpcache.errors import MpcacheError
+from mpcache.metrics.scores import Scored
 from mpcache.model.opening import OnnxModel, open_labelled
 from mpcache.model.torch_model import TorchModel
 from mpcache.runs.run import Run
@@ -24,6 +27,7 @@ from mpcache.specs import Json
 MOST_IMAGES = 2_000
 CALIBRATION_IMAGES = 32
 ALLOWED_LOSS = 0.01
+SURE = 1e-6  # float32 cannot tell confidences apart that are nearer to 1
 GIVE_IMAGES = (
     "Give labelled images that the run was not trained on, with --validation FOLDER, TABLE or CACHE."
 )
@@ -41,6 +45,9 @@ class AccuracyCheck:
         self._training = dataset.split("train")
         items = _validation_images(dataset, run.trained_on, with_test)
         self._dataset = replace(dataset, items=items, skipped=[])
+        self._is_trained_on = (
+            bool(run.record.settings.get("refit") and dataset.split("val")) and not with_test
+        )
         if not items:
             raise MpcacheError(
                 f"--int8 is checked on validation images, and {source} has none that can be read in "
@@ -78,6 +85,14 @@ class AccuracyCheck:
                 f"{metric_text(metric, after)}, and {metric_text(metric, allowed)} may be lost. "
                 "Export without --int8."
             )
+        run = self._model.run
+        if task.has_one_label and self._is_trained_on and "val" in run.record.metrics:
+            expected = _expected_loss(of_run, of_file, 1 - run.record.metrics["val"]["top1"])
+            if expected > ALLOWED_LOSS:
+                raise MpcacheError(
+                    "The accuracy check failed, so nothing was written: int8 moves the logits enough to lose "
+                    f"about {expected:.1%} of top-1 on new images. Export without --int8. {GIVE_IMAGES}"
+                )
         if count < 1 / ALLOWED_LOSS:
             log.warning("%d images cannot show a small loss. Give more with --validation.", count)
         agreement = None
@@ -91,6 +106,18 @@ class AccuracyCheck:
             "int8": after,
             "agreement": agreement,
         }
+
+
+def _expected_loss(of_run: Scored, of_file: Scored, held_out_error: float) -> float:
+    """The loss on new images, from ones that a refit has learned too well for any answer to change.
+
+    If a calibrated model has d images for each unit of margin near zero, its error is d ln 2, and noise of
+    variance v in the margins costs it d v / 8.
+    """
+    before, after = (
+        logit(scored.outcomes["confidence"].clip(SURE, 1 - SURE)) for scored in (of_run, of_file)
+    )
+    return held_out_error * float(np.mean((after - before) ** 2)) / (8 * math.log(2))
 
 
 def _validation_images(dataset: Dataset, trained_on: np.ndarray, with_test: bool) -> list[Item]:

@@ -82,6 +82,12 @@ def fit_notes(results: Json) -> Iterator[str]:
         yield f"The blend is {', '.join(f'{share:.0%} {name}' for name, share in members.items())}."
     if results["refitted"]:
         yield "It was refitted on the validation images too. Its val figure is from before that."
+    if check := results["int8"]:
+        before, after = (metric_text(check["metric"], check[kind]) for kind in ("float32", "int8"))
+        yield (
+            f"The file is in int8, and the table is of float32. On the validation images, its "
+            f"{TITLES[check['metric']]} is {after} against {before}."
+        )
     if folds := results["cross_validated"]:
         metric = HEADLINES[results["task"]]
         bounds = " to ".join(metric_text(metric, bound) for bound in folds["interval"] or ())

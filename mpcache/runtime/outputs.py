@@ -91,11 +91,13 @@ class FileKind(Kind):
     signature: bytes  # occurs in every such file, of any release
     trailer: Callable[[str], bytes]  # writes DIGEST_NAME and a digest in a form that the file's readers allow
 
+    was_always_sealed: bool = False  # if not, one without a digest is from an earlier release
+
     def users_work(self, path: Path) -> list[str] | None:
         content = path.read_bytes() if path.is_file() else b""
         if self.signature not in content:
             return None
-        if DIGEST_NAME.encode() not in content:
+        if DIGEST_NAME.encode() not in content and not self.was_always_sealed:
             return []
         length = len(self.trailer(hashlib.sha256().hexdigest()))
         digest = hashlib.sha256(memoryview(content)[:-length]).hexdigest()

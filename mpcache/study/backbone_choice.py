@@ -86,39 +86,48 @@ def affordable_options(
     for listed in SHORTLIST:
         for tried in sizes:
             cost = seconds * listed.cost * math.prod(sides(tried)) / math.prod(sides(size))
-            is_last_chance = listed is SHORTLIST[0] and tried == sizes[-1] and not math.isinf(limit)
-            allowed = FRACTION_FOR_EXTRACTION * limit if is_last_chance else budget
+            is_smallest = tried == sizes[-1]
+            has_more_time = listed is SHORTLIST[0] and is_smallest and not math.isinf(limit)
+            allowed = FRACTION_FOR_EXTRACTION * limit if has_more_time else budget
             least_ms = 1000 * cost * (1 if listed.is_last_resort else SHALLOWEST)
-            if cost * images <= allowed and least_ms <= most_ms:
+            is_quickest = listed.is_last_resort and is_smallest  # only its file can tell if it is too slow
+            if cost * images <= allowed and (least_ms <= most_ms or is_quickest):
                 options.append(Option(listed, tried, cost))
                 break
     has_room = any(option.size == size and 1000 * option.seconds <= most_ms for option in options[:-1])
     return [option for option in options if not (option.listed.is_last_resort and has_room)]
 
 
-def choose_backbone(extraction: Extraction, seconds: float, limit: float, most_ms: float) -> None:
-    """Give the extraction the best backbone and its framing. The default takes `seconds` for an image."""
+def choose_backbone(
+    extraction: Extraction, seconds: float, limit: float, most_ms: float, earlier: str | None = None
+) -> str | None:
+    """Give the extraction the best backbone and its framing, and return its name and size.
+
+    The default takes `seconds` for an image. An `earlier` choice stands, since timings vary.
+    """
     config = extraction.config
     dataset = extraction.readable
     size = extraction.backbone.spec.preprocessing.crop
     images = len(dataset.items) * (1 + config.cache.views)
     options = affordable_options(size, "img_size" in config.requested, seconds, images, limit, most_ms)
+    every = [Option(listed, side, seconds) for listed in SHORTLIST for side in {size, *SIZES}]
+    options = [option for option in every if str(option) == earlier] or options
     budget = PILOT_SECONDS if math.isinf(limit) else PILOT_FRACTION * limit
     while len(options) > 1 and PILOT_IMAGES[0] * sum(option.seconds for option in options) > budget:
         options.remove(max(options[1:], key=lambda option: option.seconds))
     if not options:  # the default is then refused, or fits after all
-        return
+        return None
     count = min(PILOT_IMAGES[1], int(budget / sum(option.seconds for option in options)))
     sample = pilot_sample(dataset, count) if len(options) > 1 else []
     backbones = dict(_loaded(options if len(sample) >= PILOT_IMAGES[0] // 4 else options[:1], extraction))
     if not backbones:
-        return
+        return None
     chosen, *rivals = backbones
     device = extraction.hardware.device
     settings = choose_settings(dataset, backbones[chosen], config.requested, device)
     for backbone in backbones.values():
         apply_settings(backbone, settings)
-    reason = "the one that the limits afford"
+    reason = "as before" if earlier else "the one that the limits afford"
     if rivals:
         precision = resolve_precision(config.cache.precision, device)
         entrants = [_entrant(option, backbone, most_ms) for option, backbone in backbones.items()]
@@ -129,6 +138,7 @@ def choose_backbone(extraction: Extraction, seconds: float, limit: float, most_m
     log.info("Backbone: %s, %s. --backbone names one.", chosen, reason)
     extraction.backbone = backbones[chosen]
     extraction.chooses_defaults = False
+    return str(chosen)
 
 
 def _loaded(options: list[Option], extraction: Extraction) -> Iterator[tuple[Option, Backbone]]:

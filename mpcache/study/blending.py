@@ -112,6 +112,7 @@ def assemble(runs: Sequence[Run], shares: Sequence[float], data: TrainingData) -
         warnings=first.record.warnings,
         seconds={"train": seconds, "total": seconds},
         settings=_shared_settings(first) | {"refit": any(is_refitted)},
+        path_keys={name: key for name, key in first.record.path_keys.items() if name == "source"},
         versions=first.record.versions,
     )
     blend = replace(

@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -61,6 +60,7 @@ TIME_OF_FOLDS = 0.5  # of what is left at the end
 # Of a model's time in PyTorch, its file takes at least the first; of the file's, one in int8 the second.
 QUICKEST_EXPORT = 0.5
 INT8_AT_BEST = 0.55
+QUICKER = 0.9
 EXPORTS_FOR_A_LATENCY = 3
 
 OF_ONE_CALL = ("time_limit", "max_latency", "refit")  # no finished run depends on these
@@ -169,9 +169,9 @@ class Fit:
             self._set_time_aside()
             study.add(replace(self._candidate(cache, changes, time_fraction=1), may_shorten=number == 0))
         # A tuning that helps, and that had all its epochs, may gain from twice as many.
-        for run in [
-            row.run for row in self._set_time_aside() if row.run.tuning and "epochs" not in row.run.path.name
-        ]:
+        for run in (row.run for row in self._set_time_aside()):
+            if not run.tuning or "epochs" in run.path.name:
+                continue
             epochs = 2 * run.record.settings["epochs"]
             changes = {"tune": run.tuning, "from_block": run.from_block, "epochs": epochs}
             longer = self._candidate(cache, changes, time_fraction=1)
@@ -216,7 +216,7 @@ class Fit:
         backbone = restore_backbone(data.backbone, data.embedded_backbone)
         self.cost = BackboneCost.measure(backbone, data.cache.layout.precision, self.hardware.device)
         self._require_time(backbone)
-        self._begin(data.dataset, backbone)
+        self._begin(self._command_hash(data.dataset, backbone))
         warn(data.warnings(bool(self.training.get("balance"))))
         return self.source
 
@@ -248,15 +248,19 @@ class Fit:
         if config.reading.val_fraction == 0 and not dataset.split("val"):
             raise MpcacheError("fit chooses on a validation split. Give a --val-fraction above 0.")
         self.cost = BackboneCost.measure(backbone, config.cache.precision, self.hardware.device)
+        command = self._command_hash(extraction.readable, backbone)
+        resumes = self.folder.force and self.folder.receipt.unfinished == command
+        chosen = self.folder.record.get("backbone") if resumes else None
         if is_left_to_fit(extraction):
-            choose_backbone(extraction, self.cost.seconds_per_image, self.limit, self.most_ms)
+            chosen = choose_backbone(
+                extraction, self.cost.seconds_per_image, self.limit, self.most_ms, chosen
+            )
         if extraction.backbone is not backbone:
             backbone = extraction.backbone
             self.cost = BackboneCost.measure(backbone, config.cache.precision, self.hardware.device)
         extraction.config = with_middle_blocks(config, backbone, len(dataset.items), path)
-        unfinished = self.folder.receipt.unfinished
-        if self.folder.force and unfinished:
-            extraction.resumes = unfinished == self._command_hash(extraction.readable, backbone)
+        if self.folder.force and self.folder.receipt.unfinished:
+            extraction.resumes = resumes
         self._require_time(backbone, Workload.of(extraction))
         with silenced():  # extraction will tell how it holds them out
             held_out = assign_splits(extraction.readable, HoldOut(fraction=config.reading.val_fraction))
@@ -264,16 +268,16 @@ class Fit:
         if files.is_vacant(path):  # otherwise, the cache itself refuses other images
             self.folder.refuse_unrelated(extraction.readable)
         extraction.check()
-        self._begin(extraction.readable, backbone)
+        self._begin(command, backbone=chosen)
 
     def _command_hash(self, dataset: Dataset, backbone: Backbone) -> str:
         arguments = {name: value for name, value in self.given.items() if name not in OF_ONE_CALL}
         return hash_values(arguments, hash_items(dataset), backbone.spec.weights_hash)
 
-    def _begin(self, dataset: Dataset, backbone: Backbone) -> None:
+    def _begin(self, command: str, **choices: object) -> None:
+        self.folder.remember(**{name: self.training.get(name) for name in REMEMBERED}, **choices)
         if self.folder.force:
-            self.folder.start_afresh(self._command_hash(dataset, backbone))
-        self.folder.remember(**{name: self.training.get(name) for name in REMEMBERED})
+            self.folder.start_afresh(command)
 
     def _require_time(self, backbone: Backbone, workload: Workload | None = None) -> None:
         others = time.monotonic() - self.started + self.cost.export_seconds + REPORT_SECONDS
@@ -301,42 +305,49 @@ class Fit:
 
     def _exported(self, cache: Source, path: Path) -> tuple[Recipe, ResultRow, Json]:
         """Finish and export the best model. Under a latency limit, try quicker ones until a file fits."""
+        study = self.study
         allowed = self.most_ms / QUICKEST_EXPORT  # in PyTorch, as the rows have it
-        device = self.runtime_device
-        tried: dict[str, float] = {}
+        too_slow: list[Recipe] = []
+        latencies: dict[str, float] = {}
         while True:
-            recipe = self.study.recipe(allowed)
-            best = self.study.finish(recipe, self.refits)
-            run = best.run
-            if run.path.name in tried:
-                nearest = min(tried, key=tried.__getitem__)
+            while (recipe := study.recipe(allowed)) in too_slow and allowed >= study.least_ms:
+                allowed *= QUICKER
+            if recipe in too_slow:
+                nearest = min(latencies, key=latencies.__getitem__)
                 raise MpcacheError(
                     f"No model answers within --max-latency {self.most_ms:g}. The nearest is {nearest}, at "
-                    f"{tried[nearest]:.1f} ms. Allow that, or use a smaller --img-size or --backbone."
+                    f"{latencies[nearest]:.1f} ms. Allow that, or give a smaller --img-size with --force."
                 )
-            log.info("Chose %s.", run.path.name)
-            options: Json = {"target": self.target, "novelty": bool(run.novelty), "device": device}
-            export = partial(export_run, run, path, partial(getattr, best, "dataset"), force=True, **options)
-            check = export()
-            if math.isinf(self.most_ms):
+            best = study.finish(recipe, self.refits)
+            log.info("Chose %s.", best.run.path.name)
+            check = self._export(best, cache, path)
+            if math.isinf(self.most_ms) or check["latency_ms"]["1"] <= self.most_ms:
                 return recipe, best, check
-            if (
-                self.most_ms < check["latency_ms"]["1"] <= self.most_ms / INT8_AT_BEST
-                and self.target == FOR_CPU
-            ):
-                tried[run.path.name] = check["latency_ms"]["1"]
-                with suppress(MpcacheError):  # it has lost too much accuracy, and the first file stays
-                    root = SourceConfig(root=self.config.reading.root if self.source.is_cache else None)
-                    check = export(int8_check=AccuracyCheck(run, cache, root, with_test=False, device=device))
             latency = check["latency_ms"]["1"]
-            if latency <= self.most_ms:
-                return recipe, best, check
             log.info("It takes %.1f ms, which is over --max-latency.", latency)
-            name = f"{run.path.name} in int8" if check["accuracy"] else run.path.name
-            tried |= {run.path.name: tried.get(run.path.name, latency), name: latency}
-            allowed = min(allowed, run.record.latency_ms or 0) * min(
-                0.95, self.most_ms / latency / INT8_AT_BEST
-            )
+            latencies[best.run.path.name + (" in int8" if check["accuracy"] else "")] = latency
+            too_slow.append(recipe)
+            # The next must be quicker by as much as this one missed, or be the quickest if time is short.
+            needed = min(QUICKER, self.most_ms / latency / (1 if check["accuracy"] else INT8_AT_BEST))
+            has_time = self._seconds_left() > 2 * self.cost.export_seconds
+            allowed = min(allowed, best.run.record.latency_ms or 0) * needed * has_time
+
+    def _export(self, row: ResultRow, cache: Source, path: Path) -> Json:
+        """Export the row's run, and again in int8 if that could bring it within the latency."""
+        run = row.run
+        device = self.runtime_device
+        options: Json = {"target": self.target, "novelty": bool(run.novelty), "device": device, "force": True}
+        check = export_run(run, path, lambda: row.dataset, **options)
+        if math.isinf(self.most_ms) or self.target != FOR_CPU:
+            return check
+        if not self.most_ms < check["latency_ms"]["1"] <= self.most_ms / INT8_AT_BEST:
+            return check
+        reading = SourceConfig(root=self.config.reading.root if self.source.is_cache else None)
+        # If it loses too much accuracy or takes too long, the first file stays.
+        with suppress(MpcacheError, OutOfTimeError), time_limit(self._seconds_left() + GRACE * self.limit):
+            accuracy = AccuracyCheck(run, cache, reading, with_test=False, device=device)
+            return export_run(run, path, lambda: row.dataset, int8_check=accuracy, **options)
+        return check
 
     def _ship(self, cache: Source) -> Json:
         """Export and test the winner, test the others as far as time allows, and write the report."""
@@ -358,7 +369,8 @@ class Fit:
                 if "test" not in run.splits:  # the report compares all rows on the winner's split
                     row.run.splits.pop("test", None)
 
-            previous = self.folder.supersede(run)
+            form = self.target + (" in int8" if check["accuracy"] else "")
+            previous = self.folder.supersede(run, form)
             warnings += class_warnings(previous, run.classes)
             changed = self._changes(previous, best, cache, warnings) if previous else None
             warn(warnings)
@@ -374,10 +386,11 @@ class Fit:
                 "refitted": bool(run.record.settings["refit"]),
                 "cross_validated": on_folds and _with_folds(best, on_folds),
                 "max_latency": None if math.isinf(self.most_ms) else self.most_ms,
+                "int8": check["accuracy"],
             }
             results, report = report_on(rows, best, warnings, references, **entries)
             exported = {path.name: path for path in scratch.parent.glob(f"{MODEL}*")}
-            self.folder.ship(run, {**exported, **report})
+            self.folder.ship(run, form, {**exported, **report})
         external_data = check["external_data"] and f"{model}.data"
         return results | {
             "metrics": run.record.metrics,

@@ -176,15 +176,15 @@ class FitFolder(StudyFolder):
         free = next(path for path in paths if files.is_vacant(path) or _is_replaceable(path))
         return Output(free, RUN, force=True)
 
-    def supersede(self, winner: Run) -> Path | None:
-        """Keep the model that is there, unless the winner's is the same. Return the folder that has it."""
-        is_same = self.record.get("shipped") == winner.path.name and not self._edited_files()
-        return None if is_same else self._keep_model()
+    def supersede(self, winner: Run, form: str) -> Path | None:
+        """Keep the model that is there, unless it is this run in this `form`. Return where it is kept."""
+        is_same = (self.record.get("shipped"), self.record.get("form")) == (winner.path.name, form)
+        return None if is_same and not self._edited_files() else self._keep_model()
 
-    def ship(self, winner: Run, contents: Mapping[str, bytes | Path]) -> None:
+    def ship(self, winner: Run, form: str, contents: Mapping[str, bytes | Path]) -> None:
         with ctrl_c_deferred():  # the record must name the run of the model that is there
             self._write(contents)
-            self.remember(shipped=winner.path.name)
+            self.remember(shipped=winner.path.name, form=form)
 
     def _candidates(self) -> list[Path]:
         paths = sorted((self.path / FIT_RUNS).glob(f"*/{OUTCOMES}"))

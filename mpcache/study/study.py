@@ -84,6 +84,8 @@ class Study:
 
     def add(self, candidate: Candidate) -> Run | None:
         """Return the candidate's finished run, or train it. Return None if it is left out."""
+        if self._compares and not candidate.row and candidate.name in self.rows:
+            return self.rows[candidate.name].run
         run = self._keep(candidate)
         if run is None:
             with self._attempt(candidate.name, candidate.time_fraction):
@@ -123,11 +125,14 @@ class Study:
             trainer.checkpointer.remove()
         return run
 
+    @property
+    def least_ms(self) -> float:
+        return min(row.run.record.latency_ms or 0 for row in self._rivals())
+
     def best(self, most_ms: float = math.inf) -> ResultRow:
         """The best of the rows that are quick enough or, if none is, the quickest."""
-        rivals = self._rivals()
-        rows = [row for row in rivals if (row.run.record.latency_ms or 0) <= most_ms]
-        rows = rows or [min(rivals, key=lambda row: row.run.record.latency_ms or 0)]
+        most_ms = max(most_ms, self.least_ms)
+        rows = [row for row in self._rivals() if (row.run.record.latency_ms or 0) <= most_ms]
         default = self.rows.get(self._default)
         return choosing.choose(rows, rows[0].dataset.classes, default if default in rows else None)
 
@@ -136,7 +141,13 @@ class Study:
         leader = self.best(most_ms)
         data = self.inputs.cached(self._candidates[leader].source)
         assert data.cache
-        return choose_blend(leader, self._rivals(), data.cache.layout.depth or 1, most_ms)
+        layout = data.cache.layout
+        rows = self._rivals()
+        if (
+            layout.summary_only
+        ):  # a blend reads the tokens of all its blocks or of none, and the last has none
+            rows = [row for row in rows if _reads_middle_block(row.run) == _reads_middle_block(leader.run)]
+        return choose_blend(leader, rows, layout.depth or 1, most_ms)
 
     def refit_seconds(self, row: ResultRow) -> float:
         sizes = row.dataset.split_sizes
@@ -152,9 +163,10 @@ class Study:
         members = {row: row for row in recipe}
         for row in sorted(recipe, key=self.refit_seconds) if refits else ():
             refit = self._refit_of(row)
-            if self.refit_seconds(row) > max(0, self.seconds_to_train()):
+            testing = max(map(self._seconds_to_test, recipe))
+            if self.refit_seconds(row) > max(0, self.seconds_to_train(testing)):
                 self.left_out.append({"name": refit.name, "reason": NO_TIME})
-            elif refit.name in self.rows or self.add(refit):
+            elif self.add(refit):
                 members[row] = self.rows[refit.name]
         leader, *others = members.values()
         if not others:
@@ -164,15 +176,17 @@ class Study:
         candidate = self._candidates[leader]
         run = assemble(runs, shares, self.inputs.cached(candidate.source))
         run.record.inputs_hash = hash_values([member.record.inputs_hash for member in runs], shares)
-        name = (
-            f"{BLEND}-{run.record.inputs_hash[:6]}"  # a shipped blend must never be written over by another
-        )
+        # A shipped blend must never be written over by another.
+        name = f"{BLEND}-{run.record.inputs_hash[:6]}"
         candidate = replace(candidate, name=name, searched=run)
-        output = self._output(candidate)
-        run.path = output.path
-        run.assess(leader.dataset)
-        self._costs.measure(run)
-        self._save(run, output, self.inputs.cached(candidate.source), [])
+        if finished := self._finished(candidate):
+            run = finished
+        else:
+            output = self._output(candidate)
+            run.path = output.path
+            run.assess(leader.dataset)
+            self._costs.measure(run)
+            self._save(run, output, self.inputs.cached(candidate.source), [])
         self.rows.pop(name, None)
         self._enter(candidate, run)
         return self.rows[name]
@@ -247,7 +261,8 @@ class Study:
             return None
         try:
             run = Run.load(output.path)
-            if run.record.inputs_hash == self.inputs.hash(candidate):
+            blend = candidate.searched if run.head == BLEND else None
+            if run.record.inputs_hash == (blend.record.inputs_hash if blend else self.inputs.hash(candidate)):
                 if self._compares:
                     run.load_outcomes(self.inputs.cached(candidate.source).dataset)
                 return run
@@ -409,6 +424,10 @@ class Study:
         raise MpcacheError(
             f"It needs about {usual * per_epoch + scoring:,.0f} s, which the time limit does not leave."
         )
+
+
+def _reads_middle_block(run: Run) -> bool:
+    return bool(run.blocks or run.from_block)
 
 
 def _shortened(candidate: Candidate, epochs: int) -> Candidate:

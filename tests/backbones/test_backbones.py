@@ -56,7 +56,7 @@ def extracted(images, tmp_path, **options):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_each_family_gives_the_models_own_summary_and_exports(family, flat_images, tmp_path):
+def test_each_family_gives_the_models_own_summary_and_exports(family, flat_images, tmp_path, pillow_resize):
     name, arguments, side, tokens = FAMILIES[family]
     model = timm_model(name, arguments, side)
     torch.save(model.state_dict(), "weights.pt")

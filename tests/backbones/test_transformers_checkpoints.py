@@ -16,7 +16,7 @@ import mpcache
 from mpcache.cache.reader import Cache
 from mpcache.data.images.loader import Loader, Request
 
-pytestmark = pytest.mark.usefixtures("no_pilot")
+pytestmark = pytest.mark.usefixtures("no_pilot", "pillow_resize")
 SMALL = {
     "hidden_size": 48,
     "num_hidden_layers": 2,

@@ -51,16 +51,13 @@ def test_the_script_beside_the_model_equals_predict(run, tmp_path):
         tiny.save(clear, tmp_path / "clear.png"),
     ]
     served = [list(row.values()) for row in json.loads(tiny.python("serve.py", model, "cpu", *files))]
-    np.testing.assert_allclose(
-        served, tiny.probabilities(mpcache.predict(model, files, device="cpu")), rtol=1e-5
-    )
-    np.testing.assert_allclose(
-        served, tiny.probabilities(mpcache.predict(run, files, device="cpu")), atol=1e-4
-    )
+    for ours in (model, run):  # a few pixels differ by a grey level
+        predicted = tiny.probabilities(mpcache.predict(ours, files, device="cpu"))
+        np.testing.assert_allclose(served, predicted, atol=1e-4)
 
 
 @pytest.mark.parametrize(
-    "framing", [{"resize_mode": "longest"}, {"crop_pct": 1.3}, {"resize_mode": "squash"}]
+    "framing", [{"resize_mode": "longest"}, {"crop_pct": 0.7}, {"resize_mode": "squash"}]
 )
 def test_the_script_frames_and_regresses_as_mpcache_does(framing, tmp_path, shortcuts):
     table = tiny.stripes(tmp_path / "stripes", {"train": 3, "val": 1}) / "table.csv"
@@ -78,9 +75,11 @@ def test_force_replaces_the_script_unless_it_was_edited(run, cli):
     command = ["export-onnx", run, "--serve", "--force", "--device", "cpu"]
     assert "Wrote serve.py" in cli(*command).stdout
     cli(*command)
-    Path("serve.py").write_text(Path("serve.py").read_text().replace("white", "black"))
-    assert "serve.py" in cli(*command, status=1).stderr
-    assert "black" in Path("serve.py").read_text()
+    with_and_without_digest = (Path("serve.py"), tiny.REPOSITORY / "export/serve_images.py")
+    for script in with_and_without_digest:
+        Path("serve.py").write_text(script.read_text().replace("white", "black"))
+        assert "serve.py" in cli(*command, status=1).stderr
+        assert "black" in Path("serve.py").read_text()
 
 
 def test_fp16_is_half_the_size_and_reports_its_check(run, model, images, tmp_path, cli):

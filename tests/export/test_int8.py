@@ -6,6 +6,7 @@ import onnx
 import pytest
 import tiny
 import torch
+from onnxscript import ir
 
 import mpcache
 from mpcache import MpcacheError
@@ -41,7 +42,7 @@ def test_sensitive_layers_compute_in_floats(run, images, cli, monkeypatch):
     monkeypatch.setattr(int8, "SENSITIVE_ERROR", 0)
     monkeypatch.setattr(graph, "MAX_INLINE_BYTES", 1000)
     output = cli("export-onnx", run, "-o", "m.onnx", "--int8", "--validation", images / "test").stdout
-    for words in ("On 15 validation images", "100.0% in int8", "CPU provider", "m.onnx.data"):
+    for words in ("On 15 validation images", "100.0% in int8", "target is cpu", "m.onnx.data"):
         assert words in output
     assert "QuantizeLinear" not in operators("m.onnx")
 
@@ -92,3 +93,20 @@ def test_compensation_lowers_the_error_and_cannot_overflow_16_bits():
     assert ours < 0.6 * theirs
     pairs = torch.stack([integers[:-1:2], integers[1::2]]).int()
     assert 255 * max(pairs.clamp_min(0).sum(0).max(), -pairs.clamp_max(0).sum(0).min()) < 2**15
+
+
+def test_a_refitted_run_is_judged_by_how_far_its_logits_move(digits, monkeypatch):
+    """It gets every image right that it was trained on, and still does if its logits are halved."""
+
+    def halving(model, *_):
+        [scale] = [value for name, value in model.graph.initializers.items() if name.endswith("head.scale")]
+        scale.const_value = ir.tensor(scale.const_value.numpy() / 2)
+
+    monkeypatch.setattr("mpcache.export.exporter.quantise", halving)
+    options = {"head": "ridge", "balance": False}
+    mpcache.probe(digits, "plain", refit=False, **options)
+    check = mpcache.export_onnx("plain", int8=True)["accuracy"]
+    assert check["int8"] == check["float32"]
+    mpcache.probe(digits, "refitted", refit=True, **options)
+    with pytest.raises(MpcacheError, match="moves the logits enough to lose"):
+        mpcache.export_onnx("refitted", int8=True)

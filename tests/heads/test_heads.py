@@ -102,8 +102,8 @@ def test_pooling_heads(name, tokens, triangle, with_summary):
 def test_the_square_root_equals_an_eigendecompositions(tokens, width, steps, tolerance):
     x = np.random.default_rng(0).normal(size=(tokens, width))
     values, axes = np.linalg.eigh(x.T @ x)
-    root, trace = unit_root(torch.tensor(x)[None], steps)
-    assert tiny.relative_error((root * trace.sqrt())[0], axes * np.sqrt(values.clip(0)) @ axes.T) < tolerance
+    root, length = unit_root(torch.tensor(x)[None], steps)
+    assert tiny.relative_error((root * length)[0], axes * np.sqrt(values.clip(0)) @ axes.T) < tolerance
 
 
 def test_attentive():

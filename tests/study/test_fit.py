@@ -20,6 +20,7 @@ from mpcache.backbones.loading import load_backbone
 from mpcache.cache.reader import Cache
 from mpcache.data.dataset import Dataset, Item
 from mpcache.heads.ridge import RidgeProbe
+from mpcache.model.torch_model import TorchModel
 from mpcache.report.rows import ResultRow
 from mpcache.runs.run import Run
 from mpcache.runtime import progress
@@ -431,7 +432,8 @@ def timed_exports(monkeypatch, clock):
     def export(run, path, *_, int8_check=None, **__):
         path.write_text(f"{run.path.name}, {bool(int8_check)}")
         latency = run.record.latency_ms * (0.6 if int8_check else 1)
-        return {"external_data": None, "latency_ms": {"1": latency}, "accuracy": int8_check and {"val": 0}}
+        accuracy = int8_check and {"metric": "top1", "float32": 0.9, "int8": 0.895}
+        return {"external_data": None, "latency_ms": {"1": latency}, "accuracy": accuracy}
 
     monkeypatch.setattr(study.ServingCosts, "measure", measure)
     monkeypatch.setattr(fit, "export_run", export)
@@ -445,6 +447,41 @@ def test_the_shipped_file_keeps_the_latency(most, in_int8, stripes, timed_export
     assert "against latency" in Path("out/report.html").read_text()
     if in_int8:
         assert Path("out/model.onnx").read_text() == "mp-block2-refit, True"
+        assert "89.5% against 90.0%" in Path("out/report.html").read_text()
+        again = mpcache.fit(stripes, "out", time_limit=60, max_latency=20)
+        assert Path(again["previous"], "model.onnx").read_text() == "mp-block2-refit, True"
+
+
+def test_a_blend_that_proves_too_slow_gives_way_to_a_single_run(stripes, timed_exports, monkeypatch):
+    def blend_unless_too_slow(leader, rows, depth, most_ms):
+        other = next(row for row in rows if row is not leader and not row.run.blocks)
+        return {leader: 0.5, other: 0.5} if most_ms > 35 else {leader: 1}
+
+    monkeypatch.setattr(study, "choose_blend", blend_unless_too_slow)
+    monkeypatch.setattr(fit, "INT8_AT_BEST", 1)
+    result = mpcache.fit(stripes, "out", time_limit=60, max_latency=45, **tiny.DEEP)
+    assert any(row["members"] for row in result["results"])
+    assert (result["best"]["members"], result["export"]["latency_ms"]["1"]) == (None, 30)
+
+
+def test_the_best_tuning_gets_twice_the_epochs_and_all_is_kept_for_a_rerun(stripes, clock, monkeypatch):
+    blend_of(monkeypatch, {"mp-lora-from2": 0.5, "mp": 0.5})
+    monkeypatch.setattr(fit, "tuning_candidates", lambda *_: [{"tune": "lora", "from_block": 2}])
+    first = mpcache.fit(stripes, "out", time_limit=2000, **tiny.DEEP)
+    assert Run.load(Path("out/runs/mp-lora-from2-12epochs")).record.settings["epochs"] == 12
+    stamp = Path(first["run"], "run.json").stat().st_mtime_ns
+    again = mpcache.fit(stripes, "out", time_limit=2000)
+    assert {len(row["seeds"]) for row in again["results"]} == {1}
+    assert (again["run"], Path(again["run"], "run.json").stat().st_mtime_ns) == (first["run"], stamp)
+    with pytest.raises(MpcacheError, match="is a blend, and so no recipe"):
+        mpcache.probe(first["cache"], "run", recipe=first["run"])
+
+
+def test_a_blend_is_scored_from_a_cache_without_the_last_tokens(stripes, clock, monkeypatch):
+    mpcache.extract(stripes, "c.h5", summary_only=True, blocks=[2], **tiny.DEEP)
+    monkeypatch.setattr(blending, "LEAST_LEAD", -1000)
+    result = mpcache.fit("c.h5", "out", time_limit=200)
+    assert not TorchModel(Run.load(Path(result["run"])), "cpu").cache_problem(Cache(Path("c.h5")))
 
 
 def test_a_latency_that_nothing_keeps_names_the_nearest_and_spares_the_model(stripes, timed_exports):
@@ -486,6 +523,15 @@ def test_fit_chooses_a_backbone_unless_one_is_named(stripes, shortlist, caplog):
     assert "absent is left out of the pilot. It cannot be downloaded." in caplog.text
     assert "Backbone: rival at 64, by a pilot on 52 images" in caplog.text
     assert sees("out")
+    with (
+        mock.patch.object(fit.Fit, "_train", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        mpcache.fit(stripes, "out", img_size=64, time_limit=200, force=True)
+    with caplog.at_level("INFO", "mpcache"):  # this limit would afford no pilot
+        mpcache.fit(stripes, "out", img_size=64, time_limit=30, force=True)
+    assert "Backbone: rival at 64, as before" in caplog.text
+    assert sees("out")
     mpcache.fit(stripes, "named", img_size=64, time_limit=30, backbone=backbone_choice.DEFAULT_BACKBONE)
     assert not sees("named")
 
@@ -498,6 +544,7 @@ def test_fit_chooses_a_backbone_unless_one_is_named(stripes, shortlist, caplog):
         (6000, 240, math.inf, ["dinov2-small 112", "mobilenetv3 224"]),
         (100_000, 600, math.inf, []),
         (100, math.inf, 5, ["mobilenetv3 112"]),
+        (100, math.inf, 0.1, ["mobilenetv3 112"]),
     ],
 )
 def test_the_options_are_those_that_the_limits_afford(images, limit, most_ms, expected):

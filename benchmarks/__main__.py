@@ -30,6 +30,7 @@ BENCHMARKS = {
     "int8": serving.int8_model,
     "profile": training.profile_step,
     "scaling": scaling.growth,
+    "rows": scaling.many_rows,
     "tunings": tuning.live_steps,
 }
 

@@ -39,6 +39,7 @@ class Sizes:
     served_images: int
     scaling_images: tuple[int, ...]
     scaling_formats: int
+    many_rows: tuple[int, ...]
 
 
 ON_CPU = Sizes(
@@ -63,6 +64,7 @@ ON_CPU = Sizes(
     served_images=16,
     scaling_images=(10_000, 100_000),
     scaling_formats=2,
+    many_rows=(100_000, 1_000_000),
 )
 ON_GPU = replace(
     ON_CPU,
@@ -86,6 +88,7 @@ GPU_CHECK = replace(
     tuning_steps=10,
     served_images=64,
     scaling_images=(2000,),
+    many_rows=(),
     scaling_formats=1,
 )
 QUICK = Sizes(
@@ -109,6 +112,7 @@ QUICK = Sizes(
     tuning_steps=1,
     served_images=2,
     scaling_images=(20,),
+    many_rows=(),  # each of its six commands takes seconds to start
     scaling_formats=1,
 )
 SIZES = {"cpu": ON_CPU, "gpu": ON_GPU, "gpu-check": GPU_CHECK, "quick": QUICK}

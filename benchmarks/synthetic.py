@@ -14,6 +14,7 @@ from mpcache.cache.rows import RowFiles
 from mpcache.data.dataset import Dataset, Item
 from mpcache.data.listing import find_images
 from mpcache.runtime.ranks import Ranks
+from mpcache.specs import FeatureShape
 from mpcache.training.cached_split import CachedSplit
 
 CLASSES = 100
@@ -48,29 +49,40 @@ def distinct_copies(bench: Bench, count: int) -> tuple[Path, list[Path]]:
 
 def noise_cache(bench: Bench, suffix: str = SUFFIX) -> Path:
     path = bench.work / f"noise{suffix}"
-    if path.exists():
-        return path
-    template = Cache(bench.cache).catalog
-    images = bench.sizes.noise_images
-    items = [Item(str(n), str(n * CLASSES // images), "train", content=n.to_bytes(16)) for n in range(images)]
+    if not path.exists():
+        images = bench.sizes.noise_images
+        items = [
+            Item(str(n), str(n * CLASSES // images), "train", content=n.to_bytes(16)) for n in range(images)
+        ]
+        write_made_up(path, Cache(bench.cache), Dataset(bench.work, items), bench.sizes.noise_shape)
+    return path
+
+
+def write_made_up(path: Path, template: Cache, dataset: Dataset, shape: FeatureShape) -> None:
+    """Write a cache whose tokens are noise, and whose summaries scatter around a centre for each class."""
     catalog = replace(
-        template,
-        layout=replace(template.layout, shape=bench.sizes.noise_shape),
-        dataset=Dataset(bench.work, items),
-        row_keys=[(item.content, 0) for item in items],
+        template.catalog,
+        layout=replace(template.layout, shape=shape),
+        dataset=dataset,
+        row_keys=[(item.content, 0) for item in dataset.items],
     )
-    store_at(path).write_catalog(catalog, Cache(bench.cache).embedded_weights())
+    store_at(path).write_catalog(catalog, template.embedded_weights())
     row_files = RowFiles(store_at(path), catalog)
     random = np.random.default_rng(0)
     noise = {
         name: random.standard_normal((row_files.chunk_rows, *array.shape), np.float32).astype(array.dtype)
         for name, array in catalog.layout.features.items()
     }
+    classes = np.unique([item.label for item in dataset.items], return_inverse=True)[1]
+    centres = random.standard_normal((classes.max() + 1, shape.summary_width), np.float32)
+    batches = []
     for start, stop in row_files.spans():
-        row_files.commit(
-            [(np.arange(start, stop), {name: rows[: stop - start] for name, rows in noise.items()})]
+        features = {name: rows[: stop - start] for name, rows in noise.items()}
+        features["summary"] = centres[classes[start:stop]] + random.standard_normal(
+            features["summary"].shape, np.float32
         )
-    return path
+        batches.append((np.arange(start, stop), features))
+    row_files.commit(batches)
 
 
 def whole_split(bench: Bench, path: Path, max_bytes: int | None = None) -> CachedSplit:

@@ -35,7 +35,7 @@ def default_probe(bench: Bench) -> None:
         items = [item for item in dataset.items if item.split == split]
         rows = cache.catalog.rows(items)
         labels = dataset.targets(items)
-        arrays = (cache.gather("summary", rows), cache.token_values(rows), labels)
+        arrays = (cache.gather("summary", rows), cache.token_values(rows).astype("float32"), labels)
         return [torch.from_numpy(array).to(bench.device) for array in arrays]
 
     training = in_memory("train")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from mpcache.cache.codec import bases_checksum
 from mpcache.runs.run import Record, Run
 from mpcache.runtime.version import __version__
 from mpcache.specs import BackboneSpec, FeatureShape, require_readable_version, to_json
@@ -32,6 +33,7 @@ class Metadata:
     tuning: str | None
     has_novelty: bool = False
     is_refitted: bool = False  # it was trained on its validation images too
+    bases: str | None = None  # their checksum, if it learned from a compact cache
     tokenizer: str | None = None  # JSON already
 
     @classmethod
@@ -45,6 +47,7 @@ class Metadata:
             tuning=run.tuning,
             has_novelty=has_novelty,
             is_refitted=bool(run.record.settings.get("refit")),
+            bases=bases_checksum(run.bases),
             tokenizer=run.tokenizer,
         )
 
@@ -86,6 +89,7 @@ class Metadata:
             "head": {"name": self.head, "reads_tokens": self.reads_tokens},
             **({NOVELTY: True} if self.has_novelty else {}),
             **({"refit": True} if self.is_refitted else {}),
+            **({"bases": self.bases} if self.bases else {}),
         }
         encoded = {name: json.dumps(value) for name, value in values.items()}
         return encoded | {TOKENIZER: self.tokenizer} if self.tokenizer else encoded
@@ -108,5 +112,6 @@ class Metadata:
             tuning=tuning["name"],
             has_novelty=NOVELTY in properties,
             is_refitted="refit" in properties,
+            bases=json.loads(properties.get("bases", "null")),
             tokenizer=properties[TOKENIZER] if spec.reads_text else None,
         )

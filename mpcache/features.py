@@ -6,11 +6,13 @@ after the class token if there is one. Several blocks are joined along their cha
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from mpcache.specs import BackboneSpec, BlockShape, FeatureShape, Size, pooled_grid, required_grid
 
@@ -64,8 +66,26 @@ def block_features(output: Tensor, prefix: int) -> Features:
 
 def block_feature_shape(block: BlockShape, backbone: BackboneSpec) -> FeatureShape:
     grid = pooled_grid(required_grid(block.tokens, backbone.preprocessing.crop), backbone.pool)
-    summary_width = block.width * (2 if block.prefix else 1)
-    return FeatureShape(summary_width=summary_width, tokens=math.prod(grid), token_width=block.width)
+    return replace(block.feature_shape, tokens=math.prod(grid))
+
+
+class Projection(nn.Module):
+    """Puts each block's tokens on its principal axes, as a compact cache keeps them."""
+
+    mean: Tensor
+    axes: Tensor
+
+    def __init__(self, bases: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.cat([torch.tensor(mean) for mean, _ in bases]))
+        self.register_buffer("axes", torch.block_diag(*(torch.tensor(axes) for _, axes in bases)))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return (tokens - self.mean) @ self.axes
+
+    def undo(self, projected: Tensor) -> Tensor:
+        """Return tokens of the full width that have this projection."""
+        return projected @ self.axes.T + self.mean
 
 
 def joined_tokens(parts: Sequence[Tensor], count: int, size: Size) -> Tensor:

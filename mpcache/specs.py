@@ -29,6 +29,12 @@ CURRENT_DECODING: Json = {
     "fast_resize": True,
 }
 WHOLE_FRAME: Json = {"resize_mode": "squash", "crop_pct": 1.0}
+COMPACT = "compact"
+
+
+def kept_axes(width: int) -> int:
+    """How many principal axes a compact cache keeps of tokens this wide. The format depends on this rule."""
+    return max(width // 3, min(width, 64))
 
 
 def sides(size: Size) -> tuple[int, int]:
@@ -245,7 +251,13 @@ class FeatureShape:
         return self.parts or [(self.summary_width, self.token_width)]
 
     def of_parts(self, numbers: Sequence[int]) -> "FeatureShape":
-        widths = (self.widths[number] for number in numbers)
+        return self._with_widths(self.widths[number] for number in numbers)
+
+    def projected(self) -> "FeatureShape":
+        """The shape once each block's tokens are on their principal axes."""
+        return self._with_widths((summary, kept_axes(token)) for summary, token in self.widths)
+
+    def _with_widths(self, widths: Iterable[Sequence[int]]) -> "FeatureShape":
         return self.joined(
             [FeatureShape(summary_width=s, tokens=self.tokens, token_width=t) for s, t in widths]
         )
@@ -272,6 +284,12 @@ class BlockShape:
     prefix: int
     tokens: int
     width: int
+
+    @property
+    def feature_shape(self) -> FeatureShape:
+        """Before any pooling."""
+        summary_width = self.width * (2 if self.prefix else 1)
+        return FeatureShape(summary_width=summary_width, tokens=self.tokens, token_width=self.width)
 
 
 def differences(recorded: Json, wanted: Json) -> list[str]:

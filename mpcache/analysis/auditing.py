@@ -59,7 +59,8 @@ def near_duplicates(items: list[Item], summaries: Tensor) -> list[Duplicate]:
     pairs = {}
     for earlier, later in combinations_with_replacement(splits, 2):
         count = 2 if earlier is later else 1  # in its own split, an image finds itself too
-        similarities, nearest = most_similar(values[later], values[earlier], count)
+        queries = values[later]
+        similarities, nearest = most_similar(queries, queries if earlier is later else values[earlier], count)
         for row, place in torch.nonzero(similarities >= LEAST_SIMILARITY).tolist():
             image = int(later[row])
             original = int(earlier[nearest[row, place]])

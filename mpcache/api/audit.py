@@ -7,6 +7,7 @@ from mpcache.analysis.auditing import audit_cache
 from mpcache.runtime.devices import computing_in, resolve_device
 from mpcache.runtime.files import StrPath, named_after
 from mpcache.runtime.isolation import isolated
+from mpcache.runtime.paths import as_path
 from mpcache.specs import Json
 
 
@@ -27,5 +28,5 @@ def audit(
     processor = resolve_device(device)
     folder = Path(output or named_after(Path(cache), "-audit"))
     with computing_in("fp32", processor):
-        results = audit_cache(Path(cache), folder, Path(root) if root else None, processor, force)
+        results = audit_cache(as_path(cache), folder, Path(root) if root else None, processor, force)
     return results | {"seconds": time.perf_counter() - started}

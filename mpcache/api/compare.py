@@ -18,6 +18,7 @@ from mpcache.runs.run import SERIES, Run, is_run
 from mpcache.runtime.devices import Hardware
 from mpcache.runtime.files import StrPath, named_after
 from mpcache.runtime.isolation import isolated
+from mpcache.runtime.paths import as_path
 from mpcache.runtime.ranks import Ranks, is_launched
 from mpcache.specs import Json
 from mpcache.study.comparison import Models, compare_caches, compare_runs
@@ -53,7 +54,7 @@ def compare(
     if is_launched():
         raise MpcacheError("compare runs in one process. Start it without torchrun.")
     names = given["caches"]
-    paths = [Path(names)] if isinstance(names, str) else list(map(Path, names))
+    paths = [as_path(names)] if isinstance(names, str) else list(map(as_path, names))
     if any(map(is_run, paths)):
         return _compare_finished_runs(paths, given) | {"seconds": time.perf_counter() - started}
     heads, are_named = _head_names(heads)

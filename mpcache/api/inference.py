@@ -31,7 +31,7 @@ from mpcache.runs.run import PAGE
 from mpcache.runtime.files import StrPath, is_cache_path
 from mpcache.runtime.isolation import isolated
 from mpcache.runtime.outputs import FolderKind, claim
-from mpcache.runtime.paths import refuse_address
+from mpcache.runtime.paths import as_path, is_cache_address, refuse_address
 from mpcache.runtime.progress import log, warn
 from mpcache.specs import Json, TextSpec
 
@@ -130,10 +130,11 @@ def _existing_paths(given: Iterable[StrPath]) -> list[Path]:
     for path in given:
         if hasattr(given, "columns") or not isinstance(path, str | os.PathLike):
             raise MpcacheError("predict takes paths. For data in memory, use mpcache.load(model).predict.")
-        refuse_address(path)
-        if not exists(Path(path)):
-            raise MpcacheError(f"{path} does not exist.")
-        paths.append(Path(path))
+        if not is_cache_address(path):
+            refuse_address(path)
+            if not exists(Path(path)):
+                raise MpcacheError(f"{path} does not exist.")
+        paths.append(as_path(path))
     return paths
 
 

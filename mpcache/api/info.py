@@ -10,13 +10,14 @@ from mpcache.errors import MpcacheError
 from mpcache.runs.run import Run, is_run, unfinished_folder
 from mpcache.runtime.files import StrPath, is_cache_path, size_on_disk
 from mpcache.runtime.isolation import isolated
+from mpcache.runtime.paths import as_path
 from mpcache.specs import RUN_RECORD, Json, to_json
 
 
 @isolated
 def info(path: StrPath) -> Json:
     """Describe a cache, a run or an ONNX file. `kind` says which it is."""
-    path = Path(path)
+    path = as_path(path)
     if is_run(path) or unfinished_folder(path).is_dir():
         facts = _run_facts(path)
     elif not path.exists():
@@ -39,6 +40,7 @@ def _cache_facts(path: Path) -> Json:
     used = catalog.used_rows()
     return {
         "kind": "cache",
+        "bytes": store.size(),
         "task": dataset.task.name,
         "complete": not (used & ~RowFiles(store, catalog).written()).any(),
         "images": len(dataset.items),

@@ -11,7 +11,7 @@ from mpcache.cache.rows import RowFiles
 from mpcache.cache.upkeep import Damage, discard, find_damage, rewrite_used_rows
 from mpcache.data.images.workers import Decoders
 from mpcache.errors import MpcacheError, shortlist
-from mpcache.runtime.files import StrPath, size_on_disk, sole_writer
+from mpcache.runtime.files import StrPath
 from mpcache.runtime.isolation import isolated
 from mpcache.specs import Json
 
@@ -25,21 +25,24 @@ def verify(
     With `repair`, recompute just those, from the images under `root` if they have moved.
     """
     store = store_at(Path(cache))
-    with sole_writer(store.path) if repair and store.path.exists() else nullcontext():
+    store.require_existing()
+    with store.writing() if repair else nullcontext():
         if repair:
             store.recover()
         revision = store.revision()
         catalog = store.read_catalog()
         if root is not None:
             catalog = replace(catalog, dataset=replace(catalog.dataset, root=Path(root).resolve()))
+        problems = store.reread()
         row_files = RowFiles(store, catalog)
         damage = find_damage(row_files)
-        problems = damage.describe()
-        if catalog.weights_checksum and store.intact_weights(catalog) is None:
+        problems += damage.describe()
+        has_lost_weights = catalog.weights_checksum and store.intact_weights(catalog) is None
+        if has_lost_weights:
             problems.append("the backbone's weights are altered")
         if problems:
             store.require_revision(revision)
-        if repair and problems:
+        if repair and (damage.describe() or has_lost_weights):
             _repair(row_files, damage, device)
     damaged = [item.path for item in catalog.items_in(damage.rows)]
     return {
@@ -78,11 +81,10 @@ def _repair(row_files: RowFiles, damage: Damage, device: str) -> None:
 def compact(cache: StrPath) -> Json:
     """Rewrite a cache without the rows that no image uses any more."""
     store = store_at(Path(cache))
-    if not store.path.exists():
-        raise MpcacheError(f"{store.path} does not exist.")
-    with sole_writer(store.path):
+    store.require_existing()
+    with store.writing():
         store.recover()
-        size = size_on_disk(store.path)
-        rows_before, rows = rewrite_used_rows(store.path)
-        freed = max(0, size - size_on_disk(store.path))
+        size = store.size()
+        rows_before, rows = rewrite_used_rows(store)
+        freed = max(0, size - store.size())
     return {"cache": str(store.path), "rows": rows, "removed_rows": rows_before - rows, "freed_bytes": freed}

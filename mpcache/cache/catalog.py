@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import repeat
@@ -12,7 +13,8 @@ from urllib.parse import quote, unquote
 import numpy as np
 import xxhash
 
-from mpcache.cache.layout import Layout
+from mpcache.cache.codec import Basis
+from mpcache.cache.layout import LAST, Layout, basis_columns
 from mpcache.data.dataset import OUTDATED, Dataset, Item, Skipped
 from mpcache.data.groups import with_guessed_groups
 from mpcache.data.images.samples import IN_MEMORY, MemoryReader
@@ -57,6 +59,7 @@ class Catalog:
     row_keys: list[RowKey]
     stored_images: int = 0  # of the user's, which an earlier release has put into it
     weights_checksum: str | None  # of the embedded backbone
+    bases: dict[int, Basis] = field(default_factory=dict)  # of a compact cache, by block
     source: Json = field(default_factory=dict)  # the source's path, and the options that it was read with
 
     @cached_property
@@ -86,6 +89,11 @@ class Catalog:
         keys = {self.row_keys[row] for row in rows}
         items = self.dataset.items
         return [item for item in items if any((item.content, view) in keys for view in self.views.of(item))]
+
+    def bases_for(self, blocks: Sequence[int]) -> list[Basis]:
+        """Those of the blocks that a head reads, or of the last if it names none."""
+        keys = [LAST if block == self.layout.depth else block for block in blocks] or [LAST]
+        return [self.bases[key] for key in keys if key in self.bases]
 
     def encode(self) -> tuple[Json, Tables]:
         items = self.dataset.items
@@ -118,6 +126,8 @@ class Catalog:
             "skipped/path": [_escape(skip.path) for skip in skipped],
             "skipped/reason": [_escape(skip.reason) for skip in skipped],
         }
+        for block, basis in self.bases.items():
+            columns.update(zip(basis_columns(block), basis, strict=True))
         return header | {"checksum": _checksum(header, columns), "mpcache_version": __version__}, columns
 
     @classmethod
@@ -151,8 +161,14 @@ class Catalog:
         dataset = Dataset(root, list(items), list(skipped), task, header.get("quantities", []), memory)
         dataset.false_guesses = header.get("false_guesses", ())
         dataset.finds_groups = header.get("source", {}).get("options", {}).get("group_column") != NO_COLUMN
+        layout = Layout.from_json(header["layout"])
+        bases = {
+            block: Basis(*(np.asarray(columns[name]) for name in basis_columns(block)))
+            for block in layout.projected_blocks
+        }
         return cls(
-            layout=Layout.from_json(header["layout"]),
+            layout=layout,
+            bases=bases,
             dataset=dataset,
             hold_out=HoldOut(**header["carving"]),
             views=Views(**header["views"]),

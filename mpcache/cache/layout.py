@@ -3,17 +3,20 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from mpcache.specs import BackboneSpec, BlockShape, FeatureShape, Json, to_json
+from mpcache.specs import COMPACT, BackboneSpec, BlockShape, FeatureShape, Json, kept_axes, to_json
 
 MAX_CHUNK_ROWS = 256  # the checksums of one chunk then fill exactly one 4 KiB page
 MAX_CHUNK_BYTES = 128 * 2**20
 CHECKSUMS = "checksums"
-FEATURE_ARRAYS = ("summary", "tokens", "scales")  # also the order of a row's checksums
-BLOCK_GROUPS = ("blocks", "block_checksums")  # each has one array for each cached block
+LAST = 0  # stands for the backbone's own output, where the middle blocks have their numbers
+BLOCK_GROUPS = ("blocks", "block_checksums", "block_summaries", "block_scales")  # an array for each block
+BASIS_GROUPS = ("means", "axes")
+FLOAT = np.dtype("<f4")
 
 
 class RowArray(NamedTuple):
@@ -31,16 +34,29 @@ class Part(NamedTuple):
     Each part has its own checksums, so that a block can be added without touching the others.
     """
 
+    block: int
     checksums: str
     features: tuple[str, ...]  # in the order of their checksums
 
 
-def block_array(block: int) -> str:
-    return f"blocks/{block}"
+class FeatureArrays(NamedTuple):
+    """The names of a block's arrays. A cache has those that its storage type needs."""
+
+    summary: str
+    tokens: str
+    scales: str
 
 
-def block_part(block: int) -> Part:
-    return Part(f"block_checksums/{block}", (block_array(block),))
+def feature_arrays(block: int) -> FeatureArrays:
+    if block == LAST:
+        return FeatureArrays("summary", "tokens", "scales")
+    return FeatureArrays(f"block_summaries/{block}", f"blocks/{block}", f"block_scales/{block}")
+
+
+def basis_columns(block: int) -> list[str]:
+    """The names of a compact block's mean and axes."""
+    name = "last" if block == LAST else block
+    return [f"{group}/{name}" for group in BASIS_GROUPS]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,22 +74,40 @@ class Layout:
         return [block.number for block in self.blocks]
 
     @property
+    def is_compact(self) -> bool:
+        return self.dtype == COMPACT
+
+    @property
     def block_dtype(self) -> str:
-        """Blocks are never stored as int8: in tokens with a huge channel, the others would round to zero."""
+        """Plain int8 is not for blocks: in tokens with a huge channel, the others would round to zero."""
         return "float16" if self.dtype == "int8" else self.dtype
 
     @property
+    def projected_blocks(self) -> list[int]:
+        """Those whose tokens are kept on their principal axes."""
+        if not self.is_compact:
+            return []
+        return self.block_numbers if self.summary_only else [*self.block_numbers, LAST]
+
+    @cached_property
     def features(self) -> dict[str, RowArray]:
-        stored = np.dtype(self.block_dtype).newbyteorder("<")
-        return self._last_features | {
-            block_array(block.number): RowArray((block.prefix + block.tokens, block.width), stored)
-            for block in self.blocks
-        }
+        arrays = self._last_features
+        for block in self.blocks:
+            if self.is_compact:  # the Features that heads read, and not the output as it was computed
+                arrays |= self._arrays(block.number, block.feature_shape)
+            else:
+                stored = np.dtype(self.block_dtype).newbyteorder("<")
+                name = feature_arrays(block.number).tokens
+                arrays[name] = RowArray((block.prefix + block.tokens, block.width), stored)
+        return arrays
 
     @property
     def parts(self) -> list[Part]:
-        last = Part(CHECKSUMS, tuple(name for name in FEATURE_ARRAYS if name in self._last_features))
-        return [last, *map(block_part, self.block_numbers)]
+        return [self.part(block) for block in (LAST, *self.block_numbers)]
+
+    def part(self, block: int) -> Part:
+        checksums = CHECKSUMS if block == LAST else f"block_checksums/{block}"
+        return Part(block, checksums, tuple(name for name in feature_arrays(block) if name in self.features))
 
     @property
     def arrays(self) -> dict[str, RowArray]:
@@ -117,10 +151,14 @@ class Layout:
 
     @property
     def _last_features(self) -> dict[str, RowArray]:
-        arrays = {"summary": RowArray((self.shape.summary_width,), np.dtype("<f4"))}
-        if not self.summary_only:
-            if self.dtype == "int8":
-                arrays["scales"] = RowArray((self.shape.tokens,), np.dtype("<f4"))
-            stored = np.dtype(self.dtype).newbyteorder("<")
-            arrays["tokens"] = RowArray((self.shape.tokens, self.shape.token_width), stored)
-        return arrays
+        arrays = self._arrays(LAST, self.shape)
+        return {"summary": arrays["summary"]} if self.summary_only else arrays
+
+    def _arrays(self, block: int, shape: FeatureShape) -> dict[str, RowArray]:
+        names = feature_arrays(block)
+        arrays = {names.summary: RowArray((shape.summary_width,), FLOAT)}
+        stored = np.dtype("int8" if self.is_compact else self.dtype).newbyteorder("<")
+        if stored == np.int8:
+            arrays[names.scales] = RowArray((shape.tokens,), FLOAT)
+        width = kept_axes(shape.token_width) if self.is_compact else shape.token_width
+        return arrays | {names.tokens: RowArray((shape.tokens, width), stored)}

@@ -8,17 +8,24 @@ from pathlib import Path
 
 import numpy as np
 
+from mpcache.cache.codec import from_integers
+from mpcache.cache.layout import LAST
 from mpcache.cache.rows import RowFiles, checksum, sealed
 from mpcache.cache.store import Store
 from mpcache.data.dataset import Item
 from mpcache.errors import MpcacheError, shortlist
 from mpcache.runtime.files import HDF5_SUFFIXES, is_cache_path
+from mpcache.runtime.paths import as_path, is_cache_address
 
 
 def store_at(path: Path) -> Store:
     """A cache's suffix picks its format. Each library is imported only when its format is used."""
     if not is_cache_path(path):
         raise MpcacheError(f"{path} is not a cache's name, which must end in .zarr, .h5 or .hdf5.")
+    if is_cache_address(path):
+        from mpcache.cache.remote_store import RemoteStore
+
+        return RemoteStore(as_path(path))
     if path.suffix.lower() in HDF5_SUFFIXES:
         from mpcache.cache.hdf5_store import Hdf5Store
 
@@ -31,9 +38,9 @@ def store_at(path: Path) -> Store:
 class Cache:
     """A complete cache, opened for reading."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.store = store_at(path)
+    def __init__(self, place: Path | Store) -> None:
+        self.store = place if isinstance(place, Store) else store_at(place)
+        self.path = self.store.path
         self._revision = self.store.revision()
         with self.store.reading(self._revision):
             self.catalog = self.store.read_catalog()
@@ -93,6 +100,7 @@ class Cache:
 
     def read_into(self, name: str, rows: np.ndarray, out: np.ndarray) -> np.ndarray:
         """Read rows into `out`, with one read per consecutive stretch. Suits data that is not in memory."""
+        self._files.fetch(name)
         for part in self._files.stretches(rows):
             first = int(rows[part.start])
             with self._from_same_file(name, first):
@@ -105,9 +113,12 @@ class Cache:
         return self.gather("summary", self.catalog.rows(items))
 
     def token_values(self, rows: np.ndarray) -> np.ndarray:
-        """The tokens as float32, whatever the storage type."""
-        tokens = self.gather("tokens", rows).astype(np.float32)
-        return tokens * self.gather("scales", rows)[:, :, None] if self.layout.dtype == "int8" else tokens
+        """The last block's tokens as floats of the backbone's width, whatever the storage type."""
+        tokens = self.gather("tokens", rows)
+        if "scales" in self.layout.features:
+            tokens = from_integers(tokens, self.gather("scales", rows))
+        basis = self.catalog.bases.get(LAST)
+        return tokens @ basis.axes.T + basis.mean if basis else tokens
 
     def require_labels(self) -> None:
         if self.catalog.dataset.is_unlabelled:
@@ -155,6 +166,7 @@ class Cache:
             require_same_file()
 
     def _open_chunk(self, name: str, chunk: int) -> np.ndarray:
+        self._files.fetch(name)
         start = chunk * self._files.chunk_rows
         rows = min(self._files.chunk_rows, self._files.count - start)
         with self._from_same_file(name, start):

@@ -63,6 +63,7 @@ class RowFiles:
         self.parts = catalog.layout.parts
         self.chunk_rows = catalog.layout.chunk_rows
         self.count = len(catalog.row_keys)
+        self._fetched: set[str] = set()
         try:
             self.chunks = {
                 name: store.locate(name, array, self.count, self.chunk_rows)
@@ -80,6 +81,12 @@ class RowFiles:
         """Split `rows` into slices of consecutive rows that lie in one chunk."""
         breaks = np.flatnonzero((np.diff(rows) != 1) | (rows[1:] % self.chunk_rows == 0)) + 1
         return starmap(slice, pairwise([0, *breaks.tolist(), len(rows)] if len(rows) else []))
+
+    def fetch(self, name: str) -> None:
+        """Call this before reading an array, which may still be in an object store."""
+        if name not in self._fetched:
+            self.store.fetch(chunk.file for chunk in self.chunks[name] or ())
+            self._fetched.add(name)
 
     def place(self, name: str, row: int) -> tuple[Path, int]:
         chunks = self.chunks[name]
@@ -110,6 +117,9 @@ class RowFiles:
 
     def read_records(self) -> np.ndarray:
         """Return the checksums and seals, as [parts, rows, 4]."""
+        for part in self.parts:
+            self._fetched.discard(part.checksums)  # other ranks may have written since
+            self.fetch(part.checksums)
         pages = [[self.read(part.checksums, *span) for span in self.spans()] for part in self.parts]
         return np.stack([np.concatenate(of_part) for of_part in pages])
 
@@ -139,6 +149,7 @@ class RowFiles:
             )
         self.forget(np.flatnonzero(self.lost()))
         for path, size in self.short_files().items():
+            self.store.fetch_to_change(path)
             os.truncate(path, size)
 
     def commit(self, batches: list[Batch], map_all: Callable[..., Iterable[Any]] = map) -> None:
@@ -160,6 +171,7 @@ class RowFiles:
 
     def write(self, name: str, row: int, values: np.ndarray) -> Path:
         path, offset = self.place(name, row)
+        self.store.fetch_to_change(path)
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch()
@@ -193,7 +205,7 @@ class RowFiles:
             for name in (part.checksums, *part.features):
                 for start, stop in self.spans() if self.chunks[name] else ():
                     path, offset = self.place(name, start)
-                    size = path.stat().st_size if path.exists() else 0
+                    size = self.store.file_size(path)
                     mask[start + max(0, size - offset) // self.arrays[name].row_bytes : stop] = False
         return present
 
@@ -203,6 +215,7 @@ class RowFiles:
         touched = set()
         for chunk in np.unique(chunk_of).tolist():
             start = chunk * self.chunk_rows
+            self.store.fetch_to_change(self.place(name, start)[0])
             page = self.read(name, start, min(start + self.chunk_rows, self.count))
             page[rows[chunk_of == chunk] - start] = records[chunk_of == chunk]
             touched.add(self.write(name, start, page))

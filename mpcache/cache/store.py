@@ -1,18 +1,20 @@
 """What a storage format must provide. Its library writes the metadata; rows are plain byte ranges."""
 
 import re
+import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
 from mpcache.cache.catalog import FORMAT_VERSION, Catalog, DamagedCatalogError
-from mpcache.cache.layout import BLOCK_GROUPS, CHECKSUMS, FEATURE_ARRAYS, Layout, RowArray
+from mpcache.cache.layout import CHECKSUMS, LAST, Layout, RowArray, basis_columns, feature_arrays
 from mpcache.errors import MpcacheError
+from mpcache.runtime import files
 from mpcache.runtime.outputs import InspectedKind, Output
 from mpcache.specs import Json, require_readable_version
 
@@ -26,7 +28,10 @@ TABLES = {
 COLUMNS = tuple(f"{table}/{name}" for table, names in TABLES.items() for name in names)
 FIRST_VERSIONS = {"images/lookalike": 3}  # of the format that has this column
 GROUPS = (*TABLES, "backbone")
-ARRAYS = (CHECKSUMS, *FEATURE_ARRAYS, WEIGHTS, *COLUMNS)
+ARRAYS = (CHECKSUMS, *feature_arrays(LAST), WEIGHTS, *COLUMNS)
+
+
+Each = Callable[[Callable[[], Any]], list[Any]]  # runs work on every rank, and gathers the results
 
 
 class Chunk(NamedTuple):
@@ -38,13 +43,47 @@ class Store(ABC):
     safe_across_machines: bool
     header_name: str  # of the file inside the cache that has the header, or empty if the cache is that file
 
+    chunks_in_a_round = sys.maxsize  # that each rank computes between two calls of `share`
+
     def __init__(self, path: Path) -> None:
-        self.path = path
-        self.header_file = path / self.header_name
+        self.path = path  # as the user knows it
+        self.local = path  # where its files are
+
+    @property
+    def header_file(self) -> Path:
+        return self.local / self.header_name
+
+    def writing(self) -> AbstractContextManager[None]:
+        """Refuse a second writer."""
+        return files.sole_writer(self.path)
+
+    def require_existing(self) -> None:
+        if not (self.local.exists() or self.is_mid_update()):
+            raise MpcacheError(f"{self.path} does not exist. Make it with `mpcache extract`.")
+
+    def size(self) -> int:
+        return files.size_on_disk(self.local)
+
+    def file_size(self, path: Path) -> int:
+        return path.stat().st_size if path.exists() else 0
+
+    # Only an object store has work to do in the next four.
+
+    def fetch(self, paths: Iterable[Path]) -> None:  # noqa: B027
+        """Make these chunks readable."""
+
+    def fetch_to_change(self, path: Path) -> None:  # noqa: B027
+        """Make this chunk writable."""
+
+    def share(self, each: Each) -> None:  # noqa: B027
+        """Let all ranks, and any later writer, see what each has written. Every rank calls this."""
+
+    def reread(self) -> list[str]:
+        """Trust no local copy from now on, and describe the objects that are not as they were written."""
+        return []
 
     def read_catalog(self) -> Catalog:
-        if not self.path.exists():
-            raise MpcacheError(f"{self.path} does not exist. Make it with `mpcache extract`.")
+        self.require_existing()
         if self.is_mid_update():
             raise MpcacheError(
                 f"{self.path} is incomplete: an update is running or was cut short. "
@@ -60,6 +99,7 @@ class Store(ABC):
                 raise MpcacheError(f"{self.path} exists, but is not an mpcache cache. Give another name.")
             require_readable_version(self.path, header["format_version"], FORMAT_VERSION)
             names = [name for name in COLUMNS if FIRST_VERSIONS.get(name, 1) <= header["format_version"]]
+            names += _basis_names(Layout.from_json(header["layout"]))
             return Catalog.decode(self.path, header, {name: self._read_column(name) for name in names})
         except (MpcacheError, PermissionError, MemoryError):
             raise
@@ -92,7 +132,7 @@ class Store(ABC):
     def require_replaceable(self) -> None:
         """Refuse unless this is a cache, with nothing of the user's inside it."""
         kind = InspectedKind("a cache", lambda _: self.foreign_entries() if self._is_cache() else None)
-        Output(self.path, kind, force=True).check()
+        Output(self.local, kind, force=True).check()
 
     def revision(self) -> tuple[int, int] | None:
         """A value that changes whenever a writer replaces the tables."""
@@ -137,7 +177,7 @@ class Store(ABC):
             layout = Layout.from_json((self.read_header() or {})["layout"])
         except (KeyError, TypeError, ValueError):  # a damaged header must not stop --force
             return GROUPS, ARRAYS
-        return _group_names(layout), tuple(dict.fromkeys([*ARRAYS, *layout.arrays]))
+        return _group_names(layout), tuple(dict.fromkeys([*ARRAYS, *layout.arrays, *_basis_names(layout)]))
 
     def lost_in_update(self, layout: Layout) -> list[str]:
         """List the foreign entries that `write_catalog` would destroy: those in our groups and arrays."""
@@ -171,6 +211,10 @@ class Store(ABC):
     def replace_with(self, other: Path) -> None:
         """Atomically replace this store with the finished one at `other`."""
 
+    def rewrite_with(self, other: Path) -> None:
+        """As `replace_with`, for a store that has all its rows anew."""
+        self.replace_with(other)
+
     @abstractmethod
     def is_mid_update(self) -> bool: ...
 
@@ -184,7 +228,12 @@ class Store(ABC):
 
 
 def _group_names(layout: Layout) -> tuple[str, ...]:
-    return (*GROUPS, *BLOCK_GROUPS) if layout.blocks else GROUPS
+    nested = (name.split("/")[0] for name in (*layout.arrays, *_basis_names(layout)) if "/" in name)
+    return (*GROUPS, *dict.fromkeys(nested))
+
+
+def _basis_names(layout: Layout) -> list[str]:
+    return [name for block in layout.projected_blocks for name in basis_columns(block)]
 
 
 def foreign_attributes(node: str, names: Iterable[str]) -> list[str]:

@@ -8,6 +8,7 @@ import numpy as np
 from mpcache.cache.layout import CHECKSUMS
 from mpcache.cache.reader import Cache, store_at
 from mpcache.cache.rows import RowFiles, make_records, sealed
+from mpcache.cache.store import Store
 from mpcache.runtime import files
 from mpcache.runtime.outputs import refuse_to_delete
 from mpcache.runtime.progress import progress
@@ -75,10 +76,11 @@ def _padding(row_files: RowFiles, name: str) -> np.ndarray:
     return row_files.read(name, row_files.count, row_files.count + spare)
 
 
-def rewrite_used_rows(path: Path) -> tuple[int, int]:
+def rewrite_used_rows(existing: Store) -> tuple[int, int]:
     """Compact a cache and return its row counts before and after. The old one stays until the new is done."""
-    old = Cache(path)
-    refuse_to_delete(path, old.store.lost_in_rewrite(old.layout), "compacting")
+    old = Cache(existing)
+    path = existing.local
+    refuse_to_delete(existing.path, existing.lost_in_rewrite(old.layout), "compacting")
     kept = np.flatnonzero(old.catalog.used_rows())
     catalog = replace(old.catalog, row_keys=[old.catalog.row_keys[row] for row in kept])
     weights = old.embedded_weights()
@@ -95,5 +97,5 @@ def rewrite_used_rows(path: Path) -> tuple[int, int]:
             }
             new.commit([(np.arange(start, stop), features)])
             advance(stop - start)
-        old.store.replace_with(scratch)
+        existing.rewrite_with(scratch)
     return len(old.catalog.row_keys), len(kept)

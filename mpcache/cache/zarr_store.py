@@ -23,6 +23,7 @@ from mpcache.runtime.outputs import foreign_files, json_record
 from mpcache.specs import Json
 
 METADATA = "zarr.json"
+MANIFEST = "mpcache.json"  # only in an object store, or in a copy from there
 STAGED = ".staged"
 COMMITTED = ".committed"
 
@@ -39,9 +40,9 @@ class ZarrStore(Store):
         own_file = re.compile(
             rf"(({'|'.join((*groups, *arrays))})/)?zarr\.json"
             rf"|({'|'.join(arrays)})/c([./]\d+)*"  # a chunk
-            rf"|({STAGED}|{COMMITTED})/.*"
+            rf"|({STAGED}|{COMMITTED})/.*|{re.escape(MANIFEST)}"
         )
-        foreign = foreign_files(self.path, lambda name: bool(own_file.fullmatch(name)))
+        foreign = foreign_files(self.local, lambda name: bool(own_file.fullmatch(name)))
         for node in ("", *groups, *arrays):
             foreign += foreign_attributes(node, self._attributes(node))
         return foreign
@@ -50,10 +51,10 @@ class ZarrStore(Store):
         return self.lost_in_update(layout)
 
     def read_array(self, name: str, rows: slice) -> np.ndarray:
-        return np.asarray(zarr.open_array(self.path / name, mode="r")[rows])
+        return np.asarray(zarr.open_array(self.local / name, mode="r")[rows])
 
     def locate(self, name: str, array: RowArray, rows: int, chunk_rows: int) -> list[Chunk] | None:
-        stored: Any = zarr.open_array(self.path / name, mode="r").metadata
+        stored: Any = zarr.open_array(self.local / name, mode="r").metadata
         codecs = [codec.to_dict() for codec in stored.codecs]
         is_plain = (
             [codec["name"] for codec in codecs] == ["bytes"]
@@ -65,19 +66,19 @@ class ZarrStore(Store):
         if not is_plain:
             return None
         indices = ((chunk, *[0] * len(array.shape)) for chunk in range(math.ceil(rows / chunk_rows)))
-        return [Chunk(self.path / name / stored.encode_chunk_key(index), 0) for index in indices]
+        return [Chunk(self.local / name / stored.encode_chunk_key(index), 0) for index in indices]
 
     def write_catalog(self, catalog: Catalog, weights: bytes | None) -> None:
         if self.read_header() is None:
-            with files.scratch_beside(self.path) as scratch:
+            with files.scratch_beside(self.local) as scratch:
                 _write_group(scratch, catalog, weights)
-                files.publish(scratch, self.path)
+                files.publish(scratch, self.local)
             return
         try:
-            _write_group(self.path / STAGED, catalog, weights)
-            self.replace_with(self.path / STAGED)
+            _write_group(self.local / STAGED, catalog, weights)
+            self.replace_with(self.local / STAGED)
         finally:
-            files.remove(self.path / STAGED)
+            files.remove(self.local / STAGED)
 
     def full_sizes(self, catalog: Catalog) -> dict[Path, int]:
         layout = catalog.layout
@@ -90,30 +91,31 @@ class ZarrStore(Store):
     def replace_with(self, other: Path) -> None:
         if kept := {name: value for name, value in self._attributes().items() if name != HEADER}:
             zarr.open_group(other, mode="r+").update_attributes(kept)
+        (self.local / MANIFEST).unlink(missing_ok=True)  # it would be untrue if this were uploaded again
         files.sync_tree(other)
-        other.rename(self.path / COMMITTED)
-        files.sync(self.path)
+        other.rename(self.local / COMMITTED)
+        files.sync(self.local)
         self.recover()
 
     def is_mid_update(self) -> bool:
-        return (self.path / COMMITTED).exists()
+        return (self.local / COMMITTED).exists()
 
     def recover(self) -> None:
         if not self._is_cache():
             return
-        files.remove(self.path / STAGED)
+        files.remove(self.local / STAGED)
         if not self.is_mid_update():
             return
-        _move_entries(self.path / COMMITTED, self.path)
-        files.remove(self.path / COMMITTED)
-        files.sync(self.path)
+        _move_entries(self.local / COMMITTED, self.local)
+        files.remove(self.local / COMMITTED)
+        files.sync(self.local)
 
     def delete(self) -> None:
-        files.discard(self.path)
+        files.discard(self.local)
 
     def _attributes(self, node: str = "") -> Json:
         if node:  # a damaged array must not stop --force from replacing the cache
-            return (json_record(self.path / node / METADATA, ()) or {}).get("attributes", {})
+            return (json_record(self.local / node / METADATA, ()) or {}).get("attributes", {})
         if not self.header_file.is_file():
             return {}
         return json.loads(self.header_file.read_bytes()).get("attributes", {})

@@ -7,14 +7,14 @@ from typing import Any, Self
 
 from mpcache.config.setting import Config, setting
 from mpcache.errors import MpcacheError
-from mpcache.specs import DEFAULT_BACKBONE, TASK_NAMES, Decoding, Json, Size, read_size
+from mpcache.specs import COMPACT, DEFAULT_BACKBONE, TASK_NAMES, Decoding, Json, Size, read_size
 
 CENTRINGS = ("tokens", "scalar")
 DECIMAL_MARKS = {".": ".", ",": ",", "point": ".", "comma": ","}
 IMAGENET_SUBSETS = ("imagenet-a", "imagenet-r")
 PRECISIONS = ("auto", "fp32", "bf16", "fp16")
 RESTRICTIONS = ("auto", *IMAGENET_SUBSETS, "source", "none")
-STORAGE_TYPES = ("float16", "float32", "int8")
+STORAGE_TYPES = ("float16", "float32", "int8", COMPACT)
 RANDOM_WEIGHTS = "none"
 LAST = "last"  # as a class depth
 # Defaults in words, for the help.

@@ -41,7 +41,11 @@ class ExecutionConfig(Config):
 class CacheConfig(Config):
     section = "The cache"
 
-    dtype: str = setting("float16", "The number type that tokens are stored in.", choices=STORAGE_TYPES)
+    dtype: str = setting(
+        "float16",
+        "The number type that tokens are stored in. compact keeps their principal axes in int8.",
+        choices=STORAGE_TYPES,
+    )
     summary_only: bool = setting(
         False, "Store no tokens. That is enough for linear, knn and mlp.", is_negatable=False
     )

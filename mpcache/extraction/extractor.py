@@ -12,11 +12,12 @@ import numpy as np
 
 from mpcache.backbones.loading import load_backbone, restore_backbone
 from mpcache.cache.catalog import Catalog, Views
-from mpcache.cache.layout import Layout
+from mpcache.cache.codec import Basis
+from mpcache.cache.layout import LAST, Layout
 from mpcache.cache.reader import store_at
 from mpcache.cache.rows import RowFiles
 from mpcache.cache.store import Store
-from mpcache.config.jobs import ExtractConfig
+from mpcache.config.jobs import CacheConfig, ExtractConfig
 from mpcache.data.checks import dataset_warnings, refuse_lost_classes, refuse_skipped, report_skipped
 from mpcache.data.dataset import Dataset
 from mpcache.data.groups import describe_groups
@@ -45,17 +46,20 @@ class Template(NamedTuple):
     backbone: BackboneSpec
     weights: bytes | None
     blocks: list[int]
+    bases: dict[int, Basis]  # by block; the last may have its number, or be LAST
 
     @classmethod
     def load(cls, path: Path) -> Self:
         if files.is_cache_path(path):
             store = store_at(path)
             catalog = store.read_catalog()
-            return cls(catalog.layout.backbone, store.embedded_weights(catalog), catalog.layout.block_numbers)
+            layout = catalog.layout
+            return cls(layout.backbone, store.embedded_weights(catalog), layout.block_numbers, catalog.bases)
         run = Run.load(path)
         if run.backbone.reads_text:
             raise MpcacheError(f"{path} reads text, which is not cached.")
-        return cls(run.backbone, run.embedded_backbone, run.needed_blocks)
+        bases = dict(zip(run.blocks or [LAST], run.bases, strict=False))
+        return cls(run.backbone, run.embedded_backbone, run.needed_blocks, bases)
 
 
 class Extraction:
@@ -77,6 +81,7 @@ class Extraction:
         self.hardware = hardware
         self._decoders = decoders
         self._memory = source.memory
+        self._given_bases = like.bases if like else {}
         self._started = time.perf_counter()
         # Only the first rank holds the images' table.
         self.dataset = Dataset(Path(), [])
@@ -108,14 +113,14 @@ class Extraction:
 
     def check(self) -> None:
         """Refuse a size or a block that the backbone cannot have, and a cache that --force cannot replace."""
-        self._layout()
+        self.layout(self.config.cache)
         if self.config.execution.force:
             self.store.recover()
             self.store.require_replaceable()
 
     def run(self) -> Json:
         ranks = self.hardware.ranks
-        layout = self._layout()  # it refuses a size or a block before the files are read
+        layout = self.layout(self.config.cache)  # it refuses a size or a block before the files are read
         if self.chooses_defaults:
             apply_settings(self.backbone, ranks.on_first(self._choose_settings))
         blank = self._blank_catalog(replace(layout, backbone=self.backbone.spec))
@@ -151,6 +156,7 @@ class Extraction:
         """Compute the pending rows, and return the catalog without the images that proved unreadable."""
         ranks = self.hardware.ranks
         planned = replace(work.catalog, dataset=work.catalog.dataset.located(memory=self._memory))
+        self.store.share(ranks.each)
         row_files = RowFiles(self.store, planned)
         batch_size = self.config.cache.batch_size
         strict = self.config.execution.strict
@@ -166,11 +172,13 @@ class Extraction:
     def _begin(self, blank: Catalog) -> Work:
         force = self.config.execution.force
         earlier = catalog_to_resume(self.store, blank, self.resumes) if force else self._earlier
-        return begin_update(self.store, blank, earlier, self.readable, self.backbone, force)
+        return begin_update(
+            self.store, blank, earlier, self.readable, self.backbone, self.hardware.device, force
+        )
 
     def _open_existing(self) -> ExistingCache | None:
         self.store.recover()
-        if files.is_vacant(self.store.path):
+        if files.is_vacant(self.store.local):
             return None
         self._earlier = self.store.read_catalog()
         return ExistingCache.of(self.store, self._earlier)
@@ -178,8 +186,7 @@ class Extraction:
     def _choose_settings(self) -> Json:
         return choose_settings(self.readable, self.backbone, self.config.requested, self.hardware.device)
 
-    def _layout(self) -> Layout:
-        cache = self.config.cache
+    def layout(self, cache: CacheConfig) -> Layout:
         backbone = self.backbone
         layout = Layout(
             backbone=backbone.spec,
@@ -204,8 +211,12 @@ class Extraction:
     def _blank_catalog(self, layout: Layout) -> Catalog:
         """A catalog with the settings of the cache, and no images yet."""
         cache = self.config.cache
+        given = {
+            LAST if block == layout.depth else block: basis for block, basis in self._given_bases.items()
+        }
         return Catalog(
             layout=layout,
+            bases={block: given[block] for block in layout.projected_blocks if block in given},
             dataset=Dataset(Path(), []),
             hold_out=HoldOut(fraction=float(self.config.reading.val_fraction), seed=cache.seed),
             views=Views(count=cache.views, seed=cache.seed, flip=cache.flip),
@@ -228,7 +239,7 @@ def start_extraction(
             )
         hardware = Hardware.of(config.execution, ranks)
         with (
-            ranks.entered_on_first(files.sole_writer(path)),
+            ranks.entered_on_first(store.writing()),
             Decoders(hardware.workers, hardware.is_accelerated) as decoders,
         ):
             yield Extraction(source, config, store, hardware, decoders, like)

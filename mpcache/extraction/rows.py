@@ -21,20 +21,21 @@ import torch
 from torch import Tensor
 
 from mpcache.backbones.backbone import Backbone
-from mpcache.cache.layout import Layout, Part, block_array, block_part
+from mpcache.cache.codec import Basis, to_integers
+from mpcache.cache.layout import LAST, Layout, Part, feature_arrays
 from mpcache.cache.rows import Arriving, BackgroundWriter, RowFiles
 from mpcache.data.checks import refuse_skipped
 from mpcache.data.dataset import Skipped
-from mpcache.data.images.loader import Flaws, Loader, Request, augment
+from mpcache.data.images.loader import Flaws, Loaded, Loader, Request, augment
 from mpcache.data.images.workers import Decoders
 from mpcache.errors import MpcacheError
+from mpcache.features import Projection, block_features
 from mpcache.runtime.devices import Hardware, backbone_batch_size, computing_in
 from mpcache.runtime.host import keep_freed_memory
 from mpcache.runtime.progress import progress
 from mpcache.runtime.ranks import Ranks
 
 STREAMS = 2
-INT8_PEAK = 127
 PEAKS = "peaks"
 
 
@@ -64,8 +65,11 @@ def cpu_streams(device: torch.device) -> Iterator[Callable[..., Iterator[Any]]]:
 class Encoder:
     """Runs the backbone on a batch of pixels, and converts the features to the cache's storage type."""
 
-    def __init__(self, backbone: Backbone, layout: Layout, device: torch.device) -> None:
+    def __init__(
+        self, backbone: Backbone, layout: Layout, device: torch.device, bases: dict[int, Basis]
+    ) -> None:
         keep_freed_memory()
+        self._projections = {block: Projection([basis]).to(device) for block, basis in bases.items()}
         self.backbone = backbone.to(device)
         self.layout = layout
         self.device = device
@@ -118,18 +122,27 @@ class Encoder:
     def _encode(self, images: Tensor, parts: list[Part]) -> dict[str, Tensor]:
         """Return the parts' arrays, and each image's largest values: overall, and in float16 arrays."""
         layout = self.layout
-        numbers = [number for number in layout.block_numbers if block_part(number) in parts]
+        numbers = [part.block for part in parts if part.block != LAST]
         with computing_in(layout.precision, self.device):
             outputs = self.backbone.block_outputs(images, numbers) if numbers else {}
-            values = {block_array(number): output for number, output in outputs.items()}
-            if layout.parts[0] in parts:  # when blocks are added to a cache, the later ones need not run
+            values = {feature_arrays(number).tokens: output for number, output in outputs.items()}
+            if layout.part(LAST) in parts:  # when blocks are added to a cache, the later ones need not run
                 last = max(numbers, default=0)
                 features = self.backbone.forward_from(outputs[last], last) if last else self.backbone(images)
                 values |= features._asdict()
         peaks = {name: array.abs().flatten(1).amax(dim=1).float() for name, array in values.items()}
-        if layout.dtype == "int8" and "tokens" in values:
-            scales = (values["tokens"].abs().amax(dim=2).float() / INT8_PEAK).clamp_min(torch.finfo().tiny)
-            values |= {"scales": scales, "tokens": (values["tokens"].float() / scales.unsqueeze(2)).round()}
+        prefixes = {block.number: block.prefix for block in layout.blocks}
+        for block, _, stored_names in parts:
+            names = feature_arrays(block)
+            if names.scales not in stored_names:
+                continue
+            tokens = values[names.tokens].float()
+            if block != LAST:
+                values[names.summary], tokens = block_features(tokens, prefixes[block])
+            if block in self._projections:
+                with computing_in("fp32", self.device):
+                    tokens = self._projections[block](tokens)
+            values[names.tokens], values[names.scales] = to_integers(tokens)
         stored = {
             name: values[name].to(getattr(torch, array.dtype.name)).contiguous()
             for name, array in layout.features.items()
@@ -177,7 +190,11 @@ def fill_rows(
     catalog = row_files.catalog
     device = hardware.device
     batch_size = min(batch_size or backbone_batch_size(device), row_files.chunk_rows)
-    batches = _batches_of_rank(pending, row_files.chunk_rows, batch_size, hardware.ranks)
+    ranks = hardware.ranks
+    rounds = [
+        _batches_of_rank(rows, row_files.chunk_rows, batch_size, ranks)
+        for rows in _rounds(pending, row_files, ranks)
+    ]
     path_of = {item.content: item.path for item in catalog.dataset.items}
 
     def requests(rows: np.ndarray) -> list[Request]:
@@ -188,23 +205,38 @@ def fill_rows(
     loader = Loader(catalog.dataset.reader, backbone.spec.preprocessing, catalog.views.seed, view)
     sealed = dict(zip(row_files.parts, row_files.sealed(), strict=True))
     filled = Filled()
+
+    def fill(rows: np.ndarray, batch: Loaded, encoder: Encoder, writer: BackgroundWriter) -> None:
+        asked = requests(rows)
+        skipped = [Skipped(asked[position].path, reason) for position, reason in batch.failures.items()]
+        refuse_skipped(catalog.dataset, skipped, strict=strict, any_left=True)
+        filled.unreadable |= {asked[position].content: why for position, why in batch.failures.items()}
+        filled.flaws.add(batch.flaws)
+        if readable := [position for position in range(len(rows)) if position not in batch.failures]:
+            parts = [part for part, done in sealed.items() if not done[rows].all()]
+            paths = [asked[position].path for position in readable]
+            writer.submit(rows[readable], encoder.start(batch.pixels, paths, parts))
+
     with (
-        Encoder(backbone, catalog.layout, device) as encoder,
-        BackgroundWriter(row_files, batch_size) as writer,
-        progress("Extracting", sum(map(len, batches))) as advance,
+        Encoder(backbone, catalog.layout, device, catalog.bases) as encoder,
+        progress("Extracting", sum(len(rows) for batches in rounds for rows in batches)) as advance,
     ):
-        for rows, batch in zip(batches, decoders.load_ahead(loader, map(requests, batches)), strict=True):
-            asked = requests(rows)
-            skipped = [Skipped(asked[position].path, reason) for position, reason in batch.failures.items()]
-            refuse_skipped(catalog.dataset, skipped, strict=strict, any_left=True)
-            filled.unreadable |= {asked[position].content: why for position, why in batch.failures.items()}
-            filled.flaws.add(batch.flaws)
-            if readable := [position for position in range(len(rows)) if position not in batch.failures]:
-                parts = [part for part, done in sealed.items() if not done[rows].all()]
-                paths = [asked[position].path for position in readable]
-                writer.submit(rows[readable], encoder.start(batch.pixels, paths, parts))
-            advance(len(rows))
+        for batches in rounds:
+            with BackgroundWriter(row_files, batch_size) as writer:
+                for rows, batch in zip(
+                    batches, decoders.load_ahead(loader, map(requests, batches)), strict=True
+                ):
+                    fill(rows, batch, encoder, writer)
+                    advance(len(rows))
+            row_files.store.share(ranks.each)
     return filled
+
+
+def _rounds(pending: np.ndarray, row_files: RowFiles, ranks: Ranks) -> list[np.ndarray]:
+    """Split the rows where a store wants the work so far to be shared."""
+    _, starts = np.unique(pending // row_files.chunk_rows, return_index=True)
+    chunks = min(row_files.store.chunks_in_a_round * ranks.count, len(pending) + 1)
+    return np.split(pending, starts[chunks::chunks])
 
 
 def _batches_of_rank(pending: np.ndarray, chunk_rows: int, batch_size: int, ranks: Ranks) -> list[np.ndarray]:

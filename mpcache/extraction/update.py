@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from mpcache.backbones import checkpoints
 from mpcache.backbones.backbone import Backbone
@@ -20,6 +21,7 @@ from mpcache.data.checks import dataset_warnings, refuse_lost_classes, refuse_sk
 from mpcache.data.dataset import Dataset, Skipped
 from mpcache.data.splits import announce_dataset
 from mpcache.errors import MpcacheError, shortlist
+from mpcache.extraction.bases import find_bases
 from mpcache.metrics.lookalikes import grouped_dataset
 from mpcache.runtime import files
 from mpcache.runtime.display import blocks_text
@@ -29,7 +31,7 @@ from mpcache.specs import BackboneSpec, differences, to_json
 
 TABLE_BYTES_PER_IMAGE = 200
 MAX_BLOCK_CHUNK_BYTES = 2**32 - 1  # HDF5's limit
-SPACE_REMEDY = "Free some, or make the cache smaller with --dtype int8, --pool 2 or --summary-only."
+SPACE_REMEDY = "Free some, or make the cache smaller with --dtype compact, --pool 2 or --summary-only."
 
 
 class Work(NamedTuple):
@@ -39,7 +41,13 @@ class Work(NamedTuple):
 
 
 def begin_update(
-    store: Store, blank: Catalog, earlier: Catalog | None, dataset: Dataset, backbone: Backbone, force: bool
+    store: Store,
+    blank: Catalog,
+    earlier: Catalog | None,
+    dataset: Dataset,
+    backbone: Backbone,
+    device: torch.device,
+    force: bool,
 ) -> Work:
     """Write the catalog for this dataset. `blank` has its settings, and no images yet.
 
@@ -60,7 +68,8 @@ def begin_update(
         earlier = None
     if earlier:
         layout = replace(earlier.layout, blocks=blank.layout.blocks, depth=blank.layout.depth)
-        blank = replace(blank, layout=layout, weights_checksum=earlier.weights_checksum)
+        bases = blank.bases | earlier.bases
+        blank = replace(blank, layout=layout, bases=bases, weights_checksum=earlier.weights_checksum)
     _require_storable_chunks(blank.layout)
 
     weights = None
@@ -78,13 +87,14 @@ def begin_update(
     if added_bytes := catalog.layout.row_bytes - (earlier or catalog).layout.row_bytes:  # of new blocks
         needed += int((catalog.used_rows() & ~missing).sum()) * added_bytes
         missing = catalog.used_rows()
-    freed = files.size_on_disk(store.path) if earlier is None else 0
+    freed = files.size_on_disk(store.local) if earlier is None else 0
     needed += TABLE_BYTES_PER_IMAGE * len(dataset.items)
-    files.require_free_space(store.path, needed - freed, SPACE_REMEDY)
+    files.require_free_space(store.local, needed - freed, SPACE_REMEDY)
     _announce(store, catalog, missing)
     provisional = related_warnings(catalog.dataset)  # their counts wait for the look-alikes
     warnings = [warning for warning in dataset_warnings(catalog.dataset) if warning not in provisional]
     warn(warnings)
+    catalog = replace(catalog, bases=catalog.bases | find_bases(catalog, backbone, device))
     if earlier is None:
         store.require_replaceable()
         store.delete()
@@ -116,7 +126,7 @@ def regroup(store: Store, catalog: Catalog) -> Work:
     """Look-alikes show only in the features, so the validation split is final only once those are there."""
     if not catalog.dataset.needs_lookalikes:
         return Work(catalog, np.empty(0, np.int64), [])
-    grouped = grouped_dataset(Cache(store.path))
+    grouped = grouped_dataset(Cache(store))
     dataset = replace(catalog.dataset, items=grouped.items, false_guesses=grouped.false_guesses)
     catalog = with_rows(catalog, dataset)
     refuse_to_delete(store.path, store.lost_in_update(catalog.layout), "an update")
@@ -136,7 +146,7 @@ def refuse_other_settings(path: Path, backbone: BackboneSpec, differing: list[st
 def catalog_to_resume(store: Store, blank: Catalog, even_if_finished: bool) -> Catalog | None:
     """--force starts afresh, unless the same command left the cache unfinished: then it resumes."""
     store.recover()
-    if files.is_vacant(store.path):
+    if files.is_vacant(store.local):
         return None
     store.require_replaceable()
     try:
@@ -189,7 +199,8 @@ def _announce(store: Store, catalog: Catalog, missing: np.ndarray) -> None:
     announce_dataset(catalog.dataset)
     kept = "summaries only"
     if not layout.summary_only:
-        kept = f"{layout.shape.tokens} tokens of {layout.shape.token_width} {layout.dtype} values an image"
+        tokens, width = layout.features["tokens"].shape
+        kept = f"{tokens} tokens of {width} {layout.dtype} values an image"
     if layout.blocks:
         kept += f", and the output of {blocks_text(layout.block_numbers)} in {layout.block_dtype}"
     log.info(

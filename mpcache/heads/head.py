@@ -6,7 +6,7 @@ from typing import ClassVar, Protocol
 import torch
 from torch import Tensor, nn
 
-from mpcache.features import Batch, Features, Labelled
+from mpcache.features import Batch, Features, Labelled, Projection
 from mpcache.heads.objectives import Objective
 from mpcache.specs import Json
 from mpcache.tasks.task import Serving
@@ -75,11 +75,14 @@ class CalibratedHead(nn.Module):
     scale: Tensor
     shift: Tensor
 
-    def __init__(self, head: Head, serving: Serving) -> None:
+    def __init__(self, head: Head, serving: Serving, projection: Projection | None = None) -> None:
         super().__init__()
+        self.projection = projection
         self.head = head
         self.register_buffer("scale", torch.tensor(serving.scale))
         self.register_buffer("shift", torch.tensor(serving.shift))
 
     def forward(self, features: Features) -> Tensor:
+        if self.projection:
+            features = features._replace(tokens=self.projection(features.tokens))
         return self.head(features) * self.scale + self.shift

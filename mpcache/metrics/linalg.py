@@ -124,11 +124,15 @@ def _cells(queries: Tensor, rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         return
     pivots = rows[:: min(ROWS_IN_A_CELL, math.isqrt(len(rows)))]
 
-    def by_pivot(points: Tensor, each: int) -> tuple[Tensor, ...]:
-        nearest = torch.cat([(part @ pivots.T).topk(each).indices for part in points.split(BLOCK)]).flatten()
-        return (nearest.argsort(stable=True) // each).split(nearest.bincount(minlength=len(pivots)).tolist())
+    # Past five million rows, this is a search in cells too, which keeps the whole near linear.
+    of_queries = most_similar(queries, pivots, CELLS_SEARCHED)[1]
+    of_rows = of_queries[:, :1] if queries is rows else most_similar(rows, pivots, 1)[1]
 
-    cells = zip(by_pivot(queries, CELLS_SEARCHED), by_pivot(rows, 1), strict=True)
+    def by_pivot(nearest: Tensor) -> tuple[Tensor, ...]:
+        sizes = nearest.flatten().bincount(minlength=len(pivots)).tolist()
+        return (nearest.flatten().argsort(stable=True) // nearest.shape[1]).split(sizes)
+
+    cells = zip(by_pivot(of_queries), by_pivot(of_rows), strict=True)
     yield from (cell for cell in cells if all(map(len, cell)))
 
 

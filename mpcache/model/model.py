@@ -5,12 +5,12 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator
 from dataclasses import replace
-from functools import partial
 from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from mpcache.cache.codec import bases_checksum
 from mpcache.cache.reader import Cache
 from mpcache.config.inputs import SourceConfig
 from mpcache.data.checks import refuse_skipped, report_skipped
@@ -181,6 +181,10 @@ class Model(ABC):
         reads_last_block = self.takes_features or layout.depth in self.run.needed_blocks
         if reads_last_block and self.metadata.reads_tokens and layout.summary_only:
             return f"{cache.path} was made with --summary-only, and this head reads tokens. {remedy}"
+        bases = bases_checksum(cache.catalog.bases_for(self.run.needed_blocks))
+        has_other_axes = self.metadata.reads_tokens and bases != self.metadata.bases
+        if layout.is_compact and (self.run.tuning or has_other_axes):
+            return f"{cache.path} is compact, and lacks some of the axes that the model reads. {remedy}"
         return None
 
     def decoding_warnings(self, cache: Cache | None) -> list[str]:
@@ -202,13 +206,11 @@ class Model(ABC):
     def _cached_outputs(self, cache: Cache, items: list[Item]) -> Iterator[Outputs]:
         keep_freed_memory()
         reads_tokens = self.metadata.reads_tokens
-        # PyTorch widens float16 several times as fast as NumPy does.
-        read_tokens = cache.token_values if cache.layout.dtype == "int8" else partial(cache.gather, "tokens")
         rows = cache.catalog.rows(items)
         size = BATCH_OF_TOKENS if reads_tokens else BATCH_OF_SUMMARIES
         for start in range(0, len(rows), size):
             batch = rows[start : start + size]
-            tokens = read_tokens(batch) if reads_tokens else None
+            tokens = cache.token_values(batch) if reads_tokens else None
             yield self.forward_features(cache.gather("summary", batch), tokens)
 
     def _computed_outputs(

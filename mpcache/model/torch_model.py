@@ -77,6 +77,8 @@ class TorchModel(Model):
         split = CachedSplit(cache, items, self.device, Ranks(), with_tokens=with_tokens, inputs=inputs)
         for batch in split.in_order():
             features = self._encode(batch.inputs) if self.run.tuning else batch.inputs
+            if self._head.projection and cache.layout.is_compact:
+                features = features._replace(tokens=self._head.projection.undo(features.tokens))
             yield self._run_head(*features)
 
     def _encode(self, inputs: Tensor | BlockOutput) -> Features:

@@ -3,7 +3,6 @@
 import os
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from mpcache.config.inputs import SourceConfig
@@ -13,13 +12,14 @@ from mpcache.data.text_sources import TextSource
 from mpcache.errors import MpcacheError
 from mpcache.papers import datasets, superglue
 from mpcache.runs.run import Run
+from mpcache.runtime.paths import as_path
 from mpcache.specs import Json
 
 
 def open_source(given: Any, options: Json, is_text: bool = False) -> Source:
     """Take a path or rows in memory. The job's `options`, or a table's first row, tell images from text."""
     is_path = isinstance(given, str | os.PathLike)
-    path = Path(given if is_path else IN_MEMORY)
+    path = as_path(given if is_path else IN_MEMORY)
     memory = None if is_path else MemoryReader.of(given)
     images = Source(path, memory, datasets.read_published)
     texts = TextSource(

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from mpcache.errors import MpcacheError, shortlist
+from mpcache.features import Projection
 from mpcache.heads.building import build_head
 from mpcache.heads.head import CalibratedHead
 from mpcache.metrics.novelty import Novelty
@@ -24,11 +25,14 @@ def restore_head(run: Run) -> CalibratedHead:
     names = [name for name in run.weights if not name.startswith(BACKBONE_PREFIX)]
     state = {name: torch.tensor(run.weights[name]) for name in names}
     try:
-        head = build_head(run.head, run.shape, len(run.classes), run.head_options)
+        head = build_head(
+            run.head, run.shape.projected() if run.bases else run.shape, len(run.classes), run.head_options
+        )
         head.load_state_dict(state)
     except (LookupError, RuntimeError, TypeError) as error:
         raise MpcacheError(f"{MISFIT} {error}") from None
-    return CalibratedHead(head, run.serving).requires_grad_(False).eval()
+    projection = Projection(run.bases) if run.bases else None
+    return CalibratedHead(head, run.serving, projection).requires_grad_(False).eval()
 
 
 def restore_novelty(run: Run) -> Novelty:

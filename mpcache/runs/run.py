@@ -10,6 +10,7 @@ from typing import Self
 import numpy as np
 import safetensors.numpy
 
+from mpcache.cache.codec import Basis
 from mpcache.data.dataset import Dataset, Skipped, among_hashes, short_hashes
 from mpcache.data.groups import are_related, describe_groups, group_numbers
 from mpcache.errors import MpcacheError, shortlist
@@ -34,6 +35,7 @@ WEIGHTS = "weights.safetensors"
 BACKBONE = "backbone.safetensors"
 SAMPLES = "samples.safetensors"
 NOVELTY = "novelty.safetensors"
+PROJECTION = "projection.safetensors"
 TOKENIZER = "tokenizer.json"
 OUTCOMES = "outcomes.npz"
 PAGE = "report.html"
@@ -48,7 +50,7 @@ RUN = FolderKind(
     "a run",
     record=RUN_RECORD,
     keys=("format_version", "head", "backbone", "sha256"),
-    names=(RUN_RECORD, WEIGHTS, BACKBONE, SAMPLES, NOVELTY, TOKENIZER, OUTCOMES, *REPORT_FILES),
+    names=(RUN_RECORD, WEIGHTS, BACKBONE, SAMPLES, NOVELTY, PROJECTION, TOKENIZER, OUTCOMES, *REPORT_FILES),
 )
 
 ONE_PER_OUTPUT = ("classifier.bias", "second_order.bias", "class_weights")  # each head has one of these
@@ -121,6 +123,7 @@ class Run:
     record: Record
     tokenizer: str | None  # as JSON, if it reads text
     blocks: list[int] = field(default_factory=list)  # that the head reads; empty if it reads only the last
+    bases: list[Basis] = field(default_factory=list)  # of each of those, if it learned from a compact cache
     head_options: Json = field(default_factory=dict)
     tuning_options: Json = field(default_factory=dict)
     from_block: int | None = None  # the tuning changed only the blocks after this one
@@ -202,6 +205,13 @@ class Run:
             contents[TOKENIZER] = self.tokenizer.encode()
         if self.novelty:
             contents[NOVELTY] = safetensors.numpy.save(self.novelty)
+        if self.bases:
+            arrays = {
+                f"{part}.{name}": values
+                for part, basis in enumerate(self.bases)
+                for name, values in basis._asdict().items()
+            }
+            contents[PROJECTION] = safetensors.numpy.save(arrays)
         if self.embedded_backbone is not None:
             contents[BACKBONE] = self.embedded_backbone
         description = {
@@ -285,6 +295,10 @@ class Run:
             embedded_backbone=checked(BACKBONE) if backbone.needs_embedding else None,
             tokenizer=checked(TOKENIZER).decode() if backbone.reads_text else None,
         )
+        if PROJECTION in stored["sha256"]:
+            arrays = safetensors.numpy.load(checked(PROJECTION))
+            parts = range(len(run.shape.widths))
+            run.bases = [Basis(arrays[f"{part}.mean"], arrays[f"{part}.axes"]) for part in parts]
         run._check_against_tensors()
         return run
 

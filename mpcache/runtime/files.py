@@ -103,7 +103,7 @@ def discard(path: Path) -> None:
 
 
 @contextmanager
-def sole_writer(path: Path) -> Iterator[None]:
+def sole_writer(path: Path, name: Path | None = None) -> Iterator[None]:
     """Lock `path` and refuse a second writer. The system releases the lock if its process dies."""
     import filelock  # it imports asyncio, which --help does without
 
@@ -115,7 +115,8 @@ def sole_writer(path: Path) -> Iterator[None]:
         lock.acquire()
     except filelock.Timeout:
         raise MpcacheError(
-            f"Another mpcache process is writing {path}. Wait for it, or choose another output with -o."
+            f"Another mpcache process is writing {name or path}. Wait for it, or choose another output "
+            "with -o."
         ) from None
     except OSError as error:
         if error.errno not in NO_LOCKS:

@@ -9,20 +9,21 @@ from typing import ParamSpec, TypeVar
 
 import numpy as np
 
-from mpcache.runtime.paths import refuse_address
+from mpcache.runtime.paths import is_cache_address, refuse_address
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 
 def isolated(job: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Run a public function on local paths, under the default settings of NumPy and PyTorch."""
+    """Run a public function under NumPy's and PyTorch's default settings. Only a cache may be remote."""
 
     @wraps(job)
     def run(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
         for value in (*arguments, *keywords.values()):
             for part in value if isinstance(value, list | tuple) else [value]:
-                refuse_address(part)
+                if not is_cache_address(part):
+                    refuse_address(part)
         with ExitStack() as stack:
             stack.callback(random.setstate, random.getstate())  # the ONNX exporter's imports draw from it
             if "torch" in sys.modules:

@@ -1,4 +1,4 @@
-"""The user's paths: refusing addresses, and keeping absolute paths out of what people pass on."""
+"""The user's paths: telling addresses from them, and keeping absolute paths out of what people pass on."""
 
 import hashlib
 import os
@@ -10,6 +10,7 @@ from typing import Any
 from mpcache.errors import MpcacheError
 
 ADDRESS = re.compile(r"[a-zA-Z][a-zA-Z\d+.-]+::?/|[\w.-]+@[\w.-]+:")  # a Path has turned s3:// into s3:/
+CACHE_ADDRESS = re.compile(r"s3:[/\\]+[\w.-]+[/\\].+\.zarr/?")
 AT_A_START = r"(?<![\w.:/\\+~-])"  # and not inside a word, a relative path or an address
 PATH_START = re.compile(AT_A_START + r"(?:[A-Za-z]:)?" + re.escape(os.sep))
 LONGEST_NAME = 255
@@ -22,11 +23,34 @@ FOLDERS_OF_A_FILE = re.compile(
 )
 
 
+class Address(type(Path())):  # type: ignore[misc]
+    """The place of a cache in an object store. It is shown as it was typed, which a Path would not be."""
+
+    def __str__(self) -> str:
+        return re.sub("^s3:/+", "s3://", self.as_posix())
+
+    def as_posix(self) -> str:
+        return Path(*self.parts).as_posix()
+
+    def exists(self) -> bool:
+        """Only opening it can tell."""
+        return True
+
+
+def is_cache_address(value: object) -> bool:
+    return isinstance(value, str | os.PathLike) and bool(CACHE_ADDRESS.fullmatch(os.fspath(value)))
+
+
+def as_path(value: str | os.PathLike[str]) -> Path:
+    return Address(value) if is_cache_address(value) else Path(value)
+
+
 def refuse_address(value: object) -> None:
     if isinstance(value, str | os.PathLike) and ADDRESS.match(os.fspath(value)):
+        shown = re.sub("(?<=:/).*@", "/", os.fspath(value))  # without any password
         raise MpcacheError(
-            f"{value} is an address, and mpcache reads and writes only local paths. Copy the files to or "
-            "from this machine, or mount their storage."
+            f"{shown} is an address, and only a cache can have one, such as s3://bucket/photos.zarr. Copy "
+            "other files to or from this machine, or mount their storage."
         )
 
 
@@ -82,17 +106,19 @@ def hide(path: Path, run: Path) -> tuple[str, str]:
 
 def find(recorded: str, key: str | None, run: Path) -> Path | None:
     """Find a path that a run has recorded: by its key, from the current folder, or from one above the run."""
+    if is_cache_address(recorded):
+        return as_path(recorded)
     places = [start / recorded for start in (Path(), *run.resolve().parents)]
     if key and key.isalnum():
         with suppress(OSError):
-            places.insert(0, Path(os.fsdecode((_notes("paths") / key).read_bytes())))
+            places.insert(0, Path(os.fsdecode((user_cache("paths") / key).read_bytes())))
     return next(filter(os.path.exists, places), None)
 
 
 def notes_on(path: Path, topic: str) -> Path:
     """The file in which this user's machine may note something about an absolute path."""
-    return _notes(topic) / hashlib.sha256(os.fsencode(path)).hexdigest()[:32]
+    return user_cache(topic) / hashlib.sha256(os.fsencode(path)).hexdigest()[:32]
 
 
-def _notes(topic: str) -> Path:
+def user_cache(topic: str) -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "mpcache", topic)

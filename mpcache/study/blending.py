@@ -119,6 +119,9 @@ def assemble(runs: Sequence[Run], shares: Sequence[float], data: TrainingData) -
         tuned or first,
         blocks=blocks if tuned or blocks != [depth] else [],
         shape=shape,
+        bases=data.cache.catalog.bases_for(blocks if data.cache.layout.blocks else ())
+        if any(run.bases for run in runs)
+        else [],
         head=BLEND,
         head_options={"members": members},
         serving=serving,

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import xxhash
 
+from mpcache.cache.codec import bases_checksum
 from mpcache.config.inputs import FIXED_BY_EXTRACT
 from mpcache.config.jobs import RECIPE_SETTINGS, ExtractConfig, ProbeConfig
 from mpcache.data.dataset import Dataset
@@ -97,7 +98,12 @@ class Inputs:
             data = self.cached(source)
             assert data.cache
             catalog = data.cache.catalog
-            return hash_values(catalog.layout.as_json(), to_json(catalog.views), hash_items(data.dataset))
+            settings = (
+                catalog.layout.as_json(),
+                to_json(catalog.views),
+                bases_checksum(catalog.bases.values()),
+            )
+            return hash_values(*settings, hash_items(data.dataset))
         with silenced():  # training reads it again, and reports on it
             dataset = source.read(config.reading)
         return hash_values(

@@ -41,7 +41,7 @@ from mpcache.study.blending import Recipe
 from mpcache.study.candidates import Candidate, hash_items, hash_values
 from mpcache.study.comparison import changes_since
 from mpcache.study.folder import CACHE, FIT, MODEL, FitFolder, class_warnings
-from mpcache.study.planning import BackboneCost, Workload, faster_extraction, with_middle_blocks
+from mpcache.study.planning import BackboneCost, Workload, faster_extraction, with_storage_that_fits
 from mpcache.study.probe_settings import probe_config
 from mpcache.study.study import NO_TIME, Study
 from mpcache.tasks import Task
@@ -88,12 +88,13 @@ def head_candidates(layout: Layout, task: Task) -> Iterator[Json]:
 def tuning_candidates(layout: Layout, supported: list[str]) -> Iterator[Json]:
     """The preferred tuning from each cached block, the latest first; then another; then the first live."""
     first, *second = [name for name in PREFERRED_TUNINGS if name in supported][:2] or ["bias"]
-    blocks: list[int | None] = [*reversed(layout.block_numbers)] or [None]
+    cached = [] if layout.is_compact else layout.block_numbers
+    blocks: list[int | None] = [*reversed(cached)] or [None]
     for block in blocks:
         yield {"tune": first, "from_block": block}
     for name in second:
         yield {"tune": name, "from_block": blocks[0]}
-    if layout.blocks:
+    if cached:
         yield {"tune": first, "from_block": None}
 
 
@@ -258,7 +259,7 @@ class Fit:
         if extraction.backbone is not backbone:
             backbone = extraction.backbone
             self.cost = BackboneCost.measure(backbone, config.cache.precision, self.hardware.device)
-        extraction.config = with_middle_blocks(config, backbone, len(dataset.items), path)
+        extraction.config = with_storage_that_fits(extraction)
         if self.folder.force and self.folder.receipt.unfinished:
             extraction.resumes = resumes
         self._require_time(backbone, Workload.of(extraction))

@@ -4,7 +4,6 @@ import math
 import shutil
 import time
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple, Self
 
 import torch
@@ -24,7 +23,7 @@ from mpcache.extraction.extractor import Extraction
 from mpcache.runtime import files
 from mpcache.runtime.devices import backbone_batch_size, computing_in, resolve_precision
 from mpcache.runtime.progress import log
-from mpcache.specs import make_size, sides, size_text
+from mpcache.specs import COMPACT, make_size, sides, size_text
 from mpcache.study.serving_cost import fastest_pass
 from mpcache.tuning.tuned import supported_tunings
 
@@ -73,26 +72,39 @@ def middle_blocks(depth: int) -> tuple[int, ...]:
     return (depth - 2, depth - 1) if depth > 3 else (depth - 1,)
 
 
-def with_middle_blocks(config: ExtractConfig, backbone: Backbone, images: int, cache: Path) -> ExtractConfig:
-    """By default, keep the middle blocks if their values and the disk allow it."""
+def with_storage_that_fits(extraction: Extraction) -> ExtractConfig:
+    """Keep the middle blocks. If the disk is too small, turn to compact, and only then drop them."""
+    config = extraction.config
+    plain = config.cache
+    path = extraction.store.path
+    rows = len(extraction.dataset.items) * (1 + plain.views)
+    room = DISK_FRACTION * shutil.disk_usage(path.parent).free + files.size_on_disk(path)
+    whole = replace(plain, blocks=plain.blocks or _default_blocks(extraction.backbone, plain.dtype))
+    options = [whole, plain]
+    if "dtype" not in config.requested:  # an existing cache has requested its own
+        options = [whole, replace(whole, dtype=COMPACT), replace(plain, dtype=COMPACT)]
+    sizes = [rows * extraction.layout(option).row_bytes for option in options]
+    chosen = next((option for option, size in zip(options, sizes, strict=True) if size <= room), options[-1])
+    if chosen.dtype != whole.dtype:
+        log.warning("The cache is compact, since it would otherwise take %s.", files.size_text(sizes[0]))
+    if chosen.blocks != whole.blocks:
+        log.warning(
+            "No middle block is tried, since the cache would then take %s.", files.size_text(sizes[-2])
+        )
+    return replace(config, cache=chosen)
+
+
+def _default_blocks(backbone: Backbone, dtype: str) -> tuple[int, ...]:
     blocks = find_blocks(backbone.model, backbone.spec.preprocessing.crop)
-    depth = 0 if blocks is None else len(blocks)
-    if config.cache.blocks or depth < 2:
-        return config
-    numbers = middle_blocks(depth)
-    if config.cache.dtype != "float32" and backbone.overflows_float16(numbers):
+    if blocks is None or len(blocks) < 2:
+        return ()
+    numbers = middle_blocks(len(blocks))
+    if dtype not in ("float32", COMPACT) and backbone.overflows_float16(numbers):
         log.warning(
             "No middle block is tried, since their values overflow float16. --dtype float32 allows them."
         )
-        return config
-    shape = backbone.measure()
-    values = shape.tokens * shape.token_width
-    values += sum(block.tokens * block.width for block in backbone.measure_blocks(numbers))
-    needed = images * (1 + config.cache.views) * values * (4 if config.cache.dtype == "float32" else 2)
-    if needed > DISK_FRACTION * shutil.disk_usage(cache.parent).free + files.size_on_disk(cache):
-        log.warning("No middle block is tried, since the cache would then take %s.", files.size_text(needed))
-        return config
-    return replace(config, cache=replace(config.cache, blocks=numbers))
+        return ()
+    return numbers
 
 
 class Workload(NamedTuple):

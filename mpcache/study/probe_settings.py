@@ -181,7 +181,13 @@ def _check_source(settings: _Settings, source: Source) -> None:
         settings.refuse([*FIXED_BY_EXTRACT, "cache_dir"], f"was fixed when {source} was extracted", remedy)
         for_live.append("root")
         block = values.get("from_block")
-        if block and block not in store_at(source.path).read_catalog().layout.block_numbers:
+        layout = store_at(source.path).read_catalog().layout if block else None
+        if layout and layout.is_compact:
+            raise MpcacheError(
+                f"{source} is compact, so only heads can read its blocks. Leave out --from-block, give the "
+                "images instead, or extract with --dtype float16."
+            )
+        if layout and block not in layout.block_numbers:
             values["mode"] = LIVE
             if values.pop("train_tokens", None):
                 settings.notify(f"--train-tokens does not apply, since block {block} is not cached.")

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mpcache.cache.layout import block_array
+from mpcache.cache.codec import from_integers
+from mpcache.cache.layout import LAST, feature_arrays
 from mpcache.cache.reader import Cache
 from mpcache.data.dataset import Item
 from mpcache.features import (
@@ -34,22 +35,49 @@ EVALUATION_TOKENS = {"cpu": 2048, "mps": 16384, "cuda": 65536}  # on a CPU, a ba
 Take = Callable[[str, Tensor | None], Tensor]
 
 
-class LastBlock:
-    """The backbone's own Features."""
+class StoredFeatures:
+    """Features that the cache holds as a head reads them: the backbone's own, or those of a compact block."""
 
-    def __init__(self, cache: Cache) -> None:
+    def __init__(self, cache: Cache, block: int = LAST) -> None:
+        features = cache.layout.features
         self.cache = cache
-        self.tokens = cache.layout.shape.tokens
-        self.arrays: list[str] = [name for name in ("scales", "tokens") if name in cache.layout.features]
+        self._names = feature_arrays(block)
+        self.arrays = [name for name in (self._names.scales, self._names.tokens) if name in features]
+        self.tokens = cache.layout.shape.tokens if block == LAST else features[self._names.tokens].shape[0]
 
     def summaries(self, rows: np.ndarray) -> Tensor:
-        return _read(self.cache, "summary", rows)
+        return _read(self.cache, self._names.summary, rows)
 
     def batch(self, summary: Tensor, take: Take, picks: Tensor | None) -> Features:
-        tokens = take("tokens", picks).float()
-        if "scales" in self.arrays:
-            tokens.mul_(take("scales", picks).unsqueeze(2))
+        tokens = take(self._names.tokens, picks).float()
+        if self._names.scales in self.arrays:
+            tokens = from_integers(tokens, take(self._names.scales, picks))
         return Features(summary, tokens)
+
+
+class MiddleBlock:
+    """Features that are computed from a block's output."""
+
+    def __init__(self, cache: Cache, block: BlockShape) -> None:
+        self.cache = cache
+        self._block = block
+        self.arrays = [feature_arrays(block.number).tokens]
+        self.tokens = block.tokens
+
+    def summaries(self, rows: np.ndarray) -> Tensor:
+        block = self._block
+        [name] = self.arrays
+        step = max(1, BYTES_AT_A_TIME // self.cache.layout.features[name].row_bytes)
+        summaries = torch.empty(len(rows), block.feature_shape.summary_width)
+        with progress(f"Summarising block {block.number}", len(rows)) as advance:
+            for start in range(0, len(rows), step):
+                output = _read(self.cache, name, rows[start : start + step])
+                summaries[start : start + step] = block_features(output, block.prefix).summary
+                advance(len(output))
+        return summaries
+
+    def batch(self, summary: Tensor, take: Take, picks: Tensor | None) -> Features:
+        return Features(summary, block_features(_sample(self._block, take, picks), self._block.prefix).tokens)
 
 
 class JoinedBlocks:
@@ -59,44 +87,31 @@ class JoinedBlocks:
         """By default, they are pooled to the fewest `tokens` that any of them has."""
         layout = cache.layout
         self.cache = cache
-        self.middle = [block for block in layout.blocks if block.number in numbers]
-        self.last = LastBlock(cache) if layout.depth in numbers else None
-        self.arrays = [block_array(block.number) for block in self.middle]
-        shapes = [block_feature_shape(block, layout.backbone) for block in self.middle]
-        grids = {block.tokens for block in self.middle}
-        if self.last:
-            self.arrays += self.last.arrays
+        middle = [block for block in layout.blocks if block.number in numbers]
+        shapes = [block_feature_shape(block, layout.backbone) for block in middle]
+        self._parts = [
+            StoredFeatures(cache, block.number) if layout.is_compact else MiddleBlock(cache, block)
+            for block in middle
+        ]
+        if layout.depth in numbers:
+            self._parts.append(StoredFeatures(cache))
             shapes.append(layout.shape)
-            grids.add(self.last.tokens)
+        self.arrays = [name for part in self._parts for name in part.arrays]
         self.shape = FeatureShape.joined(shapes)
         self.tokens = tokens or self.shape.tokens
-        self._needs_pooling = grids != {self.tokens}
+        self._needs_pooling = any(part.tokens != self.tokens for part in self._parts)
 
     def summaries(self, rows: np.ndarray) -> Tensor:
-        parts = [self._read_summaries(block, rows) for block in self.middle]
-        return torch.cat(parts + ([self.last.summaries(rows)] if self.last else []), dim=1)
+        return torch.cat([part.summaries(rows) for part in self._parts], dim=1)
 
     def batch(self, summary: Tensor, take: Take, picks: Tensor | None) -> Features:
         if picks is not None and self._needs_pooling:  # the picks are among the pooled tokens
             tokens = self.batch(summary, take, None).tokens
             return Features(summary, tokens.take_along_dim(picks.unsqueeze(2), 1))
-        parts = [block_features(_sample(block, take, picks), block.prefix) for block in self.middle]
-        parts += [self.last.batch(summary, take, picks)] if self.last else []
+        parts = [part.batch(summary, take, picks) for part in self._parts]
         size = self.cache.layout.backbone.preprocessing.crop
         count = self.tokens if picks is None else picks.shape[1]
         return Features(summary, joined_tokens([part.tokens for part in parts], count, size))
-
-    def _read_summaries(self, block: BlockShape, rows: np.ndarray) -> Tensor:
-        name = block_array(block.number)
-        step = max(1, BYTES_AT_A_TIME // self.cache.layout.features[name].row_bytes)
-        shape = block_feature_shape(block, self.cache.layout.backbone)
-        summaries = torch.empty(len(rows), shape.summary_width)
-        with progress(f"Summarising block {block.number}", len(rows)) as advance:
-            for start in range(0, len(rows), step):
-                output = _read(self.cache, name, rows[start : start + step])
-                summaries[start : start + step] = block_features(output, block.prefix).summary
-                advance(len(output))
-        return summaries
 
 
 class StartingBlock:
@@ -104,7 +119,7 @@ class StartingBlock:
 
     def __init__(self, cache: Cache, number: int) -> None:
         [self.block] = (block for block in cache.layout.blocks if block.number == number)
-        self.arrays = [block_array(number)]
+        self.arrays = [feature_arrays(number).tokens]
         self.tokens = self.block.tokens
 
     def summaries(self, rows: np.ndarray) -> Tensor:
@@ -131,7 +146,7 @@ class BothBranches:
 
 # Each has the large `arrays` that a batch needs, and an image's number of `tokens`. Its `batch` gives a
 # model's inputs, with all the patches or only the `picks` [batch, kept].
-CachedInputs = LastBlock | JoinedBlocks | StartingBlock | BothBranches
+CachedInputs = StoredFeatures | JoinedBlocks | StartingBlock | BothBranches
 
 
 def cached_inputs(
@@ -140,7 +155,7 @@ def cached_inputs(
     if from_block:
         start = StartingBlock(cache, from_block)
         return BothBranches(JoinedBlocks(cache, blocks, tokens), start) if blocks else start
-    return JoinedBlocks(cache, blocks, tokens) if blocks else LastBlock(cache)
+    return JoinedBlocks(cache, blocks, tokens) if blocks else StoredFeatures(cache)
 
 
 def _read(cache: Cache, name: str, rows: np.ndarray) -> Tensor:
@@ -152,7 +167,7 @@ def _sample(block: BlockShape, take: Take, picks: Tensor | None) -> Tensor:
     if picks is not None:
         prefix = torch.arange(block.prefix, device=picks.device).expand(len(picks), -1)
         picks = torch.cat([prefix, picks + block.prefix], dim=1)
-    return take(block_array(block.number), picks)
+    return take(feature_arrays(block.number).tokens, picks)
 
 
 class CachedSplit(Split):
@@ -173,7 +188,7 @@ class CachedSplit(Split):
         super().__init__(cache.catalog.dataset, items, device, ranks)
         self.cache = cache
         self._rows = np.stack([cache.catalog.rows(items, view) for view in range(views + 1)])
-        self._inputs = inputs or LastBlock(cache)
+        self._inputs = inputs or StoredFeatures(cache)
         self._summaries = self._inputs.summaries(self._rows.ravel()).to(device)
         self._store = None
         if with_tokens:

@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 
+from mpcache.cache.codec import Basis
 from mpcache.cache.reader import Cache
 from mpcache.config.training import TrainConfig
 from mpcache.data.checks import dataset_warnings, seen_before
 from mpcache.data.dataset import Dataset, Item, short_hashes
 from mpcache.data.groups import describe_groups
 from mpcache.errors import MpcacheError, shortlist
+from mpcache.heads import HEADS
 from mpcache.heads.building import build_head, require_task
 from mpcache.heads.head import Head
 from mpcache.metrics.lookalikes import grouped_dataset
@@ -126,12 +128,19 @@ class TrainingData:
             return self
         return replace(self, blocks=wanted, shape=JoinedBlocks(self.cache, wanted).shape)
 
+    def bases_for(self, config: TrainConfig) -> list[Basis]:
+        """The axes that this model's tokens are on, if they come from a compact cache."""
+        if not self.cache or config.runs_backbone or not HEADS[config.head].reads_tokens:
+            return []
+        return self.cache.catalog.bases_for(self.blocks)
+
     def new_head(self, config: TrainConfig) -> Head:
         """An untrained head. One that cannot work on this data is refused."""
         require_task(config.head, self.dataset.task.name)
         options = config.head_options.given()
         classes = len(self.dataset.classes)
-        head = build_head(config.head, self.shape, classes, options, config.seed, config.init_std)
+        shape = self.shape.projected() if self.bases_for(config) else self.shape
+        head = build_head(config.head, shape, classes, options, config.seed, config.init_std)
         cache = None if config.runs_backbone else self.cache
         if head.reads_tokens and cache and (not self.blocks or cache.layout.depth in self.blocks):
             cache.require_tokens()

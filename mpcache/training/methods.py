@@ -99,6 +99,7 @@ def make_run(fitted: Fitted, method: Method, settings: Json, serving: Serving) -
         from_block=config.tuning.from_block,
         backbone=data.backbone,
         shape=data.shape,
+        bases=data.bases_for(config),
         classes=data.dataset.classes,
         head=config.head,
         head_options=head.options,

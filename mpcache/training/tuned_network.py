@@ -40,6 +40,8 @@ def _require_same_model(earlier: Run, config: TrainConfig) -> None:
             f"{blocks_text(earlier.blocks)}, and a tuning's head reads the last. Make that run with --blocks "
             "set to the last block, or leave out --init."
         )
+    if earlier.bases:
+        _refuse(["head reads compact tokens, and a tuning's head reads whole ones"], config)
     recorded: Json = {"head": earlier.head, **earlier.head_options}
     wanted: Json = {"head": config.head, **config.head_options.given()}
     if earlier.tuning:

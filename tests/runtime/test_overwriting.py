@@ -166,13 +166,16 @@ def test_a_users_attribute_on_one_of_our_arrays_is_named(images, cache_path):
     assert_refused(mpcache.extract, images, cache_path, force=True, match="attribute note", **tiny.OPTIONS)
 
 
-@pytest.mark.parametrize("address", ["s3://bucket/c.zarr", "https://example.com/c.zarr"])
+@pytest.mark.parametrize(
+    "address", ["s3://bucket/c.h5", "s3://key:secret@bucket/c.zarr", "https://example.com/c.zarr"]
+)
 def test_an_address_is_refused(address, images, cache):
     for job in (
         lambda: mpcache.extract(images, address, **tiny.OPTIONS),
         lambda: mpcache.probe(cache, Path(address)),
         lambda: mpcache.info(address),
     ):
-        with pytest.raises(MpcacheError, match="is an address"):
+        with pytest.raises(MpcacheError, match="is an address") as refusal:
             job()
+        assert "secret" not in str(refusal.value)
     assert not list(Path().iterdir())

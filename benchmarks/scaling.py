@@ -31,12 +31,12 @@ def growth(bench: Bench) -> None:
                 "extract", source, output=f"{source}{suffix}", device=bench.device, **TINY_BACKBONE
             )
             seconds, megabytes = zip(
-                *(_watch([*command, "--force"]) for _ in range(bench.sizes.repeats)), strict=True
+                *(watch([*command, "--force"]) for _ in range(bench.sizes.repeats)), strict=True
             )
             bench.row(f"{size:,} images to {suffix}", "s", list(seconds))
             bench.row("Peak memory outside the page cache", "MB", list(megabytes))
             bench.row(
-                "Again, with nothing to do", "s", [_watch(command)[0] for _ in range(bench.sizes.repeats)]
+                "Again, with nothing to do", "s", [watch(command)[0] for _ in range(bench.sizes.repeats)]
             )
 
 
@@ -69,7 +69,7 @@ def many_rows(bench: Bench) -> None:
 
 
 def _report(bench: Bench, title: str, command: list[str]) -> None:
-    seconds, megabytes = _watch(command)
+    seconds, megabytes = watch(command)
     bench.row(title, "s", [seconds])
     bench.row("Peak memory outside the page cache", "MB", [megabytes])
 
@@ -104,7 +104,7 @@ def _noise_images(root: Path, count: int) -> Path:
     return root
 
 
-def _watch(command: list[str]) -> tuple[float, float]:
+def watch(command: list[str]) -> tuple[float, float]:
     """Wall seconds, and the peak anonymous memory of the process and its workers."""
     started = time.perf_counter()
     peak = 0

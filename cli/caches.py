@@ -1,5 +1,6 @@
 """The commands that make and maintain a cache."""
 
+import shlex
 from collections.abc import Iterator
 
 import click
@@ -41,6 +42,9 @@ def extract(result: Json) -> Iterator[str]:
         f"({result['extracted']:,} extracted, {result['reused']:,} reused), "
         f"{len(result['skipped']):,} skipped."
     )
+    if result["unlabelled"]:
+        command = shlex.join(["mpcache", "suggest", result["cache"]])
+        yield f"{result['unlabelled']:,} have no label. To label some, run: {command}"
     if result["splits"]:
         yield next_step("probe", result["cache"])
     else:

@@ -9,7 +9,7 @@ from mpcache.cli.options import Job
 from mpcache.cli.output import aligned, metrics_table, next_step, sample_noun
 from mpcache.config.inputs import SourceConfig
 from mpcache.errors import shortlist
-from mpcache.report.cells import model_name, recall_cells
+from mpcache.report.cells import growth_cells, model_name, recall_cells
 from mpcache.runtime.display import label_text
 from mpcache.specs import Json
 
@@ -51,6 +51,36 @@ def audit(result: Json) -> Iterator[str]:
         yield next_step(*result["command"])
     else:
         yield f"Look at {result['report']}, and correct the labels in your dataset."
+
+
+@click.command("suggest", cls=Job)
+@click.argument("cache")
+@click.option("-n", "n", type=int, default=100, show_default=True, help="How many images to pick.")
+@options.output(help="The folder for the page and the table.  [default: CACHE's name, -suggest-LABELS]")
+@click.option("--root", metavar="FOLDER", help="Where the cache's images are now, for the page's pictures.")
+@click.option("--seed", type=int, default=0, show_default=True, help="The seed of the random picks.")
+@options.force
+def suggest(result: Json) -> Iterator[str]:
+    """Pick the images that are worth labelling next.
+
+    This writes a page on which to label them, and a table that you can fill in instead. Give the table to
+    `mpcache extract`, which adds its labels to the cache. Then ask again, or train.
+
+    \b
+    Examples:
+      mpcache extract inbox/ --unlabelled
+      mpcache suggest inbox.zarr -o round1
+      mpcache extract round1/labels.csv -o inbox.zarr
+    """
+    if result["growth"]:
+        yield from aligned(growth_cells(result["growth"]), names=0)
+        yield "These are a quick head's figures. Once they stop rising, more labels will add little."
+    yield f"Picked {len(result['images']):,} of {result['unlabelled']:,} images without a label."
+    if result["command"]:
+        yield f"Label them on {result['report']}, or fill in {result['table']}."
+        yield next_step(*result["command"])
+    else:
+        yield f"{result['table']} lists them. Label them in your dataset, and extract that again."
 
 
 @click.command("recall", cls=Job)
@@ -119,7 +149,8 @@ def info(result: Json) -> Iterator[str]:
 
 def _cache_facts(result: Json) -> Json:
     shape = result["shape"]
-    splits = ", ".join(f"{n:,} {split}" for split, n in result["splits"].items()) or "without labels"
+    counts = result["splits"] | {"without labels": result["unlabelled"]}
+    splits = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
     tokens = f"{shape['tokens']} by {shape['token_width']}, {result['dtype']}"
     facts = {
         "images": f"{result['images']:,} ({splits}) in {result['root']}; {len(result['skipped']):,} skipped",

@@ -80,7 +80,7 @@ def main() -> None:
 
 
 for command in (
-    *(training.fit, caches.extract, training.probe, training.compare, inspection.audit),
+    *(training.fit, caches.extract, training.probe, training.compare, inspection.suggest, inspection.audit),
     *(inference.export_onnx, inference.predict, inference.evaluate, inspection.recall, inspection.info),
     *(caches.verify, caches.compact, inspection.doctor, training.demo),
 ):

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from mpcache.api.info import info
     from mpcache.api.probe import probe
     from mpcache.api.recall import recall
+    from mpcache.api.suggest import suggest
     from mpcache.api.upkeep import compact, verify
     from mpcache.estimator import MomentProbeClassifier
 
@@ -46,6 +47,7 @@ __all__ = [
     "predict",
     "probe",
     "recall",
+    "suggest",
     "verify",
 ]
 

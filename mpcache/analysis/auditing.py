@@ -20,7 +20,7 @@ from mpcache.data.groups import group_numbers
 from mpcache.errors import MpcacheError
 from mpcache.metrics.linalg import LeaveOneOut, ParticularSpace, most_similar
 from mpcache.metrics.lookalikes import grouped_dataset
-from mpcache.report.cells import as_csv, inert_path, is_formula
+from mpcache.report.cells import inert_label, inert_path, table_to_edit
 from mpcache.report.documents import versioned_json
 from mpcache.report.templates import TEMPLATES, thumbnail
 from mpcache.runs.run import PAGE
@@ -37,7 +37,6 @@ SHARPNESSES = (2, 4, 6, 8, 12, 16, 24, 32)  # candidates for turning ridge outpu
 SUSPECT_DEVIATIONS = 3
 DEVIATIONS_IN_A_MEDIAN = 1.4826  # of normal errors: the standard deviation over the median absolute error
 
-INVISIBLE = "\u200b"  # in front of a formula, it keeps a spreadsheet from running it; mpcache drops it
 MOST_SUSPECTS = 120
 MOST_PAIRS = 48
 TABLE = "labels.csv"
@@ -164,31 +163,28 @@ def label_table(
         if label is None:
             return [None] * len(names)
         if dataset.task.has_classes:
-            return [_inert(label)]
+            return [inert_label(label)]
         numbers = json.loads(label)
-        return [_inert(str(number).replace(".", ",")) for number in numbers] if decimal_comma else numbers
+        return (
+            [inert_label(str(number).replace(".", ",")) for number in numbers] if decimal_comma else numbers
+        )
 
     def row(index: int) -> Json:
         item = items[index]
         doubt = doubts[index]
-        given = dict(zip(map(_inert, names), cells(item.label), strict=True))
+        given = dict(zip(map(inert_label, names), cells(item.label), strict=True))
         whole = {
             "path": inert_path(item.path),
             **given,
             **dict(zip(others, cells(doubt.suggested), strict=True)),
             "suspicion": round(doubt.score, 6),
             "split": item.split,
-            **({"group": _inert(item.group)} if has_groups else {}),
+            **({"group": inert_label(item.group)} if has_groups else {}),
             "duplicate_of": inert_path(items[original_of[index]].path) if index in original_of else None,
         }
         return whole | given  # a target keeps its column, even if one of ours has its name
 
-    # The byte order mark tells Excel that this is UTF-8. Without it, Excel garbles names when it saves them.
-    return "\ufeff".encode() + as_csv(list(map(row, order)))
-
-
-def _inert(text: str) -> str:
-    return INVISIBLE + text if is_formula(text) else text
+    return table_to_edit(list(map(row, order)))
 
 
 def audit_page(results: Json, dataset: Dataset, preprocessing: Preprocessing) -> bytes:

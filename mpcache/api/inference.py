@@ -155,7 +155,8 @@ def _open_inputs(paths: list[Path], model: Model, text_column: str | None) -> tu
     if problem := model.cache_problem(cache):
         raise MpcacheError(problem)
     warn(model.decoding_warnings(cache))
-    return cache.catalog.dataset, cache
+    dataset = cache.catalog.dataset
+    return replace(dataset, items=dataset.everything, pool=[]), cache
 
 
 def _images_at(path: Path) -> list[str]:

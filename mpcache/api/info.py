@@ -38,12 +38,15 @@ def _cache_facts(path: Path) -> Json:
     catalog = store.read_catalog()
     dataset = catalog.dataset
     used = catalog.used_rows()
+    labelled = 0 if dataset.is_unlabelled else len(dataset.items)
     return {
         "kind": "cache",
         "bytes": store.size(),
         "task": dataset.task.name,
         "complete": not (used & ~RowFiles(store, catalog).written()).any(),
-        "images": len(dataset.items),
+        "images": len(dataset.everything),
+        "labelled": labelled,
+        "unlabelled": len(dataset.everything) - labelled,
         "splits": dataset.split_sizes,
         "classes": dataset.classes,
         "root": str(dataset.root),

@@ -48,7 +48,7 @@ def verify(
     return {
         "cache": str(store.path),
         "ok": repair or not problems,
-        "images": len(catalog.dataset.items),
+        "images": len(catalog.dataset.everything),
         "problems": problems,
         "damaged": damaged,
         "repaired": len(damaged) if repair else 0,
@@ -69,7 +69,7 @@ def _repair(row_files: RowFiles, damage: Damage, device: str) -> None:
     with Decoders(hardware.workers, hardware.is_accelerated) as decoders:
         unreadable = fill_rows(row_files, pending, backbone, hardware, decoders).unreadable
     if unreadable:
-        items = catalog.dataset.items
+        items = catalog.dataset.everything
         failed = [f"{item.path} ({unreadable[item.content]})" for item in items if item.content in unreadable]
         raise MpcacheError(
             f"Cannot recompute {shortlist(failed)} from {catalog.dataset.root}. If the images have moved, "

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import repeat
@@ -79,7 +79,9 @@ class Catalog:
 
     def used_rows(self) -> np.ndarray:
         """A mask of the rows that some image needs."""
-        rows = [self.row_by_key[item.content, v] for item in self.dataset.items for v in self.views.of(item)]
+        rows = [
+            self.row_by_key[item.content, v] for item in self.dataset.everything for v in self.views.of(item)
+        ]
         used = np.zeros(len(self.row_keys), bool)
         used[rows] = True
         return used
@@ -87,7 +89,7 @@ class Catalog:
     def items_in(self, rows: np.ndarray) -> list[Item]:
         """The images that need any of these rows."""
         keys = {self.row_keys[row] for row in rows}
-        items = self.dataset.items
+        items = self.dataset.everything
         return [item for item in items if any((item.content, view) in keys for view in self.views.of(item))]
 
     def bases_for(self, blocks: Sequence[int]) -> list[Basis]:
@@ -96,7 +98,7 @@ class Catalog:
         return [self.bases[key] for key in keys if key in self.bases]
 
     def encode(self) -> tuple[Json, Tables]:
-        items = self.dataset.items
+        items = self.dataset.everything
         skipped = self.dataset.skipped
         header = {
             "format_version": FORMAT_VERSION,
@@ -120,6 +122,8 @@ class Catalog:
             "images/carved": np.array([item.auto_split for item in items], np.uint8),
             "images/stamp": np.array([item.stamp for item in items], np.uint64),
             "images/lookalike": np.array([item.lookalike for item in items], np.int64),
+            "images/batch": np.array([item.batch for item in items], np.uint32),
+            "images/chosen": np.array([item.is_chosen for item in items], np.uint8),
             "images/samples": np.zeros((0, *self.layout.backbone.preprocessing.shape), np.uint8),
             "rows/content": np.frombuffer(contents, np.uint8).reshape(-1, CONTENT_BYTES),
             "rows/view": np.array([view for _, view in self.row_keys], np.uint16),
@@ -141,6 +145,9 @@ class Catalog:
         def numbers(name: str) -> list[int]:
             return np.asarray(columns[name]).tolist()
 
+        def if_stored(name: str) -> Iterable[int]:
+            return numbers(name) if name in columns else repeat(0)
+
         contents = (content.tobytes() for content in np.asarray(columns["rows/content"]))
         row_keys = list(zip(contents, numbers("rows/view"), strict=True))
         items = map(
@@ -152,13 +159,16 @@ class Catalog:
             map(bool, numbers("images/carved")),
             (row_keys[row][0] for row in numbers("images/row")),
             numbers("images/stamp"),
-            numbers("images/lookalike") if "images/lookalike" in columns else repeat(0),
+            if_stored("images/lookalike"),
+            if_stored("images/batch"),
+            map(bool, if_stored("images/chosen")),
         )
         skipped = map(Skipped, text("skipped/path"), text("skipped/reason"))
         root = Path(_unescape(header["root"]))
         memory = MemoryReader({}, image_column="") if root == Path(IN_MEMORY) else None
         task = TASKS[header["task"]]
-        dataset = Dataset(root, list(items), list(skipped), task, header.get("quantities", []), memory)
+        dataset = Dataset(root, [], list(skipped), task, header.get("quantities", []), memory)
+        dataset = dataset.with_everything(list(items))
         dataset.false_guesses = header.get("false_guesses", ())
         dataset.finds_groups = header.get("source", {}).get("options", {}).get("group_column") != NO_COLUMN
         layout = Layout.from_json(header["layout"])
@@ -217,7 +227,7 @@ def with_rows(catalog: Catalog, dataset: Dataset) -> Catalog:
     """Put this dataset into the catalog, and append the rows that it lacks."""
     row_keys = dict.fromkeys(catalog.row_keys)
     for view in range(catalog.views.count + 1):  # all plain images in the dataset's order, then view 1...
-        keys = [(item.content, view) for item in dataset.items if view in catalog.views.of(item)]
+        keys = [(item.content, view) for item in dataset.everything if view in catalog.views.of(item)]
         row_keys.update(dict.fromkeys(keys))
     return replace(catalog, dataset=dataset, row_keys=list(row_keys))
 

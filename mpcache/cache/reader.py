@@ -69,7 +69,7 @@ class Cache:
         if len(missing):
             raise MpcacheError(
                 f"{self.path} is incomplete: {len(self.catalog.items_in(missing)):,} of "
-                f"{len(self.catalog.dataset.items):,} images have no features yet. "
+                f"{len(self.catalog.dataset.everything):,} images have no features yet. "
                 "Run the same `mpcache extract` command again to finish it."
             )
 
@@ -123,8 +123,8 @@ class Cache:
     def require_labels(self) -> None:
         if self.catalog.dataset.is_unlabelled:
             raise MpcacheError(
-                f"{self.path} has no labels, so only `mpcache predict` can use it. To add labels, run "
-                f"`mpcache extract TABLE -o {self.path}`, which keeps the features."
+                f"{self.path} has no labels. `mpcache suggest {self.path}` picks images to label, and "
+                f"`mpcache extract TABLE -o {self.path}` adds labels and keeps the features."
             )
 
     def require_tokens(self) -> None:

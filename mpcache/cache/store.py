@@ -20,13 +20,14 @@ from mpcache.specs import Json, require_readable_version
 
 HEADER = "mpcache"
 WEIGHTS = "backbone/weights"
+SINCE_VERSION_3 = ("lookalike", "batch", "chosen")
 TABLES = {
-    "images": ("path", "label", "split", "group", "row", "carved", "stamp", "lookalike", "samples"),
+    "images": ("path", "label", "split", "group", "row", "carved", "stamp", "samples", *SINCE_VERSION_3),
     "rows": ("content", "view"),
     "skipped": ("path", "reason"),
 }
 COLUMNS = tuple(f"{table}/{name}" for table, names in TABLES.items() for name in names)
-FIRST_VERSIONS = {"images/lookalike": 3}  # of the format that has this column
+FIRST_VERSIONS = {f"images/{name}": 3 for name in SINCE_VERSION_3}  # of the format that has this column
 GROUPS = (*TABLES, "backbone")
 ARRAYS = (CHECKSUMS, *feature_arrays(LAST), WEIGHTS, *COLUMNS)
 

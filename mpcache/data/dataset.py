@@ -43,11 +43,17 @@ class Item(NamedTuple):
     content: bytes = b""  # a 16-byte hash of the file
     stamp: int = 0  # hash of the file's size, times and inode; if it is unchanged, so is `content`
     lookalike: int = 0  # a number from 1 on that look-alikes share; 0 before the search, or OUTDATED
+    batch: int = 0  # from 1 on, if its label came in a table from `suggest`
+    is_chosen: bool = False  # `suggest` did not pick it at random, so it is no fair sample
 
     @property
     def given_split(self) -> str:
         """The split before a validation split was held out."""
         return "train" if self.auto_split or not self.split else self.split
+
+
+NO_LABEL = "no label"  # a reason for skipping an image starts with one of these, if the image is in the pool
+NOT_LABELLED = "not labelled yet"
 
 
 class Skipped(NamedTuple):
@@ -67,6 +73,7 @@ class Dataset:
     memory: MemoryReader | None = None  # holds the images if they are not files; `root` is then only a name
     finds_groups: bool = True  # False with --group-column none
     false_guesses: Sequence[str] = ()  # the sources of groups that look-alikes have shown to be no subjects
+    pool: list[Item] = field(default_factory=list)  # images without a label, beside `items` that have one
     # A cache's table stores none of these.
     reading: str = ""  # the layout that was taken; a cache records it, so that it is updated as it was made
     deep: list[str] = field(default_factory=list)  # the paths of the images that may need a window
@@ -84,6 +91,23 @@ class Dataset:
     @property
     def is_unlabelled(self) -> bool:
         return bool(self.items) and not self.items[0].label
+
+    @property
+    def everything(self) -> list[Item]:
+        return self.items + self.pool if self.pool else self.items
+
+    def with_everything(self, items: list[Item]) -> Self:
+        """Part these into the labelled ones and the pool. If none has a label, they are the `items`."""
+        labelled = [item for item in items if item.label]
+        pool = [item for item in items if not item.label] if labelled else []
+        return replace(self, items=labelled or items, pool=pool)
+
+    def with_pool_kept(self) -> Self:
+        """A source lists its images without a label as skipped too, since only a cache has a use for them."""
+        labelled = {item.path for item in self.items}
+        pool = {item.path: item for item in self.pool if item.path not in labelled}
+        skipped = [skip for skip in self.skipped if not skip.reason.startswith((NO_LABEL, NOT_LABELLED))]
+        return replace(self, pool=list(pool.values()), skipped=skipped)
 
     @property
     def needs_lookalikes(self) -> bool:
@@ -150,7 +174,8 @@ def joined(parts: list[AnyDataset], layout: str) -> AnyDataset:
     if any(part.quantities != first.quantities for part in parts if part.items):
         raise MpcacheError(f"The files in {first.root} have different columns of targets.")
     skipped = [skip for part in parts for skip in part.skipped]
-    dataset = replace(first, items=items, skipped=skipped, layout=layout, warnings=[])
+    pool = [item for part in parts for item in part.pool]
+    dataset = replace(first, items=items, skipped=skipped, pool=pool, layout=layout, warnings=[])
     return dataset.with_default_split("train") if any(item.split for item in items) else dataset
 
 

@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 
 from mpcache.config.inputs import SourceConfig
-from mpcache.data.dataset import MAX_CLASSES, Dataset, Item, Skipped
+from mpcache.data.dataset import MAX_CLASSES, NOT_LABELLED, Dataset, Item, Skipped
 from mpcache.data.spelling import appearance, tidied
 from mpcache.errors import MpcacheError, shortlist
 from mpcache.runtime.progress import log
@@ -22,7 +22,6 @@ MISSING_VALUE = re.compile(
 )
 EMPTY_LISTS = {"NA", "None", "null", "NULL", "character(0)"}
 PLACEHOLDER = re.compile(r"\?+|[-\u2013\u2014]+")
-NOT_LABELLED = "not labelled yet"
 MOST_GRADES = 7  # more classes of one letter are an alphabet, in which ? and - are classes too
 MANY_CLASSES = 20
 FEWEST_IDS = 6
@@ -124,6 +123,7 @@ def _leave_out_unlabelled(dataset: Dataset, source: object, names_task: bool) ->
         given = task.names_in(item.label)
         if given and names.issuperset(given) and not EMPTY_LISTS.issuperset(given):
             dataset.skipped.append(Skipped(item.path, f"{NOT_LABELLED} ({given[0]})"))
+            dataset.pool.append(item._replace(label="", split=""))
         else:
             kept.append(item._replace(label=task.make_label(name for name in given if name not in names)))
     if not kept:

@@ -43,7 +43,7 @@ def scan(
 
     Only headers are checked, unless `decodes` is set.
     """
-    known = {item.path: item for item in earlier.items} if earlier else {}
+    known = {item.path: item for item in earlier.everything} if earlier else {}
     suspect = {skip.path for skip in earlier.skipped} if earlier else set()
     # An earlier release, or --group-column none, has not noted the patients.
     knows_patients = not dataset.finds_groups or any(item.lookalike for item in known.values())

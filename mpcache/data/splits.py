@@ -81,6 +81,8 @@ def announce_dataset(dataset: Dataset) -> None:
         kinds = f"for {shortlist(dataset.quantities)}"
     log.info("Layout: %s.", dataset.layout)
     log.info("Found %s %s %s: %s.", f"{len(dataset.items):,}", dataset.noun, kinds, sizes)
+    if dataset.pool:
+        log.info("%s more have no label yet.", f"{len(dataset.pool):,}")
     if dataset.task.has_classes:
         counts = dataset.class_sizes()
         log.info("Classes: %s.", shortlist([f"{name} ({counts[name]:,})" for name in dataset.classes], 8))
@@ -93,10 +95,10 @@ def announce_splits(dataset: Dataset, hold_out: HoldOut) -> None:
             f"{groups['source']}. Each stays on one side wherever {dataset.noun} are held out."
         )
     if held_out := sum(item.auto_split and item.split == "val" for item in dataset.items):
-        log.warning(
-            f"No validation split: {held_out:,} training {dataset.noun} are held out as one "
-            f"(stratified, seed {hold_out.seed})."
-        )
+        how = f"stratified, seed {hold_out.seed}"
+        if any(item.batch for item in dataset.items):
+            how = "of the suggested ones, those that were picked at random"
+        log.warning(f"No validation split: {held_out:,} training {dataset.noun} are held out as one ({how}).")
 
 
 def _labelled_by_rarest_class(items: list[Item], task: Task) -> list[Item]:
@@ -110,7 +112,11 @@ def _choose_validation(pool: list[Item], hold_out: HoldOut, earlier: list[Item])
     """Return the validation images, and the number of earlier ones that are no longer among them."""
     by_content = {item.content: item.split for item in earlier}
     by_path = {item.path: item.split for item in earlier}  # an edited image keeps its side too
-    units = related_sets(pool)
+    units = [unit for unit in related_sets(pool) if not any(item.is_chosen for item in unit)]
+    # The random picks of `suggest` are a fair sample only if all are held out, even a class's only image.
+    drawn = {item.content for unit in units if all(item.batch for item in unit) for item in unit}
+    units = [unit for unit in units if unit[0].content not in drawn]
+    pool = [item for unit in units for item in unit]
     units.sort(key=lambda unit: xxhash.xxh3_64_intdigest(min(item.content for item in unit), hold_out.seed))
     sizes = Counter(item.label for item in pool)
     wanted = {label: max(1.0, size * hold_out.fraction) for label, size in sizes.items()}
@@ -144,4 +150,4 @@ def _choose_validation(pool: list[Item], hold_out: HoldOut, earlier: list[Item])
         is_needed = taken.total() < ENOUGH * hold_out.fraction * len(pool)
         if is_needed and not any(taken[item.label] for item in unit):
             take_if_training_remains(unit)
-    return chosen, moved
+    return chosen | drawn, moved

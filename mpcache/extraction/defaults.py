@@ -86,7 +86,7 @@ def apply_settings(backbone: Backbone, settings: Json) -> None:
 
 def _choose_window(dataset: Dataset, preprocessing: Preprocessing) -> tuple[float, float] | None:
     deep = set(dataset.deep)
-    items = [item for item in dataset.items if item.path in deep]
+    items = [item for item in dataset.everything if item.path in deep]
     items = [item for item in items if item.split != "test"] or items
     ranges = []
     for item in _by_content(items)[:IMAGES_FOR_A_WINDOW]:

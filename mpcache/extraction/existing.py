@@ -11,6 +11,7 @@ from mpcache.cache.catalog import Catalog
 from mpcache.cache.store import Store
 from mpcache.config.inputs import RANDOM_WEIGHTS, SourceConfig
 from mpcache.config.jobs import ExtractConfig
+from mpcache.config.setting import given_values
 from mpcache.data.containers import is_container, resolved
 from mpcache.data.dataset import Dataset
 from mpcache.data.layouts.choosing import FIRST_RELEASE
@@ -23,15 +24,17 @@ from mpcache.data.tables.columns import (
     Columns,
     MissingColumnError,
     NoLabelTableError,
+    plain_name,
 )
 from mpcache.data.tables.reading import open_tables
 from mpcache.errors import MpcacheError, flag
+from mpcache.extraction.pools import PICKED
 from mpcache.extraction.update import refuse_other_settings
 from mpcache.runtime.progress import log
 from mpcache.specs import Json, differences, size_text
 
 OPTIONS_OF_A_TASK = ("label_column", "label_separator", "decimal_mark")
-AUDIT_COLUMNS = {"suspicion", "duplicate_of"}
+AUDIT_COLUMNS = {"suspicion", "duplicateof"}
 AUDIT_RECORD = "audit.json"
 KEPT_FOR_AN_AUDIT = ("task", "label_case", "decimal_mark")
 
@@ -40,13 +43,15 @@ class ExistingCache(NamedTuple):
     path: Path
     catalog: Catalog  # without its images and rows, since every rank gets a copy
     weights: bytes | None  # the embedded backbone, if there is one and it is intact
+    is_partly_labelled: bool
 
     @classmethod
     def of(cls, store: Store, catalog: Catalog) -> Self:
         views = replace(catalog.views, flip=catalog.views.flip and catalog.has_views)
-        dataset = replace(catalog.dataset, items=[], skipped=[])
+        dataset = replace(catalog.dataset, items=[], skipped=[], pool=[])
         settings = replace(catalog, dataset=dataset, views=views, row_keys=[])
-        return cls(store.path, settings, store.intact_weights(catalog))
+        is_partly_labelled = bool(catalog.dataset.pool) or any(item.batch for item in catalog.dataset.items)
+        return cls(store.path, settings, store.intact_weights(catalog), is_partly_labelled)
 
     def complete(self, config: ExtractConfig, source: Source) -> ExtractConfig:
         """Fill in the storage settings that the user left out with those of this cache."""
@@ -63,7 +68,9 @@ class ExistingCache(NamedTuple):
             "seed": hold_out.seed,
             "unlabelled": self._is_unlabelled() and bool(source.memory or source.holds_images),
         }
-        if config.cache.unlabelled and not self._is_unlabelled():
+        if str(resolved(source.path)) == self.catalog.source.get("pool"):
+            recorded["unlabelled"] = True
+        if config.cache.unlabelled and not (self._is_unlabelled() or self.is_partly_labelled):
             raise MpcacheError(
                 f"{self.path} has labels, which --unlabelled would drop. Choose another output with -o, or "
                 "replace it with --force."
@@ -74,11 +81,28 @@ class ExistingCache(NamedTuple):
 
     def read_source(self, source: Source, config: ExtractConfig) -> tuple[Dataset, Json]:
         """Read the source as it was read before, as far as the user and the table's columns allow."""
+        dataset, record = self._read_source(source, config)
+        earlier = self.catalog.source
+        if config.cache.unlabelled and not self._is_unlabelled():
+            return dataset, earlier | {"pool": record["path"]}
+        pool = earlier.get("path") if self._is_unlabelled() else earlier.get("pool")
+        is_pool_apart = pool and pool != record.get("path") and record.get("reading") != UNLABELLED
+        return dataset, record | {"pool": pool} if is_pool_apart else record
+
+    def _read_source(self, source: Source, config: ExtractConfig) -> tuple[Dataset, Json]:
         if config.cache.unlabelled:
             return read_source(source, config)
         recorded = self._reading_options(source, config)
         root = self.catalog.dataset.root
-        if _is_audit_table(source):  # its columns are ours, whatever those of the user's table were
+        if is_suggest_table(source):  # it adds to what the source gave, which stays on record
+            options = {
+                "root": root,
+                "task": self.catalog.dataset.task.name,
+                "label_case": recorded.get("label_case"),
+            }
+            given = {name: config.requested.get(name) or value for name, value in options.items()}
+            return read_source(source, ExtractConfig.of(given_values(given)))[0], self.catalog.source
+        if is_audit_table(source):  # its columns are ours, whatever those of the user's table were
             options = {name: value for name, value in recorded.items() if name in KEPT_FOR_AN_AUDIT}
             if not self.catalog.dataset.finds_groups:
                 options["group_column"] = NO_COLUMN
@@ -164,14 +188,25 @@ class ExistingCache(NamedTuple):
         return options | {"task": dataset.task.name}
 
 
-def _is_audit_table(source: Source) -> bool:
+def is_audit_table(source: Source) -> bool:
     """People copy it, save it in other formats and delete its columns, so either sign counts."""
-    if source.holds_images or not source.path.is_file():
+    columns = _column_names(source)
+    if columns is None or PICKED in columns:
         return False
+    return not AUDIT_COLUMNS.isdisjoint(columns) or (source.path.parent / AUDIT_RECORD).is_file()
+
+
+def is_suggest_table(source: Source) -> bool:
+    return {"path", "label", PICKED} <= (_column_names(source) or set())
+
+
+def _column_names(source: Source) -> set[str] | None:
+    """Those of a table, or None for another kind of source."""
+    if source.holds_images or not source.path.is_file():
+        return None
     with suppress(MpcacheError), open_tables(source.path, Columns()) as tables:
-        if not AUDIT_COLUMNS.isdisjoint(tables[0].header or ()):
-            return True
-    return (source.path.parent / AUDIT_RECORD).is_file()
+        return set(map(plain_name, tables[0].header or ()))
+    return set()
 
 
 def read_source(

@@ -17,6 +17,7 @@ from mpcache.cache.layout import LAST, Layout
 from mpcache.cache.reader import store_at
 from mpcache.cache.rows import RowFiles
 from mpcache.cache.store import Store
+from mpcache.config.inputs import SourceConfig
 from mpcache.config.jobs import CacheConfig, ExtractConfig
 from mpcache.data.checks import dataset_warnings, refuse_lost_classes, refuse_skipped, report_skipped
 from mpcache.data.dataset import Dataset
@@ -28,9 +29,17 @@ from mpcache.data.sources import Source
 from mpcache.data.splits import HoldOut, announce_splits
 from mpcache.errors import MpcacheError
 from mpcache.extraction.defaults import apply_settings, choose_settings
-from mpcache.extraction.existing import ExistingCache, read_source
+from mpcache.extraction.existing import ExistingCache, is_audit_table, is_suggest_table, read_source
+from mpcache.extraction.pools import with_earlier_images, with_picks
 from mpcache.extraction.rows import fill_rows
-from mpcache.extraction.update import Work, begin_update, catalog_to_resume, finish_update, regroup
+from mpcache.extraction.update import (
+    Work,
+    begin_update,
+    catalog_to_resume,
+    finish_update,
+    is_unrelated,
+    regroup,
+)
 from mpcache.runs.run import Run
 from mpcache.runtime import files
 from mpcache.runtime.devices import Hardware, extraction_precision
@@ -87,6 +96,7 @@ class Extraction:
         self.dataset = Dataset(Path(), [])
         self._earlier: Catalog | None = None
         self._source_record = Json()
+        self._source = source
 
         existing = None if config.execution.force else hardware.ranks.on_first(self._open_existing)
         self.config = existing.complete(config, source) if existing else config
@@ -99,15 +109,20 @@ class Extraction:
             self.backbone = existing.backbone(self.config) if existing else load_backbone(config.backbone)
         hardware.ranks.require_same(self.backbone.spec.weights_hash, f"weights for {self.backbone.spec.name}")
         self.chooses_defaults = not (existing or like)
+        self.keeps_pool = True  # if not, the images without a label are skipped
         self.resumes = False  # if set, --force keeps even a finished cache that has the same settings
 
     @cached_property
     def readable(self) -> Dataset:
         """The images whose headers can be read, with their hashes."""
         earlier = self._earlier.dataset if self._earlier else None
-        dataset = scan(self.dataset, self.backbone.spec.preprocessing, self._decoders, earlier)
+        listed = self.dataset.with_pool_kept() if self.keeps_pool else replace(self.dataset, pool=[])
+        whole = replace(listed, items=listed.everything, pool=[])
+        scanned = scan(whole, self.backbone.spec.preprocessing, self._decoders, earlier)
+        dataset = scanned.with_everything(scanned.items)
         strict = self.config.execution.strict
-        refuse_skipped(dataset, dataset.skipped, strict=strict, any_left=bool(dataset.items))
+        any_left = bool(dataset.items) and dataset.is_unlabelled == listed.is_unlabelled
+        refuse_skipped(dataset, dataset.skipped, strict=strict, any_left=any_left)
         refuse_lost_classes(self.dataset, dataset)
         return dataset
 
@@ -139,9 +154,10 @@ class Extraction:
         extracted = len(catalog.items_in(np.concatenate([work.pending, final.pending])))
         return {
             "cache": str(self.store.path),
-            "images": len(stored.items),
+            "images": len(stored.everything),
+            "unlabelled": sum(not item.label for item in stored.everything),
             "extracted": extracted,
-            "reused": len(stored.items) - extracted,
+            "reused": len(stored.everything) - extracted,
             "skipped": [skip._asdict() for skip in stored.skipped],
             "blocks": catalog.layout.block_numbers,
             "layout": stored.layout,
@@ -172,9 +188,22 @@ class Extraction:
     def _begin(self, blank: Catalog) -> Work:
         force = self.config.execution.force
         earlier = catalog_to_resume(self.store, blank, self.resumes) if force else self._earlier
-        return begin_update(
-            self.store, blank, earlier, self.readable, self.backbone, self.hardware.device, force
-        )
+        dataset = self.readable
+        if earlier and not force and self.keeps_pool and not is_unrelated(earlier, dataset):
+            dataset = self._with_earlier_images(dataset, earlier.dataset)
+        return begin_update(self.store, blank, earlier, dataset, self.backbone, self.hardware.device, force)
+
+    def _with_earlier_images(self, dataset: Dataset, earlier: Dataset) -> Dataset:
+        source = self._source
+        if dataset.is_unlabelled and earlier.is_unlabelled:
+            return dataset
+        has_picks = is_suggest_table(source)
+        if has_picks:
+            dataset = with_picks(dataset, source.path, earlier)
+        adds = has_picks or dataset.is_unlabelled
+        options = self._source_record.get("options", {}) | self.config.requested
+        reading = SourceConfig.build(options | {"task": earlier.task.name})
+        return with_earlier_images(dataset, earlier, reading, adds=adds, is_whole=is_audit_table(source))
 
     def _open_existing(self) -> ExistingCache | None:
         self.store.recover()

@@ -195,7 +195,7 @@ def fill_rows(
         _batches_of_rank(rows, row_files.chunk_rows, batch_size, ranks)
         for rows in _rounds(pending, row_files, ranks)
     ]
-    path_of = {item.content: item.path for item in catalog.dataset.items}
+    path_of = {item.content: item.path for item in catalog.dataset.everything}
 
     def requests(rows: np.ndarray) -> list[Request]:
         keys = (catalog.row_keys[row] for row in rows)

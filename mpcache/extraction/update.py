@@ -59,7 +59,7 @@ def begin_update(
             views = replace(blank.views, count=earlier.views.count)  # more views can be added
             differing += differences({"view": to_json(earlier.views)}, {"view": to_json(views)})
         refuse_other_settings(store.path, earlier.layout.backbone, differing)
-    if earlier and _is_unrelated(earlier, dataset):
+    if earlier and is_unrelated(earlier, dataset):
         if not force:
             raise MpcacheError(
                 f"{store.path} holds other images, from {earlier.dataset.root}. "
@@ -88,7 +88,7 @@ def begin_update(
         needed += int((catalog.used_rows() & ~missing).sum()) * added_bytes
         missing = catalog.used_rows()
     freed = files.size_on_disk(store.local) if earlier is None else 0
-    needed += TABLE_BYTES_PER_IMAGE * len(dataset.items)
+    needed += TABLE_BYTES_PER_IMAGE * len(dataset.everything)
     files.require_free_space(store.local, needed - freed, SPACE_REMEDY)
     _announce(store, catalog, missing)
     provisional = related_warnings(catalog.dataset)  # their counts wait for the look-alikes
@@ -111,9 +111,11 @@ def finish_update(store: Store, catalog: Catalog, listed: Dataset, unreadable: d
     if not unreadable:
         return catalog
     old = catalog.dataset
-    skipped = [Skipped(i.path, unreadable[i.content]) for i in old.items if i.content in unreadable]
-    items = [item for item in old.items if item.content not in unreadable]
-    dataset = replace(old, items=items, skipped=sorted(old.skipped + skipped))
+    skipped = [Skipped(i.path, unreadable[i.content]) for i in old.everything if i.content in unreadable]
+    items, pool = (
+        [item for item in part if item.content not in unreadable] for part in (old.items, old.pool)
+    )
+    dataset = replace(old, items=items, pool=pool, skipped=sorted(old.skipped + skipped))
     catalog = replace(catalog, dataset=dataset)  # their rows stay, unwritten
     refuse_skipped(dataset, dataset.skipped, strict=False, any_left=bool(dataset.items))
     refuse_lost_classes(listed, dataset)
@@ -173,8 +175,8 @@ def _require_storable_chunks(layout: Layout) -> None:
 
 
 def _report_changes(earlier: Dataset, dataset: Dataset) -> None:
-    gone = len({item.content for item in earlier.items} - {item.content for item in dataset.items})
-    if 2 * gone > len(earlier.items):
+    gone = len({item.content for item in earlier.everything} - {item.content for item in dataset.everything})
+    if 2 * gone > len(earlier.everything):
         log.warning(
             "The source lacks %s of the cache's images. If you did not mean that, extract the whole "
             "source again: their features stay until `mpcache compact`.",
@@ -187,11 +189,13 @@ def _report_changes(earlier: Dataset, dataset: Dataset) -> None:
         log.warning("These images now have another label than the cache had: %s.", shortlist(changed, 3))
 
 
-def _is_unrelated(earlier: Catalog, dataset: Dataset) -> bool:
+def is_unrelated(earlier: Catalog, dataset: Dataset) -> bool:
     # The path of an image in memory is an index, which says nothing about it.
     same_root = earlier.dataset.root == dataset.root and not dataset.memory
-    paths = {item.path for item in earlier.dataset.items} if same_root else set()
-    return not any(item.path in paths or (item.content, 0) in earlier.row_by_key for item in dataset.items)
+    paths = {item.path for item in earlier.dataset.everything} if same_root else set()
+    return not any(
+        item.path in paths or (item.content, 0) in earlier.row_by_key for item in dataset.everything
+    )
 
 
 def _announce(store: Store, catalog: Catalog, missing: np.ndarray) -> None:

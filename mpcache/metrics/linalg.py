@@ -168,7 +168,9 @@ class LeaveOneOut:
 
     def __init__(self, summaries: Tensor, targets_of: Callable[[Tensor], Tensor], groups: np.ndarray) -> None:
         self._groups = torch.from_numpy(groups).to(summaries.device)
-        self._points = F.normalize(summaries - summaries.mean(dim=0))
+        self._centre = summaries.mean(dim=0)
+        self._points = F.normalize(summaries - self._centre)
+        self._penalty: float | None = None
         self._targets_of = targets_of
         # Datasets are sorted by class, and so batches and landmarks are drawn from a shuffled order.
         generator = torch.Generator().manual_seed(0)
@@ -177,7 +179,7 @@ class LeaveOneOut:
         by_group = order[self._groups].argsort(stable=True)
         self._batches = by_group.split(max(1, min(MOST_ROWS, MOST_VALUES // outputs)))
         self._landmarks = self._points[order[:LANDMARKS]]
-        sizes, axes = _eigen(self._kernel(order[:LANDMARKS]))
+        sizes, axes = _eigen(self._kernel(self._landmarks))
         is_kept = sizes > SMALLEST_EIGENVALUE
         self._projection = axes[:, is_kept] / sizes[is_kept].sqrt()
         sums = torch.stack([targets_of(rows).sum(dim=0) for rows in self._batches])
@@ -187,7 +189,7 @@ class LeaveOneOut:
         gram = summaries.new_zeros(width, width)
         moments = summaries.new_zeros(width, outputs)
         for rows in self._batches:
-            features = self._kernel(rows) @ self._projection
+            features = self._kernel(self._points[rows]) @ self._projection
             gram += features.T @ features
             moments += features.T @ (targets_of(rows) - self._mean)
         sizes, axes = _eigen(gram)  # along these axes, a penalty only rescales
@@ -197,21 +199,27 @@ class LeaveOneOut:
 
     def batches(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield rows and their predictions. The first batch, a random sample, chooses the penalty."""
-        penalty = None
         for rows in self._batches:
-            features = self._kernel(rows) @ self._projection
+            features = self._kernel(self._points[rows]) @ self._projection
             targets = self._targets_of(rows)
             groups = rows_by_group(self._groups[rows])
             errors_with = partial(self._errors, features, targets, groups)
-            penalty = penalty or min(PENALTIES, key=lambda tried: float(errors_with(tried).square().sum()))
-            yield rows, targets - errors_with(penalty)
+            if self._penalty is None:
+                self._penalty = min(PENALTIES, key=lambda tried: float(errors_with(tried).square().sum()))
+            yield rows, targets - errors_with(self._penalty)
+
+    def predict(self, summaries: Tensor) -> Tensor:
+        """For other images, once the first of the `batches` has chosen the penalty."""
+        assert self._penalty
+        weights = self._projection / (self._sizes + self._penalty) @ self._moments
+        return self._kernel(F.normalize(summaries - self._centre)) @ weights + self._mean
 
     def _errors(self, features: Tensor, targets: Tensor, groups: list[Tensor], penalty: float) -> Tensor:
         fitted = features / (self._sizes + penalty) @ self._moments + self._mean
         return left_out_errors(targets - fitted, features * (self._sizes + penalty).rsqrt(), groups)
 
-    def _kernel(self, rows: Tensor) -> Tensor:
-        return (SHARPNESS * (self._points[rows] @ self._landmarks.T - 1)).exp()
+    def _kernel(self, points: Tensor) -> Tensor:
+        return (SHARPNESS * (points @ self._landmarks.T - 1)).exp()
 
 
 def _eigen(matrix: Tensor) -> tuple[Tensor, Tensor]:

@@ -87,6 +87,17 @@ def with_lookalikes(dataset: Dataset, summaries_of: Callable[[list[Item]], Tenso
     return replace(dataset, items=items)
 
 
+def likely_retakes(items: list[Item], summaries: Tensor) -> list[tuple[int, int]]:
+    """The rows of pairs that seem to show one subject, for images that have no labels to go by."""
+    if not _are_enough(items):
+        return []
+    points = ParticularSpace(summaries, SHRINKAGE).points(summaries)
+    neighbours = Neighbours.find(points, points)
+    rows, places = np.nonzero(neighbours.distances < LIKELY * LARGEST_DISTANCE)
+    pairs = zip(rows.tolist(), neighbours.rows[rows, places].tolist(), strict=True)
+    return [(row, other) for row, other in pairs if not (_has_id(items[row]) and _has_id(items[other]))]
+
+
 def _distinct(dataset: Dataset) -> dict[str, dict[bytes, Item]]:
     """One of each image in each split, in an order that survives renaming. Training keeps its numbers."""
     parts: dict[str, dict[bytes, Item]] = {split: {} for split in SPLITS}
@@ -184,7 +195,8 @@ class _Search:
                 is_too_large = related.subset_size(row) + related.subset_size(other) > largest
                 if has_subject[row] and has_subject[other]:
                     continue
-                if limit == self._limit and (is_too_large or all(are_settled)):
+                are_picked = items[row].batch and items[other].batch  # `suggest` has kept likely ones apart
+                if limit == self._limit and (is_too_large or all(are_settled) or are_picked):
                     continue
                 if not (items[row].lookalike and items[other].lookalike) and related.merge(row, other):
                     alike.merge(row, other)

@@ -11,6 +11,7 @@ from mpcache.specs import SUPERGLUE_TASKS, Json
 
 FORMULA_STARTS = ("=", "+", "-", "@")
 SIGNED_NUMBER = re.compile(r"[+-]\d+(\.\d+)?")  # such as the labels -1 and +1
+INVISIBLE = "\u200b"  # in front of a formula, it keeps a spreadsheet from running it; mpcache drops it
 SKEW = 0.08  # a larger gap between top-1 and balanced accuracy makes top-1 alone misleading
 SPACES = {"cosine": "Cosine", "poincare": "Poincaré ball"}
 
@@ -29,9 +30,29 @@ def as_csv(rows: list[Json], with_header: bool = True) -> bytes:
     return file.getvalue().encode(errors="backslashreplace")  # file names need not be text
 
 
+def growth_cells(growth: list[Json]) -> list[list[str]]:
+    """How the estimate of `suggest` has grown with the labels."""
+    lines = [["labels", "top-1", "95% interval", "judged on"]]
+    for point in growth:
+        bounds = " to ".join(metric_text("top1", bound) for bound in point["interval"] or ())
+        lines.append(
+            [f"{point['labels']:,}", metric_text("top1", point["top1"]), bounds, f"{point['images']:,}"]
+        )
+    return lines
+
+
 def by_split(metrics: Json) -> Json:
     """Flatten the metrics into columns such as test_top1."""
     return {f"{split}_{name}": value for split, values in metrics.items() for name, value in values.items()}
+
+
+def table_to_edit(rows: list[Json]) -> bytes:
+    """The byte order mark tells Excel that this is UTF-8. Without it, Excel garbles names when it saves."""
+    return "\ufeff".encode() + as_csv(rows)
+
+
+def inert_label(text: str) -> str:
+    return INVISIBLE + text if is_formula(text) else text
 
 
 def inert_path(path: str) -> str:

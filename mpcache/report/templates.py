@@ -26,16 +26,18 @@ TEMPLATES.filters["text"] = lambda value: printable(without_absolute_paths(str(v
 TEMPLATES.globals |= {"figure": metric_text, "titles": TITLES, "version": __version__}
 
 
-def thumbnail(dataset: Dataset, item: Item, preprocessing: Preprocessing) -> str | None:
+def thumbnail(
+    dataset: Dataset, item: Item, preprocessing: Preprocessing, side: int = THUMBNAIL_SIDE
+) -> str | None:
     """Return a thumbnail as a data URL, or None if the file is gone or has changed since it was scored."""
     loader = Loader(dataset.reader, preprocessing, window_is_fixed=True)
     batch = loader.load([Request(item.path, item.content)])
-    return None if batch.failures else as_data_url(batch.pixels[0])
+    return None if batch.failures else as_data_url(batch.pixels[0], side)
 
 
-def as_data_url(pixels: np.ndarray) -> str:
+def as_data_url(pixels: np.ndarray, side: int = THUMBNAIL_SIDE) -> str:
     image = Image.fromarray(pixels)
     file = io.BytesIO()
-    image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
+    image.thumbnail((side, side))
     image.save(file, "JPEG", quality=80)
     return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"

@@ -144,6 +144,7 @@ class Inputs:
         if cache not in self._caches:
             self._caches.clear()  # a series of tasks would otherwise hold them all
             with start_extraction(source, ExtractConfig.of(options), cache) as extraction:
+                extraction.keeps_pool = False
                 extraction.run()
         return replace(source, path=cache)
 

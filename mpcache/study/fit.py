@@ -240,6 +240,7 @@ class Fit:
 
     def _plan(self, extraction: Extraction) -> None:
         """Refuse what cannot work before anything is written, and choose the middle blocks."""
+        extraction.keeps_pool = False
         config = extraction.config
         dataset = extraction.dataset
         backbone = extraction.backbone

@@ -89,7 +89,9 @@ class TrainingData:
 
     @property
     def holds_out_subjects(self) -> bool:
-        """Whether mpcache's validation split takes whole subjects from training."""
+        """Whether mpcache's validation split takes whole subjects from training, or those of `suggest`."""
+        if any(item.batch and item.auto_split for item in self.dataset.split("val")):
+            return True
         drawn = sum(item.auto_split for item in self.dataset.items)
         groups = describe_groups(self.dataset) if drawn and self.dataset.split("val") else None
         return groups is not None and groups["images"] >= MOSTLY_GROUPED * drawn

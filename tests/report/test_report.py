@@ -119,3 +119,56 @@ def test_only_the_report_shows_images_and_no_samples_leaves_them_out(digits, cli
     cli("compare", digits, "-o", "all", "--heads", "knn", "--no-samples")
     for folder in ("run", "all"):
         assert "image/jpeg" not in Path(folder, "report.html").read_text()
+
+
+def test_labelling_from_the_first_key_to_extract():
+    if not BROWSER:
+        pytest.skip("Chromium is not installed")
+    names = [f"{number}.png" for number in range(9)] + ["=1.png", '<img src=x> "é".png', "<!--.png"]
+    for seed, name in enumerate(names):
+        tiny.save(tiny.picture(seed, list(tiny.COLOURS)[seed % 3]), Path("inbox", name))
+    mpcache.extract("inbox", "c.zarr", unlabelled=True, **tiny.OPTIONS)
+    given = {}
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=BROWSER).new_page()
+        events = []
+        page.on("console", lambda message: events.append(message.text))
+        page.on("pageerror", lambda error: events.append(error))
+        page.on("request", lambda request: request.url.endswith("report.html") or events.append(request.url))
+
+        def note(label):
+            given[page.inner_text(".current .path")] = label
+
+        def save_and_extract():
+            with page.expect_download() as download:
+                page.click("#save")
+            download.value.save_as("downloads/labels.csv")
+            mpcache.extract("downloads/labels.csv", "c.zarr")
+            assert {
+                path: label for path, label in tiny.column(Path("c.zarr"), "label").items() if label
+            } == given
+
+        page.goto(Path(mpcache.suggest("c.zarr", n=12)["report"]).resolve().as_uri())
+        for name in (SCRIPT, FORMULA, 'say "hi", 1'):
+            note(name)
+            page.keyboard.type(f"/{name}\n")
+        note(FORMULA)
+        page.keyboard.press("2")
+        page.reload()
+        assert page.inner_text("#count") == "4 of 12 labelled"
+        for name in ("=1.png", '<img src=x> "é".png'):
+            page.get_by_text(name, exact=True).click()
+            note(SCRIPT)
+            page.locator("#classes button").first.click()
+        page.locator(".card:not(.done)").first.click()
+        for key in ("3", "ArrowLeft", "Backspace", "Enter"):
+            page.keyboard.press(key)
+        save_and_extract()
+
+        result = mpcache.suggest("c.zarr", n=3)
+        page.goto(Path(result["report"]).resolve().as_uri())
+        note(page.inner_text("h2").removeprefix("Suggested: "))
+        page.keyboard.press("Enter")
+        save_and_extract()
+        assert page.title() != "ran"
+        assert events == []

@@ -36,6 +36,7 @@ def read_held_rows(reader: MemoryReader, config: SourceConfig) -> Dataset:
     else:
         dataset = replace(labelled_rows(NAME, NAME, config, labels.records), memory=reader)
         dataset.items = [item._replace(content=labels.contents[item.path]) for item in dataset.items]
+        dataset.pool = [item._replace(content=labels.contents[item.path]) for item in dataset.pool]
     if not dataset.items:
         raise MpcacheError("The dataset has no image with a label.")
     dataset.skipped += starmap(Skipped, labels.unreadable.items())

@@ -14,7 +14,7 @@ from urllib.parse import unquote
 
 from mpcache.config.inputs import SourceConfig
 from mpcache.data.containers import exists
-from mpcache.data.dataset import MAX_CLASSES, MAX_IMAGES, SPLIT_NAMES, Dataset, Item, Skipped
+from mpcache.data.dataset import MAX_CLASSES, MAX_IMAGES, NO_LABEL, SPLIT_NAMES, Dataset, Item, Skipped
 from mpcache.data.formats import has_image_suffix
 from mpcache.data.listing import find_images, split_of_path
 from mpcache.data.spelling import appearance, without_invisible
@@ -140,7 +140,9 @@ def read_table(
     if other_root and not _any_in(root, distinct) and _any_in(other_root, distinct):
         log.info("The table's paths start from %s, as the cache's do.", other_root)
         dataset.root = other_root
-    items = located(distinct, table, dataset.root, start)
+    found = located(distinct + dataset.pool, table, dataset.root, start)
+    items = found[: len(distinct)]
+    dataset.pool = found[len(distinct) :]
     dataset.items = _one_row_an_image(items) if dataset.task == MULTILABEL else items
     return dataset
 
@@ -171,7 +173,8 @@ def labelled_rows(table: Path, root: Path, config: SourceConfig, read: Reader) -
     line_without_split = None
     for record, label in zip(records, labels, strict=True):
         if label is None:
-            dataset.skipped.append(Skipped(record.path, f"no label on line {record.line}"))
+            dataset.skipped.append(Skipped(record.path, f"{NO_LABEL} on line {record.line}"))
+            dataset.pool.append(Item(normal_path(record.path), "", "", appearance(record.group)))
             continue
         split_name = without_invisible(record.split).lower()
         if not split_name:

@@ -106,7 +106,8 @@ def pick_images(dataset: Dataset, summaries_of: Summaries, count: int, seed: int
     """The best come first. Copies of a labelled or picked image are never among them."""
     labelled = [] if dataset.is_unlabelled else dataset.items
     taken = {item.content for item in labelled}
-    distinct = {item.content: item for item in reversed(dataset.everything) if item.content not in taken}
+    free = (item for item in reversed(dataset.everything) if item.content not in taken)
+    distinct = {item.content: item for item in free if item.split != "test"}
     generator = random.Random(f"{seed} {len(labelled)}")
     candidates = generator.sample(
         [distinct[key] for key in sorted(distinct)], min(len(distinct), MOST_CANDIDATES)

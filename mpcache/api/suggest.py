@@ -13,6 +13,7 @@ import torch
 
 from mpcache.analysis.picking import Pick, growth, pick_images
 from mpcache.cache.reader import Cache
+from mpcache.data.containers import exists
 from mpcache.data.dataset import Dataset, Item
 from mpcache.errors import MpcacheError, require_between, require_seed
 from mpcache.extraction.pools import AT_RANDOM, FOR_COVERAGE, PICKED
@@ -66,12 +67,16 @@ def suggest(
         picks = pick_images(dataset, summaries_of, n, seed)
         if not picks:
             raise MpcacheError(
-                f"Every image of {opened.path} has a label. Put new ones into a folder named unlabelled "
-                "beside the classes, or list them with an empty label, and extract again."
+                f"Every image of {opened.path} has a label, or is for testing. Put new ones into a folder "
+                "named unlabelled beside the classes, or list them with an empty label, and extract again."
             )
         warnings = []
         if retakes := sum(pick.is_retake for pick in picks):
             warnings.append(f"No new subject is left, so the last {retakes:,} images seem to be retakes.")
+        if missing := sum(not (dataset.memory or exists(dataset.root / pick.item.path)) for pick in picks):
+            warnings.append(
+                f"{missing:,} of the images are not in {dataset.root}. Give their folder with --root."
+            )
         warn(warnings)
         command = [
             "extract",

@@ -51,6 +51,10 @@ class Item(NamedTuple):
         """The split before a validation split was held out."""
         return "train" if self.auto_split or not self.split else self.split
 
+    def without_label(self) -> "Item":
+        """The same image in a pool. One that is meant for the test split stays so."""
+        return self._replace(label="", split="test" if self.split == "test" else "", batch=0, is_chosen=False)
+
 
 NO_LABEL = "no label"  # a reason for skipping an image starts with one of these, if the image is in the pool
 NOT_LABELLED = "not labelled yet"

@@ -123,7 +123,7 @@ def _leave_out_unlabelled(dataset: Dataset, source: object, names_task: bool) ->
         given = task.names_in(item.label)
         if given and names.issuperset(given) and not EMPTY_LISTS.issuperset(given):
             dataset.skipped.append(Skipped(item.path, f"{NOT_LABELLED} ({given[0]})"))
-            dataset.pool.append(item._replace(label="", split=""))
+            dataset.pool.append(item.without_label())
         else:
             kept.append(item._replace(label=task.make_label(name for name in given if name not in names)))
     if not kept:

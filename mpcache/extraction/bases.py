@@ -31,7 +31,8 @@ def find_bases(catalog: Catalog, backbone: Backbone, device: torch.device) -> di
     if not wanted:
         return {}
     dataset = catalog.dataset
-    contents = {item.content: item.path for item in dataset.split("train") + dataset.pool or dataset.items}
+    training = [item for item in dataset.everything if item.split in ("", "train")]
+    contents = {item.content: item.path for item in training or dataset.items}
     count = min(
         max(FEWEST_IMAGES, math.ceil(ENOUGH_TOKENS / layout.shape.tokens)), MOST_IMAGES, len(contents)
     )

@@ -12,7 +12,7 @@ from mpcache.cache.store import Store
 from mpcache.config.inputs import RANDOM_WEIGHTS, SourceConfig
 from mpcache.config.jobs import ExtractConfig
 from mpcache.config.setting import given_values
-from mpcache.data.containers import is_container, resolved
+from mpcache.data.containers import is_container, is_folder, resolved
 from mpcache.data.dataset import Dataset
 from mpcache.data.layouts.choosing import FIRST_RELEASE
 from mpcache.data.sources import UNLABELLED, Source
@@ -24,17 +24,16 @@ from mpcache.data.tables.columns import (
     Columns,
     MissingColumnError,
     NoLabelTableError,
-    plain_name,
 )
 from mpcache.data.tables.reading import open_tables
 from mpcache.errors import MpcacheError, flag
-from mpcache.extraction.pools import PICKED
+from mpcache.extraction.pools import random_picks
 from mpcache.extraction.update import refuse_other_settings
 from mpcache.runtime.progress import log
 from mpcache.specs import Json, differences, size_text
 
 OPTIONS_OF_A_TASK = ("label_column", "label_separator", "decimal_mark")
-AUDIT_COLUMNS = {"suspicion", "duplicateof"}
+AUDIT_COLUMNS = {"suspicion", "duplicate_of"}
 AUDIT_RECORD = "audit.json"
 KEPT_FOR_AN_AUDIT = ("task", "label_case", "decimal_mark")
 
@@ -91,10 +90,15 @@ class ExistingCache(NamedTuple):
 
     def _read_source(self, source: Source, config: ExtractConfig) -> tuple[Dataset, Json]:
         if config.cache.unlabelled:
-            return read_source(source, config)
+            views = 0 if self.is_partly_labelled else config.cache.views  # they are for its labelled images
+            return read_source(source, replace(config, cache=replace(config.cache, views=views)))
         recorded = self._reading_options(source, config)
         root = self.catalog.dataset.root
-        if is_suggest_table(source):  # it adds to what the source gave, which stays on record
+        if random_picks(source) is not None:  # it adds to what the source gave, which stays on record
+            if not (config.reading.root or is_folder(root)):
+                raise MpcacheError(
+                    f"The cache's images are no longer in {root}. Give their folder with --root."
+                )
             options = {
                 "root": root,
                 "task": self.catalog.dataset.task.name,
@@ -190,23 +194,12 @@ class ExistingCache(NamedTuple):
 
 def is_audit_table(source: Source) -> bool:
     """People copy it, save it in other formats and delete its columns, so either sign counts."""
-    columns = _column_names(source)
-    if columns is None or PICKED in columns:
-        return False
-    return not AUDIT_COLUMNS.isdisjoint(columns) or (source.path.parent / AUDIT_RECORD).is_file()
-
-
-def is_suggest_table(source: Source) -> bool:
-    return {"path", "label", PICKED} <= (_column_names(source) or set())
-
-
-def _column_names(source: Source) -> set[str] | None:
-    """Those of a table, or None for another kind of source."""
     if source.holds_images or not source.path.is_file():
-        return None
+        return False
     with suppress(MpcacheError), open_tables(source.path, Columns()) as tables:
-        return set(map(plain_name, tables[0].header or ()))
-    return set()
+        if not AUDIT_COLUMNS.isdisjoint(tables[0].header or ()):
+            return True
+    return (source.path.parent / AUDIT_RECORD).is_file()
 
 
 def read_source(

@@ -24,13 +24,14 @@ from mpcache.data.dataset import Dataset
 from mpcache.data.groups import describe_groups
 from mpcache.data.images.loader import Flaws
 from mpcache.data.images.workers import Decoders
+from mpcache.data.labels import unify_labels
 from mpcache.data.scan import scan
 from mpcache.data.sources import Source
 from mpcache.data.splits import HoldOut, announce_splits
 from mpcache.errors import MpcacheError
 from mpcache.extraction.defaults import apply_settings, choose_settings
-from mpcache.extraction.existing import ExistingCache, is_audit_table, is_suggest_table, read_source
-from mpcache.extraction.pools import with_earlier_images, with_picks
+from mpcache.extraction.existing import ExistingCache, is_audit_table, read_source
+from mpcache.extraction.pools import Listed, random_picks, with_earlier_images, with_picks
 from mpcache.extraction.rows import fill_rows
 from mpcache.extraction.update import (
     Work,
@@ -89,7 +90,6 @@ class Extraction:
         self.store = store
         self.hardware = hardware
         self._decoders = decoders
-        self._memory = source.memory
         self._given_bases = like.bases if like else {}
         self._started = time.perf_counter()
         # Only the first rank holds the images' table.
@@ -97,6 +97,7 @@ class Extraction:
         self._earlier: Catalog | None = None
         self._source_record = Json()
         self._source = source
+        self._is_named_pool = bool(config.cache.unlabelled)  # by the user, and not only by the cache
 
         existing = None if config.execution.force else hardware.ranks.on_first(self._open_existing)
         self.config = existing.complete(config, source) if existing else config
@@ -171,7 +172,7 @@ class Extraction:
     def _fill(self, work: Work, flaws: Flaws) -> Catalog:
         """Compute the pending rows, and return the catalog without the images that proved unreadable."""
         ranks = self.hardware.ranks
-        planned = replace(work.catalog, dataset=work.catalog.dataset.located(memory=self._memory))
+        planned = replace(work.catalog, dataset=work.catalog.dataset.located(memory=self._source.memory))
         self.store.share(ranks.each)
         row_files = RowFiles(self.store, planned)
         batch_size = self.config.cache.batch_size
@@ -188,22 +189,26 @@ class Extraction:
     def _begin(self, blank: Catalog) -> Work:
         force = self.config.execution.force
         earlier = catalog_to_resume(self.store, blank, self.resumes) if force else self._earlier
-        dataset = self.readable
-        if earlier and not force and self.keeps_pool and not is_unrelated(earlier, dataset):
-            dataset = self._with_earlier_images(dataset, earlier.dataset)
+        dataset = self._with_earlier_images(None if force else earlier)
         return begin_update(self.store, blank, earlier, dataset, self.backbone, self.hardware.device, force)
 
-    def _with_earlier_images(self, dataset: Dataset, earlier: Dataset) -> Dataset:
-        source = self._source
-        if dataset.is_unlabelled and earlier.is_unlabelled:
+    def _with_earlier_images(self, earlier: Catalog | None) -> Dataset:
+        dataset = self.readable
+        at_random = random_picks(self._source)
+        if at_random is not None:
+            dataset = with_picks(dataset, at_random, earlier.dataset if earlier else Dataset(Path(), []))
+        if not earlier or (dataset.is_unlabelled and earlier.dataset.is_unlabelled):
             return dataset
-        has_picks = is_suggest_table(source)
-        if has_picks:
-            dataset = with_picks(dataset, source.path, earlier)
-        adds = has_picks or dataset.is_unlabelled
-        options = self._source_record.get("options", {}) | self.config.requested
-        reading = SourceConfig.build(options | {"task": earlier.task.name})
-        return with_earlier_images(dataset, earlier, reading, adds=adds, is_whole=is_audit_table(source))
+        if at_random is not None:
+            merged = with_earlier_images(dataset, earlier.dataset, Listed.PICKS)
+            options = self._source_record.get("options", {}) | self.config.requested
+            reading = SourceConfig.build(options | {"task": merged.task.name})
+            unify_labels(merged, f"{self._source}, with the cache's labels,", reading)
+            return merged
+        if is_unrelated(earlier, dataset) and not self._is_named_pool:
+            return dataset
+        listed = Listed.AUDITED if is_audit_table(self._source) else Listed.OWN
+        return with_earlier_images(dataset, earlier.dataset, Listed.POOL if dataset.is_unlabelled else listed)
 
     def _open_existing(self) -> ExistingCache | None:
         self.store.recover()

@@ -111,6 +111,11 @@ def finish_update(store: Store, catalog: Catalog, listed: Dataset, unreadable: d
     if not unreadable:
         return catalog
     old = catalog.dataset
+    if picked := [item.path for item in old.items if item.batch and item.content in unreadable]:
+        raise MpcacheError(
+            f"{shortlist(picked, 3)} cannot be read from {old.root}, and only the cache has their labels. "
+            "If they have moved, extract their folder again."
+        )
     skipped = [Skipped(i.path, unreadable[i.content]) for i in old.everything if i.content in unreadable]
     items, pool = (
         [item for item in part if item.content not in unreadable] for part in (old.items, old.pool)

@@ -154,7 +154,10 @@ class Classification(Objective):
 
     def _shift_to_rare(self, outputs: Tensor | None, targets: Tensor | None, temperature: float) -> Tensor:
         counts = torch.bincount(self.trained_on, minlength=self.outputs)
-        return torch.where(counts > 0, PRIOR_POWER * (counts.max() / counts).log(), 0)
+        # A high temperature flattens the prior that the head has learned. A whole shift would then make
+        # the rarest class the answer to everything.
+        power = PRIOR_POWER / max(1.0, temperature)
+        return torch.where(counts > 0, power * (counts.max() / counts).log(), 0)
 
     def _losses(self, outputs: Tensor, targets: Tensor, smoothing: float, weights: Tensor | None) -> Tensor:
         losses = F.cross_entropy(outputs, targets, label_smoothing=smoothing, reduction="none")

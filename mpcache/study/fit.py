@@ -363,7 +363,9 @@ class Fit:
                 warnings.append(
                     "There was no time to score the test split. Run the same command again to do so."
                 )
-            on_folds = None if best.dataset.split("test") else study.estimate_on_folds(recipe, TIME_OF_FOLDS)
+            # The images that `suggest` chose are no fair sample, even when they are held out.
+            needs_no_folds = best.dataset.split("test") or any(item.is_chosen for item in best.dataset.items)
+            on_folds = None if needs_no_folds else study.estimate_on_folds(recipe, TIME_OF_FOLDS)
             rows = sorted(study.rows.values(), key=lambda row: row.run.record.training_seconds)
             end = time.monotonic() + min(self._seconds_left(), TIME_FOR_OTHER_TESTS * self.limit)
             for row in rows:

@@ -214,3 +214,74 @@ def test_a_filled_table_is_never_replaced(pool):
     write([row | {"label": "red"} for row in read(result["table"])], result["table"])
     with pytest.raises(MpcacheError, match=r"changes to labels\.csv"):
         mpcache.suggest(pool, n=5, force=True)
+
+
+def labels_by_content(cache):
+    contents = tiny.features(Path(cache), "rows/content")
+    return {
+        contents[path].tobytes(): label for path, label in tiny.column(Path(cache), "label").items() if label
+    }
+
+
+def test_labels_follow_their_pictures_and_not_their_names(pool, caplog):
+    label_a_round(pool, 20)
+    before = labels_by_content(pool)
+    files = sorted(Path("inbox").iterdir())
+    contents = [file.read_bytes() for file in files]
+    for file, content in zip(files, contents[1:] + contents[:1], strict=True):
+        file.write_bytes(content)
+    mpcache.extract("inbox", pool)
+    assert labels_by_content(pool) == before
+    labelled = next(path for path, label in tiny.column(pool, "label").items() if label)
+    tiny.save(tiny.picture(999), Path("inbox", labelled))
+    mpcache.extract("inbox", pool, **tiny.ON_CPU)
+    assert labels_by_content(pool).items() < before.items()
+    assert "1 images have lost their label" in caplog.text
+
+
+def test_an_old_audit_keeps_later_rounds_and_their_random_picks_are_held_out(pool):
+    label_a_round(pool, 20)
+    table = mpcache.audit(pool)["table"]
+    label_a_round(pool, 20)
+    mpcache.extract(
+        write(
+            [row for row in read(table) if row["split"] == "val"]
+            + [row for row in read(table) if row["split"] == "train"][1:],
+            table,
+        ),
+        pool,
+    )
+    assert counts(pool) == (39, 111)
+    label_a_round(pool, 20)
+    assert mpcache.info(pool)["splits"]["val"] == 12
+
+
+def test_moved_and_deleted_files_views_and_a_second_folder(pool):
+    first = label_a_round(pool, 20)
+    Path("inbox/done").mkdir()
+    for image in first["images"]:
+        Path("inbox", image["path"]).rename(Path("inbox/done", image["path"]))
+    rows = read(mpcache.suggest(pool, n=10)["table"])
+    renamed = [
+        {"File name": row["path"], "Class": truth(row["path"]), "Picked": row["picked"]} for row in rows
+    ]
+    mpcache.extract(write(renamed, "renamed.csv"), pool)
+    with pytest.raises(MpcacheError, match="only the cache has their labels"):
+        mpcache.extract("renamed.csv", pool, views=1, **tiny.ON_CPU)
+    assert mpcache.info(pool)["labelled"] == 30
+    Path("inbox", next(path for path, label in tiny.column(pool, "label").items() if not label)).unlink()
+    mpcache.extract("inbox", pool, **tiny.ON_CPU)
+    tiny.save(tiny.picture(999), Path("more/red999.png"))
+    assert mpcache.extract("more", pool, unlabelled=True, **tiny.ON_CPU)["unlabelled"] == 120
+    assert (mpcache.info(pool)["labelled"], sum(tiny.column(pool, "chosen").values())) == (30, 24)
+
+
+def test_unlabelled_test_images_are_never_picked(flat_images):
+    files = sorted(flat_images.rglob("*.png"))
+    splits = ["train", "train", "test"] * 10
+    rows = [
+        {"path": file, "label": "" if number % 3 else file.parent.name, "split": splits[number]}
+        for number, file in enumerate(files)
+    ]
+    mpcache.extract(write(rows, "all.csv"), "c.zarr", **tiny.OPTIONS)
+    assert {Path(image["path"]) for image in mpcache.suggest("c.zarr")["images"]} == set(files[1::3])

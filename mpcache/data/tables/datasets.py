@@ -172,11 +172,12 @@ def labelled_rows(table: Path, root: Path, config: SourceConfig, read: Reader) -
         dataset.quantities = records[0].label_columns
     line_without_split = None
     for record, label in zip(records, labels, strict=True):
+        split_name = without_invisible(record.split).lower()
+        item = Item(normal_path(record.path), "", SPLIT_NAMES.get(split_name, ""), appearance(record.group))
         if label is None:
             dataset.skipped.append(Skipped(record.path, f"{NO_LABEL} on line {record.line}"))
-            dataset.pool.append(Item(normal_path(record.path), "", "", appearance(record.group)))
+            dataset.pool.append(item.without_label())
             continue
-        split_name = without_invisible(record.split).lower()
         if not split_name:
             line_without_split = line_without_split or record.line
         elif split_name not in SPLIT_NAMES:
@@ -184,9 +185,7 @@ def labelled_rows(table: Path, root: Path, config: SourceConfig, read: Reader) -
                 f"{table}, line {record.line}: unknown split {record.split!r}. Use train, val or test, or "
                 "ignore the column with --split-column none."
             )
-        split = SPLIT_NAMES.get(split_name, "")
-        group = appearance(record.group)
-        dataset.items.append(Item(normal_path(record.path), sys.intern(str(label)), split, group))
+        dataset.items.append(item._replace(label=sys.intern(str(label))))
     if line_without_split and any(item.split for item in dataset.items):
         raise MpcacheError(
             f"{table}, line {line_without_split}: the split is empty, though other rows have one. "

@@ -115,7 +115,7 @@ def test_a_version_2_cache_of_an_archive_is_updated(tmp_path):
 
 @pytest.mark.parametrize("name", EXPECTED_V3["outputs"])
 def test_a_version_3_model_predicts_the_same(name):
-    """A fit's refitted blend with a tuning, its file, and ridge on two blocks, shifted to a rare class."""
+    """A fit's refitted blend with a tuning, its file, ridge shifted to a rare class, and a compact run."""
     shutil.unpack_archive(FIXTURES_V3 / "files.zip", ".")
     [found] = mpcache.predict(name, EXPECTED_V3["image"], device="cpu")["predictions"]
     wanted = EXPECTED_V3["outputs"][name]
@@ -130,6 +130,16 @@ def test_a_version_3_cache_verifies_scores_and_grows(name):
     assert mpcache.evaluate("fit", name, split="test")["metrics"]["test"] == EXPECTED_V3["metrics"]
     tiny.save(tiny.picture(99), Path("images/train/000/new.png"))
     assert mpcache.extract("images", name)["extracted"] == 1
+
+
+def test_a_version_3_cache_that_is_compact_and_partly_labelled():
+    shutil.unpack_archive(FIXTURES_V3 / "files.zip", ".")
+    facts = mpcache.info("compact.zarr")
+    assert (facts["dtype"], facts["labelled"], facts["unlabelled"]) == ("compact", 20, 7)
+    assert sum(tiny.column(Path("compact.zarr"), "chosen").values()) == 16
+    cached, computed = (mpcache.predict("projected", source) for source in ("compact.zarr", "images/train"))
+    found, wanted = (np.sort(tiny.probabilities(result), axis=0) for result in (cached, computed))
+    np.testing.assert_allclose(found, wanted, atol=0.02)
 
 
 def test_the_documented_way_to_read_a_cache(cache, tmp_path):

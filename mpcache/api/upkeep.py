@@ -29,11 +29,11 @@ def verify(
     with store.writing() if repair else nullcontext():
         if repair:
             store.recover()
+        problems = store.reread()
         revision = store.revision()
         catalog = store.read_catalog()
         if root is not None:
             catalog = replace(catalog, dataset=replace(catalog.dataset, root=Path(root).resolve()))
-        problems = store.reread()
         row_files = RowFiles(store, catalog)
         damage = find_damage(row_files)
         problems += damage.describe()

@@ -37,7 +37,15 @@ class Bucket:
         if not all(map(os.environ.get, KEYS)):  # the library would ask a cloud's metadata address for them
             raise MpcacheError(f"{address} needs credentials. Set {' and '.join(KEYS)}.")
         self.endpoint = next(filter(None, map(os.environ.get, ENDPOINTS)), "")
+        # The library panics on these.
+        if self.endpoint and not re.fullmatch(r"https?://[!-~]+", self.endpoint):
+            raise MpcacheError("AWS_ENDPOINT_URL must start with https:// or http://, and have no space.")
+        for name in (*KEYS, "AWS_SESSION_TOKEN", "AWS_REGION"):
+            if not re.fullmatch("[!-~]*", os.environ.get(name, "")):
+                raise MpcacheError(f"{name} holds a space, a line break or another stray character.")
         _, bucket, *prefix = address.parts
+        if ".." in prefix or not str(address).isprintable():
+            raise MpcacheError(f"{address} is no object's name. Leave out .. and control characters.")
         with self._requesting():
             self._store = self._obstore.store.S3Store(
                 bucket,
@@ -77,9 +85,12 @@ class Bucket:
                     output.write(piece)
         return digest.hexdigest(), tag
 
-    def upload(self, name: str, file: Path) -> None:
-        with self._requesting():  # the parts of an upload that is cut short would stay, unseen but paid for
-            self._store.put(name, file, use_multipart=False)
+    def upload(self, name: str, file: Path, may_replace: bool) -> bool:
+        """Return whether it was stored. It goes in one piece, since stray parts would be paid for."""
+        with self._requesting(), suppress(self._obstore.exceptions.AlreadyExistsError):
+            self._store.put(name, file, mode="overwrite" if may_replace else "create", use_multipart=False)
+            return True
+        return False
 
     def listing(self, folder: str | None = None) -> dict[str, Any]:
         with self._requesting():

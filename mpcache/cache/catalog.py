@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import repeat
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 from urllib.parse import quote, unquote
 
 import numpy as np
@@ -38,6 +38,9 @@ class DamagedCatalogError(MpcacheError):
             f"The image table of {path} cannot be read ({cause}), which affects every image. If this is a "
             "cache, it is truncated or damaged: restore it from a copy, or remove it and extract again."
         )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return MpcacheError, self.args  # for the other ranks
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,17 +1,14 @@
 """Tokens as 8-bit integers with a scale each and, in a compact cache, on their principal axes."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
-if TYPE_CHECKING:  # reading needs no torch
-    from torch import Tensor
-
 INT8_PEAK = 127
 SMALLEST_SCALE = float(np.finfo(np.float32).tiny)
-Array = TypeVar("Array", np.ndarray, "Tensor")
+Array = Any  # PyTorch's, which reading a cache must not import, or NumPy's
 
 
 class Basis(NamedTuple):
@@ -26,8 +23,8 @@ def bases_checksum(bases: Iterable[Basis]) -> str | None:
     return xxhash.xxh3_64_hexdigest(content) if content else None
 
 
-def to_integers(tokens: "Tensor") -> tuple["Tensor", "Tensor"]:
-    """Return whole numbers from -127 to 127, and each token's scale."""
+def to_integers(tokens: Array) -> tuple[Array, Array]:
+    """Return a tensor's whole numbers from -127 to 127, and each token's scale."""
     tokens = tokens.float()
     scales = (tokens.abs().amax(dim=2) / INT8_PEAK).clamp_min(SMALLEST_SCALE)
     return (tokens / scales.unsqueeze(2)).round(), scales

@@ -47,6 +47,7 @@ class Manifest(NamedTuple):
     files: Listing
     draft: Listing | None = None
     removed: tuple[str, ...] = ()  # names that were in use, and are to be deleted unless they still are
+    replaces: bool = False  # whether the draft was begun with --force, in place of the files
     tag: str | None = None  # the store's, for the conditional put
 
     @classmethod
@@ -59,7 +60,7 @@ class Manifest(NamedTuple):
             require_readable_version(bucket.address, stored["format_version"], FORMAT_VERSION)
             draft = None if stored["draft"] is None else _checked(stored["draft"])
             removed = tuple(filter(OWN_FILE.fullmatch, stored["removed"]))
-            return cls(_checked(stored["files"]), draft, removed, found.tag)
+            return cls(_checked(stored["files"]), draft, removed, bool(stored["replaces"]), found.tag)
         except (AttributeError, KeyError, TypeError, ValueError):
             raise MpcacheError(
                 f"{bucket.address}/{MANIFEST} is damaged. Delete it, and run `mpcache verify` on the cache."
@@ -69,13 +70,20 @@ class Manifest(NamedTuple):
     def latest(self) -> Listing:
         return self.files if self.draft is None else self.draft
 
-    def followed_by(self, listing: Listing, is_finished: bool) -> "Manifest":
+    def followed_by(self, listing: Listing, is_finished: bool, replaces: bool = False) -> "Manifest":
         pending = self.removed if self.draft is not None else ()
         removed = tuple(sorted({*self.files, *self.latest, *pending} - listing.keys()))
-        return Manifest(listing, None, removed) if is_finished else Manifest(self.files, listing, removed)
+        if is_finished:
+            return Manifest(listing, None, removed)
+        return Manifest(self.files, listing, removed, bool(self.files) and (replaces or self.replaces))
 
     def encode(self) -> bytes:
-        stored = {"files": self.files, "draft": self.draft, "removed": self.removed}
+        stored = {
+            "files": self.files,
+            "draft": self.draft,
+            "removed": self.removed,
+            "replaces": self.replaces,
+        }
         return json.dumps({"format_version": FORMAT_VERSION} | stored).encode()
 
 
@@ -110,12 +118,13 @@ class RemoteStore(ZarrStore):
         self._mirror = Mirror()
         self._fetching = threading.RLock()
         self._lease: Lease | None = None
+        self._is_replaced = False
         self._manifest = Manifest.read(self._bucket)
         self.local = self._mirror.private / path.name
         self._open(self._manifest.files)
 
     @contextmanager
-    def writing(self) -> Iterator[None]:
+    def writing(self, force: bool = False) -> Iterator[None]:
         """Work in a folder that outlives a kill, and publish the result if the block ends well."""
         key = hashlib.sha256(f"{self._bucket.endpoint} {self.path}".encode()).hexdigest()[:32]
         self.local = self._mirror.root / "unfinished" / key / self.path.name
@@ -123,6 +132,9 @@ class RemoteStore(ZarrStore):
         self._lease = Lease(self._bucket, files.beside(self.local, "lease"))
         with files.sole_writer(self.local, self.path), self._lease:
             self._manifest = Manifest.read(self._bucket)
+            if self._manifest.replaces and not force:  # this command means the cache that readers see
+                log.warning("A stopped `extract --force` of %s is given up.", self.path)
+                self._put(self._manifest.followed_by(self._manifest.files, is_finished=True))
             self._settle()
             self._listing = dict(self._manifest.latest)
             if not (self.local.exists() and self._base.exists() and self._base.read_text() == self._version):
@@ -188,6 +200,7 @@ class RemoteStore(ZarrStore):
         self.replace_with(other)
 
     def delete(self) -> None:
+        self._is_replaced = True
         self._forget()
         super().delete()
 
@@ -216,13 +229,17 @@ class RemoteStore(ZarrStore):
         self._forget()
         files.remove(self.local)
         self._listing = dict(listing)
-        broken = self._fetch([METADATA] if METADATA in listing else [])
-        if self._is_cache():
-            broken = self._fetch([name for name in listing if not CHUNK.fullmatch(name)])
-        if listing:
-            self.local.mkdir(exist_ok=True)
+        if listing and (METADATA not in listing or self._fetch([METADATA])):
+            raise MpcacheError(
+                f"{self.path}/{METADATA} has changed or is missing. Restore it or, if you meant to change "
+                f"it, delete {self.path}/{MANIFEST}."
+            )
+        tables = [name for name in listing if not CHUNK.fullmatch(name)]
+        broken = self._fetch(tables) if self._is_cache() else []
         if broken:
             log.warning("In %s, %s changed or went missing.", self.path, shortlist(broken, 3))
+        for name in broken if self._lease else ():  # so that it is uploaded if it is written again
+            del self._listing[name]
 
     def _fetch(self, names: list[str], afresh: bool = False) -> list[str]:
         """Put these files into the local folder, and return those that the store does not have intact."""
@@ -263,7 +280,8 @@ class RemoteStore(ZarrStore):
             self._lease.renew()
         if names and self._lease and self._manifest.tag is None:  # so that the objects are known to be ours
             self._put(self._manifest)
-        return dict(zip(names, _transfer("Uploading", self._upload, names), strict=True))
+        entries = zip(names, _transfer("Uploading", self._upload, names), strict=True)
+        return {name: entry for name, entry in entries if entry != self._listing.get(name)}
 
     def _upload(self, name: str) -> Entry:
         file = self.local / name
@@ -271,7 +289,9 @@ class RemoteStore(ZarrStore):
             entry = Entry(hashlib.file_digest(content, "sha256").hexdigest(), file.stat().st_size)
         if entry != self._listing.get(name):
             is_in_use = name in self._manifest.files or name in self._manifest.latest
-            self._bucket.upload(f"{STAGED}/{entry.digest}" if is_in_use else name, file)
+            # A writer that has lost its lease has an old manifest, so the store must confirm that too.
+            if is_in_use or not self._bucket.upload(name, file, may_replace=False):
+                self._bucket.upload(f"{STAGED}/{entry.digest}", file, may_replace=True)
         self._mirror.add(entry.digest, file)
         return entry
 
@@ -286,7 +306,7 @@ class RemoteStore(ZarrStore):
         for name in (name for of_rank in changes[1:] for name in of_rank):
             (self.local / name).unlink(missing_ok=True)
         if listing != self._manifest.latest or (is_finished and self._manifest.draft is not None):
-            self._put(self._manifest.followed_by(listing, is_finished))
+            self._put(self._manifest.followed_by(listing, is_finished, self._is_replaced))
         self._listing = dict(listing)
         self._base.write_text(self._version)
         return self._manifest
@@ -301,6 +321,8 @@ class RemoteStore(ZarrStore):
 
     def _settle(self) -> None:
         """Move the cache's staged objects to their names, and delete what is unused. This can be repeated."""
+        assert self._lease
+        self._lease.renew()
         manifest = self._manifest
         staged = {name.removeprefix(f"{STAGED}/") for name in self._bucket.listing(STAGED)}
 
@@ -312,6 +334,7 @@ class RemoteStore(ZarrStore):
         )
         staged -= {entry.digest for entry in (manifest.draft or {}).values()}
         unused = set(manifest.removed) - manifest.files.keys() - manifest.latest.keys()
+        self._lease.renew()
         self._bucket.delete([*unused, *(f"{STAGED}/{digest}" for digest in staged)])
 
 

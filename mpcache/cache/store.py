@@ -54,8 +54,8 @@ class Store(ABC):
     def header_file(self) -> Path:
         return self.local / self.header_name
 
-    def writing(self) -> AbstractContextManager[None]:
-        """Refuse a second writer."""
+    def writing(self, force: bool = False) -> AbstractContextManager[None]:
+        """Refuse a second writer. `force` says that this one may be replacing the cache."""
         return files.sole_writer(self.path)
 
     def require_existing(self) -> None:

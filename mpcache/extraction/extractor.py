@@ -273,7 +273,7 @@ def start_extraction(
             )
         hardware = Hardware.of(config.execution, ranks)
         with (
-            ranks.entered_on_first(store.writing()),
+            ranks.entered_on_first(store.writing(config.execution.force)),
             Decoders(hardware.workers, hardware.is_accelerated) as decoders,
         ):
             yield Extraction(source, config, store, hardware, decoders, like)

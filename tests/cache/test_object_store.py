@@ -9,6 +9,7 @@ import sys
 import uuid
 from itertools import count
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -147,12 +148,12 @@ def test_a_kill_at_any_step_leaves_the_old_or_the_new_and_resumes(
         def mortal(kind, steps=steps, last_step=last_step):
             real = getattr(Bucket, kind)
 
-            def step(self, name, *rest):
+            def step(self, name, *rest, **options):
                 if len(steps) >= last_step:
                     raise (MpcacheError if name == bucket.LOCK else Killed)
                 if name not in (bucket.LOCK, [bucket.LOCK]) and steps[-1:] != [kind]:
                     steps.append(kind)
-                return real(self, name, *rest)
+                return real(self, name, *rest, **options)
 
             return step
 
@@ -179,10 +180,10 @@ def test_a_kill_at_any_step_leaves_the_old_or_the_new_and_resumes(
 def test_a_server_that_dies_during_the_upload_loses_no_work(address, server, flat_images, monkeypatch):
     upload = Bucket.upload
 
-    def dying(self, name, file):
+    def dying(self, name, file, **options):
         if name.startswith("tokens/c"):
             server.kill()
-        upload(self, name, file)
+        return upload(self, name, file, **options)
 
     with monkeypatch.context() as patch:
         patch.setattr(Bucket, "upload", dying)
@@ -255,13 +256,83 @@ def test_wrong_keys_and_places(address, server, flat_images, cli, monkeypatch):
         monkeypatch.setenv(name, "quite-wrong")
         assert code in refusal(address)
         assert "quite-wrong" not in refusal(address)
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "from-windows\r")
+    assert "stray character" in refusal(address)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", server.endpoint.removeprefix("http://"))
+    assert "must start with" in refusal(address)
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     assert "needs credentials" in refusal(address)
     assert not Path("s3:").exists()
 
 
+def test_a_changed_header_is_no_empty_place(address, server, flat_images, images, other_machine):
+    mpcache.extract(flat_images, address, **tiny.OPTIONS)
+    key = server.objects(address)["zarr.json"]
+    server.client.put(key, bytes(server.client.get(key).bytes()) + b" ")
+    other_machine()
+    with pytest.raises(MpcacheError, match=r"zarr\.json has changed"):
+        mpcache.extract(images, address, **tiny.OPTIONS)
+    server.client.delete(server.objects(address)["mpcache.json"])
+    assert mpcache.verify(address)["ok"]
+
+
+def test_a_stored_version_3_cache_opens(address, server):
+    shutil.unpack_archive(tiny.REPOSITORY / "tests/fixtures/v3/files.zip", ".")
+    for name, content in tiny.contents(Path("compact.zarr")).items():
+        server.client.put(f"{address.split('/', 3)[3]}/{name}", content)
+    assert "mpcache.json" in server.objects(address)
+    assert mpcache.verify(address)["ok"]
+    assert tokens_of(address) == tokens_of("compact.zarr")
+
+
+def test_a_stopped_force_does_not_replace_the_cache_later(address, flat_images):
+    mpcache.extract(flat_images, address, **tiny.OPTIONS)
+    before = tokens_of(address)
+    wrong = tiny.class_folders(Path("wrong"), 3, first_seed=500)
+    with mock.patch("mpcache.extraction.extractor.regroup", side_effect=Killed), pytest.raises(Killed):
+        mpcache.extract(wrong, address, force=True, **tiny.OPTIONS)
+    mpcache.verify(address, repair=True)
+    assert tokens_of(address) == before
+
+
+def test_a_writer_that_lost_its_lease_harms_nothing(address, flat_images, monkeypatch, other_machine):
+    upload = Bucket.upload
+
+    def asleep(self, name, file, **options):
+        if name == "tokens/c.0.0.0":
+            monkeypatch.setattr(Bucket, "upload", upload)
+            other_machine()
+            mpcache.extract(
+                tiny.class_folders(Path("other"), 3, first_seed=500), address, force=True, **tiny.OPTIONS
+            )
+        return upload(self, name, file, **options)
+
+    monkeypatch.setattr(bucket.Lease, "_keep_renewing", lambda _: None)
+    monkeypatch.setattr("mpcache.cache.remote_store.TRANSFERS", 1)
+    monkeypatch.setattr(Bucket, "upload", asleep)
+    with pytest.raises(MpcacheError, match="Another mpcache process"):
+        mpcache.extract(flat_images, address, **tiny.OPTIONS)
+    found = mpcache.verify(address)
+    assert (found["ok"], found["images"]) == (True, 9)
+
+
+def test_lost_weights_are_stored_again(address, server, flat_images, other_machine):
+    mpcache.extract(flat_images, address, **tiny.OPTIONS)
+    server.client.delete(server.objects(address)["backbone/weights/c/0"])
+    other_machine()
+    mpcache.extract(flat_images, address, **tiny.OPTIONS)
+    other_machine()
+    assert mpcache.verify(address)["ok"]
+
+
 def test_a_manifest_cannot_name_other_files(address, server):
-    manifest = {"format_version": 3, "files": {"tokens/../../../x": ["00", 1]}, "draft": None, "removed": []}
+    manifest = {
+        "format_version": 3,
+        "files": {"tokens/../../../x": ["00", 1]},
+        "draft": None,
+        "removed": [],
+        "replaces": False,
+    }
     server.client.put(address.split("/", 3)[3] + "/mpcache.json", json.dumps(manifest).encode())
     with pytest.raises(MpcacheError, match=r"mpcache\.json is damaged"):
         mpcache.info(address)
@@ -293,10 +364,11 @@ def test_the_mirror_keeps_only_what_fits_beside_the_cache_in_use(
     assert held <= mpcache.info(other)["bytes"]
 
 
-def test_two_ranks_share_no_folder(address, tmp_path):
+@pytest.mark.parametrize("mirrors", ["rank$RANK", "rank1"])
+def test_two_ranks_need_no_shared_folder_and_bear_one(mirrors, address, tmp_path):
     images = tiny.class_folders(tmp_path / "images", 90)
     mpcache.extract(images, "alone.zarr", dtype="compact", resize_mode="squash", **tiny.OPTIONS)
-    own_mirror = f'XDG_CACHE_HOME={tmp_path}/rank$RANK exec "$0" -m mpcache "$@"'
+    own_mirror = f'XDG_CACHE_HOME={tmp_path}/{mirrors} exec "$0" -m mpcache "$@"'
     command = [
         "extract",
         images,

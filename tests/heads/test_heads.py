@@ -222,3 +222,11 @@ def test_the_page_on_adding_a_head(cache):
     script += "for line in sys.argv[1:]: main(line.split()[1:], standalone_mode=False)"
     forked_script(script, *commands.splitlines())
     assert mpcache.evaluate("run.onnx", cache.with_suffix(""))["metrics"]["test"]["top1"] == 1
+
+
+def test_a_head_that_knows_nothing_does_not_answer_the_rarest_class():
+    trained = torch.tensor([0] * 80 + [1] * 18 + [2] * 2)
+    prior = trained.bincount().log().expand(20, -1)
+    serving = Classification(trained, 3, None).serving(prior, torch.arange(20) % 3)
+    assert serving.scale[0] < 0.2
+    assert serving.applied(prior.numpy()).argmax(1).tolist() == [0] * 20

@@ -244,7 +244,8 @@ def main(device: str, output: Path, time_limit: int) -> None:
         check.commands()
         check.tests()
         for name in BENCHMARKS:
-            check.benchmark(name)
+            if name != "rows":  # it measures the host alone
+                check.benchmark(name)
     print(*(f"Skipped: {text}" for text in check.skipped), f"Wrote {output}.", sep="\n")
     if check.has_failed:
         sys.exit(1)

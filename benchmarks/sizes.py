@@ -88,7 +88,6 @@ GPU_CHECK = replace(
     tuning_steps=10,
     served_images=64,
     scaling_images=(2000,),
-    many_rows=(),
     scaling_formats=1,
 )
 QUICK = Sizes(
@@ -112,7 +111,7 @@ QUICK = Sizes(
     tuning_steps=1,
     served_images=2,
     scaling_images=(20,),
-    many_rows=(),  # each of its six commands takes seconds to start
+    many_rows=(200,),
     scaling_formats=1,
 )
 SIZES = {"cpu": ON_CPU, "gpu": ON_GPU, "gpu-check": GPU_CHECK, "quick": QUICK}

@@ -21,15 +21,20 @@ RENAMES = [
     (r"^embeddings\.position_embeddings", "pos_embed"),
     (r"^embeddings\.patch_embeddings\.projection", "patch_embed.proj"),
     (r"^layernorm\.", "norm."),
-    (r"^encoder\.layer\.", "blocks."),
-    (r"attention\.output\.dense", "attn.proj"),
+    # The library still saves its first names by default, but a model's state dict has the later ones.
+    (r"^(encoder\.layer|layers)\.", "blocks."),
+    (r"attention\.(output\.dense|o_proj)", "attn.proj"),
+    (r"attention\.q_proj", "attn.query"),
+    (r"attention\.k_proj", "attn.key"),
+    (r"attention\.v_proj", "attn.value"),
     (r"attention\.attention\.", "attn."),
     (r"layernorm_before", "norm1"),
     (r"layernorm_after", "norm2"),
     (r"intermediate\.dense|mlp\.weights_in", "mlp.fc1"),
-    (r"output\.dense|mlp\.weights_out", "mlp.fc2"),
+    (r"output\.dense|mlp\.(weights_out|down_proj)", "mlp.fc2"),
     (r"layer_scale(\d)\.lambda1", r"ls\1.gamma"),
 ]
+JOINED = {"qkv": ("query", "key", "value"), "fc1": ("gate_proj", "up_proj")}  # timm has one layer for each
 # The defaults of each model's image processor, for settings that its file leaves out.
 PROCESSOR_DEFAULTS: dict[str, Json] = {
     "vit": {"do_center_crop": False, "resample": 2, "image_mean": [0.5] * 3, "image_std": [0.5] * 3},
@@ -107,10 +112,11 @@ def convert(checkpoint: State, arguments: Json) -> State:
             for pattern, replacement in RENAMES:
                 key = re.sub(pattern, replacement, key)
             state[key] = value.float()
-    for query in [key for key in state if ".attn.query." in key]:
-        parts = [query.replace("query", part) for part in ("query", "key", "value")]
-        if all(part in state for part in parts):
-            state[query.replace("query", "qkv")] = torch.cat([state.pop(part) for part in parts])
+    for joined, names in JOINED.items():
+        for first in [key for key in state if f".{names[0]}." in key]:
+            parts = [first.replace(names[0], name) for name in names]
+            if all(part in state for part in parts):
+                state[first.replace(names[0], joined)] = torch.cat([state.pop(part) for part in parts])
     if "pos_embed" in state and "cls_token" in state:
         has_registers = "reg_tokens" in arguments
         of_class = state["pos_embed"][:, :1]

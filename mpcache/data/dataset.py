@@ -133,7 +133,8 @@ class Dataset:
 
     def with_default_split(self, split: str) -> Self:
         items = [item if item.split else item._replace(split=split) for item in self.items]
-        return replace(self, items=items)
+        pool = [item._replace(split=item.split or split).without_label() for item in self.pool]
+        return replace(self, items=items, pool=pool)
 
     def split(self, name: str) -> list[Item]:
         return [item for item in self.items if item.split == name]

@@ -82,7 +82,7 @@ def announce_dataset(dataset: Dataset) -> None:
     log.info("Layout: %s.", dataset.layout)
     log.info("Found %s %s %s: %s.", f"{len(dataset.items):,}", dataset.noun, kinds, sizes)
     if dataset.pool:
-        log.info("%s more have no label yet.", f"{len(dataset.pool):,}")
+        log.info("Without a label: %s.", shortlist([item.path for item in dataset.pool], 3))
     if dataset.task.has_classes:
         counts = dataset.class_sizes()
         log.info("Classes: %s.", shortlist([f"{name} ({counts[name]:,})" for name in dataset.classes], 8))

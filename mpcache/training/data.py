@@ -177,6 +177,9 @@ class TrainingData:
         warnings = self.warnings(is_balanced)
         if skipped := [f"{skip.path} ({skip.reason})" for skip in self.dataset.skipped]:
             warnings.append(f"Files that were skipped: {shortlist(skipped)}.")
+        if self.cache and self.dataset.pool:
+            pool = [item.path for item in self.dataset.pool]
+            warnings.append(f"Images that have no label, and so play no part: {shortlist(pool, 3)}.")
         return warnings
 
     def _depth(self) -> int:

@@ -51,7 +51,9 @@ def test_an_unknown_keyword_is_a_type_error(job):
 
 
 def test_results_have_the_documented_keys(images, cache, run, shortcuts, no_export):
+    mpcache.extract(images / "val", "pool.h5", unlabelled=True, **tiny.OPTIONS)
     results = {
+        "suggest": mpcache.suggest("pool.h5"),
         "fit": mpcache.fit(cache),
         "extract": mpcache.extract(images, "c.h5", **tiny.OPTIONS),
         "probe": mpcache.probe(cache, "run", head="knn"),

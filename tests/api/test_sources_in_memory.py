@@ -67,7 +67,8 @@ def test_a_cache_follows_changed_rows_and_refuses_another_dataset():
     rows = [(tiny.picture(seed), seed % 2) for seed in range(12)]
     mpcache.extract(rows, "c.h5", **tiny.OPTIONS)
     result = mpcache.extract([(tiny.picture(50), 0), (b"broken", 1), (rows[0][0], None), *rows[1:]], "c.h5")
-    assert (result["extracted"], [one["path"] for one in result["skipped"]]) == (1, ["1", "2"])
+    assert (result["extracted"], [one["path"] for one in result["skipped"]]) == (1, ["1"])
+    assert result["unlabelled"] == 1
     with pytest.raises(MpcacheError, match="holds other images"):
         mpcache.extract([(tiny.picture(100 + seed), seed % 2) for seed in range(12)], "c.h5")
     with pytest.raises(MpcacheError, match="Give their dataset"):

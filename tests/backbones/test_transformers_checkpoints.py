@@ -61,13 +61,16 @@ def test_published_checkpoints(name, photos, tmp_path):
         ("Dinov2WithRegistersModel", {"num_register_tokens": 4}, 5),
     ],
 )
-def test_saved_folders(model_class, settings, prefix, photos, tmp_path):
+@pytest.mark.parametrize("has_first_names", [True, False])
+def test_saved_folders(model_class, settings, prefix, has_first_names, photos, tmp_path):
     torch.manual_seed(0)
     model_type = getattr(transformers, model_class)
     model = model_type(model_type.config_class(**SMALL, **settings))
     for parameter in model.parameters():  # so that no tensor can be swapped for another unnoticed
         parameter.data += 0.1 * torch.randn_like(parameter)
-    model.save_pretrained("saved", max_shard_size="100KB" if prefix == 5 else "1GB")
+    model.save_pretrained(
+        "saved", max_shard_size="100KB" if prefix == 5 else "1GB", save_original_format=has_first_names
+    )
     if model_class.startswith("ViT"):
         transformers.ViTImageProcessor(size={"height": 64, "width": 64}).save_pretrained("saved")
     else:

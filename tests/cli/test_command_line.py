@@ -161,6 +161,14 @@ def test_doctor_tells_which_providers_really_start(cli):
         assert "Remedy: If there is one, install its driver" in cli("doctor").stdout
 
 
+def test_doctor_names_a_tensorrt_that_is_too_new(cli, monkeypatch):
+    monkeypatch.setattr("mpcache.export.runtime.has_nvidia_driver", lambda: True)
+    monkeypatch.setattr("mpcache.export.runtime.listed_providers", lambda: ["TensorrtExecutionProvider"])
+    monkeypatch.setattr("mpcache.export.runtime.provider_works", lambda name: False)
+    monkeypatch.setattr("ctypes.util.find_library", lambda name: f"lib{name}.so.11")
+    assert "TensorRT 11 is installed" in cli("doctor").stdout
+
+
 @pytest.mark.pretrained
 def test_demo(tmp_path, cli):
     result = cli("demo", "--json")

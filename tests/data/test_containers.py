@@ -5,6 +5,7 @@ import json
 import shutil
 import tarfile
 import zipfile
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -155,12 +156,13 @@ def test_parquet_rows_in_any_order_within_the_memory_limit(monkeypatch):
         assert sum(batch.nbytes for batch in parquet._batches.values()) <= 8000
 
 
-def test_unlabelled_rows_and_shards_of_no_split_are_left_out(images):
+def test_unlabelled_rows_wait_in_the_pool_and_shards_of_no_split_are_left_out(images):
     write_parquet(Path("source/train.parquet"), samples(images, "train"))
     write_parquet(Path("source/test.parquet"), [(data, None) for data, _ in samples(images, "test")])
     write_parquet(Path("source/extra.parquet"), samples(images, "val"))
     result = mpcache.extract("source", **tiny.OPTIONS)
-    assert (result["images"], len(result["skipped"])) == (36, 15)
+    assert (result["images"], result["unlabelled"]) == (51, 15)
+    assert Counter(tiny.column(Path("source.zarr"), "split").values())["test"] == 15
     assert "extra.parquet" in result["warnings"][0]
 
 

@@ -110,9 +110,10 @@ def test_columns_and_root_by_flag(tmp_path, cli):
     assert result["splits"] == {"train": 2, "val": 1, "test": 1}
 
 
-def test_rows_without_a_label_or_a_file_are_skipped(extract):
+def test_a_row_without_a_file_is_skipped_and_one_without_a_label_is_kept(extract):
     result = extract(CLEAN.replace("NA", "") + "img/z.png,007,train")
-    assert [skip["path"] for skip in result["skipped"]] == ["img/b.png", "img/z.png"]
+    assert [skip["path"] for skip in result["skipped"]] == ["img/z.png"]
+    assert result["unlabelled"] == 1
 
 
 def test_json_numbers_stay_as_written_and_sort_by_value(extract):
@@ -147,7 +148,7 @@ def test_a_group_never_straddles_a_held_out_split(extract, tmp_path):
 def test_slips_of_spreadsheets_and_a_single_group_are_reported(extract, caplog):
     text = "path,label,site\nimg/a 1.png,1,x\nimg/b.png,1,x\nimg/c.png,1.0,x\nimg/d.png,#N/A,x\n"
     result = extract(text)
-    assert (result["classes"], result["images"]) == (["1"], 3)
+    assert (result["classes"], result["images"], result["unlabelled"]) == (["1"], 4, 1)
     assert "#N/A means that there is no label" in result["warnings"][0]
     assert "--group-column none" in caplog.text
 
@@ -163,7 +164,7 @@ def json_lines(labels):
 def test_equal_json_numbers_are_one_class_and_nan_is_no_label(extract):
     result = extract(json_lines(["1", "1.0", "2e0", "NaN"]), "labels.jsonl")
     assert result["classes"] == ["1", "2"]
-    assert result["skipped"] == [{"path": "img/d.png", "reason": "no label on line 4"}]
+    assert result["unlabelled"] == 1
     # Runs of the first release have such classes, and must still match their tables.
     assert extract(json_lines(["1.0", "1.0", "2.0", '"NaN"']), "labels.jsonl")["classes"] == ["1.0", "2.0"]
     with pytest.raises(MpcacheError, match="line 2: label is infinite"):

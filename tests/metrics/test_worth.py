@@ -70,7 +70,7 @@ def test_a_model_that_does_not_beat_the_baseline_is_called_so_first(cli, no_expo
 def test_a_rare_class_is_predicted_by_the_run_and_its_export(digits):
     cache = relabelled(digits, str)
     runs = {
-        name: mpcache.probe(cache, name, head="linear", balance=b)
+        name: mpcache.probe(cache, name, head="mp", balance=b)
         for name, b in (("plain", False), ("run", None))
     }
     recalls = {}
@@ -85,7 +85,8 @@ def test_a_rare_class_is_predicted_by_the_run_and_its_export(digits):
     plain, adjusted = (mpcache.load(name).predict(image)[0]["probabilities"] for name in runs)
     splits = tiny.column(Path(cache), "split")
     trained = [label for path, label in tiny.column(Path(cache), "label").items() if splits[path] == "train"]
-    restored = {name: value * trained.count(name) ** 0.5 for name, value in adjusted.items()}
+    power = 0.5 / max(1, runs["run"]["calibration"]["temperature"])
+    restored = {name: value * trained.count(name) ** power for name, value in adjusted.items()}
     assert {name: value / sum(restored.values()) for name, value in restored.items()} == pytest.approx(
         plain, rel=1e-3
     )

@@ -107,7 +107,7 @@ def labels_read(table, text, task, **options):
     name = "t.jsonl" if text.startswith("{") else "t.csv"
     Path(name).write_text(re.sub(r"\b[AB]\b", lambda found: f"train/{'AB'.index(found[0])}.png", text))
     mpcache.extract(name, "c.h5", root=table.parent, task=task, val_fraction=0, **options, **tiny.OPTIONS)
-    return [json.loads(label) for _, label in sorted(tiny.column(Path("c.h5"), "label").items())]
+    return [json.loads(label) for _, label in sorted(tiny.column(Path("c.h5"), "label").items()) if label]
 
 
 @pytest.mark.parametrize(

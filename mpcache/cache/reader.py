@@ -17,6 +17,8 @@ from mpcache.errors import MpcacheError, shortlist
 from mpcache.runtime.files import HDF5_SUFFIXES, is_cache_path
 from mpcache.runtime.paths import as_path, is_cache_address
 
+SKIPPED_BYTES = 2**16  # reading this much in vain is quicker than another read
+
 
 def store_at(path: Path) -> Store:
     """A cache's suffix picks its format. Each library is imported only when its format is used."""
@@ -56,9 +58,9 @@ class Cache:
         self._checked = {name: np.zeros(self._files.count, bool) for name in self.layout.features}
         self._inodes: dict[Path, int] = {}
         # Each mapped chunk holds one of the process's limited file descriptors.
-        mapped_chunks = 4096 if os.name == "nt" else min(os.sysconf("SC_OPEN_MAX") // 4, 16384)
+        self._mapped_chunks = 4096 if os.name == "nt" else min(os.sysconf("SC_OPEN_MAX") // 4, 16384)
         is_mappable = None not in self._files.chunks.values()
-        self._chunk = lru_cache(mapped_chunks if is_mappable else 8)(self._open_chunk)
+        self._chunk = lru_cache(self._mapped_chunks if is_mappable else 8)(self._open_chunk)
 
     def _require_complete(self, sealed: np.ndarray) -> None:
         used = self.catalog.used_rows()
@@ -76,6 +78,10 @@ class Cache:
     def embedded_weights(self) -> bytes | None:
         with self.store.reading(self._revision):
             return self.store.embedded_weights(self.catalog)
+
+    def can_map(self, arrays: int, rows: np.ndarray) -> bool:
+        """Whether these rows' chunks can all stay open. Opening one again for each row is very slow."""
+        return arrays * len(np.unique(rows // self._files.chunk_rows)) <= self._mapped_chunks
 
     def empty(self, name: str, rows: int) -> np.ndarray:
         array = self.layout.features[name]
@@ -99,12 +105,16 @@ class Cache:
         return out
 
     def read_into(self, name: str, rows: np.ndarray, out: np.ndarray) -> np.ndarray:
-        """Read rows into `out`, with one read per consecutive stretch. Suits data that is not in memory."""
+        """Read rows into `out`, with one read for each stretch. Suits data that is not in memory."""
         self._files.fetch(name)
-        for part in self._files.stretches(rows):
+        for part in self._files.stretches(rows, gap=SKIPPED_BYTES // self.layout.features[name].row_bytes):
             first = int(rows[part.start])
+            stop = int(rows[part.stop - 1]) + 1
             with self._from_same_file(name, first):
-                self._files.read(name, first, first + len(rows[part]), out[part])
+                if stop - first == len(rows[part]):
+                    self._files.read(name, first, stop, out[part])
+                else:
+                    out[part] = self._files.read(name, first, stop)[rows[part] - first]
         for position in np.flatnonzero(~self._checked[name][rows]).tolist():
             self._check(name, int(rows[position]), out[position])
         return out

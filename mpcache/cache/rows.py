@@ -77,9 +77,10 @@ class RowFiles:
         for start in range(0, self.count, self.chunk_rows):
             yield start, min(start + self.chunk_rows, self.count)
 
-    def stretches(self, rows: np.ndarray) -> Iterator[slice]:
-        """Split `rows` into slices of consecutive rows that lie in one chunk."""
-        breaks = np.flatnonzero((np.diff(rows) != 1) | (rows[1:] % self.chunk_rows == 0)) + 1
+    def stretches(self, rows: np.ndarray, gap: int = 0) -> Iterator[slice]:
+        """Split `rows` into ascending slices that lie in one chunk, and skip at most `gap` rows at a time."""
+        steps = np.diff(rows)
+        breaks = np.flatnonzero((steps < 1) | (steps > 1 + gap) | (np.diff(rows // self.chunk_rows) != 0)) + 1
         return starmap(slice, pairwise([0, *breaks.tolist(), len(rows)] if len(rows) else []))
 
     def fetch(self, name: str) -> None:

@@ -31,6 +31,7 @@ PENALTIES = (1000, 100, 30, 10, 3, 1, 0.3, 0.1, 0.01)
 PATIENCE = 2
 PENALTY_WITHOUT_VALIDATION = 10
 LOGITS_AT_A_TIME = 2**24
+LOGITS_ON_A_CPU = 2**20  # so that a part stays in its caches
 NEGLIGIBLE = 1e-17  # smaller errors would give subnormal products, which are very slow
 
 
@@ -126,7 +127,8 @@ class _Regression:
         classes = objective.outputs
         self.mean = train.summary.mean(0)
         images, width = train.summary.shape
-        self.rows_at_a_time = max(1, LOGITS_AT_A_TIME // max(classes, width))
+        logits = min(LOGITS_AT_A_TIME, LOGITS_ON_A_CPU) if train.summary.is_cpu else LOGITS_AT_A_TIME
+        self.rows_at_a_time = max(1, logits // max(classes, width))
         parts = train.summary.split(self.rows_at_a_time)
         scatter = sum(((part - self.mean).T @ (part - self.mean)).cpu().double() for part in parts)
         spreads, axes = eigh(torch.as_tensor(scatter))

@@ -83,6 +83,8 @@ def token_store(
         return Streamed(cache, arrays, device, window_bytes)
     if device.type == "cuda":
         return Resident(cache, arrays, rows, device, window_bytes)
+    if not all(ranks.gather(cache.can_map(len(arrays), rows))):
+        return Streamed(cache, arrays, device, window_bytes)
     return Mapped(cache, device)
 
 

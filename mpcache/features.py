@@ -70,22 +70,20 @@ def block_feature_shape(block: BlockShape, backbone: BackboneSpec) -> FeatureSha
 
 
 class Projection(nn.Module):
-    """Puts each block's tokens on its principal axes, as a compact cache keeps them."""
+    """Puts each block's tokens on its principal axes. They keep their mean: MP learns far slower without."""
 
-    mean: Tensor
     axes: Tensor
 
-    def __init__(self, bases: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
+    def __init__(self, axes: Sequence[np.ndarray]) -> None:
         super().__init__()
-        self.register_buffer("mean", torch.cat([torch.tensor(mean) for mean, _ in bases]))
-        self.register_buffer("axes", torch.block_diag(*(torch.tensor(axes) for _, axes in bases)))
+        self.register_buffer("axes", torch.block_diag(*map(torch.tensor, axes)))
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return (tokens - self.mean) @ self.axes
+        return tokens @ self.axes
 
     def undo(self, projected: Tensor) -> Tensor:
         """Return tokens of the full width that have this projection."""
-        return projected @ self.axes.T + self.mean
+        return projected @ self.axes.T
 
 
 def joined_tokens(parts: Sequence[Tensor], count: int, size: Size) -> Tensor:

@@ -29,7 +29,7 @@ from mpcache.data.dataset import Skipped
 from mpcache.data.images.loader import Flaws, Loaded, Loader, Request, augment
 from mpcache.data.images.workers import Decoders
 from mpcache.errors import MpcacheError
-from mpcache.features import Projection, block_features
+from mpcache.features import block_features
 from mpcache.runtime.devices import Hardware, backbone_batch_size, computing_in
 from mpcache.runtime.host import keep_freed_memory
 from mpcache.runtime.progress import progress
@@ -69,7 +69,9 @@ class Encoder:
         self, backbone: Backbone, layout: Layout, device: torch.device, bases: dict[int, Basis]
     ) -> None:
         keep_freed_memory()
-        self._projections = {block: Projection([basis]).to(device) for block, basis in bases.items()}
+        self._bases = {
+            block: [torch.tensor(values).to(device) for values in basis] for block, basis in bases.items()
+        }
         self.backbone = backbone.to(device)
         self.layout = layout
         self.device = device
@@ -139,9 +141,10 @@ class Encoder:
             tokens = values[names.tokens].float()
             if block != LAST:
                 values[names.summary], tokens = block_features(tokens, prefixes[block])
-            if block in self._projections:
+            if block in self._bases:
+                mean, axes = self._bases[block]
                 with computing_in("fp32", self.device):
-                    tokens = self._projections[block](tokens)
+                    tokens = (tokens - mean) @ axes
             values[names.tokens], values[names.scales] = to_integers(tokens)
         stored = {
             name: values[name].to(getattr(torch, array.dtype.name)).contiguous()

@@ -49,6 +49,9 @@ class Head(nn.Module):
         """Whether the head is fitted by `solve`, and not by gradient steps."""
         return False
 
+    def start_on_axes(self) -> None:
+        """Adapt a new head's weights to tokens that lie on their principal axes."""
+
     def mix_in(self, linear: nn.Linear, weight: float) -> None:
         """Become (1 - weight) times this head plus `weight` times a linear probe on the summary."""
         raise NotImplementedError

@@ -19,6 +19,7 @@ SMALLEST_NORM = 1e-12
 NARROWEST_GROUP = 7  # leaves one value after both convolutions
 MAX_WIDTH = 4096
 MAX_GROUPS = 64
+START_ON_AXES = 0.25
 
 
 class StridedConv(nn.Conv2d):
@@ -93,6 +94,12 @@ class Mhc3(Head):
         self.conv2 = StridedConv(groups - 1)
         side = StridedConv.output_side(StridedConv.output_side(width // groups))
         self.second_order = zero_classifier((groups - 1) * side * side, classes)
+
+    @torch.no_grad()
+    def start_on_axes(self) -> None:
+        """AdamW moves fewer inputs less in a step, so the usual random start would take longer to unlearn."""
+        for values in self.projection.parameters():
+            values *= START_ON_AXES
 
     def forward(self, features: Features) -> Tensor:
         projected = self.projection(features.tokens).float().unflatten(2, (self.options["groups"], -1))

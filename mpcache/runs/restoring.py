@@ -31,7 +31,7 @@ def restore_head(run: Run) -> CalibratedHead:
         head.load_state_dict(state)
     except (LookupError, RuntimeError, TypeError) as error:
         raise MpcacheError(f"{MISFIT} {error}") from None
-    projection = Projection(run.bases) if run.bases else None
+    projection = Projection([basis.axes for basis in run.bases]) if run.bases else None
     return CalibratedHead(head, run.serving, projection).requires_grad_(False).eval()
 
 

@@ -42,6 +42,8 @@ class StoredFeatures:
         features = cache.layout.features
         self.cache = cache
         self._names = feature_arrays(block)
+        basis = cache.catalog.bases.get(block)
+        self._mean = torch.from_numpy(basis.mean @ basis.axes) if basis else None  # as a Projection leaves it
         self.arrays = [name for name in (self._names.scales, self._names.tokens) if name in features]
         self.tokens = cache.layout.shape.tokens if block == LAST else features[self._names.tokens].shape[0]
 
@@ -52,6 +54,9 @@ class StoredFeatures:
         tokens = take(self._names.tokens, picks).float()
         if self._names.scales in self.arrays:
             tokens = from_integers(tokens, take(self._names.scales, picks))
+        if self._mean is not None:
+            self._mean = self._mean.to(tokens.device)
+            tokens += self._mean
         return Features(summary, tokens)
 
 

@@ -143,6 +143,8 @@ class TrainingData:
         classes = len(self.dataset.classes)
         shape = self.shape.projected() if self.bases_for(config) else self.shape
         head = build_head(config.head, shape, classes, options, config.seed, config.init_std)
+        if self.bases_for(config) and not config.init_std:
+            head.start_on_axes()
         cache = None if config.runs_backbone else self.cache
         if head.reads_tokens and cache and (not self.blocks or cache.layout.depth in self.blocks):
             cache.require_tokens()

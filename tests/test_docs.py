@@ -3,7 +3,6 @@
 import re
 import runpy
 import shlex
-import shutil
 from pathlib import Path
 
 import tiny
@@ -21,9 +20,11 @@ def test_the_page_of_commands_is_current_and_has_every_option():
         assert flags <= set(re.findall(r"--[\w-]+", section))
 
 
-def test_the_commands_of_the_tutorial(images, cli, monkeypatch):
+def test_the_commands_of_the_tutorial(cli, monkeypatch):
     monkeypatch.setattr("mpcache.study.fit.tuning_candidates", lambda *_: [])
-    shutil.copytree(images, "photos")
+    for number in range(180):
+        colour = list(tiny.COLOURS)[number % 3]
+        tiny.save(tiny.picture(number, colour), Path(f"inbox/{colour}{number}.png"))
     tiny.save(tiny.picture(0), Path("new/photo.jpg"))
     page = (DOCS / "tutorial.md").read_text()
     commands = [shlex.split(line) for line in re.findall(r"^\$ (.*)", page, re.MULTILINE)]
@@ -31,13 +32,17 @@ def test_the_commands_of_the_tutorial(images, cli, monkeypatch):
     for program, *words in commands:
         if program == "python":
             assert "red" in tiny.python(*words)
-        elif words[0] in ("extract", "fit"):  # later flags win, so this swaps in the tiny backbone
-            cli(*words, *tiny.FLAGS)
+        elif "--unlabelled" in words:  # later flags win, so this swaps in the tiny backbone
+            cli(*words, *tiny.FLAGS, "--backbone-args", '{"depth": 3}', "--blocks", "1")
         else:
             cli(*words)
+        if words[0] == "suggest":
+            table = Path(words[-1], "labels.csv")
+            table.write_text(re.sub(r'("([a-z]+)\d+.png",)""', r"\1\2", table.read_text()))
         if words[0] == "audit":
             table = Path("audit/labels.csv")
-            table.write_text(re.sub(r'(train/red/\d+.png"?,"?)red', r"\1blue", table.read_text(), count=1))
+            table.write_text(re.sub(r'(red\d+.png"?,"?)red', r"\1blue", table.read_text(), count=1))
+    assert Path("photos-fit/previous/1/model.onnx").exists()
 
 
 def anchors_of(page):

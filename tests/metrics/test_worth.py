@@ -70,7 +70,7 @@ def test_a_model_that_does_not_beat_the_baseline_is_called_so_first(cli, no_expo
 def test_a_rare_class_is_predicted_by_the_run_and_its_export(digits):
     cache = relabelled(digits, str)
     runs = {
-        name: mpcache.probe(cache, name, head="mp", balance=b)
+        name: mpcache.probe(cache, name, head="ridge", balance=b)
         for name, b in (("plain", False), ("run", None))
     }
     recalls = {}

@@ -99,7 +99,7 @@ class Mhc3(Head):
     def start_on_axes(self) -> None:
         """AdamW moves fewer inputs less in a step, so the usual random start would take longer to unlearn."""
         for values in self.projection.parameters():
-            values *= START_ON_AXES
+            values.mul_(START_ON_AXES)
 
     def forward(self, features: Features) -> Tensor:
         projected = self.projection(features.tokens).float().unflatten(2, (self.options["groups"], -1))

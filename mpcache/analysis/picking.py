@@ -1,8 +1,8 @@
 """Choosing the images that are worth labelling next, from their summaries.
 
-Each pick is the image that adds the most to the coverage of the pool (MaxHerding; Bae, Noh and Sutherland,
-2024). Once there are labels, each image counts by a quick head's doubt about it (Uncertainty Herding; Bae,
-Oliveira and Sutherland, 2025). Every fifth pick is random, so that there is a fair sample to hold out.
+Each pick is the image that adds the most to the coverage of the pool (known as MaxHerding). Once there are
+labels, each image counts by a quick head's doubt about it (Uncertainty Herding). Every fifth pick is random,
+so that there is a fair sample to hold out.
 """
 
 import heapq
@@ -19,16 +19,14 @@ from torch import Tensor
 
 from mpcache.data.dataset import Dataset, Item
 from mpcache.data.groups import FILE_NAMES, group_numbers, group_source, with_guessed_groups
-from mpcache.metrics.linalg import LeaveOneOut, most_similar
+from mpcache.metrics.linalg import LeaveOneOut, gaussian_kernel_, most_similar
 from mpcache.metrics.lookalikes import likely_retakes
 from mpcache.metrics.scores import Estimate, interval
 from mpcache.specs import Json
 
 MOST_CANDIDATES = 10_000  # a sample of the pool, which bounds the time and the memory
 RANDOM_EVERY = 5
-# These were chosen on the suite's validation splits.
-SHARPNESS = 0.5  # of the Gaussian kernel on centred summaries of length 1; whitening them did worse
-LEAST_DOUBT = 0.1
+LEAST_DOUBT = 0.1  # chosen on the suite's validation splits
 FEWEST_LABELS = 10  # of a point on the curve of growth, and of the images that it is judged on
 CURVE_POINTS = 4
 
@@ -69,12 +67,13 @@ class Coverage:
 
     def __init__(self, summaries: Tensor, labelled: Tensor, weights: Tensor) -> None:
         centre = summaries.mean(dim=0)
-        points = F.normalize(summaries - centre)
-        self._kernel = _kernel(points @ points.T)
+        points = F.normalize(summaries - centre)  # whitening them did worse
+        self._kernel = gaussian_kernel_(points @ points.T)
         self._weights = weights
         self._covered = torch.zeros(len(points))
         if len(labelled):
-            self._covered = _kernel(most_similar(points, F.normalize(labelled - centre), 1)[0][:, 0])
+            nearest, _ = most_similar(points, F.normalize(labelled - centre), 1)
+            self._covered = gaussian_kernel_(nearest[:, 0])
         self.consider(range(len(points)))
 
     def consider(self, rows: Iterable[int]) -> None:
@@ -98,13 +97,9 @@ class Coverage:
         return float((self._kernel[row] - self._covered).clamp_(min=0) @ self._weights)
 
 
-def _kernel(similarities: Tensor) -> Tensor:
-    return similarities.sub_(1).mul_(SHARPNESS).exp_()
-
-
 def pick_images(dataset: Dataset, summaries_of: Summaries, count: int, seed: int) -> list[Pick]:
     """The best come first. Copies of a labelled or picked image are never among them."""
-    labelled = [] if dataset.is_unlabelled else dataset.items
+    labelled = dataset.labelled
     taken = {item.content for item in labelled}
     free = (item for item in reversed(dataset.everything) if item.content not in taken)
     distinct = {item.content: item for item in free if item.split != "test"}

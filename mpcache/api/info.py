@@ -30,7 +30,7 @@ def info(path: StrPath) -> Json:
         raise MpcacheError(
             f"{path} is not a cache (.zarr, .h5), a run (a folder with {RUN_RECORD}) or an .onnx file."
         )
-    return {"path": str(path), "bytes": size_on_disk(path), **facts}
+    return {"path": str(path), **facts}
 
 
 def _cache_facts(path: Path) -> Json:
@@ -38,15 +38,14 @@ def _cache_facts(path: Path) -> Json:
     catalog = store.read_catalog()
     dataset = catalog.dataset
     used = catalog.used_rows()
-    labelled = 0 if dataset.is_unlabelled else len(dataset.items)
     return {
         "kind": "cache",
         "bytes": store.size(),
         "task": dataset.task.name,
         "complete": not (used & ~RowFiles(store, catalog).written()).any(),
         "images": len(dataset.everything),
-        "labelled": labelled,
-        "unlabelled": len(dataset.everything) - labelled,
+        "labelled": len(dataset.labelled),
+        "unlabelled": len(dataset.unlabelled),
         "splits": dataset.split_sizes,
         "classes": dataset.classes,
         "root": str(dataset.root),
@@ -65,6 +64,7 @@ def _run_facts(path: Path) -> Json:
     run = Run.load(path)
     return {
         "kind": "run",
+        "bytes": size_on_disk(path),
         "task": run.task.name,
         "head": run.head,
         "tuning": run.tuning,

@@ -57,8 +57,7 @@ def suggest(
         raise MpcacheError(
             f"suggest is for one class an image, and {opened.path} has {dataset.task} targets."
         )
-    labelled = 0 if dataset.is_unlabelled else len(dataset.items)
-    folder = Path(output or named_after(opened.path, f"-suggest-{labelled}"))
+    folder = Path(output or named_after(opened.path, f"-suggest-{len(dataset.labelled)}"))
 
     def summaries_of(items: list[Item]) -> torch.Tensor:
         return torch.from_numpy(opened.summaries(items))
@@ -90,8 +89,8 @@ def suggest(
             "report": str(folder / PAGE),
             "table": str(folder / TABLE),
             "command": None if dataset.memory else command,
-            "labelled": labelled,
-            "unlabelled": len(dataset.everything) - labelled,
+            "labelled": len(dataset.labelled),
+            "unlabelled": len(dataset.unlabelled),
             "images": [{"path": p.item.path, "suggested": p.suggested, "random": p.is_random} for p in picks],
             "growth": growth(dataset, summaries_of),
             "warnings": warnings,

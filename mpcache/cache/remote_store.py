@@ -26,6 +26,7 @@ from mpcache.cache.store import GROUPS, Each
 from mpcache.cache.zarr_store import MANIFEST, METADATA, STAGED, ZarrStore
 from mpcache.errors import MpcacheError, shortlist
 from mpcache.runtime import files
+from mpcache.runtime.outputs import file_digest
 from mpcache.runtime.progress import log, progress
 from mpcache.specs import require_readable_version
 
@@ -285,8 +286,7 @@ class RemoteStore(ZarrStore):
 
     def _upload(self, name: str) -> Entry:
         file = self.local / name
-        with file.open("rb") as content:
-            entry = Entry(hashlib.file_digest(content, "sha256").hexdigest(), file.stat().st_size)
+        entry = Entry(file_digest(file), file.stat().st_size)
         if entry != self._listing.get(name):
             is_in_use = name in self._manifest.files or name in self._manifest.latest
             # A writer that has lost its lease has an old manifest, so the store must confirm that too.

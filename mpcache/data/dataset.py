@@ -56,13 +56,13 @@ class Item(NamedTuple):
         return self._replace(label="", split="test" if self.split == "test" else "", batch=0, is_chosen=False)
 
 
-NO_LABEL = "no label"  # a reason for skipping an image starts with one of these, if the image is in the pool
-NOT_LABELLED = "not labelled yet"
-
-
 class Skipped(NamedTuple):
     path: str
     reason: str
+
+
+class Unlabelled(Skipped):
+    """An image of the pool. It counts as skipped everywhere but in a cache that keeps the pool."""
 
 
 @dataclass
@@ -97,6 +97,19 @@ class Dataset:
         return bool(self.items) and not self.items[0].label
 
     @property
+    def is_partly_labelled(self) -> bool:
+        """A pool stays one when `suggest` has had all of it labelled."""
+        return bool(self.pool) or any(item.batch for item in self.items)
+
+    @property
+    def labelled(self) -> list[Item]:
+        return [] if self.is_unlabelled else self.items
+
+    @property
+    def unlabelled(self) -> list[Item]:
+        return self.items if self.is_unlabelled else self.pool
+
+    @property
     def everything(self) -> list[Item]:
         return self.items + self.pool if self.pool else self.items
 
@@ -107,10 +120,9 @@ class Dataset:
         return replace(self, items=labelled or items, pool=pool)
 
     def with_pool_kept(self) -> Self:
-        """A source lists its images without a label as skipped too, since only a cache has a use for them."""
         labelled = {item.path for item in self.items}
         pool = {item.path: item for item in self.pool if item.path not in labelled}
-        skipped = [skip for skip in self.skipped if not skip.reason.startswith((NO_LABEL, NOT_LABELLED))]
+        skipped = [skip for skip in self.skipped if not isinstance(skip, Unlabelled)]
         return replace(self, pool=list(pool.values()), skipped=skipped)
 
     @property

@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 
 from mpcache.config.inputs import SourceConfig
-from mpcache.data.dataset import MAX_CLASSES, NOT_LABELLED, Dataset, Item, Skipped
+from mpcache.data.dataset import MAX_CLASSES, Dataset, Item, Unlabelled
 from mpcache.data.spelling import appearance, tidied
 from mpcache.errors import MpcacheError, shortlist
 from mpcache.runtime.progress import log
@@ -122,7 +122,7 @@ def _leave_out_unlabelled(dataset: Dataset, source: object, names_task: bool) ->
     for item in dataset.items:
         given = task.names_in(item.label)
         if given and names.issuperset(given) and not EMPTY_LISTS.issuperset(given):
-            dataset.skipped.append(Skipped(item.path, f"{NOT_LABELLED} ({given[0]})"))
+            dataset.skipped.append(Unlabelled(item.path, f"not labelled yet ({given[0]})"))
             dataset.pool.append(item.without_label())
         else:
             kept.append(item._replace(label=task.make_label(name for name in given if name not in names)))

@@ -49,8 +49,7 @@ class ExistingCache(NamedTuple):
         views = replace(catalog.views, flip=catalog.views.flip and catalog.has_views)
         dataset = replace(catalog.dataset, items=[], skipped=[], pool=[])
         settings = replace(catalog, dataset=dataset, views=views, row_keys=[])
-        is_partly_labelled = bool(catalog.dataset.pool) or any(item.batch for item in catalog.dataset.items)
-        return cls(store.path, settings, store.intact_weights(catalog), is_partly_labelled)
+        return cls(store.path, settings, store.intact_weights(catalog), catalog.dataset.is_partly_labelled)
 
     def complete(self, config: ExtractConfig, source: Source) -> ExtractConfig:
         """Fill in the storage settings that the user left out with those of this cache."""

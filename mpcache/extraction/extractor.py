@@ -156,7 +156,7 @@ class Extraction:
         return {
             "cache": str(self.store.path),
             "images": len(stored.everything),
-            "unlabelled": sum(not item.label for item in stored.everything),
+            "unlabelled": len(stored.unlabelled),
             "extracted": extracted,
             "reused": len(stored.everything) - extracted,
             "skipped": [skip._asdict() for skip in stored.skipped],

@@ -65,7 +65,7 @@ def with_picks(dataset: Dataset, at_random: set[str], earlier: Dataset) -> Datas
 def with_earlier_images(dataset: Dataset, earlier: Dataset, listed: Listed) -> Dataset:
     """Keep the cache's images that the source does not list, and the labels that it has no say in."""
     adds = listed in (Listed.PICKS, Listed.POOL)
-    if not (adds or earlier.is_unlabelled or earlier.pool or any(item.batch for item in earlier.items)):
+    if not (adds or earlier.is_unlabelled or earlier.is_partly_labelled):
         return dataset
     dataset, before = _from_one_root(dataset, earlier, adds)
     matches = _matches(before, dataset.everything)

@@ -219,7 +219,12 @@ class LeaveOneOut:
         return left_out_errors(targets - fitted, features * (self._sizes + penalty).rsqrt(), groups)
 
     def _kernel(self, points: Tensor) -> Tensor:
-        return (SHARPNESS * (points @ self._landmarks.T - 1)).exp()
+        return gaussian_kernel_(points @ self._landmarks.T)
+
+
+def gaussian_kernel_(similarities: Tensor) -> Tensor:
+    """Turn the dot products of points of length 1 into their kernel, in place."""
+    return similarities.sub_(1).mul_(SHARPNESS).exp_()
 
 
 def _eigen(matrix: Tensor) -> tuple[Tensor, Tensor]:

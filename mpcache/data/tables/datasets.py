@@ -14,7 +14,7 @@ from urllib.parse import unquote
 
 from mpcache.config.inputs import SourceConfig
 from mpcache.data.containers import exists
-from mpcache.data.dataset import MAX_CLASSES, MAX_IMAGES, NO_LABEL, SPLIT_NAMES, Dataset, Item, Skipped
+from mpcache.data.dataset import MAX_CLASSES, MAX_IMAGES, SPLIT_NAMES, Dataset, Item, Unlabelled
 from mpcache.data.formats import has_image_suffix
 from mpcache.data.listing import find_images, split_of_path
 from mpcache.data.spelling import appearance, without_invisible
@@ -175,7 +175,7 @@ def labelled_rows(table: Path, root: Path, config: SourceConfig, read: Reader) -
         split_name = without_invisible(record.split).lower()
         item = Item(normal_path(record.path), "", SPLIT_NAMES.get(split_name, ""), appearance(record.group))
         if label is None:
-            dataset.skipped.append(Skipped(record.path, f"{NO_LABEL} on line {record.line}"))
+            dataset.skipped.append(Unlabelled(record.path, f"no label on line {record.line}"))
             dataset.pool.append(item.without_label())
             continue
         if not split_name:

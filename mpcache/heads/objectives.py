@@ -10,12 +10,16 @@ import torch.nn.functional as F
 from scipy.optimize import minimize_scalar
 from torch import Tensor
 
+from mpcache.metrics.linalg import thinned
 from mpcache.tasks import CLASSIFICATION, MULTILABEL, REGRESSION, Task
 from mpcache.tasks.task import UNCHANGED, Serving
 
 SPREADS = (2**-3, 2**7)  # the standard deviations of the logits that a temperature may give
 OUTPUTS_AT_A_TIME = 2**20
-PRIOR_POWER = 0.5  # with 1, balanced accuracy gains little more, and top-1 loses much
+# The shift to rare classes divides by a power of their sizes. These were chosen without the test splits.
+PRIOR_POWER = 0.5  # for several labels, or if there is no validation split to tell its cost
+PRIOR_POWERS = torch.linspace(0, 0.75, 21)
+AFFORDABLE_LOSS = 0.012  # of top-1, by the head's own probabilities, which overstate it
 THRESHOLD_MOVES = torch.linspace(-2, 2, 17)  # in logits, from where the prior puts a label's threshold
 SOFTNESS = 0.5  # of a decision, in logits, so that no single image sets a threshold
 COST_OF_A_MOVE = 0.1  # in F1, over the label's number of validation images
@@ -156,8 +160,17 @@ class Classification(Objective):
         counts = torch.bincount(self.trained_on, minlength=self.outputs)
         # A high temperature flattens the prior that the head has learned. A whole shift would then make
         # the rarest class the answer to everything.
-        power = PRIOR_POWER / max(1.0, temperature)
-        return torch.where(counts > 0, power * (counts.max() / counts).log(), 0)
+        whole = torch.where(counts > 0, (counts.max() / counts).log() / max(1.0, temperature), 0)
+        if outputs is None or not whole.any():
+            return PRIOR_POWER * whole
+        sample = thinned(outputs)
+        losses = torch.zeros_like(PRIOR_POWERS)
+        for _, values in in_parts(sample, len(sample), self.outputs):
+            logits = values / temperature
+            answers = torch.stack([(logits + power * whole).argmax(1) for power in PRIOR_POWERS.tolist()], 1)
+            chances = logits.softmax(1).gather(1, answers)
+            losses += (chances[:, :1] - chances).sum(0).cpu()
+        return PRIOR_POWERS[losses <= AFFORDABLE_LOSS * len(sample)].max().item() * whole
 
     def _losses(self, outputs: Tensor, targets: Tensor, smoothing: float, weights: Tensor | None) -> Tensor:
         losses = F.cross_entropy(outputs, targets, label_smoothing=smoothing, reduction="none")

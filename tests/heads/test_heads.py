@@ -230,3 +230,16 @@ def test_a_head_that_knows_nothing_does_not_answer_the_rarest_class():
     serving = Classification(trained, 3, None).serving(prior, torch.arange(20) % 3)
     assert serving.scale[0] < 0.2
     assert serving.applied(prior.numpy()).argmax(1).tolist() == [0] * 20
+
+
+@pytest.mark.parametrize("separation", [0.5, 1, 3])
+def test_the_shift_to_rare_classes_costs_little_top1_however_weak_the_head(separation):
+    random = torch.Generator().manual_seed(0)
+    targets = (torch.rand(20_000, generator=random) < 0.2).long()
+    evidence = separation * (torch.randn(20_000, generator=random) + separation * (targets - 0.5))
+    logits = torch.stack([torch.zeros(20_000), evidence + np.log(0.2 / 0.8)], 1)  # Bayes's own
+    answers = Classification(targets, 2, None).serving(logits, targets).applied(logits.numpy()).argmax(1)
+    plain = logits.argmax(1).numpy()
+    truth = targets.numpy()
+    assert np.mean(plain == truth) - np.mean(answers == truth) < 0.017  # a square root loses 0.03 at 1
+    assert answers[truth == 1].mean() > plain[truth == 1].mean() + 0.03

@@ -1,6 +1,7 @@
 """What a figure is worth: the baseline, rare classes, thresholds, and what has changed."""
 
 import csv
+import json
 from pathlib import Path
 
 import numpy as np
@@ -83,10 +84,9 @@ def test_a_rare_class_is_predicted_by_the_run_and_its_export(digits):
     # The documented way back to the plain probabilities.
     image = next(digits.with_suffix("").rglob("*.png"))
     plain, adjusted = (mpcache.load(name).predict(image)[0]["probabilities"] for name in runs)
-    splits = tiny.column(Path(cache), "split")
-    trained = [label for path, label in tiny.column(Path(cache), "label").items() if splits[path] == "train"]
-    power = 0.5 / max(1, runs["run"]["calibration"]["temperature"])
-    restored = {name: value * trained.count(name) ** power for name, value in adjusted.items()}
+    record = json.loads(Path("run/run.json").read_text())
+    shifts = dict(zip(record["classes"], record["output"]["shift"], strict=True))
+    restored = {name: value * np.exp(-shifts[name]) for name, value in adjusted.items()}
     assert {name: value / sum(restored.values()) for name, value in restored.items()} == pytest.approx(
         plain, rel=1e-3
     )

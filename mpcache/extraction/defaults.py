@@ -185,8 +185,8 @@ def run_pilot(
         tried = list(map(_ridge_inputs, blocks))
         tried += [_joined(tried)] if len(tried) > 1 else []
         least = min((_left_out_errors(inputs, targets, groups) for inputs in tried), key=torch.mean)
-        errors.append(entrant.handicap * least)
-    return [lead_in_standard_errors((errors[0] - of_rival).numpy(), groups) for of_rival in errors[1:]]
+        errors.append(entrant.handicap * least.numpy())
+    return [lead_in_standard_errors(errors[0], of_rival, groups) for of_rival in errors[1:]]
 
 
 def _concatenated(batches: Sequence[Features]) -> Features:

@@ -17,6 +17,7 @@ JACKKNIFE_BLOCKS = 50
 
 
 NORMAL_QUANTILE = 1.96
+NEGLIGIBLE_GAIN = 1e-3  # of the error. Rounding can give that much, so evenly that it would look sure.
 SERVED, PLAIN, UNCALIBRATED = range(3)  # the stages of an outcome
 
 
@@ -163,7 +164,11 @@ def _jackknifed(
     return Estimate(task, whole, np.array(parts), np.arange(count))
 
 
-def lead_in_standard_errors(gains: np.ndarray, groups: np.ndarray) -> float:
+def lead_in_standard_errors(errors: np.ndarray, of_rival: np.ndarray, groups: np.ndarray) -> float:
+    """How far a rival's errors on the same images lie below these."""
+    gains = errors - of_rival
+    if abs(gains.mean()) <= NEGLIGIBLE_GAIN * errors.mean():
+        return 0.0
     if groups.max() == 0:  # one group says nothing about the spread, so its images have to
         groups = np.arange(len(groups))
     variance = variance_of_mean(gains, groups) if len(groups) > 1 else 0.0

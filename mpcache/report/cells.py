@@ -110,11 +110,9 @@ def fit_notes(results: Json) -> Iterator[str]:
             f"{TITLES[check['metric']]} is {after} against {before}."
         )
     if folds := results["cross_validated"]:
-        metric = HEADLINES[results["task"]]
-        bounds = " to ".join(metric_text(metric, bound) for bound in folds["interval"] or ())
         yield (
-            f"Since validation has few images, all {folds['images']:,} were held out in turn. That gives a "
-            f"{TITLES[metric]} of {metric_text(metric, folds['metrics'][metric])} (95% interval {bounds})."
+            f"Since validation has few subjects, the headline figure is from all {folds['images']:,} images, "
+            "each held out in turn. The table is of the validation split alone."
         )
 
 

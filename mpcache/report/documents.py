@@ -53,7 +53,7 @@ def _opening(results: Json, chosen: ResultRow, classes: list[Json]) -> list[str]
     verdict = Verdict.of(best_facts(results), chosen.dataset.noun)
     if not verdict:
         return [f"No {chosen.dataset.noun} were held out, so nothing is known of how good this model is."]
-    versus = results["best"]["versus_linear"]
+    versus = None if results.get("cross_validated") else results["best"]["versus_linear"]
     linear = verdict.value("metrics") - versus["difference"] if versus else None
     return [*verdict.sentences(linear), verdict.advice(classes)]
 
@@ -76,6 +76,7 @@ def page(results: Json, rows: Sequence[ResultRow], chosen: ResultRow, classes: l
     html = TEMPLATES.get_template("page.html").render(
         **results,
         metric=metric,
+        headline=best_facts(results)["metrics"],
         opening=_opening(results, chosen, classes),
         changed_images=results.get("changes") and _changed_images(results["changes"], chosen),
         label_text=label_text,

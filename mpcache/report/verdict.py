@@ -17,8 +17,19 @@ def best_facts(results: Json) -> Json:
     """What a Verdict needs of a table's best row, whose figures are means over its seeds."""
     split = results["split"]
     best = results["best"]
+    if in_turn := results.get("cross_validated"):
+        return results | validation_facts(in_turn)
     metrics = {split: best["metrics"][split]} if split else {}
     return results | {"metrics": metrics, "intervals": {split: best["interval"]}}
+
+
+def validation_facts(in_turn: Json) -> Json:
+    """The figures from holding out every image in turn, as those of the validation split."""
+    return {
+        "metrics": {"val": in_turn["metrics"]},
+        "intervals": {"val": in_turn["interval"]},
+        "baseline": {"val": in_turn["baseline"]},
+    }
 
 
 class Verdict(NamedTuple):

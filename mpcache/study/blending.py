@@ -59,13 +59,13 @@ def choose_blend(
             if row in recipe or not _suits(row.run, members) or passes * ms_of_a_pass > most_ms:
                 continue
             tried = {member: (1 - share) * old for member, old in recipe.items()} | {row: share}
-            gains = present - errors(tried)
+            blended = errors(tried)
             needed = LEAST_LEAD + LEAD_FOR_A_PASS * (passes - _passes(members, depth))
-            if lead_in_standard_errors(gains, groups) > needed:
-                earning.append((gains.mean(), tried))
+            if lead_in_standard_errors(present, blended, groups) > needed:
+                earning.append((blended.mean(), tried))
         if not earning:
             break
-        recipe = max(earning, key=lambda entry: entry[0])[1]
+        recipe = min(earning, key=lambda entry: entry[0])[1]
     return recipe
 
 

@@ -7,8 +7,6 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from mpcache.backbones.backbone import Backbone
 from mpcache.backbones.loading import restore_backbone
 from mpcache.cache.layout import Layout
@@ -18,7 +16,6 @@ from mpcache.config.setting import given_values
 from mpcache.config.training import TrainConfig
 from mpcache.data.checks import dataset_warnings, require_validation
 from mpcache.data.dataset import Dataset
-from mpcache.data.groups import group_numbers
 from mpcache.data.sources import Source
 from mpcache.data.splits import HoldOut, assign_splits
 from mpcache.errors import MpcacheError, flag
@@ -26,10 +23,10 @@ from mpcache.export.exporter import export_run
 from mpcache.export.targets import FOR_CPU, resolve_target
 from mpcache.extraction.extractor import Extraction, start_extraction
 from mpcache.heads import HEADS
-from mpcache.metrics.scores import Scored, estimate, interval
 from mpcache.model.accuracy_check import AccuracyCheck
 from mpcache.report.documents import REFERENCE, report_on
 from mpcache.report.rows import ResultRow
+from mpcache.report.verdict import validation_facts
 from mpcache.runs.run import PAGE, Run
 from mpcache.runtime import files
 from mpcache.runtime.devices import Hardware
@@ -96,16 +93,6 @@ def tuning_candidates(layout: Layout, supported: list[str]) -> Iterator[Json]:
         yield {"tune": name, "from_block": blocks[0]}
     if cached:
         yield {"tune": first, "from_block": None}
-
-
-def _with_folds(row: ResultRow, on_folds: Scored) -> Json:
-    """The estimate from the validation images, and from the training images as each was held out."""
-    held_out = row.run.splits["val"]
-    targets = np.concatenate([held_out.targets, on_folds.targets])
-    scored = Scored(held_out.task, targets, np.concatenate([held_out.stages, on_folds.stages]))
-    groups = group_numbers(row.dataset.split("val") + row.dataset.split("train"))
-    bounds = interval(estimate(scored.task, [scored.outcomes], targets, groups))
-    return {"images": len(targets), "metrics": scored.metrics, "interval": bounds}
 
 
 class Fit:
@@ -363,9 +350,7 @@ class Fit:
                 warnings.append(
                     "There was no time to score the test split. Run the same command again to do so."
                 )
-            # The images that `suggest` chose are no fair sample, even when they are held out.
-            needs_no_folds = best.dataset.split("test") or any(item.is_chosen for item in best.dataset.items)
-            on_folds = None if needs_no_folds else study.estimate_on_folds(recipe, TIME_OF_FOLDS)
+            in_turn = None if best.dataset.split("test") else study.estimate(recipe, best, TIME_OF_FOLDS)
             rows = sorted(study.rows.values(), key=lambda row: row.run.record.training_seconds)
             end = time.monotonic() + min(self._seconds_left(), TIME_FOR_OTHER_TESTS * self.limit)
             for row in rows:
@@ -388,7 +373,7 @@ class Fit:
                 "left_out": study.left_out,
                 "groups": run.record.groups,
                 "refitted": bool(run.record.settings["refit"]),
-                "cross_validated": on_folds and _with_folds(best, on_folds),
+                "cross_validated": in_turn,
                 "max_latency": None if math.isinf(self.most_ms) else self.most_ms,
                 "int8": check["accuracy"],
             }
@@ -398,6 +383,7 @@ class Fit:
         external_data = check["external_data"] and f"{model}.data"
         return results | {
             "metrics": run.record.metrics,
+            **(validation_facts(in_turn) if in_turn else {}),
             "metrics_by_target": run.record.metrics_by_target,
             "run": str(run.path),
             "cache": str(cache),

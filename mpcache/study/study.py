@@ -5,7 +5,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -25,10 +25,11 @@ from mpcache.runtime.display import TITLES, metric_text
 from mpcache.runtime.outputs import Output
 from mpcache.runtime.progress import OutOfTimeError, log, require_time, silenced, time_limit, warn
 from mpcache.specs import RUN_RECORD, Json
-from mpcache.study import choosing
+from mpcache.study import choosing, folds
 from mpcache.study.blending import Recipe, assemble, choose_blend
 from mpcache.study.candidates import Candidate, Inputs, hash_values
 from mpcache.study.folder import StudyFolder
+from mpcache.study.folds import HeldOutInTurn, Member
 from mpcache.study.serving_cost import ServingCosts
 from mpcache.training.checkpointer import Checkpointer
 from mpcache.training.data import TrainingData
@@ -109,6 +110,9 @@ class Study:
             warn(known_warnings)
         run = trainer.train(with_test=self._seconds_left is None, with_baseline=not self._compares)
 
+        reported = data.dataset
+        if not self._compares and folds.would_mislead_without_folds(run, config.train, data):
+            reported = folds.estimate_on_folds(run, trainer)
         record = run.record
         new_warnings = record.warnings[len(known_warnings) :]
         warn(new_warnings)
@@ -120,7 +124,12 @@ class Study:
             self._costs.measure(run)
         run.path = output.path
         run.skipped = data.dataset.skipped
-        ranks.on_first(lambda: self._save(run, output, data, new_warnings))
+
+        def report() -> dict[str, bytes]:
+            row = ResultRow(str(data.path), reported, [run])
+            return report_on([row], row, data.report_warnings(record.is_balanced) + new_warnings)[1]
+
+        ranks.on_first(lambda: self._save(run, output, {} if self._compares else report()))
         if trainer.checkpointer:
             trainer.checkpointer.remove()
         return run
@@ -186,24 +195,29 @@ class Study:
             run.path = output.path
             run.assess(leader.dataset)
             self._costs.measure(run)
-            self._save(run, output, self.inputs.cached(candidate.source), [])
+            self._save(run, output, {})
         self.rows.pop(name, None)
         self._enter(candidate, run)
         return self.rows[name]
 
-    def estimate_on_folds(self, recipe: Recipe, time_fraction: float) -> Scored | None:
-        """The training images' outcomes, if validation has too few for an estimate and folds are quick."""
-        candidates = [self._candidates[row] for row in recipe]
-        data = self.inputs.cached(candidates[0].source)
-        needed = choosing.FOLDS * sum(row.run.record.training_seconds for row in recipe)
-        is_quick = needed <= time_fraction * self.seconds_to_train() and not any(
-            row.run.tuning for row in recipe
-        )
-        if is_quick and choosing.has_few_images(data.dataset):
+    def estimate(self, recipe: Recipe, shipped: ResultRow, time_fraction: float) -> Json | None:
+        """The figures of holding out every image in turn, if validation has too few and folds are quick."""
+        if any(row.run.tuning for row in recipe) or not self._has_time_for_folds(recipe, time_fraction):
+            return None
+        if folds.folds_can_estimate(shipped.dataset):
             with self._attempt("Cross-validation", 2 * time_fraction):
-                configs = [candidate.config.train for candidate in candidates]
-                return choosing.cross_validate(configs, list(recipe.values()), data, self.hardware)
+                on_folds = self._folds(recipe)
+                return HeldOutInTurn.of(shipped.dataset, shipped.run.splits["val"], on_folds).as_json()
         return None
+
+    def _has_time_for_folds(self, rows: Iterable[ResultRow], time_fraction: float) -> bool:
+        needed = folds.FOLDS * sum(row.run.record.training_seconds for row in rows)
+        return needed <= time_fraction * self.seconds_to_train()
+
+    def _folds(self, recipe: Recipe) -> Scored:
+        members = [Member(self._candidates[row].config.train, row.run, recipe[row]) for row in recipe]
+        data = self.inputs.cached(self._candidates[next(iter(recipe))].source)
+        return folds.cross_validate(members, data, self.hardware)
 
     def _rivals(self) -> list[ResultRow]:
         """The rows that were trained on the training split alone."""
@@ -220,16 +234,12 @@ class Study:
         """If the validation split leaves doubt between the default and another head, try both on folds."""
         default = self.rows.get(self._default)
         doubtful = choosing.in_doubt(list(self.rows.values()), default) if default else []
-        needed = choosing.FOLDS * sum(row.run.record.training_seconds for row in doubtful)
-        if not doubtful or needed > time_fraction * self.seconds_to_train():
+        if not doubtful or not self._has_time_for_folds(doubtful, time_fraction):
             return
         with self._attempt("Cross-validation", 2 * time_fraction):
             for row in doubtful:
-                candidate = self._candidates[row]
-                log.info("The validation split leaves doubt, so %s is cross-validated too.", candidate.name)
-                data = self.inputs.load(candidate)
-                on_folds = choosing.cross_validate([candidate.config.train], [1], data, self.hardware)
-                row.run.cross_validated = on_folds.squared_errors(row.run.record.is_balanced)
+                log.info("Validation leaves doubt, so %s is cross-validated too.", row.run.path.name)
+                row.run.cross_validated = self._folds({row: 1}).squared_errors(row.run.record.is_balanced)
                 row.run.save(Output(row.run.path, RUN, force=True))
 
     def score_test(self, row: ResultRow, seconds: float) -> bool:
@@ -345,11 +355,7 @@ class Study:
         trainers[best].note_choice({"blocks": [best]}, sum(row.run.record.training_seconds for row in blocks))
         return trainers[best]
 
-    def _save(self, run: Run, output: Output, data: TrainingData, new_warnings: list[str]) -> None:
-        report: dict[str, bytes] = {}
-        if not self._compares:
-            row = ResultRow(str(data.path), data.dataset, [run])
-            _, report = report_on([row], row, data.report_warnings(run.record.is_balanced) + new_warnings)
+    def _save(self, run: Run, output: Output, report: dict[str, bytes]) -> None:
         if not self._folder:
             run.save(output, report)
             return

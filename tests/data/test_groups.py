@@ -219,6 +219,20 @@ def test_classes_that_are_one_subject_each_still_get_a_validation_split_and_a_wa
     assert "val images share a group" in result["warnings"][0]
 
 
+def test_with_few_subjects_each_is_judged_by_a_model_that_never_saw_it():
+    write("{label}/{subject}/{retake}.png", range(40), alike=True)
+    write("alone/{subject}/{retake}.png", [99], alike=True)
+    mpcache.extract(ROOT, "c.h5", **FLAGS)
+    alone = mpcache.probe("c.h5", "alone", head="knn", refit=False)
+    in_turn = mpcache.probe("c.h5", "run", head="knn")
+    assert "those of all 160." in in_turn["warnings"][-1]  # no other subject could teach the third class
+    low, high = in_turn["intervals"]["val"]
+    assert low < 0.5 < high < 0.8  # the labels are arbitrary, and a leak would give 1
+    assert high - low < 0.6 * np.ptp(alone["intervals"]["val"])
+    assert in_turn["baseline"]["val"]["top1"] == 0.5
+    assert len(mpcache.load("run").run.trained_on) == 164
+
+
 def test_a_recipe_finds_no_groups():
     write("{label}/{subject}/{retake}.png")
     assert mpcache.extract(ROOT, "c.h5", recipe="vtab", **FLAGS)["groups"] is None

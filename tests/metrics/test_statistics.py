@@ -6,7 +6,7 @@ from scipy.special import expit, softmax
 from sklearn import metrics
 from sklearn.calibration import calibration_curve
 
-from mpcache.metrics.scores import difference_interval, estimate, interval
+from mpcache.metrics.scores import difference_interval, estimate, interval, lead_in_standard_errors
 from mpcache.tasks import CLASSIFICATION, TASKS
 from mpcache.tasks.kinds import OUTCOME
 
@@ -110,3 +110,12 @@ def test_the_difference_of_two_accuracies_stays_within_100_points(images):
     for pair in ((one, other), (one, one), (other, one)):
         low, high = difference_interval(*pair)
         assert -1 <= low < high <= 1
+
+
+def test_a_gain_as_small_as_rounding_is_no_lead():
+    errors = np.random.default_rng(0).uniform(size=200)
+    groups = np.arange(200)
+    assert lead_in_standard_errors(errors, errors * (1 - 1e-5), groups) == 0
+    gains = errors / 100
+    wanted = gains.mean() / (gains.std(ddof=1) / np.sqrt(200))
+    assert lead_in_standard_errors(errors, errors - gains, groups) == pytest.approx(wanted)

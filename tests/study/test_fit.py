@@ -24,7 +24,7 @@ from mpcache.model.torch_model import TorchModel
 from mpcache.report.rows import ResultRow
 from mpcache.runs.run import Run
 from mpcache.runtime import progress
-from mpcache.study import backbone_choice, blending, choosing, fit, planning, study
+from mpcache.study import backbone_choice, blending, choosing, fit, folds, planning, study
 from mpcache.training import schedule, tuned_network
 from mpcache.training.dry_run import Cost
 from mpcache.training.trainer import Trainer
@@ -295,17 +295,17 @@ def test_a_slower_candidate_needs_a_lead_of_one_standard_error(gains, winner):
 
 @pytest.mark.parametrize("favours_mp", [True, False])
 def test_doubt_between_heads_is_settled_by_cross_validation(favours_mp, stripes, clock, monkeypatch):
-    cross_validate = choosing.cross_validate
+    cross_validate = folds.cross_validate
     errors = {}
 
-    def biased(configs, *arguments):
-        [config] = configs
-        found = cross_validate(configs, *arguments).squared_errors(False)
+    def biased(members, *arguments):
+        [(config, _, _)] = members
+        found = cross_validate(members, *arguments).squared_errors(False)
         errors[config.head, config.blocks] = found
         is_mp = (config.head, config.blocks) == ("mp", None)
         return mock.Mock(squared_errors=lambda _: found + 10 * (is_mp != favours_mp))
 
-    monkeypatch.setattr(choosing, "cross_validate", biased)
+    monkeypatch.setattr(folds, "cross_validate", biased)
     monkeypatch.setattr(blending, "MOST_MEMBERS", 1)
     monkeypatch.setattr(choosing, "CLEAR_LEAD", np.inf)
     monkeypatch.setattr(fit, "TIME_OF_A_HEAD", 1000)
@@ -345,10 +345,16 @@ def test_a_refit_that_is_cut_short_is_not_shipped(stripes, clock, monkeypatch):
 def test_with_few_images_and_no_test_split_all_are_held_out_in_turn(stripes, tmp_path, clock, monkeypatch):
     root = shutil.copytree(stripes, tmp_path / "images", ignore=shutil.ignore_patterns("*.csv", "test"))
     monkeypatch.setattr(fit, "TIME_OF_FOLDS", 1000)
-    folds = mpcache.fit(root, "out", time_limit=30, **tiny.DEEP)["cross_validated"]
-    assert folds["images"] == 52
-    assert folds["interval"][0] < folds["metrics"]["top1"] <= folds["interval"][1]
-    assert "all 52 were held out in turn" in Path("out/report.html").read_text()
+    assert mpcache.fit(root, "given", time_limit=30, **tiny.DEEP)["cross_validated"] is None
+    shutil.rmtree(root / "val")
+    result = mpcache.fit(root, "out", time_limit=30, group_column="none", **tiny.DEEP)
+    in_turn = result["cross_validated"]
+    assert in_turn["images"] == 32
+    assert in_turn["interval"][0] < in_turn["metrics"]["top1"] <= in_turn["interval"][1]
+    assert (result["metrics"]["val"], result["intervals"]["val"]) == (in_turn["metrics"], in_turn["interval"])
+    page = Path("out/report.html").read_text()
+    assert "all 32 images, each held out in turn" in page
+    assert f"(95% interval {in_turn['interval'][0]:.1%}" in page
 
 
 def blend_of(monkeypatch, shares):

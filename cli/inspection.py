@@ -46,7 +46,9 @@ def audit(result: Json) -> Iterator[str]:
     )
     if any(suspect["split"] != "train" for suspect in suspects):
         yield "Correcting only the suspects of the test or validation split makes its figure optimistic."
-    if result["command"]:
+    if not (suspects or pairs):
+        yield f"Wrote {result['report']} and {result['table']}. There is nothing to correct."
+    elif result["command"]:
         yield f"Look at {result['report']}, and correct {result['table']}."
         yield next_step(*result["command"])
     else:
@@ -75,6 +77,8 @@ def suggest(result: Json) -> Iterator[str]:
     if result["growth"]:
         yield from aligned(growth_cells(result["growth"]), names=0)
         yield "These are a quick head's figures. Once they stop rising, more labels will add little."
+    elif result["labelled"]:
+        yield "There are still too few labels from random picks to estimate the accuracy."
     yield f"Picked {len(result['images']):,} of {result['unlabelled']:,} images without a label."
     if result["command"]:
         yield f"Label them on {result['report']}, or fill in {result['table']}."

@@ -129,7 +129,8 @@ def _wilson(share: Any, variance: Any, groups: Any, images: Any, quantile: float
     size = np.where(variance > 0, share * (1 - share) / np.maximum(variance, 1e-300), 0).clip(groups, images)
     prior = quantile**2 / size
     margin = np.sqrt(prior * share * (1 - share) + prior**2 / 4)
-    return np.array([(share + prior / 2 + side * margin) / (1 + prior) for side in (-1, 1)]).clip(0, 1)
+    low, high = ((share + prior / 2 + side * margin) / (1 + prior) for side in (-1, 1))
+    return np.array([np.clip(low, 0, share), np.clip(high, share, 1)])  # rounding could leave out 0 or 1
 
 
 def difference_interval(metric: Estimate, reference: Estimate) -> list[float] | None:

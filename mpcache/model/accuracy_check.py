@@ -93,7 +93,9 @@ class AccuracyCheck:
                     "The accuracy check failed, so nothing was written: int8 moves the logits enough to lose "
                     f"about {expected:.1%} of top-1 on new images. Export without --int8. {GIVE_IMAGES}"
                 )
-        if count < 1 / ALLOWED_LOSS:
+        if self._is_trained_on:
+            log.warning("The run was refitted on these images, so both figures are too high. %s", GIVE_IMAGES)
+        elif count < 1 / ALLOWED_LOSS:
             log.warning("%d images cannot show a small loss. Give more with --validation.", count)
         agreement = None
         if task.has_one_label:

@@ -102,7 +102,8 @@ def fit_notes(results: Json) -> Iterator[str]:
     if members := results["best"]["members"]:
         yield f"The blend is {', '.join(f'{share:.0%} {name}' for name, share in members.items())}."
     if results["refitted"]:
-        yield "It was refitted on the validation images too. Its val figure is from before that."
+        subject = "Each member whose name ends in refit" if members else "It"
+        yield f"{subject} was refitted on the validation images too. Its val figure is from before that."
     if check := results["int8"]:
         before, after = (metric_text(check["metric"], check[kind]) for kind in ("float32", "int8"))
         yield (
@@ -111,8 +112,8 @@ def fit_notes(results: Json) -> Iterator[str]:
         )
     if folds := results["cross_validated"]:
         yield (
-            f"Since validation has few subjects, the headline figure is from all {folds['images']:,} images, "
-            "each held out in turn. The table is of the validation split alone."
+            f"Since validation has few subjects, {folds['images']:,} images were held out in turn. Only the "
+            "table of models and their runs keep the figures of the validation split alone."
         )
 
 

@@ -85,7 +85,7 @@ def page(results: Json, rows: Sequence[ResultRow], chosen: ResultRow, classes: l
         command=shlex.join(["mpcache", "export-onnx", results["best"]["run"]]),
         table=table_cells(results),
         caches={row.cache: None if is_of_runs else row.run.backbone for row in rows},
-        sizes=chosen.dataset.split_sizes,
+        sizes=chosen.sizes_in_training or chosen.dataset.split_sizes,
         class_count=len(chosen.run.classes),
         speed_chart=charts.metric_against_seconds(results) if len(rows) > 1 and not is_of_runs else None,
         latency_chart=charts.metric_against_seconds(results, by_latency=True)
@@ -146,22 +146,27 @@ def report_on(
     best: ResultRow,
     warnings: list[str],
     references: dict[str, ResultRow] | None = None,
+    in_turn: ResultRow | None = None,
     **entries: object,
 ) -> tuple[Json, dict[str, bytes]]:
-    """Return the results, with any further `entries`, and the report's files. `references` are by cache."""
+    """Return the results, with any further `entries`, and the report's files. `references` are by cache.
+
+    `in_turn` has the best model's results from folds, which then stand everywhere but in the table.
+    """
+    described = in_turn or best
     table = [row.as_json((references or {}).get(row.cache), best) for row in rows]
     results = {
         "task": best.dataset.task.name,
         "split": best.split,
         "results": table,
         "best": table[rows.index(best)],
-        **best.run.record.worth,
+        **described.run.record.worth,
         "warnings": warnings,
         **entries,
     }
-    classes = by_class(best, best.split) if best.split else []
+    classes = by_class(described, best.split) if best.split else []
     contents = {
-        PAGE: page(results, rows, best, classes),
+        PAGE: page(results, rows, described, classes),
         RESULTS_JSON: versioned_json(results),
         RESULTS_CSV: results_csv(without_absolute_paths(results)),
     }

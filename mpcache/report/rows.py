@@ -21,6 +21,7 @@ class ResultRow:
     dataset: Dataset
     runs: list[Run]  # one for each seed, with its outcomes on the dataset
     class_names: list[str] | None = None  # if the dataset has classes that the runs lack
+    sizes_in_training: dict[str, int] | None = None  # of the splits, if val has since taken in other images
 
     @property
     def run(self) -> Run:

@@ -18,18 +18,9 @@ def best_facts(results: Json) -> Json:
     split = results["split"]
     best = results["best"]
     if in_turn := results.get("cross_validated"):
-        return results | validation_facts(in_turn)
+        return results | {"metrics": {"val": in_turn["metrics"]}}
     metrics = {split: best["metrics"][split]} if split else {}
     return results | {"metrics": metrics, "intervals": {split: best["interval"]}}
-
-
-def validation_facts(in_turn: Json) -> Json:
-    """The figures from holding out every image in turn, as those of the validation split."""
-    return {
-        "metrics": {"val": in_turn["metrics"]},
-        "intervals": {"val": in_turn["interval"]},
-        "baseline": {"val": in_turn["baseline"]},
-    }
 
 
 class Verdict(NamedTuple):

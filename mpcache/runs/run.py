@@ -56,7 +56,6 @@ RUN = FolderKind(
 ONE_PER_OUTPUT = ("classifier.bias", "second_order.bias", "class_weights")  # each head has one of these
 BACKBONE_PREFIX = "backbone."  # of the names of the weights that a tuning trained
 PATH_SETTINGS = ("source", "root", "backbone", "weights", "init", "cache_dir")
-STUDY_ARRAYS = ("cross_validated", "validation_outputs")  # in OUTCOMES, beside each split's
 
 
 @dataclass(kw_only=True)
@@ -137,7 +136,7 @@ class Run:
     embedded_backbone: bytes | None = None
     splits: dict[str, Scored] = field(default_factory=dict)  # the outcome of each held-out image
     validation_outputs: np.ndarray | None = None  # the head's own, unless they are too many to keep
-    cross_validated: np.ndarray | None = None  # each training image's error, from another fold's model
+    on_folds: Scored | None = None  # each training image's outcome, from a model that lacked its fold
     skipped: list[Skipped] = field(default_factory=list)  # the files that training left out; not stored
 
     @property
@@ -250,8 +249,9 @@ class Run:
     def load_outcomes(self, dataset: Dataset) -> None:
         """Read the outcomes that a study has saved with the run, on this very dataset."""
         with np.load(self.path / OUTCOMES, allow_pickle=False) as arrays:
-            for name in STUDY_ARRAYS:
-                setattr(self, name, arrays.get(name))
+            self.validation_outputs = arrays.get("validation_outputs")
+            if "on_folds" in arrays:
+                self.on_folds = Scored(self.task, dataset.targets(dataset.split("train")), arrays["on_folds"])
             for name in self.record.metrics:
                 targets = dataset.targets(dataset.split(name))
                 self.splits[name] = Scored(self.task, targets, arrays[name])
@@ -322,8 +322,11 @@ class Run:
         return record | {"warnings": paths.without_absolute_paths(record["warnings"])}
 
     def _stored_outcomes(self) -> bytes:
-        arrays = {name: getattr(self, name) for name in STUDY_ARRAYS if getattr(self, name) is not None}
-        arrays |= {name: scored.stages for name, scored in self.splits.items()}
+        arrays = {name: scored.stages for name, scored in self.splits.items()}
+        if self.validation_outputs is not None:
+            arrays["validation_outputs"] = self.validation_outputs
+        if self.on_folds:
+            arrays["on_folds"] = self.on_folds.stages
         file = io.BytesIO()
         np.savez(file, allow_pickle=False, **arrays)
         return file.getvalue()

@@ -130,7 +130,7 @@ def assemble(runs: Sequence[Run], shares: Sequence[float], data: TrainingData) -
         novelty=first.novelty and first.novelty | {"columns": _summary_columns(shape, members[0]["parts"])},
         trained_on=np.unique(np.concatenate([run.trained_on for run in runs])),
         validation_outputs=outputs,
-        cross_validated=None,
+        on_folds=None,
     )
     blend.set_outcomes(splits, data.dataset)
     return blend

@@ -40,7 +40,7 @@ def in_doubt(rows: Sequence[ResultRow], default: ResultRow) -> list[ResultRow]:
     best = _best_of_each_kind(rows, "val")[0]
     if best is default or not has_few_groups(default.dataset) or lead(best, default, "val") > CLEAR_LEAD:
         return []
-    return [row for row in (default, best) if row.run.cross_validated is None]
+    return [row for row in (default, best) if row.run.on_folds is None]
 
 
 def lead(challenger: ResultRow, leader: ResultRow, split: str) -> float:
@@ -48,9 +48,10 @@ def lead(challenger: ResultRow, leader: ResultRow, split: str) -> float:
     of_leader = leader.errors(split)
     of_challenger = challenger.errors(split)
     items = leader.paired_items(split)
-    if leader.run.cross_validated is not None and challenger.run.cross_validated is not None:
-        of_leader = np.concatenate([of_leader, leader.run.cross_validated])
-        of_challenger = np.concatenate([of_challenger, challenger.run.cross_validated])
+    if leader.run.on_folds and challenger.run.on_folds:
+        is_balanced = leader.run.record.is_balanced
+        of_leader = np.concatenate([of_leader, leader.run.on_folds.squared_errors(is_balanced)])
+        of_challenger = np.concatenate([of_challenger, challenger.run.on_folds.squared_errors(is_balanced)])
         items = items + leader.dataset.split("train")
     return lead_in_standard_errors(of_leader, of_challenger, group_numbers(items))
 

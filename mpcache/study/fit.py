@@ -26,7 +26,6 @@ from mpcache.heads import HEADS
 from mpcache.model.accuracy_check import AccuracyCheck
 from mpcache.report.documents import REFERENCE, report_on
 from mpcache.report.rows import ResultRow
-from mpcache.report.verdict import validation_facts
 from mpcache.runs.run import PAGE, Run
 from mpcache.runtime import files
 from mpcache.runtime.devices import Hardware
@@ -53,7 +52,6 @@ TIME_OF_A_HEAD = 0.2  # of the time that is left, so that no slow head crowds ou
 TIME_FOR_OTHER_TESTS = 0.1  # of the limit; the losers' test metrics decide nothing
 GRACE = 0.08  # of the limit: extraction or the winner's test may overrun by this, and not be lost
 
-TIME_OF_FOLDS = 0.5  # of what is left at the end
 # Of a model's time in PyTorch, its file takes at least the first; of the file's, one in int8 the second.
 QUICKEST_EXPORT = 0.5
 INT8_AT_BEST = 0.55
@@ -93,6 +91,12 @@ def tuning_candidates(layout: Layout, supported: list[str]) -> Iterator[Json]:
         yield {"tune": name, "from_block": blocks[0]}
     if cached:
         yield {"tune": first, "from_block": None}
+
+
+def _validation_figures(row: ResultRow) -> Json:
+    record = row.run.record
+    images = row.dataset.split_sizes["val"]
+    return {"images": images, "metrics": record.metrics["val"], "interval": record.intervals["val"]}
 
 
 class Fit:
@@ -167,10 +171,11 @@ class Fit:
         self._for_refits = 0
 
     def _set_time_aside(self) -> Recipe:
-        """Keep the time for refitting what would be shipped now, as far as there is any. Return that."""
+        """Keep what time there is to refit and to judge what would be shipped now. Return that."""
         self._for_refits = 0
         recipe = self.study.recipe(self.most_ms / QUICKEST_EXPORT)
-        for seconds in sorted(map(self.study.refit_seconds, recipe)) if self.refits else ():
+        refits = sorted(map(self.study.refit_seconds, recipe)) if self.refits else []
+        for seconds in (*refits, self.study.seconds_to_estimate(recipe) or 0):
             if seconds < self.study.seconds_to_train():
                 self._for_refits += seconds
         return recipe
@@ -350,7 +355,7 @@ class Fit:
                 warnings.append(
                     "There was no time to score the test split. Run the same command again to do so."
                 )
-            in_turn = None if best.dataset.split("test") else study.estimate(recipe, best, TIME_OF_FOLDS)
+            in_turn = study.estimate(recipe, best)
             rows = sorted(study.rows.values(), key=lambda row: row.run.record.training_seconds)
             end = time.monotonic() + min(self._seconds_left(), TIME_FOR_OTHER_TESTS * self.limit)
             for row in rows:
@@ -373,18 +378,18 @@ class Fit:
                 "left_out": study.left_out,
                 "groups": run.record.groups,
                 "refitted": bool(run.record.settings["refit"]),
-                "cross_validated": in_turn,
+                "cross_validated": in_turn and _validation_figures(in_turn),
                 "max_latency": None if math.isinf(self.most_ms) else self.most_ms,
                 "int8": check["accuracy"],
             }
-            results, report = report_on(rows, best, warnings, references, **entries)
+            results, report = report_on(rows, best, warnings, references, in_turn, **entries)
             exported = {path.name: path for path in scratch.parent.glob(f"{MODEL}*")}
             self.folder.ship(run, form, {**exported, **report})
         external_data = check["external_data"] and f"{model}.data"
+        record = (in_turn or best).run.record
         return results | {
-            "metrics": run.record.metrics,
-            **(validation_facts(in_turn) if in_turn else {}),
-            "metrics_by_target": run.record.metrics_by_target,
+            "metrics": record.metrics,
+            "metrics_by_target": record.metrics_by_target,
             "run": str(run.path),
             "cache": str(cache),
             "report": str(self.folder.path / PAGE),

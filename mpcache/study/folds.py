@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import replace
 from itertools import compress
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,12 +13,13 @@ from mpcache.config.training import TrainConfig
 from mpcache.data.dataset import Dataset, Item
 from mpcache.data.groups import group_numbers, related_sets
 from mpcache.data.splits import make_folds
+from mpcache.errors import shortlist
 from mpcache.metrics.scores import Scored, estimate, interval
 from mpcache.model.torch_model import TorchModel
+from mpcache.report.rows import ResultRow
 from mpcache.runs.run import Run
 from mpcache.runtime.devices import Hardware
 from mpcache.runtime.progress import log, silenced
-from mpcache.specs import Json
 from mpcache.study.blending import assemble
 from mpcache.training.data import TrainingData
 from mpcache.training.trainer import Trainer
@@ -64,31 +66,22 @@ def cross_validate(members: Sequence[Member], data: TrainingData, hardware: Hard
     return Scored(data.dataset.task, data.dataset.targets(training), in_order)
 
 
-class HeldOutInTurn(NamedTuple):
-    """A dataset whose validation split has taken in the training images, and the outcomes on that split."""
-
-    dataset: Dataset
-    scored: Scored
-
-    @classmethod
-    def of(cls, dataset: Dataset, on_validation: Scored, on_folds: Scored) -> Self:
-        training = dataset.split("train")
-        is_judged = ~_are_sole_subjects(training, dataset)
-        judged = [item._replace(split="val") for item in compress(training, is_judged)]
-        items = [*dataset.split("val"), *judged, *compress(training, ~is_judged), *dataset.split("test")]
-        targets = np.concatenate([on_validation.targets, on_folds.targets[is_judged]])
-        stages = np.concatenate([on_validation.stages, on_folds.stages[is_judged]])
-        return cls(replace(dataset, items=items), Scored(dataset.task, targets, stages))
-
-    def as_json(self) -> Json:
-        scored = self.scored
-        groups = group_numbers(self.dataset.split("val"))
-        return {
-            "images": len(groups),
-            "metrics": scored.metrics,
-            "interval": interval(estimate(scored.task, [scored.outcomes], scored.targets, groups)),
-            "baseline": scored.baseline,
-        }
+def held_out_in_turn(row: ResultRow, on_folds: Scored) -> ResultRow:
+    """The row's results, as if validation also held the training images, with their outcomes `on_folds`."""
+    dataset = row.dataset
+    training = dataset.split("train")
+    is_judged = ~_are_sole_subjects(training, dataset)
+    judged = dataset.split("val") + [item._replace(split="val") for item in compress(training, is_judged)]
+    pooled = replace(dataset, items=[*judged, *compress(training, ~is_judged), *dataset.split("test")])
+    on_validation = row.run.splits["val"]
+    targets = np.concatenate([on_validation.targets, on_folds.targets[is_judged]])
+    scored = Scored(dataset.task, targets, np.concatenate([on_validation.stages, on_folds.stages[is_judged]]))
+    run = replace(row.run, record=deepcopy(row.run.record))
+    run.set_outcomes(run.splits | {"val": scored}, pooled)
+    headline = estimate(scored.task, [scored.outcomes], targets, group_numbers(judged))
+    run.record.intervals["val"] = interval(headline)
+    run.record.baseline["val"] = scored.baseline
+    return ResultRow(row.cache, pooled, [run], sizes_in_training=dataset.split_sizes)
 
 
 def would_mislead_without_folds(run: Run, config: TrainConfig, data: TrainingData) -> bool:
@@ -98,20 +91,18 @@ def would_mislead_without_folds(run: Run, config: TrainConfig, data: TrainingDat
     return data.holds_out_subjects and folds_can_estimate(data.dataset)
 
 
-def estimate_on_folds(run: Run, trainer: Trainer) -> Dataset:
-    """Give the run the validation figures of all its images. Return the dataset that those belong to."""
-    dataset = trainer.data.dataset
-    on_folds = cross_validate([Member(trainer.config, run)], trainer.data, trainer.hardware)
-    in_turn = HeldOutInTurn.of(dataset, run.splits["val"], on_folds)
-    facts = in_turn.as_json()
-    run.set_outcomes(run.splits | {"val": in_turn.scored}, in_turn.dataset)
-    run.record.intervals["val"] = facts["interval"]
-    run.record.baseline["val"] = facts["baseline"]
-    run.record.warnings.append(
-        f"Validation has only {len(related_sets(dataset.split('val')))} groups, so the training images were "
-        f"held out in turn too. The val figures are those of all {facts['images']:,}."
+def estimate_on_folds(row: ResultRow, trainer: Trainer) -> ResultRow:
+    """Cross-validate the run that a trainer has just made."""
+    on_folds = cross_validate([Member(trainer.config, row.run)], trainer.data, trainer.hardware)
+    in_turn = held_out_in_turn(row, on_folds)
+    warning = (
+        f"Validation has only {len(related_sets(row.dataset.split('val')))} groups, so the training images "
+        f"were held out in turn too. The val figures are from {len(in_turn.dataset.split('val')):,} images"
     )
-    return in_turn.dataset
+    if unjudged := in_turn.dataset.class_sizes("train"):
+        warning += f", without the classes that have one subject: {shortlist(sorted(unjudged))}"
+    in_turn.run.record.warnings.append(f"{warning}.")
+    return in_turn
 
 
 def _refitted(member: Member, data: TrainingData, hardware: Hardware) -> Run:

@@ -29,7 +29,7 @@ from mpcache.study import choosing, folds
 from mpcache.study.blending import Recipe, assemble, choose_blend
 from mpcache.study.candidates import Candidate, Inputs, hash_values
 from mpcache.study.folder import StudyFolder
-from mpcache.study.folds import HeldOutInTurn, Member
+from mpcache.study.folds import Member
 from mpcache.study.serving_cost import ServingCosts
 from mpcache.training.checkpointer import Checkpointer
 from mpcache.training.data import TrainingData
@@ -110,9 +110,10 @@ class Study:
             warn(known_warnings)
         run = trainer.train(with_test=self._seconds_left is None, with_baseline=not self._compares)
 
-        reported = data.dataset
+        row = ResultRow(str(data.path), data.dataset, [run])
         if not self._compares and folds.would_mislead_without_folds(run, config.train, data):
-            reported = folds.estimate_on_folds(run, trainer)
+            row = folds.estimate_on_folds(row, trainer)
+            run = row.run
         record = run.record
         new_warnings = record.warnings[len(known_warnings) :]
         warn(new_warnings)
@@ -126,7 +127,6 @@ class Study:
         run.skipped = data.dataset.skipped
 
         def report() -> dict[str, bytes]:
-            row = ResultRow(str(data.path), reported, [run])
             return report_on([row], row, data.report_warnings(record.is_balanced) + new_warnings)[1]
 
         ranks.on_first(lambda: self._save(run, output, {} if self._compares else report()))
@@ -152,9 +152,8 @@ class Study:
         assert data.cache
         layout = data.cache.layout
         rows = self._rivals()
-        if (
-            layout.summary_only
-        ):  # a blend reads the tokens of all its blocks or of none, and the last has none
+        # A blend reads the tokens of all its blocks or of none, and here the last has none.
+        if layout.summary_only:
             rows = [row for row in rows if _reads_middle_block(row.run) == _reads_middle_block(leader.run)]
         return choose_blend(leader, rows, layout.depth or 1, most_ms)
 
@@ -200,24 +199,28 @@ class Study:
         self._enter(candidate, run)
         return self.rows[name]
 
-    def estimate(self, recipe: Recipe, shipped: ResultRow, time_fraction: float) -> Json | None:
-        """The figures of holding out every image in turn, if validation has too few and folds are quick."""
-        if any(row.run.tuning for row in recipe) or not self._has_time_for_folds(recipe, time_fraction):
+    def seconds_to_estimate(self, recipe: Recipe) -> float | None:
+        """How long `estimate` would take, or None if it does not apply."""
+        dataset = next(iter(recipe)).dataset
+        is_tuned = any(row.run.tuning for row in recipe)
+        if is_tuned or dataset.split("test") or not folds.folds_can_estimate(dataset):
             return None
-        if folds.folds_can_estimate(shipped.dataset):
-            with self._attempt("Cross-validation", 2 * time_fraction):
-                on_folds = self._folds(recipe)
-                return HeldOutInTurn.of(shipped.dataset, shipped.run.splits["val"], on_folds).as_json()
-        return None
+        return _seconds_for_folds(recipe)
 
-    def _has_time_for_folds(self, rows: Iterable[ResultRow], time_fraction: float) -> bool:
-        needed = folds.FOLDS * sum(row.run.record.training_seconds for row in rows)
-        return needed <= time_fraction * self.seconds_to_train()
+    def estimate(self, recipe: Recipe, shipped: ResultRow) -> ResultRow | None:
+        """The results of holding out every image in turn, if nothing else tells how good the model is."""
+        if self.seconds_to_estimate(recipe) is None:
+            return None
+        if shipped.run.on_folds is None:
+            with self._attempt("Cross-validation", 1):
+                self._add_folds(shipped, recipe)
+        return folds.held_out_in_turn(shipped, shipped.run.on_folds) if shipped.run.on_folds else None
 
-    def _folds(self, recipe: Recipe) -> Scored:
-        members = [Member(self._candidates[row].config.train, row.run, recipe[row]) for row in recipe]
-        data = self.inputs.cached(self._candidates[next(iter(recipe))].source)
-        return folds.cross_validate(members, data, self.hardware)
+    def _add_folds(self, row: ResultRow, recipe: Recipe) -> None:
+        members = [Member(self._candidates[part].config.train, part.run, recipe[part]) for part in recipe]
+        data = self.inputs.cached(self._candidates[row].source)
+        row.run.on_folds = folds.cross_validate(members, data, self.hardware)
+        row.run.save(Output(row.run.path, RUN, force=True))
 
     def _rivals(self) -> list[ResultRow]:
         """The rows that were trained on the training split alone."""
@@ -234,13 +237,12 @@ class Study:
         """If the validation split leaves doubt between the default and another head, try both on folds."""
         default = self.rows.get(self._default)
         doubtful = choosing.in_doubt(list(self.rows.values()), default) if default else []
-        if not doubtful or not self._has_time_for_folds(doubtful, time_fraction):
+        if not doubtful or _seconds_for_folds(doubtful) > time_fraction * self.seconds_to_train():
             return
         with self._attempt("Cross-validation", 2 * time_fraction):
             for row in doubtful:
                 log.info("Validation leaves doubt, so %s is cross-validated too.", row.run.path.name)
-                row.run.cross_validated = self._folds({row: 1}).squared_errors(row.run.record.is_balanced)
-                row.run.save(Output(row.run.path, RUN, force=True))
+                self._add_folds(row, {row: 1})
 
     def score_test(self, row: ResultRow, seconds: float) -> bool:
         """Add the test split's metrics to a run, and say whether there was time."""
@@ -430,6 +432,10 @@ class Study:
         raise MpcacheError(
             f"It needs about {usual * per_epoch + scoring:,.0f} s, which the time limit does not leave."
         )
+
+
+def _seconds_for_folds(rows: Iterable[ResultRow]) -> float:
+    return folds.FOLDS * sum(row.run.record.training_seconds for row in rows)
 
 
 def _reads_middle_block(run: Run) -> bool:

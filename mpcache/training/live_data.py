@@ -95,7 +95,7 @@ def with_backbone(data: TrainingData, config: ProbeConfig, earlier: Run | None, 
     if train.cached_block:
         return data
     level = logging.INFO
-    reason = f"--tune {train.tune} changes the features with every step, so the cached ones cannot be used"
+    reason = f"The tuning {train.tune} changes the features with every step, so it cannot use the cached ones"
     if block := train.tuning.from_block:
         level = logging.WARNING
         reason = f"{data.path} lacks block {block}, which `mpcache extract --blocks {block}` would add"

@@ -225,7 +225,7 @@ def test_with_few_subjects_each_is_judged_by_a_model_that_never_saw_it():
     mpcache.extract(ROOT, "c.h5", **FLAGS)
     alone = mpcache.probe("c.h5", "alone", head="knn", refit=False)
     in_turn = mpcache.probe("c.h5", "run", head="knn")
-    assert "those of all 160." in in_turn["warnings"][-1]  # no other subject could teach the third class
+    assert "160 images, without the classes that have one subject: alone." in in_turn["warnings"][-1]
     low, high = in_turn["intervals"]["val"]
     assert low < 0.5 < high < 0.8  # the labels are arbitrary, and a leak would give 1
     assert high - low < 0.6 * np.ptp(alone["intervals"]["val"])

@@ -1,5 +1,6 @@
 """`fit`. Time limits are tested on a clock that moves only when the work reports progress."""
 
+import csv
 import json
 import math
 import re
@@ -286,7 +287,7 @@ def test_a_slower_candidate_needs_a_lead_of_one_standard_error(gains, winner):
     rows = {}
     for number, (name, gain) in enumerate(({"mp": 0} | gains).items()):
         errors = (-1.0) ** (np.arange(count) >> number) / 2**0.5 - gain / count**0.5
-        run = mock.Mock(tuning="lora" if name == "lora" else None, cross_validated=None, classes=["a"])
+        run = mock.Mock(tuning="lora" if name == "lora" else None, on_folds=None, classes=["a"])
         run.record = mock.Mock(untrained=[], mode="cached", is_balanced=False)
         run.splits = {"val": mock.Mock(squared_errors=mock.Mock(return_value=errors))}
         rows[name] = ResultRow("cache", Dataset(Path(), items), [run])
@@ -300,10 +301,11 @@ def test_doubt_between_heads_is_settled_by_cross_validation(favours_mp, stripes,
 
     def biased(members, *arguments):
         [(config, _, _)] = members
-        found = cross_validate(members, *arguments).squared_errors(False)
-        errors[config.head, config.blocks] = found
+        found = cross_validate(members, *arguments)
+        errors[config.head, config.blocks] = found.squared_errors(False)
         is_mp = (config.head, config.blocks) == ("mp", None)
-        return mock.Mock(squared_errors=lambda _: found + 10 * (is_mp != favours_mp))
+        found.stages["brier"] += 10 * (is_mp != favours_mp)
+        return found
 
     monkeypatch.setattr(folds, "cross_validate", biased)
     monkeypatch.setattr(blending, "MOST_MEMBERS", 1)
@@ -344,7 +346,6 @@ def test_a_refit_that_is_cut_short_is_not_shipped(stripes, clock, monkeypatch):
 
 def test_with_few_images_and_no_test_split_all_are_held_out_in_turn(stripes, tmp_path, clock, monkeypatch):
     root = shutil.copytree(stripes, tmp_path / "images", ignore=shutil.ignore_patterns("*.csv", "test"))
-    monkeypatch.setattr(fit, "TIME_OF_FOLDS", 1000)
     assert mpcache.fit(root, "given", time_limit=30, **tiny.DEEP)["cross_validated"] is None
     shutil.rmtree(root / "val")
     result = mpcache.fit(root, "out", time_limit=30, group_column="none", **tiny.DEEP)
@@ -353,8 +354,13 @@ def test_with_few_images_and_no_test_split_all_are_held_out_in_turn(stripes, tmp
     assert in_turn["interval"][0] < in_turn["metrics"]["top1"] <= in_turn["interval"][1]
     assert (result["metrics"]["val"], result["intervals"]["val"]) == (in_turn["metrics"], in_turn["interval"])
     page = Path("out/report.html").read_text()
-    assert "all 32 images, each held out in turn" in page
+    assert "32 images were held out in turn" in page
+    assert "24 train, 8 val" in page
+    with open("out/classes.csv") as file:
+        assert sum(int(row["images"]) for row in csv.DictReader(file)) == 32
     assert f"(95% interval {in_turn['interval'][0]:.1%}" in page
+    monkeypatch.setattr(folds, "cross_validate", mock.Mock(side_effect=AssertionError))
+    assert mpcache.fit(root, "out", time_limit=30)["cross_validated"] == in_turn
 
 
 def blend_of(monkeypatch, shares):

@@ -44,7 +44,7 @@ def plain(images, tmp_path_factory):
 
 def test_mp_plus_on_a_cache_explains_itself_and_equals_training_on_the_images(cache, images, cli):
     result = cli("probe", cache, "--head", "mp+", "--epochs", 2, "--device", "cpu", "--precision", "fp32")
-    assert "the cached ones cannot be used" in result.stderr
+    assert "it cannot use the cached ones" in result.stderr
     assert result.stderr.index("Estimated time") < result.stderr.index("Epoch 1 of 2")
     assert "for mp on the cache" in result.stdout
     described = mpcache.info("colours-mp+")

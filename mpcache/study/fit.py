@@ -350,6 +350,7 @@ class Fit:
         model = self.folder.path / MODEL
         with files.scratch_beside(model) as scratch:
             recipe, best, check = self._exported(cache, scratch)
+            self.cost = self.cost._replace(export_seconds=0)  # no more time is kept for that
             run = best.run
             if not study.score_test(best, self._seconds_left() + GRACE * self.limit):
                 warnings.append(

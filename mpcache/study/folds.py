@@ -1,7 +1,7 @@
 """Cross-validation, for a validation split that has too few subjects to choose or to estimate on."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from itertools import compress
@@ -32,6 +32,7 @@ class Member(NamedTuple):
     """A model, or a part of a blend."""
 
     config: TrainConfig
+    load: Callable[[], TrainingData]  # a tuning changes its backbone, so each fold needs another
     searched: Run  # whose choices each fold keeps
     share: float = 1
 
@@ -42,8 +43,14 @@ def has_few_groups(dataset: Dataset) -> bool:
 
 def folds_can_estimate(dataset: Dataset) -> bool:
     """The user's own split may stand for other data, and the picks of `suggest` are no fair sample."""
-    is_drawn = all(item.auto_split for item in dataset.split("val"))
-    return is_drawn and has_few_groups(dataset) and not any(item.is_chosen for item in dataset.items)
+    if not all(item.auto_split for item in dataset.split("val")):
+        return False
+    if any(item.is_chosen for item in dataset.items) or not has_few_groups(dataset):
+        return False
+    training = dataset.split("train")
+    labels = Counter(item.label for item in training)
+    left = (labels - Counter(item.label for item in fold) for fold in make_folds(training, FOLDS))
+    return all(len(learned) > 1 for learned in left)
 
 
 def cross_validate(members: Sequence[Member], data: TrainingData, hardware: Hardware) -> Scored:
@@ -58,7 +65,8 @@ def cross_validate(members: Sequence[Member], data: TrainingData, hardware: Hard
         fold_data = data.with_dataset(_with_test_split(data.dataset, fold))
         held_out = replace(data.dataset, items=fold_data.dataset.split("test"), skipped=[])
         with silenced():
-            run = assemble([_refitted(member, fold_data, hardware) for member in members], shares, fold_data)
+            runs = [_refitted(member, fold_data.dataset, hardware) for member in members]
+            run = assemble(runs, shares, fold_data)
             scores = TorchModel(run, str(hardware.device)).score(held_out, data.cache)
         stages.append(scores.splits["test"].stages)
         order += [rows[item] for item in training if item in fold]
@@ -93,8 +101,8 @@ def would_mislead_without_folds(run: Run, config: TrainConfig, data: TrainingDat
 
 def estimate_on_folds(row: ResultRow, trainer: Trainer) -> ResultRow:
     """Cross-validate the run that a trainer has just made."""
-    on_folds = cross_validate([Member(trainer.config, row.run)], trainer.data, trainer.hardware)
-    in_turn = held_out_in_turn(row, on_folds)
+    member = Member(trainer.config, lambda: trainer.data, row.run)
+    in_turn = held_out_in_turn(row, cross_validate([member], trainer.data, trainer.hardware))
     warning = (
         f"Validation has only {len(related_sets(row.dataset.split('val')))} groups, so the training images "
         f"were held out in turn too. The val figures are from {len(in_turn.dataset.split('val')):,} images"
@@ -105,10 +113,9 @@ def estimate_on_folds(row: ResultRow, trainer: Trainer) -> ResultRow:
     return in_turn
 
 
-def _refitted(member: Member, data: TrainingData, hardware: Hardware) -> Run:
-    trainer = Trainer(replace(member.config, refit=True), data, hardware)
-    trainer.continue_from(member.searched)
-    return trainer.train(with_test=False)
+def _refitted(member: Member, dataset: Dataset, hardware: Hardware) -> Run:
+    data = member.load().with_dataset(dataset)
+    return Trainer(replace(member.config, refit=True), data, hardware).refit_trial(member.searched)
 
 
 def _with_test_split(dataset: Dataset, held_out: set[Item]) -> Dataset:

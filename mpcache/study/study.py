@@ -8,9 +8,11 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from zipfile import BadZipFile
 
+from mpcache.config.training import LIVE
 from mpcache.data.dataset import Item
 from mpcache.errors import MpcacheError, is_out_of_memory
 from mpcache.heads.blend import BLEND
@@ -202,8 +204,8 @@ class Study:
     def seconds_to_estimate(self, recipe: Recipe) -> float | None:
         """How long `estimate` would take, or None if it does not apply."""
         dataset = next(iter(recipe)).dataset
-        is_tuned = any(row.run.tuning for row in recipe)
-        if is_tuned or dataset.split("test") or not folds.folds_can_estimate(dataset):
+        is_live = any(row.run.record.mode == LIVE for row in recipe)
+        if is_live or dataset.split("test") or not folds.folds_can_estimate(dataset):
             return None
         return _seconds_for_folds(recipe)
 
@@ -217,7 +219,11 @@ class Study:
         return folds.held_out_in_turn(shipped, shipped.run.on_folds) if shipped.run.on_folds else None
 
     def _add_folds(self, row: ResultRow, recipe: Recipe) -> None:
-        members = [Member(self._candidates[part].config.train, part.run, recipe[part]) for part in recipe]
+        members = []
+        for part, share in recipe.items():
+            candidate = self._candidates[part]
+            load = partial(self.inputs.load, candidate)
+            members.append(Member(candidate.config.train, load, part.run, share))
         data = self.inputs.cached(self._candidates[row].source)
         row.run.on_folds = folds.cross_validate(members, data, self.hardware)
         row.run.save(Output(row.run.path, RUN, force=True))

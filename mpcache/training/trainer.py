@@ -107,6 +107,12 @@ class Trainer:
         """Make only as much of a run on a cache as is needed to judge it. `train` can go on from there."""
         return self._scored_run(self._search.fitted, with_test)
 
+    def refit_trial(self, searched: Run) -> Run:
+        """A trial that learns from both splits, with the choices of a finished run."""
+        self.continue_from(searched)
+        self.method.prepare(self.schedule, self.precision)
+        return self._scored_run(self._refit(), with_test=False)
+
     def continue_from(self, searched: Run) -> None:
         """Take a finished run of the same settings for the search, so that only the refit is trained."""
         if searched.validation_outputs is None:

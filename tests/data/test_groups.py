@@ -233,6 +233,15 @@ def test_with_few_subjects_each_is_judged_by_a_model_that_never_saw_it():
     assert len(mpcache.load("run").run.trained_on) == 164
 
 
+def test_subjects_that_are_too_few_for_folds_still_train():
+    owners = write("{label}/{subject}_aug_{retake}.png", range(4), retakes=range(8))
+    mpcache.extract(ROOT, "c.h5", **FLAGS)
+    assert divided(owners, stored_splits()) == 0
+    result = mpcache.probe("c.h5", "run", head="knn")
+    assert not any("in turn" in warning for warning in result["warnings"])
+    assert result["baseline"]["val"]["top1"] >= 0.5
+
+
 def test_a_recipe_finds_no_groups():
     write("{label}/{subject}/{retake}.png")
     assert mpcache.extract(ROOT, "c.h5", recipe="vtab", **FLAGS)["groups"] is None

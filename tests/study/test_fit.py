@@ -19,7 +19,7 @@ from mpcache import MpcacheError
 from mpcache.api import fit as job
 from mpcache.backbones.loading import load_backbone
 from mpcache.cache.reader import Cache
-from mpcache.data.dataset import Dataset, Item
+from mpcache.data.dataset import Dataset, Item, among_hashes
 from mpcache.heads.ridge import RidgeProbe
 from mpcache.model.torch_model import TorchModel
 from mpcache.report.rows import ResultRow
@@ -300,7 +300,7 @@ def test_doubt_between_heads_is_settled_by_cross_validation(favours_mp, stripes,
     errors = {}
 
     def biased(members, *arguments):
-        [(config, _, _)] = members
+        [(config, *_)] = members
         found = cross_validate(members, *arguments)
         errors[config.head, config.blocks] = found.squared_errors(False)
         is_mp = (config.head, config.blocks) == ("mp", None)
@@ -361,6 +361,24 @@ def test_with_few_images_and_no_test_split_all_are_held_out_in_turn(stripes, tmp
     assert f"(95% interval {in_turn['interval'][0]:.1%}" in page
     monkeypatch.setattr(folds, "cross_validate", mock.Mock(side_effect=AssertionError))
     assert mpcache.fit(root, "out", time_limit=30)["cross_validated"] == in_turn
+
+
+def test_the_folds_of_a_tuned_blend_never_see_their_own_images(stripes, tmp_path, monkeypatch):
+    root = shutil.copytree(stripes / "train", tmp_path / "images")
+    blend_of(monkeypatch, {"ridge": 0.5, "mp-lora-from2": 0.5})
+    tunings = fit.tuning_candidates
+    monkeypatch.setattr(fit, "tuning_candidates", lambda *given: list(tunings(*given))[:1])
+    assemble = mock.Mock(side_effect=folds.assemble)
+    monkeypatch.setattr(folds, "assemble", assemble)
+    result = mpcache.fit(root, "out", group_column="none", **tiny.DEEP)
+    assert result["cross_validated"]["images"] == 32
+    of_blend = [call.args for call in assemble.call_args_list if len(call.args[0]) == 2]
+    assert len(of_blend) == folds.FOLDS
+    for runs, _, data in of_blend:
+        held_out = data.dataset.split("test")
+        assert [run.tuning for run in runs] == [None, "lora"]
+        assert [len(run.trained_on) for run in runs] == [32 - len(held_out)] * 2
+        assert not any(among_hashes(held_out, run.trained_on) for run in runs)
 
 
 def blend_of(monkeypatch, shares):

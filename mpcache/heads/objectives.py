@@ -19,7 +19,7 @@ OUTPUTS_AT_A_TIME = 2**20
 # The shift to rare classes divides by a power of their sizes. These were chosen without the test splits.
 PRIOR_POWER = 0.5  # for several labels, or if there is no validation split to tell its cost
 PRIOR_POWERS = torch.linspace(0, 0.75, 21)
-AFFORDABLE_LOSS = 0.012  # of top-1, by the head's own probabilities, which overstate it
+AFFORDABLE_LOSS = 0.012  # of top-1, by the head's own probabilities, which are steadier than its hits
 THRESHOLD_MOVES = torch.linspace(-2, 2, 17)  # in logits, from where the prior puts a label's threshold
 SOFTNESS = 0.5  # of a decision, in logits, so that no single image sets a threshold
 COST_OF_A_MOVE = 0.1  # in F1, over the label's number of validation images

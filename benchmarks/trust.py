@@ -2,7 +2,7 @@
 
     python -m benchmarks.trust CACHE OTHER_CACHE
 
-Both caches need class labels, all three splits and the same backbone. They are not changed.
+Both caches need class labels and all three splits. Extract the other with `--like CACHE`. Neither is changed.
 """
 
 import csv

@@ -214,8 +214,8 @@ def test_a_rare_class_gets_a_warning_unless_training_is_balanced(shortcuts):
     write(*(f"rare/{number}.jpg" for number in range(4)))
     [warning] = mpcache.extract(ROOT, "c.h5", **tiny.OPTIONS)["warnings"]
     assert "rare (4). Add images, or train with --balance" in warning
-    assert mpcache.probe("c.h5", "a", head="linear")["warnings"] == [warning]
-    assert not mpcache.probe("c.h5", "b", head="linear", balance=True)["warnings"]
+    assert mpcache.probe("c.h5", "a", head="linear", refit=False)["warnings"] == [warning]
+    assert not mpcache.probe("c.h5", "b", head="linear", refit=False, balance=True)["warnings"]
 
 
 @pytest.mark.parametrize(
